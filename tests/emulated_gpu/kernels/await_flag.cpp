@@ -1,0 +1,20 @@
+// Stands in for await_flag_kernel, whose source is PTX. The host waits, since work runs when it is enqueued.
+#include "emulator.h"
+#include "h100.h"
+#include "kernels/cuda/kernels.h"
+
+namespace fusedtp::cuda {
+
+const char* await_flag(const AwaitFlag& wait, const Context& context) {
+  emulator::Work work(context.stream, "await_flag");
+  const auto reached = [&] {
+    return static_cast<int32_t>(__atomic_load_n(wait.flag, __ATOMIC_ACQUIRE) - wait.value) >= 0;
+  };
+  emulator::await(reached, "await_flag");
+  work.after_flag(wait.flag, wait.value);
+  work.reads(wait.flag, sizeof(*wait.flag));
+  work.seconds = emulator::h100::memory_bound(work.touched_bytes());
+  return nullptr;
+}
+
+}  // namespace fusedtp::cuda

@@ -1,0 +1,178 @@
+// Stands in for the CUDA driver and NVML, as far as symmetric memory needs them. A handle to physical memory
+// is a file descriptor.
+#include <cuda.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <set>
+
+#include "h100.h"
+#include "runtime/memory.h"
+#include "runtime/process.h"
+
+using namespace emulator;
+
+namespace {
+
+using Handle = CUmemGenericAllocationHandle;
+using Imported = std::set<Handle>;
+
+constexpr int kNvmlSuccess = 0, kNvmlNotSupported = 3;
+
+}  // namespace
+
+extern "C" {
+
+// Devices and contexts
+
+CUresult cuInit(unsigned) {
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDriverGetVersion(int* version) {
+  *version = CUDA_VERSION;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice* device, int index) {
+  *device = index;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute, CUdevice) {
+  *value = 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  static int only;
+  *context = reinterpret_cast<CUcontext>(&only);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext) {
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {
+  *flags = 0;
+  *active = 1;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorString(CUresult, const char** text) {
+  *text = "an emulated driver error";
+  return CUDA_SUCCESS;
+}
+
+// Memory that processes share
+
+CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp*,
+                                       CUmemAllocationGranularity_flags) {
+  *bytes = 2 << 20;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemCreate(Handle* handle, size_t bytes, const CUmemAllocationProp*, unsigned long long) {
+  *handle = memfd_create("emulated-gpu", MFD_CLOEXEC);
+  return ftruncate(*handle, bytes) ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+}
+
+CUresult cuMemRelease(Handle handle) {
+  const auto lock = locked();
+  the<Imported>().erase(handle);
+  close(handle);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemExportToShareableHandle(void* shared, Handle handle, CUmemAllocationHandleType,
+                                      unsigned long long) {
+  *static_cast<int*>(shared) = dup(handle);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemImportFromShareableHandle(Handle* handle, void* shared, CUmemAllocationHandleType) {
+  const auto lock = locked();
+  *handle = dup(reinterpret_cast<intptr_t>(shared));
+  the<Imported>().insert(*handle);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressReserve(CUdeviceptr* at, size_t bytes, size_t, CUdeviceptr, unsigned long long) {
+  void* start = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  *at = reinterpret_cast<CUdeviceptr>(start);
+  return start == MAP_FAILED ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressFree(CUdeviceptr, size_t) {
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemMap(CUdeviceptr at, size_t bytes, size_t offset, Handle handle, unsigned long long) {
+  void* start = mmap(reinterpret_cast<void*>(at), bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+                     handle, offset);
+  struct stat file;
+  if (start == MAP_FAILED || fstat(handle, &file)) return CUDA_ERROR_INVALID_VALUE;
+  const auto lock = locked();
+  memory::adopt({start, bytes, current_device(), the<Imported>().contains(handle), file.st_ino});
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemUnmap(CUdeviceptr at, size_t) {
+  memory::release(reinterpret_cast<void*>(at));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemSetAccess(CUdeviceptr, size_t, const CUmemAccessDesc*, size_t) {
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr at, cuuint32_t value, unsigned) {
+  Work work(stream, "cuStreamWriteValue32", Work::kCopy);
+  work.seconds = h100::kFlag;
+  work.raise_flag(reinterpret_cast<uint32_t*>(at), value);
+  return CUDA_SUCCESS;
+}
+
+// NVML
+
+int nvmlInit() {
+  return kNvmlSuccess;
+}
+
+int nvmlInit_v2() {
+  return kNvmlSuccess;
+}
+
+int nvmlDeviceGetCount_v2(int* count) {
+  *count = device_count();
+  return kNvmlSuccess;
+}
+
+int nvmlDeviceGetHandleByPciBusId_v2(const char*, void** handle) {
+  *handle = &current_device();
+  return kNvmlSuccess;
+}
+
+int nvmlDeviceGetNvLinkRemoteDeviceType() {
+  return kNvmlNotSupported;
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2() {
+  return kNvmlNotSupported;
+}
+
+int nvmlDeviceGetComputeRunningProcesses() {
+  return kNvmlNotSupported;
+}
+
+int nvmlSystemGetCudaDriverVersion_v2() {
+  return kNvmlNotSupported;
+}
+
+int nvmlDeviceGetGpuFabricInfoV() {
+  return kNvmlNotSupported;
+}
+
+}  // extern "C"

@@ -1,0 +1,31 @@
+// Device memory is host memory behind a protection key, so that host code faults on it.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <optional>
+
+namespace emulator::memory {
+
+constexpr int kPinned = -1;
+
+struct Allocation {
+  void* start;
+  size_t bytes;
+  int device;          // or kPinned
+  bool peers = false;  // another process's, mapped here
+  ino_t file = 0;      // names shared memory alike in all processes
+};
+
+// Null if there is no room.
+void* allocate(size_t bytes, int device);
+void adopt(const Allocation& mapped);
+void release(void* pointer);
+std::optional<Allocation> find(const void* pointer);
+
+// Lets this thread touch device memory. Returns the rights that it had, for `restore`.
+int unlock();
+void restore(int rights);
+
+}  // namespace emulator::memory

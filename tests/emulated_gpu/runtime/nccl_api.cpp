@@ -1,0 +1,279 @@
+// Stands in for NCCL. Each call is some sends and some receives, and a group does all its sends first.
+#include <nccl.h>
+#include <sys/random.h>
+
+#include <cinttypes>
+#include <cstdio>
+#include <utility>
+
+#include "runtime/mailboxes.h"
+#include "runtime/nccl_launch.h"
+#include "runtime/process.h"
+#include "runtime/reductions.h"
+
+using namespace emulator;
+using namespace emulator::nccl;
+
+struct ncclComm : Mailboxes {
+  using Mailboxes::Mailboxes;
+  int splits = 0;
+};
+
+namespace {
+
+using Step = std::function<void(Launch&)>;
+
+struct Call {
+  const char* name;
+  cudaStream_t stream;
+  Step sends, receives;
+};
+
+thread_local int depth = 0;
+thread_local std::vector<Call> pending;
+
+ncclResult_t flush() {
+  if (depth || pending.empty()) return ncclSuccess;
+  const std::vector<Call> group = std::exchange(pending, {});
+  Launch launch(group[0].stream, group[0].name);
+  for (const Call& call : group) {
+    if (call.stream != group[0].stream) fail("a group of NCCL calls on several streams is not emulated");
+    if (call.sends) call.sends(launch);
+  }
+  for (const Call& call : group) {
+    if (call.receives) call.receives(launch);
+  }
+  return ncclSuccess;
+}
+
+ncclResult_t enqueue(Call call) {
+  pending.push_back(std::move(call));
+  return flush();
+}
+
+// Sends `bytes` to every rank, from `in` moved on by `stride` for each.
+Step to_all(ncclComm_t comm, Operation operation, const void* in, size_t bytes, size_t stride = 0) {
+  return [=](Launch& launch) {
+    launch.reads(in, bytes + stride * (comm->size - 1));
+    for (int rank = 0; rank < comm->size; ++rank) {
+      launch.send(*comm, operation, rank, static_cast<const char*>(in) + rank * stride, bytes);
+    }
+  };
+}
+
+Step to_one(ncclComm_t comm, Operation operation, int peer, const void* in, size_t bytes) {
+  return [=](Launch& launch) {
+    launch.reads(in, bytes);
+    launch.send(*comm, operation, peer, in, bytes);
+  };
+}
+
+Step from_all(ncclComm_t comm, Operation operation, void* out, size_t bytes) {
+  return [=](Launch& launch) {
+    launch.writes(out, bytes * comm->size);
+    for (int rank = 0; rank < comm->size; ++rank) {
+      launch.receive(*comm, operation, rank, static_cast<char*>(out) + rank * bytes, bytes);
+    }
+  };
+}
+
+Step from_one(ncclComm_t comm, Operation operation, int peer, void* out, size_t bytes) {
+  return [=](Launch& launch) {
+    launch.writes(out, bytes);
+    launch.receive(*comm, operation, peer, out, bytes);
+  };
+}
+
+Step reduced(ncclComm_t comm, Operation operation, void* out, size_t count, ncclDataType_t type,
+             ncclRedOp_t op) {
+  return [=](Launch& launch) {
+    const size_t bytes = count * width(type);
+    std::vector<char> term(hollow(bytes) ? 0 : bytes);
+    launch.writes(out, bytes);
+    launch.receive(*comm, operation, 0, out, bytes);
+    for (int rank = 1; rank < comm->size; ++rank) {
+      launch.receive(*comm, operation, rank, term.data(), bytes);
+      const int divisor = op == ncclAvg && rank == comm->size - 1 ? comm->size : 1;
+      fold(out, term.data(), term.size() / width(type), type, op, divisor);
+    }
+  };
+}
+
+}  // namespace
+
+extern "C" {
+
+// Communicators
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  uint64_t number;
+  if (getrandom(&number, sizeof(number), 0) < 0) return ncclSystemError;
+  *id = {};
+  snprintf(id->internal, sizeof(id->internal), "%" PRIx64, number);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
+  if (size > kMaxPeers) fail("expected at most %d ranks, got %d", kMaxPeers, size);
+  *comm = new ncclComm(id.internal, rank, size);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank, ncclConfig_t*) {
+  return ncclCommInitRank(comm, size, id, rank);
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* part, ncclConfig_t*) {
+  struct {
+    int color, key;
+  } mine = {color, key}, theirs;
+  for (int peer = 0; peer < comm->size; ++peer) comm->post(Operation::kSplit, peer, &mine, sizeof(mine), 0);
+  int rank = 0, size = 0;
+  for (int peer = 0; peer < comm->size; ++peer) {
+    comm->take(Operation::kSplit, peer, &theirs, sizeof(theirs));
+    if (theirs.color != color) continue;
+    ++size;
+    if (std::pair(theirs.key, peer) < std::pair(key, comm->rank)) ++rank;
+  }
+  const std::string name = comm->name + "." + std::to_string(comm->splits++) + "." + std::to_string(color);
+  *part = color == NCCL_SPLIT_NOCOLOR ? nullptr : new ncclComm(name, rank, size);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t) {
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t) {
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t) {
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) {
+  *error = ncclSuccess;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommCount(const ncclComm_t comm, int* size) {
+  *size = comm->size;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommUserRank(const ncclComm_t comm, int* rank) {
+  *rank = comm->rank;
+  return ncclSuccess;
+}
+
+// Memory
+
+ncclResult_t ncclCommRegister(const ncclComm_t, void* buffer, size_t, void** handle) {
+  *handle = buffer;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommDeregister(const ncclComm_t, void*) {
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommWindowRegister(ncclComm_t, void* buffer, size_t, ncclWindow_t* window, int) {
+  *window = static_cast<ncclWindow_t>(buffer);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommWindowDeregister(ncclComm_t, ncclWindow_t) {
+  return ncclSuccess;
+}
+
+ncclResult_t ncclMemAlloc(void** pointer, size_t bytes) {
+  return cudaMalloc(pointer, bytes) == cudaSuccess ? ncclSuccess : ncclSystemError;
+}
+
+ncclResult_t ncclMemFree(void* pointer) {
+  cudaFree(pointer);
+  return ncclSuccess;
+}
+
+// Transfers
+
+ncclResult_t ncclGroupStart() {
+  ++depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  if (depth == 0) return ncclInvalidUsage;
+  --depth;
+  return flush();
+}
+
+ncclResult_t ncclSend(const void* in, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  emulator::count(kSendRecvCalls);
+  return enqueue(
+      {__func__, stream, to_one(comm, Operation::kSendRecv, peer, in, count * width(type)), nullptr});
+}
+
+ncclResult_t ncclRecv(void* out, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  emulator::count(kSendRecvCalls);
+  return enqueue(
+      {__func__, stream, nullptr, from_one(comm, Operation::kSendRecv, peer, out, count * width(type))});
+}
+
+ncclResult_t ncclAllGather(const void* in, void* out, size_t count, ncclDataType_t type, ncclComm_t comm,
+                           cudaStream_t stream) {
+  const size_t bytes = count * width(type);
+  return enqueue({__func__, stream, to_all(comm, Operation::kAllGather, in, bytes),
+                  from_all(comm, Operation::kAllGather, out, bytes)});
+}
+
+ncclResult_t ncclAlltoAll(const void* in, void* out, size_t count, ncclDataType_t type, ncclComm_t comm,
+                          cudaStream_t stream) {
+  const size_t bytes = count * width(type);
+  return enqueue({__func__, stream, to_all(comm, Operation::kAllToAll, in, bytes, bytes),
+                  from_all(comm, Operation::kAllToAll, out, bytes)});
+}
+
+ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                           ncclComm_t comm, cudaStream_t stream) {
+  emulator::count(kReductions);
+  return enqueue({__func__, stream, to_all(comm, Operation::kAllReduce, in, count * width(type)),
+                  reduced(comm, Operation::kAllReduce, out, count, type, op)});
+}
+
+ncclResult_t ncclReduceScatter(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                               ncclComm_t comm, cudaStream_t stream) {
+  emulator::count(kReductions);
+  const size_t bytes = count * width(type);
+  return enqueue({__func__, stream, to_all(comm, Operation::kReduceScatter, in, bytes, bytes),
+                  reduced(comm, Operation::kReduceScatter, out, count, type, op)});
+}
+
+ncclResult_t ncclReduce(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                        int root, ncclComm_t comm, cudaStream_t stream) {
+  emulator::count(kReductions);
+  return enqueue({__func__, stream, to_one(comm, Operation::kReduce, root, in, count * width(type)),
+                  comm->rank == root ? reduced(comm, Operation::kReduce, out, count, type, op) : nullptr});
+}
+
+ncclResult_t ncclBroadcast(const void* in, void* out, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t comm, cudaStream_t stream) {
+  const size_t bytes = count * width(type);
+  const bool is_root = comm->rank == root;
+  const auto receives = [=](Launch& launch) {
+    if (!is_root || in != out) launch.writes(out, bytes);  // in place, the root only reads
+    launch.receive(*comm, Operation::kBroadcast, root, out, bytes);
+  };
+  return enqueue(
+      {__func__, stream, is_root ? to_all(comm, Operation::kBroadcast, in, bytes) : nullptr, receives});
+}
+
+ncclResult_t ncclBcast(void* buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                       cudaStream_t stream) {
+  return ncclBroadcast(buffer, buffer, count, type, root, comm, stream);
+}
+
+}  // extern "C"
