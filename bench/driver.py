@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib.util
 import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import fusedtp as tp
-from bench import fused, grids, linear, link, norm, timeline, training, tuner
+from bench import fused, grids, layer, linear, link, norm, timeline, training, tuner
 from bench.harness import Bench
 from fusedtp import _launch
 from fusedtp._launch import say
@@ -26,10 +28,13 @@ from fusedtp._native import C
 class Suite:
     run: Callable[[Bench], None]
     cpu_ranks: int = 2
-    transport: str = "c10d"  # on a CPU; shared memory would bypass the emulated link
+    transport: str = (
+        "c10d"  # on a CPU, shared memory would bypass the emulated link; on GPUs, FUSEDTP_TRANSPORT decides
+    )
 
 
 SUITES = {
+    "layer": Suite(layer.layer),
     "overlap": Suite(linear.overlap),
     "rates": Suite(linear.link_rates),
     "timeline": Suite(timeline.timeline),
@@ -42,10 +47,19 @@ SUITES = {
     "3d": Suite(grids.linear_3d, cpu_ranks=8),
     "traffic": Suite(grids.traffic, cpu_ranks=8),
     "training": Suite(training.step, cpu_ranks=3),
-    "training-link": Suite(partial(training.step, balanced=True), cpu_ranks=3),
+    "training-link": Suite(functools.partial(training.step, balanced=True), cpu_ranks=3),
     "norm": Suite(norm.norms),
     "tuner": Suite(tuner.choices),
 }
+
+
+@functools.cache
+def _peer_group(device: str) -> dist.ProcessGroup:
+    """The default group's transport is settled at its first use, and the suites on GPUs share that group."""
+    group: Any = dist.new_group()
+    with mock.patch.dict(os.environ, FUSEDTP_TRANSPORT="peer"):
+        C.transport_facts(group.group_name, device)
+    return group
 
 
 def run_suite(name: str, options: argparse.Namespace) -> None:
@@ -53,19 +67,32 @@ def run_suite(name: str, options: argparse.Namespace) -> None:
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     dtype = getattr(torch, options.dtype or ("bfloat16" if on_gpu else "float32"))
     bench = Bench(device, dtype, options.link == "emulated", 3 if options.quick else options.repeats, options.quick)
+    emulated_gpu = _launch.hardware(device).startswith("Emulated")
+    bench.modelled = emulated_gpu and os.environ.get("EMULATED_H100", "0") != "0"
     setting = {
-        "hardware": _launch.hardware(device),
+        "hardware": "Modelled H100 (no measurement)" if bench.modelled else _launch.hardware(device),
         "cores": len(os.sched_getaffinity(0)),
         "gpus": torch.cuda.device_count(),
         "link": options.link,
         "dtype": str(dtype),
         "versions": {"fusedtp": tp.__version__, **C.build_facts(), "torch": torch.__version__},
-        "environment": {k: v for k, v in os.environ.items() if k.startswith(("NCCL_", "CUDA_DEVICE", "FUSEDTP_T"))},
+        "environment": {
+            k: v
+            for k, v in os.environ.items()
+            if k.startswith(("NCCL_", "CUDA_DEVICE", "FUSEDTP_T", "FUSEDTP_FORM", "FUSEDTP_NCCL"))
+        },
     }
     progress = f"[{options.suites.index(name) + 1}/{len(options.suites)}]"
     say(f"\n== {progress} {name}: {setting['hardware']}, {dtype}, torch {torch.__version__}")
     torch.manual_seed(dist.get_rank())
-    SUITES[name].run(bench)
+    try:
+        bench.group = _peer_group(str(device)) if on_gpu and SUITES[name].transport == "peer" else dist.group.WORLD
+    except (ValueError, RuntimeError) as error:  # on every rank alike
+        say(f"skipped: {str(error).splitlines()[0]}")
+    else:
+        assert bench.group
+        setting["transport"] = C.transport_facts(bench.group.group_name, str(device)).name
+        SUITES[name].run(bench)
     if dist.get_rank() == 0:
         options.out.mkdir(parents=True, exist_ok=True)
         (options.out / f"{name}.json").write_text(json.dumps({**setting, "rows": bench.rows}, indent=1) + "\n")

@@ -39,6 +39,8 @@ class Bench:
     emulated: bool
     repeats: int
     quick: bool
+    group: dist.ProcessGroup | None = None  # for our own operations
+    modelled: bool = False  # the times are the emulator's model of an H100, which computes no large product
     rows: list[dict[str, Any]] = field(default_factory=list)
 
     @property
@@ -49,9 +51,13 @@ class Bench:
         return (gpu if self.on_gpu else cpu)[: 1 if self.quick else None]
 
     def randn(self, *shape: int, grad: bool = False, scale: float = 1) -> Tensor:
+        if self.modelled:
+            return torch.empty(shape, device=self.device, dtype=self.dtype, requires_grad=grad)
         return (torch.randn(shape, device=self.device, dtype=self.dtype) * scale).requires_grad_(grad)
 
     def time(self, calls: Mapping[str, Call], burst: int | None = None, repeats: int | None = None) -> Samples:
+        if self.modelled:  # that clock has no noise
+            repeats, burst = 2, 1
         return _timing.samples(calls, self.device, repeats or self.repeats, burst)
 
     def median(self, call: Call, repeats: int) -> float:
@@ -89,7 +95,8 @@ class Bench:
         `parts` are timed beside them, but are no contenders. `targets` are the speed-ups that we aim for on a
         CPU. `moved` gives the bytes from which to report a rate.
         """
-        self.verify(calls)
+        if not self.modelled:
+            self.verify(calls)
         timed = {**calls, **(parts or {})}
         samples, rate = (
             self._time_balanced(timed, balance, repeats) if balance else (self.time(timed, burst, repeats), None)

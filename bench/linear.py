@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +17,6 @@ import fusedtp as tp
 from bench import contenders
 from bench.harness import OURS, Balance, Bench, Call
 from fusedtp import functional
-from fusedtp._launch import say
 
 # batch, sequence on one rank, features that travel, features that stay
 CPU_SHAPES = [(1, 1024, 1024, 1024), (1, 2048, 1024, 2048), (1, 4096, 512, 1024), (4, 512, 1024, 1024)]
@@ -52,13 +50,15 @@ class Problem:
         self.row = replace(self.column, matmul=partial(F.linear, self.inner, self.down))
 
     def gather(self, **options: Any) -> Call:
-        return partial(functional.all_gather_matmul, self.shard, self.up, group=None, dim=1, **options)
+        return partial(functional.all_gather_matmul, self.shard, self.up, group=self.bench.group, dim=1, **options)
 
     def scatter(self, **options: Any) -> Call:
-        return partial(functional.matmul_reduce_scatter, self.inner, self.down, group=None, dim=1, **options)
+        return partial(
+            functional.matmul_reduce_scatter, self.inner, self.down, group=self.bench.group, dim=1, **options
+        )
 
     def all_reduce(self, **options: Any) -> Call:
-        return partial(functional.matmul_all_reduce, self.inner, self.down, group=None, **options)
+        return partial(functional.matmul_all_reduce, self.inner, self.down, group=self.bench.group, **options)
 
     def sequential(self) -> dict[str, Call]:
         return {
@@ -153,8 +153,6 @@ def overhead(bench: Bench) -> None:
 
 def transports(bench: Bench) -> None:
     """The peer transport beside the stock collective. On a CPU nothing overlaps: this is the cost of the path."""
-    if bench.on_gpu and os.environ.get("FUSEDTP_TRANSPORT") != "peer":
-        return say("skipped: set FUSEDTP_TRANSPORT=peer")
     for rows, hidden, inner, target, burst in bench.shapes(*[[(16, 256, 256, 3.5, 50), (2048, 1024, 32, 2.0, 5)]] * 2):
         p = Problem(bench, 1, rows, hidden, inner)
         calls = {"sequential": p.sequential()["gather"], OURS: p.gather(), f"{OURS}, even": p.gather(even=True)}

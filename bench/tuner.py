@@ -29,21 +29,24 @@ def _one(bench: Bench, grid: tp.Grid, linear: tuple[bool, int, int], batch: int,
     column, k, n = linear
     trial, repeats = _tuner.Trial(grid, column, (batch, length, k), n, bench.dtype), 1 if bench.quick else TUNER_REPEATS
     setup = _probes.measure(grid, bench.dtype, 1)
-    tuned, best = (trial.race(setup, repeats)[0].pieces for _ in range(2))
+    tuned, best = (trial.race(setup, repeats)[0] for _ in range(2))
     setup = _probes.measure(grid, bench.dtype, repeats)  # just before it is needed, as a host's speed drifts
     cluster = _planner.Cluster(grid._sizes, setup.machine, setup.nodes, bench.dtype.itemsize)
     predicted = cluster.forward_seconds(column, batch * length, k, n)
 
-    calls = trial.candidates(setup)
-    samples = bench.time({str(pieces): calls[pieces] for pieces in (tuned, best)}, repeats=3 * bench.repeats)
+    samples = bench.time(
+        {str(choice): trial.call(setup, choice) for choice in (tuned, best)}, repeats=3 * bench.repeats
+    )
     seconds = {name: statistics.median(values) for name, values in samples.items()}
     behind = statistics.median(map(operator.truediv, samples[str(tuned)], samples[str(best)])) - 1
     error = predicted / seconds[str(tuned)] - 1
     missed = "  MISSED" if behind > TUNED_WITHIN or abs(error) > PREDICTED_WITHIN else ""
-    say(f"  {trial.label:42}{tuned:6}{best:6}{seconds[str(tuned)] * 1e3:10.2f}{behind:+9.1%}{error:+11.1%}{missed}")
+    figures = f"{seconds[str(tuned)] * 1e3:10.2f}{behind:+9.1%}{error:+11.1%}{missed}"
+    say(f"  {trial.label:42}{tuned!s:26}{best!s:26}{figures}")
     quartiles = {name: statistics.quantiles(values, n=4)[::2] for name, values in samples.items()}
     row = {"benchmark": "tuner", "shape": trial.label, "seconds": seconds, "quartiles": quartiles}
-    return row | {"tuned": tuned, "best": best, "predicted": predicted, "behind": behind, "prediction_error": error}
+    row |= {"tuned": tuned.pieces, "best": best.pieces, "tuned_form": tuned.form, "best_form": best.form}
+    return row | {"predicted": predicted, "behind": behind, "prediction_error": error}
 
 
 def choices(bench: Bench) -> None:
@@ -53,7 +56,7 @@ def choices(bench: Bench) -> None:
     shapes = bench.shapes(CPU_SHAPES, [(1, tokens, *layer) for layer in GPU_LAYERS for tokens in (2048, 8192)])
     for rate in bench.shapes(RATES, RATES) if bench.emulated else [None]:
         heading = f"Emulated link at {rate / 1e6:.0f} MB/s" if rate else "Real link"
-        say(f"\n{heading:44} tuned  best        ms   behind  predicted")
+        say(f"\n{heading:44}{'tuned':26}{'best':26}        ms   behind  predicted")
         with link.limited(rate):
             for batch, length, hidden, inner in shapes:
                 for linear in _tuner.both_ways([(True, hidden, inner)]):

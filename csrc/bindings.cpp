@@ -6,6 +6,7 @@
 
 #include "kernels/norm.h"
 #include "schedules/pieces.h"
+#include "schedules/search.h"
 #include "transport/transport.h"
 
 namespace py = pybind11;
@@ -36,6 +37,27 @@ std::vector<py::bytes> share_headers(const std::string& group, const std::string
   return {headers.begin(), headers.end()};
 }
 
+// For a group on `device` that has yet to be made, of the same ranks as the CPU group `host`.
+int64_t tuned_nccl_max_ctas(const std::string& host, const std::string& backend, const std::string& device) {
+  const c10::InferenceMode plain_tensors;
+  Transport& carrier = transport_for(host, at::kCPU)->for_one_off();
+  Transport::Facts facts = carrier.facts();
+  facts.name = backend;
+  return shared_tuning(facts, c10::Device(device), carrier, at::kCPU).nccl_max_ctas;
+}
+
+// The least time with this form and these pieces. Either may be left to the cost model.
+double predict_seconds(const Problem& problem, const Machine& machine, std::optional<int64_t> pieces,
+                       double afterwards, std::optional<Form> form) {
+  const Workload work(problem);
+  return predict(work, machine, best_pipelining(work, machine, form, pieces), afterwards).seconds;
+}
+
+Choice best_choice(const Problem& problem, const Machine& machine) {
+  const Pipelining how = best_pipelining(Workload(problem), machine);
+  return {problem, how.pieces, how.form};
+}
+
 template <typename Record>
 py::class_<Record> record(py::module_& module, const char* name) {
   return {module, name, py::module_local()};
@@ -48,6 +70,10 @@ void bind_tuning(py::module_& module) {
       .value("scatter", Schedule::kScatter)
       .value("all_reduce", Schedule::kAllReduce)
       .value("summa", Schedule::kSumma);
+  py::enum_<Form>(module, "Form", py::module_local())
+      .value("whole", Form::kWhole)
+      .value("sliced", Form::kSliced)
+      .value("ring", Form::kRing);
   record<Problem>(module, "Problem")
       .def(py::init<Schedule, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>(), "schedule"_a,
            "ranks"_a, "tokens"_a, "travelling"_a, "staying"_a, "element_size"_a, "feeders"_a)
@@ -59,18 +85,24 @@ void bind_tuning(py::module_& module) {
       .def_readonly("element_size", &Problem::element_size)
       .def_readonly("feeders", &Problem::feeders);
   record<Machine>(module, "Machine")
-      .def(py::init<double, double, double, double, double, double, double>(), "flops"_a, "bandwidth"_a,
-           "latency"_a, "launch"_a, "idle_rows"_a, "handling"_a, "streaming"_a);
+      .def(py::init<double, double, double, double, double, double, double, double, double, int64_t,
+                    int64_t>(),
+           "flops"_a, "bandwidth"_a, "latency"_a, "launch"_a, "idle_rows"_a, "handling"_a, "streaming"_a,
+           "pair_bandwidth"_a, "memory"_a, "multiprocessors"_a, "nccl_multiprocessors"_a);
   record<Choice>(module, "Choice")
-      .def(py::init<Problem, int64_t>())
+      .def(py::init<Problem, int64_t, Form, int64_t>())
       .def_readonly("problem", &Choice::problem)
-      .def_readonly("pieces", &Choice::pieces);
+      .def_readonly("pieces", &Choice::pieces)
+      .def_readonly("form", &Choice::form)
+      .def_readonly("streams", &Choice::streams);
   record<Rates>(module, "Rates").def(py::init<int64_t, Machine>());
-  record<Tuning>(module, "Tuning").def(py::init<std::vector<Rates>, std::vector<Choice>>());
+  record<Tuning>(module, "Tuning").def(py::init<std::vector<Rates>, std::vector<Choice>, int64_t>());
 
   module.attr("CANDIDATES") = kCandidates;
-  module.def("predict_seconds", &predict_seconds);
-  module.def("best_pieces", &best_pieces);
+  module.def("predict_seconds", &predict_seconds, "problem"_a, "machine"_a, "pieces"_a = py::none(),
+             "afterwards"_a = 0.0, "form"_a = py::none());
+  module.def("best_choice", &best_choice);
+  module.def("tuned_nccl_max_ctas", &tuned_nccl_max_ctas, py::call_guard<py::gil_scoped_release>());
   module.def("last_choice", [] { return last_choice(); });
   module.def("set_tuning_source", [](std::function<Tuning(Transport::Facts, std::string)> source) {
     set_tuning_source(
@@ -98,7 +130,10 @@ PYBIND11_MODULE(_C, module) {
   record<Transport::Facts>(module, "TransportFacts")
       .def_readonly("name", &Transport::Facts::name)
       .def_readonly("size", &Transport::Facts::size)
-      .def_readonly("one_host", &Transport::Facts::one_host);
+      .def_readonly("collectives", &Transport::Facts::collectives)
+      .def_property_readonly("hosts", [](const Transport::Facts& facts) { return facts.hosts.members(); })
+      .def_property_readonly("one_host",
+                             [](const Transport::Facts& facts) { return facts.hosts.count() == 1; });
   module.def("transport_facts", &transport_facts, py::call_guard<py::gil_scoped_release>());
   bind_tuning(module);
 }

@@ -3,11 +3,10 @@
 #include <ATen/ATen.h>
 #include <torch/library.h>
 
-#include "schedules/all_reduce.h"
 #include "schedules/linear.h"
 #include "schedules/norm.h"
 #include "schedules/route.h"
-#include "schedules/scatter.h"
+#include "schedules/sliced_scatter.h"
 #include "schedules/summa.h"
 
 namespace fusedtp {
@@ -88,19 +87,21 @@ SummaPlan summa_plan(const Names& groups, int64_t form, at::IntArrayRef sizes, b
   SummaPlan plan = {find(groups.at(0), like),
                     find(groups.at(1), like),
                     find(groups.at(2), like),
-                    static_cast<Form>(form),
+                    static_cast<Product>(form),
                     sizes.vec(),
                     weight,
                     1};
   const int64_t q = std::ssize(sizes);
-  TORCH_CHECK_VALUE(0 <= form && form <= 2 && (!weight || plan.form == Form::kAB) &&
+  TORCH_CHECK_VALUE(0 <= form && form <= 2 && (!weight || plan.form == Product::kAB) &&
                         q == (plan.row ? plan.row->size() : 1) &&
                         q == (plan.column ? plan.column->size() : 1),
                     "fusedtp::summa: expected a known form on a square grid with a size for each step, got ",
                     form, " and ", sizes);
   if (!plan.row) return plan;
   const Pieces choice = {pieces, scale.at(1), scale.at(2), find(groups.at(3), like)};
-  plan.slices = std::max<int64_t>(choice.choose(Schedule::kSumma, q, scale[0], 0, like), 1);
+  const Workload work(
+      {Schedule::kSumma, q, scale[0], scale[1], scale[2], static_cast<int64_t>(like.element_size())});
+  plan.slices = std::max<int64_t>(choice.choose(work, *plan.row, *plan.column, like).how.pieces, 1);
   return plan;
 }
 
@@ -149,7 +150,7 @@ at::Tensor reduce_scatter_op(const at::Tensor& x, std::string group, int64_t dim
   const Leg out = leg(group, dim, sizes, x);
   if (!out.splits()) return x.clone(at::MemoryFormat::Contiguous);
   const Split split = out.split(x.sizes());
-  Scatter scatter(*out.transport, split, x.options(), 0);
+  SlicedScatter scatter(*out.transport, split, x.options());
   scatter.send_whole(x.reshape(split.whole().shape()));
   return scatter.finish().view(out.shard_shape(x.sizes()));
 }

@@ -4,6 +4,7 @@ Every rank of `group` calls the same function. By default the ranks first compar
 shards may be uneven or empty, and a mismatch raises on every rank. `even=True` promises equal sizes along
 the split dimension and skips that; torch.compile needs it. Results are scattered in `torch.chunk`'s sizes.
 `pieces` is how many parts each shard travels in: None asks the cost model, and 0 turns pipelining off.
+On GPUs, pass a group whose NCCL stream has high priority, or the transfers queue behind the matmuls.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, overload
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -53,7 +55,9 @@ def _shape_without(x: Tensor, dim: int) -> list[Any]:
     return ["*" if index == dim else size for index, size in enumerate(x.shape)]
 
 
-def _describe(x: Tensor, *parameters: Tensor | None) -> dict[str, Any]:
+def _describe(op: str, group: dist.ProcessGroup, x: Tensor, *parameters: Tensor | None) -> dict[str, Any]:
+    if x.is_cuda and not torch.compiler.is_compiling() and group.bound_device_id not in (None, x.device):
+        raise ValueError(f"{op}: expected tensors on the group's device {group.bound_device_id}, got {x.device}")
     return {"dtype": x.dtype, "device": x.device.type, "requires_grad": _checks.gradients([x, *parameters])}
 
 
@@ -131,7 +135,7 @@ def all_gather_matmul(
         if min(features) != max(features):
             raise ValueError(f"{op}: expected weights with equal input features, got {features}")
         shared = {"x's shape": _shape_without(x, split), "the weight's input features": features[0]}
-        shared |= {**_describe(x, *weights), "regather": regather, "pieces": pieces}
+        shared |= {**_describe(op, group, x, *weights), "regather": regather, "pieces": pieces}
         return shared, [x.shape[split], sum([w.shape[0] for w in weights])]
 
     table = _sizes(op, group, even, describe)
@@ -163,7 +167,7 @@ def _matmul_sum(
         _check_linear(op, x, weight, bias)
         shared = {"x's shape": _shape_without(x, x.dim() - 1), "the weight's output features": weight.shape[0]}
         split = None if dim is None else _checks.dimension(op, dim, x)
-        return shared | {**_describe(x, weight, bias), "dim": split, "pieces": pieces}, [x.shape[-1]]
+        return shared | {**_describe(op, group, x, weight, bias), "dim": split, "pieces": pieces}, [x.shape[-1]]
 
     table = _sizes(op, group, even, describe)
     if dim is None:
@@ -227,7 +231,10 @@ def summa_matmul(
         _checks.alike(op, "b", b, a)
         if transpose_a and transpose_b:
             raise ValueError(f"{op}: expected at most one of transpose_a and transpose_b, got both")
-        return {**_describe(a, b), "transposes": [transpose_a, transpose_b], "pieces": pieces}, [*a.shape, *b.shape]
+        return {**_describe(op, team.group, a, b), "transposes": [transpose_a, transpose_b], "pieces": pieces}, [
+            *a.shape,
+            *b.shape,
+        ]
 
     table = _sizes(op, team.group, grid.even, describe)
     layers = [
@@ -261,7 +268,9 @@ def _norm(
     def describe() -> tuple[dict[str, Any], list[int]]:
         _checks.tensor(op, "x", x, least_dims=1)
         _checks.norm_arguments(op, x, weight, bias, eps)
-        return {"x's shape": _shape_without(x, x.dim() - 1), "eps": eps, **_describe(x, weight, bias)}, [x.shape[-1]]
+        return {"x's shape": _shape_without(x, x.dim() - 1), "eps": eps, **_describe(op, group, x, weight, bias)}, [
+            x.shape[-1]
+        ]
 
     widths = [row[0] for row in _sizes(op, group, even, describe)]
     return _autograd.norm(x, weight, bias, eps, op == "layer_norm", _leg(group, x.dim() - 1, widths))
@@ -294,7 +303,9 @@ def all_gather(x: Tensor, dim: int, *, group: Group, even: bool = False) -> Tens
 
     def describe() -> tuple[dict[str, Any], list[int]]:
         _checks.tensor(op, "x", x, least_dims=1, floating=False)
-        return {"x's shape": _shape_without(x, _checks.dimension(op, dim, x)), **_describe(x)}, [x.shape[dim]]
+        return {"x's shape": _shape_without(x, _checks.dimension(op, dim, x)), **_describe(op, group, x)}, [
+            x.shape[dim]
+        ]
 
     sizes = [row[0] for row in _sizes(op, group, even, describe)]
     return _autograd.AllGather.apply(x, _leg(group, dim % x.dim(), sizes))
@@ -307,7 +318,7 @@ def reduce_scatter(x: Tensor, dim: int, *, group: Group, even: bool = False) -> 
 
     def describe() -> tuple[dict[str, Any], list[int]]:
         _checks.tensor(op, "x", x, least_dims=1)
-        return {"x's shape": list(x.shape), "dim": _checks.dimension(op, dim, x), **_describe(x)}, []
+        return {"x's shape": list(x.shape), "dim": _checks.dimension(op, dim, x), **_describe(op, group, x)}, []
 
     _sizes(op, group, even, describe)
     return _autograd.ReduceScatter.apply(x, _leg(group, dim % x.dim(), chunk_sizes(x.shape[dim], group.size())))

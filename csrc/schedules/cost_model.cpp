@@ -1,149 +1,251 @@
 #include "schedules/cost_model.h"
 
-#include "schedules/tiles.h"
+#include <numeric>
+
+#include "schedules/slices.h"
 
 namespace fusedtp {
 namespace {
 
-// Where the link's rate is unknown, pipelining may add this share to the matmul, and no more. That bounds
-// the loss on a link so fast that there was nothing to hide.
-constexpr double kBlindOverhead = 0.045;
-// Past this, SUMMA's slivers measure slower on Gloo, where several transfers compete for the link.
-constexpr int64_t kMostBlindSlices = 4;
+// The gather of a 3D scatter's input.
+double fed_elements(const Problem& problem) {
+  return problem.tokens * (1 - 1.0 / problem.feeders) * problem.staying;
+}
 
-// The two resources of a rank, and when each is next free. Work is counted in the problem's rows.
-class Clock {
+class Simulation {
  public:
-  Clock(const Problem& problem, const Machine& machine)
-      : machine_(machine),
-        row_seconds_(2.0 * problem.travelling * problem.staying / machine.flops +
-                     machine.streaming * (problem.travelling + problem.staying) * problem.element_size),
-        row_bytes_(static_cast<double>(problem.travelling) * problem.element_size) {}
+  Simulation(const Workload& work, const Machine& machine, const Pipelining& how, Joins joins,
+             double afterwards)
+      : work_(work),
+        problem_(work.problem),
+        how_(how),
+        joins_(joins),
+        afterwards_(afterwards),
+        clock_(machine, problem_.element_size),
+        p_(problem_.ranks),
+        gathers_(problem_.schedule == Schedule::kGather || problem_.schedule == Schedule::kSumma),
+        staying_(std::accumulate(work.widths.begin(), work.widths.end(), 0.0)) {}
 
-  void gemm(double rows) { compute += machine_.launch + (rows + machine_.idle_rows) * row_seconds_; }
-  // A window that was queued from the start.
-  void send(double rows) {
-    link += machine_.latency + rows * row_bytes_ / machine_.bandwidth;
-    compute += rows * row_bytes_ * machine_.handling;
+  double run() {
+    if (p_ == 1 || problem_.tokens == 0) {
+      multiply(1, problem_.tokens);
+      other_work();
+    } else if (problem_.schedule == Schedule::kSumma) {
+      summa();
+    } else if (problem_.schedule == Schedule::kAllReduce && how_.form != Form::kRing && !work_.two_level) {
+      all_reduce();
+    } else if (gathers_) {
+      how_.form == Form::kRing ? ring_gather() : sliced_gather();
+    } else {
+      how_.form == Form::kRing ? ring_scatter() : sliced_scatter();
+      if (problem_.schedule == Schedule::kAllReduce) gather_the_sums();
+    }
+    return clock_.seconds();
   }
-  void wait() { compute = std::max(compute, link); }
-  // The next window needs what has been computed so far.
-  void hand_over() { link = std::max(compute, link); }
-
-  double compute = 0, link = 0;
 
  private:
-  Machine machine_;
-  double row_seconds_, row_bytes_;
-};
+  double elements(double tokens) const { return tokens * problem_.travelling; }
+  double others_part(double tokens) const { return elements(tokens) * (p_ - 1.0) / p_; }
+  int64_t shard() const { return (problem_.tokens + p_ - 1) / p_; }
+  // Over all ranks.
+  double tokens_of(const Box& slice) const {
+    return 1.0 * problem_.tokens * slice.tokens() / (work_.samples * work_.rows);
+  }
+  std::vector<Box> slices() const { return cut(Box{{}, {work_.samples, work_.rows, 1}}, how_); }
 
-// The gather of a 3D scatter's input, in rows of the tensor that is scattered.
-double fed_rows(const Problem& problem) {
-  return problem.tokens * (1 - 1.0 / problem.feeders) * problem.staying /
-         std::max<int64_t>(problem.travelling, 1);
-}
+  // Starts now.
+  double send(double count, int64_t peers) {
+    clock_.hand_over();
+    clock_.handle(count);
+    return clock_.send(count, peers);
+  }
 
-// What a rank sends in all.
-double sent_rows(const Problem& problem) {
-  const double others = problem.ranks - 1.0;
-  if (problem.schedule == Schedule::kSumma) return others * (problem.tokens + problem.staying);
-  const double rounds = problem.schedule == Schedule::kAllReduce ? 2 : 1;
-  return rounds * problem.tokens * others / problem.ranks + fed_rows(problem);
-}
+  void multiply(double batch, double rows) {
+    const auto gemm = [&](double width, bool adds) {
+      gathers_ ? clock_.gemm(batch, rows, width, problem_.travelling)
+               : clock_.gemm(batch, rows, problem_.travelling, width, adds);
+    };
+    if (joins_ != Joins::kNone) return gemm(staying_, false);
+    for (size_t i = 0; i < work_.widths.size(); ++i) gemm(work_.widths[i], i > 0);
+  }
 
-// A scatter is a gather run backwards in time, so one simulation serves both.
-void ring(Clock& clock, const Problem& problem, int64_t pieces, double afterwards) {
-  const int64_t p = problem.ranks, shard = (problem.tokens + p - 1) / p;
-  const bool gathers = problem.schedule == Schedule::kGather;
-  const double fed = fed_rows(problem);
-  if (!gathers) clock.compute = afterwards;
-  if (pieces == 0) {
-    clock.send(shard * (p - 1.0));
-    clock.wait();
-    clock.hand_over();
-    if (fed > 0) clock.send(fed);
-    clock.wait();
-    clock.gemm(problem.tokens);
-  } else {
-    const std::vector<int64_t> lengths =
-        taper(shard, pieces, gathers ? gather_taper(p) : 1 / scatter_taper(p));
-    if (fed > 0) clock.send(fed / p);
-    clock.gemm(shard);
-    for (int64_t step = 1; step < p; ++step) {
+  void multiply(const Box& slice) {
+    const double tokens = tokens_of(slice);
+    const int64_t blocks = work_.splits_tokens && slice.extent(1) < work_.rows ? p_ : 1;
+    if (problem_.feeders == 1) return multiply(blocks, tokens / blocks);
+    for (int64_t block = 0; block < blocks; ++block) multiply(1, tokens / blocks);
+  }
+
+  void join_weights() {
+    if (joins_ != Joins::kNone) clock_.pass(2 * staying_ * problem_.travelling);
+  }
+  // Splits a gather's outputs, or joins the output gradients that a sum multiplies.
+  void join_activations() {
+    if (joins_ != Joins::kNone) clock_.pass(2 * staying_ * problem_.tokens);
+  }
+  void sum(double tokens) { clock_.pass(elements(tokens) * (p_ + 1.0) / p_); }
+
+  void other_work() {
+    clock_.compute += afterwards_;
+    if (!work_.weight_gradient) return;
+    if (joins_ == Joins::kWeightGradientsToo) {
+      clock_.gemm(1, staying_, problem_.travelling, problem_.tokens);
+      return join_weights();
+    }
+    for (int64_t width : work_.widths) clock_.gemm(1, width, problem_.travelling, problem_.tokens);
+  }
+
+  void sliced_gather() {
+    const std::vector<Box> boxes = slices();
+    if (work_.two_level && boxes.size() > 1)
+      clock_.send(others_part(tokens_of(boxes[0])) / 2, p_ - 1);  // a first hop
+    std::vector<double> lands;
+    for (const Box& box : boxes) lands.push_back(clock_.send(others_part(tokens_of(box)), p_ - 1));
+    join_weights();
+    for (size_t i = 0; i < boxes.size(); ++i) {
+      clock_.handle(others_part(tokens_of(boxes[i])));
+      clock_.wait(lands[i]);
+      multiply(boxes[i]);
+    }
+    join_activations();
+    other_work();
+  }
+
+  void sliced_scatter() {
+    const std::vector<Box> boxes = slices();
+    const double fed = fed_elements(problem_) / problem_.tokens;
+    std::vector<double> inputs, lands;
+    for (const Box& box : boxes)
+      inputs.push_back(fed > 0 ? clock_.send(fed * tokens_of(box), problem_.feeders - 1) : 0);
+    join_weights();
+    join_activations();
+    for (size_t i = 0; i < boxes.size(); ++i) {
+      clock_.handle(fed * tokens_of(boxes[i]));
+      clock_.wait(inputs[i]);
+      multiply(boxes[i]);
+      lands.push_back(send(others_part(tokens_of(boxes[i])), p_ - 1));
+    }
+    if (work_.two_level)
+      lands.back() = clock_.send(others_part(tokens_of(boxes.back())) / 2, p_ - 1);  // a second hop
+    other_work();
+    for (size_t i = 0; i < boxes.size(); ++i) {
+      clock_.wait(lands[i]);
+      sum(tokens_of(boxes[i]));
+    }
+  }
+
+  // The own shard, then each piece as it lands.
+  void ring(const std::vector<int64_t>& lengths) {
+    const double fed = fed_elements(problem_) / problem_.tokens;
+    if (fed > 0) clock_.send(fed * shard(), 1);
+    clock_.handle(fed * shard());
+    std::vector<double> lands;
+    for (int64_t step = 1; step < p_; ++step) {
       for (int64_t rows : lengths) {
-        clock.send(rows);
-        if (fed > 0) clock.send(fed * rows / problem.tokens);
-        clock.wait();
-        // A gather's own part of a region is at hand, and the rest comes from the other feeders.
-        for (int64_t feeder = 0; feeder < problem.feeders; ++feeder) clock.gemm(1.0 * rows / problem.feeders);
+        clock_.send(elements(rows), 1);
+        lands.push_back(fed > 0 ? clock_.send(fed * rows, 1) : clock_.link);
       }
     }
-  }
-  if (gathers) clock.compute += afterwards;
-}
-
-void all_reduce(Clock& clock, const Problem& problem, int64_t pieces, double afterwards) {
-  const int64_t p = problem.ranks;
-  for (int64_t rows : taper(problem.tokens, std::max<int64_t>(pieces, 1))) {
-    clock.gemm(rows);
-    clock.hand_over();
-    for (int round = 0; round < (p == 2 ? 1 : 2); ++round) clock.send(p == 2 ? rows : rows * (p - 1.0) / p);
-  }
-  clock.compute += afterwards;
-}
-
-// The rank that is worst off: it lacks A at the first step, and has it at the last.
-void summa(Clock& clock, const Problem& problem, int64_t pieces, double afterwards) {
-  const int64_t q = problem.ranks, m = problem.tokens;
-  for (int64_t step = 0; step < q; ++step) {
-    const double panels = (step + 1 < q ? m : 0) + (step > 0 ? problem.staying : 0);
-    for (int64_t rows : taper(m, std::max<int64_t>(pieces, 1), summa_taper(step))) {
-      clock.send(panels * rows / m);
-      clock.wait();
-      clock.gemm(rows);
+    multiply(1, shard());
+    for (size_t i = 0; i < lands.size(); ++i) {
+      const double rows = lengths[i % lengths.size()];
+      clock_.handle(elements(rows) + fed * rows);
+      clock_.wait(lands[i]);
+      // A gather's own part of a region is at hand, and the rest comes from the other feeders.
+      for (int64_t feeder = 0; feeder < problem_.feeders; ++feeder) multiply(1, rows / problem_.feeders);
     }
   }
-  clock.compute += afterwards;
-}
+
+  void ring_gather() {
+    join_weights();
+    ring(taper(shard(), how_.pieces, gather_taper(p_)));
+    join_activations();
+    other_work();
+  }
+
+  // A gather run backwards in time.
+  void ring_scatter() {
+    sum(problem_.tokens);
+    clock_.hand_over();
+    other_work();
+    ring(taper(shard(), how_.pieces, 1 / scatter_taper(p_)));
+    join_activations();
+    join_weights();
+  }
+
+  void gather_the_sums() {
+    const bool ring = how_.form == Form::kRing;
+    for (int64_t step = 0; step < (ring ? p_ - 1 : 1); ++step) {
+      ring ? send(elements(shard()), 1) : send(others_part(problem_.tokens), p_ - 1);
+    }
+  }
+
+  void all_reduce() {
+    join_weights();
+    join_activations();
+    double lands = 0, tokens = 0;
+    for (const Box& box : slices()) {
+      multiply(1, tokens = box.tokens());
+      if (p_ > 2) send(others_part(tokens), p_ - 1);
+      lands = send(p_ > 2 ? others_part(tokens) : elements(tokens), p_ - 1);
+      if (box.hi[1] < work_.rows) sum(p_ > 2 ? tokens : 2 * tokens);
+    }
+    other_work();
+    clock_.wait(lands);
+    sum(p_ > 2 ? tokens : 2 * tokens);
+  }
+
+  // The rank that is worst off: it lacks A at the first step, and has it at the last.
+  void summa() {
+    const int64_t m = problem_.tokens;
+    for (int64_t step = 0; step < p_; ++step) {
+      const double panels = (step + 1 < p_ ? m : 0) + (step > 0 ? problem_.staying : 0);
+      for (int64_t rows : taper(m, std::max<int64_t>(how_.pieces, 1), summa_taper(step))) {
+        clock_.handle(elements(panels * rows / m));
+        clock_.wait(clock_.send(elements(panels * rows / m), p_ - 1));
+        multiply(1, rows);
+      }
+    }
+    other_work();
+  }
+
+  const Workload& work_;
+  const Problem& problem_;
+  const Pipelining& how_;
+  Joins joins_;
+  double afterwards_;
+  Clock clock_;
+  int64_t p_;
+  bool gathers_;
+  double staying_;
+};
 
 }  // namespace
 
-double predict_seconds(const Problem& problem, const Machine& machine, int64_t pieces, double afterwards) {
-  Clock clock(problem, machine);
-  if (problem.ranks == 1 || problem.tokens == 0) {
-    clock.gemm(problem.tokens);
-    return clock.compute + afterwards;
-  }
-  const auto simulate = problem.schedule == Schedule::kSumma       ? summa
-                        : problem.schedule == Schedule::kAllReduce ? all_reduce
-                                                                   : ring;
-  simulate(clock, problem, pieces, afterwards);
-  return std::max(clock.compute, clock.link);
+Workload::Workload(const Problem& given)
+    : problem(given),
+      splits_tokens(given.schedule == Schedule::kGather || given.schedule == Schedule::kScatter),
+      widths{given.staying} {
+  rows = splits_tokens ? (given.tokens + given.ranks - 1) / given.ranks : given.tokens;
 }
 
-int64_t best_pieces(const Problem& problem, const Machine& machine) {
-  if (problem.ranks == 1 || !problem.tokens || !problem.travelling || !problem.staying) return 0;
-
-  // An unknown link is taken to last as long as the matmul, which is where the choice matters most.
-  Machine assumed = machine, instant = machine;
-  instant.bandwidth = 1e30;
-  instant.latency = 0;
-  if (machine.bandwidth == 0) {
-    const double rows = problem.tokens * (problem.schedule == Schedule::kSumma ? problem.ranks : 1.0);
-    assumed.bandwidth =
-        sent_rows(problem) / rows * problem.element_size * machine.flops / (2.0 * problem.staying);
-  }
-  const double affordable = (1 + kBlindOverhead) * predict_seconds(problem, instant, 0);
-
-  int64_t best = 0;
-  double best_seconds = INFINITY;
-  for (int64_t pieces : kCandidates) {
-    if (machine.bandwidth == 0 && predict_seconds(problem, instant, pieces) > affordable) break;
-    if (machine.bandwidth == 0 && problem.schedule == Schedule::kSumma && pieces > kMostBlindSlices) break;
-    const double seconds = predict_seconds(problem, assumed, pieces);
-    if (seconds < best_seconds) std::tie(best, best_seconds) = std::pair(pieces, seconds);
+Prediction predict(const Workload& work, const Machine& machine, const Pipelining& how, double afterwards) {
+  Prediction best = {Simulation(work, machine, how, Joins::kNone, afterwards).run(), Joins::kNone};
+  if (work.widths.size() == 1 || !machine.memory) return best;
+  for (Joins joins : {Joins::kActivations, Joins::kWeightGradientsToo}) {
+    if (joins == Joins::kWeightGradientsToo && !work.weight_gradient) break;
+    const double seconds = Simulation(work, machine, how, joins, afterwards).run();
+    if (seconds < best.seconds) best = {seconds, joins};
   }
   return best;
+}
+
+double sent_elements(const Problem& problem) {
+  const double others = problem.ranks - 1.0;
+  if (problem.schedule == Schedule::kSumma)
+    return others * (problem.tokens + problem.staying) * problem.travelling;
+  const double rounds = problem.schedule == Schedule::kAllReduce ? 2 : 1;
+  return rounds * problem.tokens * problem.travelling * others / problem.ranks + fed_elements(problem);
 }
 
 }  // namespace fusedtp

@@ -1,15 +1,14 @@
-// Predicts a schedule's time, and from that picks its number of pieces.
+// Predicts a schedule's time, by playing it through on a Clock.
 #pragma once
 
-#include <array>
-#include <cstdint>
+#include <compare>
+
+#include "schedules/machine.h"
+#include "schedules/pipelining.h"
 
 namespace fusedtp {
 
 enum class Schedule : int64_t { kGather, kScatter, kAllReduce, kSumma };
-
-// The numbers of pieces worth trying. 0 means no pipelining.
-constexpr std::array<int64_t, 11> kCandidates = {0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 12};
 
 // Every field is equal on all ranks of the group, or they would cut their messages differently. For SUMMA,
 // `ranks` is the grid's side, and the three sizes are one block's m, k and n.
@@ -22,22 +21,40 @@ struct Problem {
   int64_t element_size;
   int64_t feeders = 1;  // in 3D, the ranks that gather a scatter's input
 
-  bool operator==(const Problem&) const = default;
+  auto operator<=>(const Problem&) const = default;
 };
 
-struct Machine {
-  double flops;         // a second, in a large GEMM
-  double bandwidth;     // bytes a second out of one rank; 0 if unknown
-  double latency;       // seconds that a window takes, however small
-  double launch;        // seconds that each GEMM call costs,
-  double idle_rows;     // and the rows' worth of work that it loses to packing the weight or to partial waves
-  double handling = 0;  // seconds that each byte sent takes away from the GEMMs
-  double streaming = 0;  // seconds that a GEMM takes for each byte of activations that it reads or writes
+// A problem, with the details that a tuned choice does not depend on.
+struct Workload {
+  // One sample in even shards, one weight and one host.
+  explicit Workload(const Problem& problem);
+
+  Problem problem;
+  // The block that is cut into pieces: the largest shard, or all tokens if it is not they that are split.
+  int64_t samples = 1, rows;
+  bool splits_tokens;
+  std::vector<int64_t> widths;  // the staying features of each weight
+  int64_t hosts = 1;
+  bool two_level = false;        // see Hosts
+  bool weight_gradient = false;  // its GEMM follows, and the end of a sum travels under it
+
+  auto operator<=>(const Workload&) const = default;
 };
 
-// `afterwards` is the seconds of other work that follow, under which the end of a sum may travel. The result
-// includes them.
-double predict_seconds(const Problem& problem, const Machine& machine, int64_t pieces, double afterwards = 0);
-int64_t best_pieces(const Problem& problem, const Machine& machine);
+// Which products several weights share, at the price of joining the operands and splitting the results.
+enum class Joins { kNone, kActivations, kWeightGradientsToo };
+
+struct Prediction {
+  double seconds;
+  Joins joins;
+};
+
+// With the best of the ways to join. `afterwards` is the seconds of other work that follow, under which the
+// end of a sum may travel. The result includes them.
+Prediction predict(const Workload& work, const Machine& machine, const Pipelining& how,
+                   double afterwards = 0);
+
+// The elements that a rank sends in all.
+double sent_elements(const Problem& problem);
 
 }  // namespace fusedtp

@@ -4,48 +4,46 @@
 
 namespace fusedtp {
 
-Gather::Gather(Transport& transport, const at::Tensor& shard, const Split& split, int64_t pieces, bool keep,
-               std::vector<Box> regions)
+// Every window that can be is queued before the first matmul. On a GPU, a later one would wait for that
+// matmul.
+Gather::Gather(Transport& transport, const at::Tensor& shard, const Split& split, const Pipelining& how,
+               bool keep, const std::vector<Box>& regions)
     : transport_(transport),
       split_(split),
       own_(split.shard(transport.rank())),
       shard_(shard.reshape(own_.shape())),
       whole_(allocate(split.whole().shape(), shard.options())),
       exchange_(transport.open(split.largest_numel() * shard.element_size())) {
-  const Transport::Facts& facts = transport.facts();
-  const bool by_features = split.axis() == kFeatureAxis;
-  const bool collective = facts.collectives && split.even() && regions.empty();
   const Box& all = split.whole();
-  if (regions.empty()) regions = {all};
+  const std::vector<Box> wanted = regions.empty() ? std::vector{all} : regions;
 
-  if (pieces == 0) {
-    const bool in_place = collective && !by_features && (split.axis() == 0 || all.extent(0) == 1);
-    if (in_place) own_.of(whole_).copy_(shard_);
-    const size_t window =
-        post_all_to_all([&](int64_t rank) { return split.shard(rank); }, collective, in_place);
-    if (!in_place) own_.of(whole_).copy_(shard_);
-    for (const Box& region : regions) stages_.push_back({{window, {all.tokens_in(region)}}});
+  if (how.form == Form::kWhole) {
+    const size_t window = add_slices(slices_of(split, how, /*batched=*/false), /*whole=*/true)[0];
+    for (const Box& region : wanted) stages_.push_back({{window, {all.tokens_in(region)}}});
+    return;
+  }
+  // A shard of the features is of no use without all the others, so that gather is never a ring.
+  if (how.form == Form::kRing && split.axis() != kFeatureAxis) {
+    for (const Box& region : wanted) add_ring(region, regions.empty() ? how.pieces : 1);
+    if (keep) own_.of(whole_).copy_(shard_);
     return;
   }
 
-  // Every window is queued before the first matmul. On a GPU, a later one would wait for that matmul.
-  for (const Box& region : regions) {
-    stages_.emplace_back();
-    // Between hosts, a ring step crosses the network once for each remote rank, and a collective once.
-    if (by_features || (collective && !facts.one_host)) {
-      add_slices(all.tokens_in(region), pieces);
-    } else {
-      add_ring(region, pieces);
-    }
+  std::vector<Slice> slices;
+  if (regions.empty()) slices = slices_of(split, how, /*batched=*/true);
+  for (const Box& region : regions) slices.emplace_back(split.parts_in(region), /*batched=*/false);
+  const std::vector<size_t> windows = add_slices(slices, /*whole=*/false);
+  stages_.resize(wanted.size());
+  for (size_t i = 0; i < slices.size(); ++i) {
+    stages_[regions.empty() ? 0 : i].push_back({windows[i], slices[i].blocks});
   }
-  if (keep || by_features) own_.of(whole_).copy_(shard_);
 }
 
 // Step s sends to rank + s and receives from rank - s, one window for each piece.
 void Gather::add_ring(const Box& region, int64_t pieces) {
   const double ratio = gather_taper(transport_.size());
   const std::vector<Piece> outgoing = cut(own_.tokens_in(region), pieces, ratio);
-  stages_.back().push_back({std::nullopt, {own_.tokens_in(region)}});
+  stages_.push_back({{std::nullopt, {own_.tokens_in(region)}}});
   std::vector<size_t> windows;
   for (int64_t step = 1; step < transport_.size(); ++step) {
     const int64_t to = transport_.neighbour(step), from = transport_.neighbour(-step);
@@ -61,45 +59,90 @@ void Gather::add_ring(const Box& region, int64_t pieces) {
   for (size_t window : windows) exchange_->start(window);
 }
 
-// Each window brings the same slice of every rank's shard.
-void Gather::add_slices(const Box& region, int64_t pieces) {
-  const bool by_features = split_.axis() == kFeatureAxis;
-  const bool collective = transport_.facts().collectives && split_.even();
-  if (!by_features) stages_.back().push_back({std::nullopt, {own_}});
-  for (const Piece& piece : cut(by_features ? region : split_.shard(0), pieces)) {
-    for (const Box& slice : piece) {
-      const auto part_of = [&](int64_t rank) {
-        const Box shard = split_.shard(rank);
-        if (by_features) return shard.tokens_in(slice);
-        const int axis = split_.axis();
-        return slice.with(axis, slice.lo[axis] + shard.lo[axis], slice.hi[axis] + shard.lo[axis]);
-      };
-      Stage stage = {post_all_to_all(part_of, collective, /*in_place=*/false), {}};
-      if (by_features) stage.ready = {slice};
-      for (int64_t step = 1; !by_features && step < transport_.size(); ++step) {
-        stage.ready.push_back(part_of(transport_.neighbour(-step)));
-      }
-      stages_.back().push_back(std::move(stage));
+// Returns the window that completes each slice. Everything lands in its place in the result.
+//
+// Between hosts a part goes to one rank of each, which passes it on in the next window. That window also has
+// the next slice's first hop, so the network and the links inside the hosts work at the same time. A
+// backend's own all-gather does as much by itself.
+std::vector<size_t> Gather::add_slices(const std::vector<Slice>& slices, bool whole) {
+  const bool relays =
+      transport_.hosts().two_level() && !slices.empty() && !(whole && is_collective(slices[0]));
+  std::vector<size_t> windows;
+  for (size_t i = 0; i < slices.size() + relays; ++i) {
+    if (relays) {
+      Window window = i < slices.size() ? first_hop(slices[i]) : Window{};
+      if (i > 0) add_second_hop(slices[i - 1], window);
+      const size_t index = exchange_->add(std::move(window));
+      i == 0 ? exchange_->start(index) : windows.push_back(index);
+    } else if (const Slice& slice = slices[i]; is_collective(slice)) {
+      const int axis = split_.axis();
+      const at::Tensor by_rank =
+          slice.blocks[0].of(whole_).unflatten(axis, {transport_.size(), slice.parts[0].extent(axis)});
+      const at::Tensor mine = slice.parts[transport_.rank()].of(shard_, own_);
+      windows.push_back(exchange_->post(all_gather_window(transport_, mine, by_rank.movedim(axis, 0))));
+    } else {
+      Window window = first_hop(slice);
+      if (slice.even() && !transport_.hosts().two_level()) window.pattern = Window::Pattern::kAllToAll;
+      windows.push_back(exchange_->post(std::move(window)));
+    }
+  }
+  if (relays) std::tie(next_relay_, end_of_relays_) = std::pair(windows.front(), windows.back() + 1);
+
+  for (const Slice& slice : slices) {
+    const Box& mine = slice.parts[transport_.rank()];
+    if (relays || !is_collective(slice)) mine.of(whole_).copy_(mine.of(shard_, own_));
+  }
+  return windows;
+}
+
+// An all-gather fills one block. Rows from the middle of each shard would have to be copied to their places.
+bool Gather::is_collective(const Slice& slice) const {
+  return transport_.facts().collectives && slice.even() && slice.blocks.size() == 1 &&
+         slice.blocks[0].repeats == 1;
+}
+
+Window Gather::first_hop(const Slice& slice) const {
+  const Hosts& hosts = transport_.hosts();
+  const int64_t rank = transport_.rank();
+  const auto direct = [&](int64_t from, int64_t to) {
+    return hosts.together(from, to) || hosts.relay(from, to) == to;
+  };
+  const at::Tensor mine = slice.parts[rank].of(shard_, own_);
+  Window window;
+  for (int64_t step = 1; step < transport_.size(); ++step) {
+    const int64_t to = transport_.neighbour(step), from = transport_.neighbour(-step);
+    if (direct(rank, to)) window.sends.push_back({to, mine});
+    if (direct(from, rank)) window.receives.push_back({from, slice.parts[from].of(whole_)});
+  }
+  return window;
+}
+
+void Gather::add_second_hop(const Slice& slice, Window& window) const {
+  const Hosts& hosts = transport_.hosts();
+  const int64_t rank = transport_.rank();
+  for (int64_t source = 0; source < transport_.size(); ++source) {
+    if (hosts.together(source, rank)) continue;
+    const at::Tensor part = slice.parts[source].of(whole_);
+    const int64_t relay = hosts.relay(source, rank);
+    if (relay != rank) window.receives.push_back({relay, part});
+    for (int64_t to = 0; relay == rank && to < transport_.size(); ++to) {
+      if (to != rank && hosts.together(to, rank)) window.sends.push_back({to, part});
     }
   }
 }
 
-size_t Gather::post_all_to_all(const std::function<Box(int64_t)>& part_of, bool collective, bool in_place) {
-  Window window;
-  if (collective) window.pattern = Window::Pattern::kAllGather;
-  if (in_place) window.whole = whole_;
-  const at::Tensor mine = part_of(transport_.rank()).of(shard_, own_);
-  for (int64_t step = 1; step < transport_.size(); ++step) {
-    const int64_t from = transport_.neighbour(-step);
-    window.sends.push_back({transport_.neighbour(step), mine});
-    window.receives.push_back({from, part_of(from).of(whole_)});
+// Leaves the window after it under way.
+void Gather::await(size_t window) {
+  for (; next_relay_ < std::min(window + 2, end_of_relays_); ++next_relay_) {
+    exchange_->wait(next_relay_ - 1);
+    exchange_->start(next_relay_);
   }
-  return exchange_->post(std::move(window));
+  exchange_->wait(window);
 }
 
 void Gather::consume(size_t region, const Consumer& consumer) {
   for (const Stage& stage : stages_.at(region)) {
-    if (stage.window) exchange_->wait(*stage.window);
+    if (stage.window) await(*stage.window);
     for (const Box& box : stage.ready) {
       if (box.tokens() > 0) consumer(box, stage.window ? box.of(whole_) : box.of(shard_, own_));
     }
@@ -107,6 +150,7 @@ void Gather::consume(size_t region, const Consumer& consumer) {
 }
 
 at::Tensor Gather::finish() {
+  if (end_of_relays_ > 0) await(end_of_relays_ - 1);
   exchange_->finish();
   return whole_;
 }

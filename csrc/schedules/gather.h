@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "schedules/tiles.h"
+#include "schedules/slices.h"
 #include "transport/transport.h"
 
 namespace fusedtp {
@@ -13,13 +13,13 @@ class Gather {
   // Called with a block of tokens, all of whose features are at hand.
   using Consumer = std::function<void(const Box& box, const at::Tensor& values)>;
 
-  // Starts every transfer. `pieces` cuts each shard; with 0, all arrives at once. `regions` lists tokens
-  // in the order they will be needed, and is equal on all ranks. Without `keep`, the own shard may be
-  // missing from the result.
-  Gather(Transport& transport, const at::Tensor& shard, const Split& split, int64_t pieces = 0,
-         bool keep = true, std::vector<Box> regions = {});
+  // Starts the transfers. `regions` lists tokens in the order they will be needed, and is equal on all ranks;
+  // each then travels in one piece. Without `keep`, the own shard may be missing from the result.
+  Gather(Transport& transport, const at::Tensor& shard, const Split& split, const Pipelining& how = {},
+         bool keep = true, const std::vector<Box>& regions = {});
 
-  // Hands over one region: the own part first, then each piece, having waited for that piece alone.
+  // Hands over one region piece by piece, having waited for that piece alone. A ring starts with the own
+  // part.
   void consume(size_t region, const Consumer& consumer);
   // Waits for everything, and returns the whole tensor.
   at::Tensor finish();
@@ -32,8 +32,11 @@ class Gather {
   };
 
   void add_ring(const Box& region, int64_t pieces);
-  void add_slices(const Box& region, int64_t pieces);
-  size_t post_all_to_all(const std::function<Box(int64_t)>& part_of, bool collective, bool in_place);
+  std::vector<size_t> add_slices(const std::vector<Slice>& slices, bool whole);
+  bool is_collective(const Slice& slice) const;
+  Window first_hop(const Slice& slice) const;
+  void add_second_hop(const Slice& slice, Window& window) const;
+  void await(size_t window);
 
   Transport& transport_;
   Split split_;
@@ -41,6 +44,8 @@ class Gather {
   at::Tensor shard_, whole_;
   std::unique_ptr<Exchange> exchange_;
   std::vector<std::vector<Stage>> stages_;  // by region
+  // Windows that pass on what the one before them brought, and so have yet to start.
+  size_t next_relay_ = 0, end_of_relays_ = 0;
 };
 
 }  // namespace fusedtp

@@ -8,8 +8,9 @@ namespace fusedtp {
 
 std::optional<std::vector<at::Tensor>> gather_matmul_in_place(const at::Tensor& x, at::TensorList weights,
                                                               at::TensorList biases, const LinearPlan& plan,
-                                                              int64_t pieces, bool keep_gathered) {
-  if (!plan.input.splits() || plan.output.transport || plan.weight.transport) return std::nullopt;
+                                                              const Pipelining& how, bool keep_gathered) {
+  if (!plan.input.splits() || plan.output.transport || plan.weight.transport || how.form == Form::kSliced)
+    return std::nullopt;
   Transport& transport = *plan.input.transport;
   if (!transport.facts().lands_in_place || x.numel() == 0 || x.nbytes() % Exchange::Landing::kAlignment)
     return std::nullopt;
@@ -23,9 +24,9 @@ std::optional<std::vector<at::Tensor>> gather_matmul_in_place(const at::Tensor& 
   if (!fused && (!x.is_cpu() || keep_gathered || !plan.pieces.automatic())) return std::nullopt;
 
   // Between each two ranks, one piece and no pipelining are the same message.
-  const int64_t sent_pieces = std::max<int64_t>(pieces, 1), rank = transport.rank(),
+  const int64_t sent_pieces = std::max<int64_t>(how.pieces, 1), rank = transport.rank(),
                 shard_rows = shard.size(0);
-  Gather gather(transport, shard, split, sent_pieces, /*keep=*/false);
+  Gather gather(transport, shard, split, {Form::kRing, sent_pieces}, /*keep=*/false);
   const Exchange::Landing landing = gather.exchange().landing();
   const at::Tensor rows = landing.regions.view(x.scalar_type()).view({-1, shard.size(1)});
 
@@ -51,7 +52,7 @@ std::optional<std::vector<at::Tensor>> gather_matmul_in_place(const at::Tensor& 
     gather_gemm(as_matrix(outputs[0]), rows, weights[0], biases[0], arrivals);
     multiply(rows, 0, 1);
     gather.exchange().leave_in_place(/*wait=*/false);  // the GEMM has seen every flag
-  } else if (pieces == 0) {
+  } else if (how.form == Form::kWhole) {
     rows.narrow(0, rank * shard_rows, shard_rows).copy_(shard);
     gather.exchange().leave_in_place(/*wait=*/true);
     multiply(rows, 0);

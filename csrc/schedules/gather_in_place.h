@@ -10,6 +10,6 @@ namespace fusedtp {
 // piecewise schedule would, so each rank may decide alone.
 std::optional<std::vector<at::Tensor>> gather_matmul_in_place(const at::Tensor& x, at::TensorList weights,
                                                               at::TensorList biases, const LinearPlan& plan,
-                                                              int64_t pieces, bool keep_gathered);
+                                                              const Pipelining& how, bool keep_gathered);
 
 }  // namespace fusedtp

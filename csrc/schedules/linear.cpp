@@ -3,9 +3,9 @@
 #include <c10/util/accumulate.h>
 
 #include "kernels/allocate.h"
+#include "kernels/join.h"
 #include "kernels/matmul.h"
 #include "schedules/gather_in_place.h"
-#include "schedules/scatter.h"
 
 namespace fusedtp {
 namespace {
@@ -29,26 +29,25 @@ class Arriving {
   std::optional<Gather> gather_;
 };
 
-at::Tensor features_of(const at::Tensor& tensor, int64_t dim, const Box& box) {
-  if (!tensor.defined() || tensor.size(dim) == box.extent(kFeatureAxis)) return tensor;
-  return tensor.narrow(dim, box.lo[kFeatureAxis], box.extent(kFeatureAxis));
-}
-
 // grad^T @ x. `pipeline`'s sum is travelling meanwhile; if it has two rounds, each gets half of the GEMM.
 at::Tensor weight_gradient(const at::Tensor& grad, const at::Tensor& x, const LinearPlan& plan,
                            Pipeline* pipeline) {
   const at::Tensor left = as_matrix(grad).t(), right = as_matrix(x);
   if (plan.weight.splits()) {
-    Scatter scatter(*plan.weight.transport, plan.weight.split({left.size(0), right.size(1)}), x.options(), 1);
-    scatter.produce([&](size_t region, const at::Tensor& partial) {
-      const Box& box = scatter.regions()[region];
-      matmul_into(partial[0], left.narrow(0, box.lo[1], box.extent(1)), features_of(right, 1, box));
+    Transport& transport = *plan.weight.transport;
+    const auto scatter =
+        make_scatter(transport, plan.weight.split({left.size(0), right.size(1)}), x.options(),
+                     {transport.hosts().two_level() ? Form::kSliced : Form::kRing, 1}, {},
+                     /*batched=*/false);
+    scatter->produce([&](size_t region, const at::Tensor& partial) {
+      const Box& box = scatter->regions()[region];
+      matmul_into(partial[0], left.narrow(0, box.lo[1], box.extent(1)), box.features_of(right, 1));
     });
-    return scatter.finish()[0];
+    return scatter->finish()[0];
   }
 
   const at::Tensor result = allocate({left.size(0), right.size(1)}, x.options());
-  const bool two_rounds = pipeline && plan.input.copies() && plan.input.transport->size() > 2;
+  const bool two_rounds = pipeline && pipeline->has_second_round();
   const int64_t first = two_rounds ? taper(left.size(0), 2)[0] : left.size(0);
   matmul_into(result.slice(0, 0, first), left.slice(0, 0, first), right);
   if (two_rounds) {
@@ -58,18 +57,31 @@ at::Tensor weight_gradient(const at::Tensor& grad, const at::Tensor& x, const Li
   return result;
 }
 
-// The cost model's view of a pipeline from `in` to `out`.
-int64_t choose(const Pieces& pieces, const at::Tensor& input, const Leg& in, const Leg& out,
-               int64_t out_features) {
+// Asks for the choice for a pipeline from `in` to `out`. `widths` are the weights' features on the side that
+// does not travel.
+Decision choose(const Pieces& pieces, const at::Tensor& input, const Leg& in, const Leg& out,
+                int64_t out_features, std::vector<int64_t> widths, bool weight_gradient = false) {
   const Leg& leg = out.transport ? out : in;
-  if (!leg.transport || (!out.transport && in.copies())) return 0;
+  if (!leg.transport || (!out.transport && in.copies())) return {};
   const std::vector<int64_t> shape = in.whole_shape(input.sizes());
-  const int64_t tokens = c10::multiply_integers(shape.begin(), shape.end() - 1);
+  const int64_t tokens = c10::multiply_integers(shape.begin(), shape.end() - 1),
+                features = out.transport ? out_features : shape.back();
   const Schedule schedule = out.copies()   ? Schedule::kAllReduce
                             : out.splits() ? Schedule::kScatter
                                            : Schedule::kGather;
-  return pieces.choose(schedule, leg.transport->size(), tokens, out.transport ? out_features : shape.back(),
-                       input, out.transport && in.splits() ? in.transport->size() : 1);
+  Transport& feeder = *(in.splits() ? in : leg).transport;
+  Workload work({schedule, leg.transport->size(), tokens, features, 0,
+                 static_cast<int64_t>(input.element_size()),
+                 out.transport && in.splits() ? feeder.size() : 1});
+  if (leg.splits()) {
+    const Split split = folding_for(shape, {&in, &out}).split(leg.dim, leg.sizes, features);
+    work.samples = split.widest().extent(0);
+    work.rows = split.widest().extent(1);
+    work.splits_tokens = split.axis() != kFeatureAxis;
+  }
+  work.widths = std::move(widths);
+  work.weight_gradient = weight_gradient;
+  return pieces.choose(work, *leg.transport, feeder, input);
 }
 
 void check_plan(const LinearPlan& plan, size_t weights) {
@@ -82,25 +94,30 @@ void check_plan(const LinearPlan& plan, size_t weights) {
 std::vector<at::Tensor> linear_forward(const at::Tensor& x, at::TensorList weights, at::TensorList biases,
                                        const LinearPlan& plan, bool keep_gathered) {
   check_plan(plan, weights.size());
-  const int64_t features = weights[0].size(0);
-  const int64_t pieces = choose(plan.pieces, x, plan.input, plan.output, features);
-  if (auto outputs = gather_matmul_in_place(x, weights, biases, plan, pieces, keep_gathered)) return *outputs;
   const bool summed = plan.output.transport != nullptr;
+  const std::vector<int64_t> widths = widths_of(weights);
+  const auto [how, joins] =
+      choose(plan.pieces, x, plan.input, plan.output, widths[0], summed ? std::vector{x.size(-1)} : widths);
+  if (auto outputs = gather_matmul_in_place(x, weights, biases, plan, how, keep_gathered)) return *outputs;
+  const bool joined = joins != Joins::kNone;
 
   Arriving weight(weights[0], plan.weight);
-  Pipeline pipeline(x.contiguous(), plan.input, plan.output, features, pieces, keep_gathered,
-                    summed ? biases[0] : at::Tensor());
-  std::vector<at::Tensor> outputs(weights.size());
-  for (size_t i = 1; i < weights.size(); ++i) outputs[i] = pipeline.empty(weights[i].size(0));
+  Pipeline pipeline(x.contiguous(), plan.input, plan.output, joined ? c10::sum_integers(widths) : widths[0],
+                    how, keep_gathered, summed ? biases[0] : at::Tensor());
+  // The joining is done while the first piece travels.
+  const at::Tensor first = joined ? at::cat(weights) : weight.get();
+  const at::Tensor first_bias = summed ? at::Tensor() : joined ? join_biases(biases, weights) : biases[0];
+  std::vector<at::Tensor> outputs(joined ? 1 : weights.size());
+  for (size_t i = 1; i < outputs.size(); ++i) outputs[i] = pipeline.empty(widths[i]);
 
   pipeline.run([&](const Box& box, const at::Tensor& in, const at::Tensor& out) {
-    matmul_into(out, in, features_of(weight.get(), 0, box).t(), summed ? at::Tensor() : biases[0]);
-    for (size_t i = 1; i < weights.size(); ++i) {
+    matmul_into(out, in, box.features_of(first, 0).t(), first_bias);
+    for (size_t i = 1; i < outputs.size(); ++i) {
       matmul_into(box.tokens_of(pipeline.fold(outputs[i])), in, weights[i].t(), biases[i]);
     }
   });
-  weight.get();  // a rank with no tokens has not waited yet
   outputs[0] = pipeline.finish();
+  if (joined) outputs = split_apart(outputs[0], widths, outputs[0].dim() - 1);
   if (keep_gathered) outputs.push_back(pipeline.gathered());
   return outputs;
 }
@@ -109,10 +126,10 @@ std::vector<at::Tensor> linear_backward(at::TensorList grads, const at::Tensor& 
                                         const LinearPlan& plan, bool regather, at::IntArrayRef needs) {
   const size_t count = weights.size();
   check_plan(plan, count);
-  const auto any = [&](size_t from) {
-    return std::any_of(needs.begin() + from, needs.begin() + from + count, [](int64_t flag) { return flag; });
-  };
-  const bool needs_weights = any(1), needs_parameters = needs_weights || any(1 + count);
+  const at::IntArrayRef of_weights = needs.slice(1, count), of_biases = needs.slice(1 + count);
+  const bool needs_weights = std::ranges::any_of(of_weights, std::identity()),
+             needs_parameters = needs_weights || std::ranges::any_of(of_biases, std::identity());
+  const std::vector<int64_t> widths = widths_of(weights);
   std::vector<at::Tensor> whole_grads;
   for (const at::Tensor& grad : grads) whole_grads.push_back(grad.contiguous());
 
@@ -123,40 +140,49 @@ std::vector<at::Tensor> linear_backward(at::TensorList grads, const at::Tensor& 
   // Transfers start in the order they are needed: the weight and the output gradient, then the input.
   std::optional<Arriving> weight, grad, input;
   std::optional<Pipeline> pipeline;
+  Joins joins = Joins::kNone;
+  at::Tensor first_grad = whole_grads[0];
   if (needs[0]) {
     const int64_t features = plan.weight.whole_shape(weights[0].sizes()).back();
-    int64_t pieces = choose(plan.pieces.reversed(), whole_grads[0], plan.output, plan.input, features);
-    // A sum alone has the whole weight-gradient GEMM to hide under, so fine pieces would only cost.
-    if (plan.pieces.automatic() && needs_weights && !plan.output.splits())
-      pieces = std::min<int64_t>(pieces, 1);
-    if (takes_turns) pieces = 0;
-    weight.emplace(weights[0], plan.weight);
-    pipeline.emplace(whole_grads[0], plan.output, plan.input, features, pieces, needs_parameters);
+    Pieces pieces = plan.pieces.reversed();
+    if (takes_turns) pieces.count = 0;
+    const Decision decision = choose(pieces, first_grad, plan.output, plan.input, features,
+                                     plan.input.transport ? widths : std::vector{features},
+                                     /*weight_gradient=*/needs_weights && !plan.output.splits());
+    joins = decision.joins;
+    if (joins != Joins::kNone) first_grad = at::cat(whole_grads, -1);
+    weight.emplace(joins != Joins::kNone ? at::cat(weights) : weights[0], plan.weight);
+    pipeline.emplace(first_grad, plan.output, plan.input, features, decision.how, needs_parameters);
   } else {
-    grad.emplace(whole_grads[0], plan.output);
+    grad.emplace(first_grad, plan.output);
   }
   if (needs_weights) input.emplace(x, regather ? plan.input : Leg{});
 
   if (pipeline) {
+    const at::Tensor first = weight->get();
+    weight.reset();
     pipeline->run([&](const Box& box, const at::Tensor& in, const at::Tensor& out) {
-      matmul_into(out, in, features_of(weight->get(), 1, box));
-      for (size_t i = 1; i < count; ++i) {
-        matmul_add(out, box.tokens_of(pipeline->fold(whole_grads[i])), features_of(weights[i], 1, box));
+      matmul_into(out, in, box.features_of(first, 1));
+      for (size_t i = 1; i < count && joins == Joins::kNone; ++i) {
+        matmul_add(out, box.tokens_of(pipeline->fold(whole_grads[i])), box.features_of(weights[i], 1));
       }
       if (takes_turns) input->get();
     });
-    weight->get();
-    weight.reset();
   }
-  whole_grads[0] = pipeline ? pipeline->gathered() : grad->get();
+  if (joins == Joins::kNone) whole_grads[0] = pipeline ? pipeline->gathered() : grad->get();
 
   std::vector<at::Tensor> results(needs[0] ? 1 : 0);
-  for (size_t i = 0; i < count; ++i) {
-    if (!needs[1 + i]) continue;
-    results.push_back(weight_gradient(whole_grads[i], input->get(), plan, pipeline ? &*pipeline : nullptr));
+  Pipeline* travelling = pipeline ? &*pipeline : nullptr;
+  if (joins == Joins::kWeightGradientsToo && std::ranges::all_of(of_weights, std::identity())) {
+    const at::Tensor all = weight_gradient(first_grad, input->get(), plan, travelling);
+    std::ranges::copy(split_apart(all, widths, 0), std::back_inserter(results));
+  } else {
+    for (size_t i = 0; i < count; ++i) {
+      if (of_weights[i]) results.push_back(weight_gradient(whole_grads[i], input->get(), plan, travelling));
+    }
   }
   for (size_t i = 0; i < count; ++i) {
-    if (needs[1 + count + i]) results.push_back(as_matrix(whole_grads[i]).sum(0));
+    if (of_biases[i]) results.push_back(as_matrix(whole_grads[i]).sum(0));
   }
   if (pipeline) results[0] = pipeline->finish();
   return results;

@@ -1,37 +1,22 @@
-// Settles how many pieces an operation travels in: the caller's word, else a tuned choice, else the cost
-// model's. Every rank of a team works from rank 0's tuning, so all choose alike.
+// Settles an operation's form and pieces: the caller's word and FUSEDTP_FORM, else a tuned choice, else the
+// cost model's. Every rank of a team works from rank 0's tuning, so all choose alike. Each choice is made
+// once.
 #pragma once
 
-#include <functional>
-
-#include "schedules/cost_model.h"
-#include "transport/transport.h"
+#include "schedules/tuning.h"
 
 namespace fusedtp {
 
-struct Choice {
-  Problem problem;
-  int64_t pieces;
-};
-
-// What has been measured for one element size.
-struct Rates {
-  int64_t element_size;
-  Machine machine;
-};
-
-struct Tuning {
-  std::vector<Rates> rates;
-  std::vector<Choice> choices;
-};
-
-// Asked on a team's rank 0, at the team's first automatic choice. It must not throw.
-using TuningSource = std::function<Tuning(const Transport::Facts&, c10::Device)>;
-void set_tuning_source(TuningSource source);
-// Replaces a team's tuning on this rank. The caller sees to it that all ranks pass the same.
+// Replaces a team's tuning on this rank, and lifts FUSEDTP_FORM. The caller sees to it that all ranks pass
+// the same.
 void use_tuning(const std::shared_ptr<Transport>& team, Tuning tuning);
-// This thread's latest automatic choice.
+// This thread's latest choice.
 std::optional<Choice>& last_choice();
+
+struct Decision {
+  Pipelining how;
+  Joins joins = Joins::kNone;  // this rank's own affair
+};
 
 // What the caller knows about the choice.
 struct Pieces {
@@ -46,9 +31,9 @@ struct Pieces {
 
   bool automatic() const { return count == kAutomatic; }
   Pieces reversed() const { return {count, out_features, in_features, team}; }
-  // `features` are those that travel, on this rank. `like` gives the device and the dtype.
-  int64_t choose(Schedule schedule, int64_t ranks, int64_t tokens, int64_t features, const at::Tensor& like,
-                 int64_t feeders = 1) const;
+  // `work` has this rank's own features and widths, and nothing about hosts. `first` and `second` carry its
+  // transfers, and may be the same. `like` gives the device and the dtype.
+  Decision choose(const Workload& work, Transport& first, Transport& second, const at::Tensor& like) const;
 };
 
 }  // namespace fusedtp

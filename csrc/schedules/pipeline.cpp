@@ -3,11 +3,8 @@
 #include <c10/util/accumulate.h>
 
 #include "kernels/allocate.h"
-#include "schedules/all_reduce.h"
-#include "schedules/scatter.h"
 
 namespace fusedtp {
-namespace {
 
 Folding folding_for(at::IntArrayRef whole, std::initializer_list<const Leg*> legs) {
   const at::IntArrayRef leading = whole.slice(0, whole.size() - 1);
@@ -17,8 +14,6 @@ Folding folding_for(at::IntArrayRef whole, std::initializer_list<const Leg*> leg
   }
   return {leading, pivot};
 }
-
-}  // namespace
 
 std::vector<int64_t> Leg::whole_shape(at::IntArrayRef shard) const {
   std::vector<int64_t> shape = shard.vec();
@@ -40,32 +35,29 @@ Split Leg::split(at::IntArrayRef whole) const {
 }
 
 Pipeline::Pipeline(const at::Tensor& input, const Leg& in, const Leg& out, int64_t out_features,
-                   int64_t pieces, bool keep_gathered, const at::Tensor& bias)
+                   const Pipelining& how, bool keep_gathered, const at::Tensor& bias)
     : whole_shape_(in.whole_shape(input.sizes())),
       result_shape_(whole_shape_),
       folding_(folding_for(whole_shape_, {&in, &out})),
+      streams_(in.splits() && out.transport ? 1 : how.streams),  // a gather that feeds a sum waits inside it
       input_(input) {
   result_shape_.back() = out_features;
   result_shape_ = out.shard_shape(result_shape_);
+  const bool batched = !in.splits();  // a gather follows plain regions alone
   if (out.splits()) {
-    reduction_ = std::make_unique<Scatter>(*out.transport, folding_.split(out.dim, out.sizes, out_features),
-                                           input.options(), pieces, bias);
+    reduction_ = make_scatter(*out.transport, folding_.split(out.dim, out.sizes, out_features),
+                              input.options(), how, bias, batched);
   } else if (out.copies()) {
-    reduction_ = std::make_unique<AllReduce>(*out.transport, folding_.box(out_features), input.options(),
-                                             pieces, bias);
+    reduction_ =
+        make_all_reduce(*out.transport, folding_.box(out_features), input.options(), how, bias, batched);
   } else {
     result_ = empty(out_features);
   }
 
   if (!in.splits()) return;
-  const Split split = folding_.split(in.dim, in.sizes, whole_shape_.back());
-  if (reduction_) {
-    // The gather follows the order in which the sum wants its terms, which is cut finely enough already.
-    gather_.emplace(*in.transport, input, split, std::min<int64_t>(pieces, 1), keep_gathered,
-                    reduction_->regions());
-  } else {
-    gather_.emplace(*in.transport, input, split, pieces, keep_gathered);
-  }
+  // The gather follows the order in which a sum wants its terms.
+  gather_.emplace(*in.transport, input, folding_.split(in.dim, in.sizes, whole_shape_.back()), how,
+                  keep_gathered, reduction_ ? reduction_->regions() : std::vector<Box>());
 }
 
 at::Tensor Pipeline::empty(int64_t features) const {
@@ -75,23 +67,28 @@ at::Tensor Pipeline::empty(int64_t features) const {
 }
 
 void Pipeline::run(const Tile& tile) {
-  const auto fill = [&](size_t index, const Box& region, const at::Tensor& out) {
-    const auto multiply = [&](const Box& tokens, const at::Tensor& values) {
-      const Box box = region.tokens_in(tokens);
-      tile(box, values, box.of(out, region));
-    };
-    if (gather_) {
-      gather_->consume(index, multiply);
-    } else if (region.tokens() > 0) {
-      multiply(region, region.tokens_of(fold(input_)));
-    }
-  };
-
+  Streams streams(input_.device(), streams_);
   if (reduction_) {
-    reduction_->produce(
-        [&](size_t i, const at::Tensor& partial) { fill(i, reduction_->regions()[i], partial); });
+    const auto producer = [&](size_t index, const at::Tensor& partial) {
+      const Box& region = reduction_->regions()[index];
+      if (gather_) {
+        gather_->consume(index, [&](const Box& tokens, const at::Tensor& values) {
+          const Box box = region.tokens_in(tokens);
+          tile(box, values, box.of(partial, region));
+        });
+      } else if (region.tokens() > 0) {
+        tile(region, region.tokens_of(fold(input_)), partial);
+      }
+    };
+    reduction_->produce(producer, std::move(streams));
   } else {
-    fill(0, folding_.box(result_.size(-1)), fold(result_));
+    const at::Tensor result = fold(result_);
+    const auto multiply = [&](const Box& tokens, const at::Tensor& values) {
+      const Box box = tokens.with(kFeatureAxis, 0, result.size(kFeatureAxis));
+      streams.run([&] { tile(box, values, box.of(result)); });
+    };
+    gather_ ? gather_->consume(0, multiply) : multiply(Box::all(result), fold(input_));
+    streams.drain();
   }
   if (gather_) input_ = gather_->finish().view(whole_shape_);
   gather_.reset();

@@ -23,14 +23,17 @@ struct Leg {
   Split split(at::IntArrayRef whole) const;
 };
 
+// The folding under which all of these legs' splits of a tensor of this whole shape are blocks.
+Folding folding_for(at::IntArrayRef whole, std::initializer_list<const Leg*> legs);
+
 class Pipeline {
  public:
   // out = in @ (some matrix), for the tokens of `box` and the output features that `box` names.
   using Tile = std::function<void(const Box& box, const at::Tensor& in, const at::Tensor& out)>;
 
   // `input` is contiguous. `bias` is added by the sum, so it needs an `out` leg. Starts the gather.
-  Pipeline(const at::Tensor& input, const Leg& in, const Leg& out, int64_t out_features, int64_t pieces,
-           bool keep_gathered, const at::Tensor& bias = {});
+  Pipeline(const at::Tensor& input, const Leg& in, const Leg& out, int64_t out_features,
+           const Pipelining& how, bool keep_gathered, const at::Tensor& bias = {});
 
   // Any tensor with the gathered input's leading dimensions, folded so that a Tile's box indexes it.
   at::Tensor fold(const at::Tensor& tensor) const {
@@ -43,12 +46,14 @@ class Pipeline {
   void run(const Tile& tile);
   // After run(), with `keep_gathered`.
   const at::Tensor& gathered() const { return input_; }
+  bool has_second_round() const { return reduction_ && reduction_->has_second_round(); }
   void advance();
   at::Tensor finish();
 
  private:
   std::vector<int64_t> whole_shape_, result_shape_;
   Folding folding_;
+  int64_t streams_;
   at::Tensor input_, result_;
   std::unique_ptr<Reduction> reduction_;
   std::optional<Gather> gather_;

@@ -4,7 +4,10 @@
 
 #include <functional>
 
+#include "schedules/pipelining.h"
+#include "schedules/streams.h"
 #include "schedules/tiles.h"
+#include "transport/transport.h"
 
 namespace fusedtp {
 
@@ -18,8 +21,9 @@ class Reduction {
   // The blocks that produce() asks for, in its order.
   const std::vector<Box>& regions() const { return regions_; }
   // Computes every region, and starts each transfer right after the work that it carries.
-  virtual void produce(const Producer& producer) = 0;
-  // A sum with a second round of transfers starts it here. Call it halfway through other work.
+  virtual void produce(const Producer& producer, Streams&& streams = {}) = 0;
+  virtual bool has_second_round() const { return false; }
+  // Starts the second round of transfers, if there is one. Call it halfway through other work.
   virtual void advance() {}
   // Waits, and returns this rank's result.
   virtual at::Tensor finish() = 0;
@@ -27,5 +31,18 @@ class Reduction {
  protected:
   std::vector<Box> regions_;
 };
+
+// `bias` spans all features. With `batched`, a region may repeat.
+std::unique_ptr<Reduction> make_scatter(Transport& transport, const Split& split,
+                                        const at::TensorOptions& options, const Pipelining& how,
+                                        const at::Tensor& bias, bool batched);
+
+// `whole` has one sample.
+std::unique_ptr<Reduction> make_all_reduce(Transport& transport, const Box& whole,
+                                           const at::TensorOptions& options, const Pipelining& how,
+                                           const at::Tensor& bias, bool batched);
+
+// Starts the sum of a tensor that is at hand, and leaves it unchanged. The result is flat: [1, numel, 1].
+std::unique_ptr<Reduction> start_all_reduce(Transport& transport, const at::Tensor& term);
 
 }  // namespace fusedtp

@@ -6,7 +6,7 @@
 
 #include "kernels/allocate.h"
 #include "kernels/matmul.h"
-#include "schedules/all_reduce.h"
+#include "schedules/reduction.h"
 
 namespace fusedtp {
 namespace {
@@ -192,18 +192,18 @@ at::Tensor spread_and_sum(const at::Tensor& fixed, const at::Tensor& moving, Tra
 
 // The result is contiguous, except that A^TB for a weight is the transpose of a contiguous matrix.
 at::Tensor product(
-    Form form, const at::Tensor& a, const at::Tensor& b, const SummaPlan& plan, const at::Tensor& bias = {},
-    const std::function<void()>& midway = [] {}) {
+    Product form, const at::Tensor& a, const at::Tensor& b, const SummaPlan& plan,
+    const at::Tensor& bias = {}, const std::function<void()>& midway = [] {}) {
   const Order weight_order = {plan.weight};
-  const at::Tensor left = form == Form::kAtB ? a.t() : a, right = form == Form::kABt ? b.t() : b;
+  const at::Tensor left = form == Product::kAtB ? a.t() : a, right = form == Product::kABt ? b.t() : b;
   if (!plan.row) {
     const at::Tensor result =
-        Order{plan.weight && form == Form::kAtB}.make(left.size(0), right.size(1), a.options());
+        Order{plan.weight && form == Product::kAtB}.make(left.size(0), right.size(1), a.options());
     matmul_into(result, left, right, bias);
     return result;
   }
-  if (form == Form::kAB) return gather_both(a, b, bias, plan, weight_order);
-  if (form == Form::kABt)
+  if (form == Product::kAB) return gather_both(a, b, bias, plan, weight_order);
+  if (form == Product::kABt)
     return spread_and_sum(a, b, *plan.column, *plan.row, plan, weight_order, {false}, midway);
   return spread_and_sum(b.t(), left, *plan.row, *plan.column, plan, {true}, {!plan.weight}, midway).t();
 }
@@ -219,11 +219,11 @@ std::vector<at::Tensor> summa_backward(const at::Tensor& grad, const at::Tensor&
                                        const SummaPlan& plan, at::IntArrayRef needs) {
   const at::Tensor g = grad.contiguous();
   at::Tensor da, db;
-  std::unique_ptr<AllReduce> over_depth;
+  std::unique_ptr<Reduction> over_depth;
   if (needs.at(1)) {
-    db = plan.form == Form::kAB    ? product(Form::kAtB, a, g, plan)
-         : plan.form == Form::kABt ? product(Form::kAtB, g, a, plan)
-                                   : product(Form::kAB, a, g, plan);
+    db = plan.form == Product::kAB    ? product(Product::kAtB, a, g, plan)
+         : plan.form == Product::kABt ? product(Product::kAtB, g, a, plan)
+                                      : product(Product::kAB, a, g, plan);
     db = Order{plan.weight}.stored(db);
     if (plan.depth) over_depth = start_all_reduce(*plan.depth, db);
   }
@@ -231,9 +231,9 @@ std::vector<at::Tensor> summa_backward(const at::Tensor& grad, const at::Tensor&
     const auto midway = [&] {
       if (over_depth) over_depth->advance();
     };
-    da = plan.form == Form::kAB    ? product(Form::kABt, g, b, plan, {}, midway)
-         : plan.form == Form::kABt ? product(Form::kAB, g, b, plan)
-                                   : product(Form::kABt, b, g, plan);
+    da = plan.form == Product::kAB    ? product(Product::kABt, g, b, plan, {}, midway)
+         : plan.form == Product::kABt ? product(Product::kAB, g, b, plan)
+                                      : product(Product::kABt, b, g, plan);
   }
 
   std::vector<at::Tensor> results;

@@ -6,12 +6,12 @@
 
 namespace fusedtp {
 
-enum class Form { kAB, kABt, kAtB };
+enum class Product { kAB, kABt, kAtB };
 
 struct SummaPlan {
   // The ranks of this rank's row, of its column, and behind it in depth. None where there is only one.
   std::shared_ptr<Transport> row, column, depth;
-  Form form;
+  Product form;
   // The chunks of the dimension that the panels step through: K for AB, N for AB^T, M for A^TB. The same
   // dimension serves both gradients.
   std::vector<int64_t> sizes;

@@ -23,12 +23,19 @@ Box Box::tokens_in(const Box& other) const {
 }
 
 at::Tensor Box::of(const at::Tensor& tensor, const Box& origin) const {
+  if (origin.repeats > 1) {
+    const int64_t repeat = (lo[1] - origin.lo[1]) / origin.pitch;
+    Box first = {origin.lo, origin.hi};
+    first.lo[1] += repeat * origin.pitch;
+    return of(tensor.narrow(0, repeat, 1), first);
+  }
   at::Tensor view = tensor;
   for (int axis : {0, 1, 2}) {
     if (extent(axis) == tensor.size(axis) && lo[axis] == origin.lo[axis]) continue;
     view = view.narrow(axis, extent(axis) ? lo[axis] - origin.lo[axis] : 0, extent(axis));
   }
-  return view;
+  return repeats == 1 ? view
+                      : view.as_strided(shape(), {pitch * view.stride(1), view.stride(1), view.stride(2)});
 }
 
 Split::Split(const Box& whole, int axis, at::IntArrayRef sizes, int64_t unit)
@@ -39,6 +46,29 @@ Split::Split(const Box& whole, int axis, at::IntArrayRef sizes, int64_t unit)
   }
   TORCH_CHECK_VALUE(offsets_.back() == whole.extent(axis), "fusedtp: shard sizes ", sizes,
                     " do not add up to the split dimension");
+}
+
+Box Split::widest() const {
+  if (axis_ == kFeatureAxis) return whole_;
+  int64_t extent = 0;
+  for (size_t rank = 0; rank + 1 < offsets_.size(); ++rank)
+    extent = std::max(extent, shard(rank).extent(axis_));
+  return whole_.with(axis_, 0, extent);
+}
+
+std::vector<Box> Split::parts(const Box& slice) const {
+  std::vector<Box> parts;
+  for (size_t rank = 0; rank + 1 < offsets_.size(); ++rank) {
+    const Box moved = slice.with(axis_, slice.lo[axis_] + offsets_[rank], slice.hi[axis_] + offsets_[rank]);
+    parts.push_back(shard(rank).tokens_in(moved));
+  }
+  return parts;
+}
+
+std::vector<Box> Split::parts_in(const Box& region) const {
+  std::vector<Box> parts;
+  for (size_t rank = 0; rank + 1 < offsets_.size(); ++rank) parts.push_back(shard(rank).tokens_in(region));
+  return parts;
 }
 
 bool Split::even() const {
@@ -91,10 +121,9 @@ std::vector<int64_t> taper(int64_t total, int64_t count, double ratio) {
   return lengths;
 }
 
-std::vector<Piece> cut(const Box& box, int64_t count, double ratio) {
+std::vector<Piece> cut(const Box& box, const std::vector<int64_t>& lengths) {
+  const int64_t count = std::ssize(lengths), rows = box.extent(1);
   std::vector<Piece> pieces(count);
-  const int64_t rows = box.extent(1);
-  const std::vector<int64_t> lengths = taper(box.tokens(), count, ratio);
   int64_t at = 0, target = 0;
   for (int64_t i = 0; i < count && at < box.tokens(); ++i) {
     // A cut inside a sample costs one more GEMM, so a cut near a sample's edge moves there.

@@ -10,6 +10,8 @@
 
 #include "kernels/allocate.h"
 
+#define FUSEDTP_RENAMED_COLLECTIVES (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14)
+
 namespace fusedtp {
 namespace {
 
@@ -20,29 +22,34 @@ using Work = c10::intrusive_ptr<c10d::Work>;
 constexpr int kFirstTag = 1 << 29;
 constexpr int kTagCount = 1 << 20;
 
-// A few long runs travel one by one, in place. Anything else that is strided is packed.
-constexpr int64_t kMinRunBytes = 128 << 10;
-constexpr int64_t kMaxRuns = 16;
 constexpr size_t kSmallBytes = 128 << 10;
 
-// Looks at shapes alone: the two ends of a message may differ in their strides.
 std::vector<Message> cut_into_runs(const std::vector<Message>& messages) {
   std::vector<Message> runs;
   for (const auto& [peer, data] : messages) {
-    if (data.numel() == 0) continue;
-    const int64_t count = data.dim() == 3 ? data.size(0) : 1;
-    if (count > 1 && count <= kMaxRuns && static_cast<int64_t>(data.nbytes()) / count >= kMinRunBytes) {
-      for (int64_t i = 0; i < count; ++i) runs.push_back({peer, data.select(0, i)});
-    } else {
+    if (travels_in_runs(data)) {
+      for (int64_t i = 0; i < data.size(0); ++i) runs.push_back({peer, data.select(0, i)});
+    } else if (data.numel() > 0) {
       runs.push_back({peer, data});
     }
   }
   return runs;
 }
 
-// NCCL has no code for some dtypes, and would throw in the middle of a window.
-at::Tensor as_bytes(const at::Tensor& dense) {
-  return dense.as_strided({dense.numel()}, {1}).view(at::kByte);
+// A dense tensor as NCCL gets it. Bytes, since NCCL has no code for some dtypes, and would throw in the
+// middle of a window. And not owned, since the backend of torch 2.11 to 2.14 marks what it sends and receives
+// with recordStream, which keeps a freed block from reuse until the GPU has caught up with the host. The
+// exchange holds the owner until the caller's stream has waited, which is all that safety needs.
+at::Tensor borrowed_bytes(const at::Tensor& dense) {
+  const c10::Storage& owner = dense.storage();
+  c10::Storage storage(c10::Storage::use_byte_size_t(), owner.nbytes(),
+                       c10::DataPtr(const_cast<void*>(owner.data()), dense.device()));
+  at::Tensor bytes = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(dense.options().computeDispatchKey()),
+      caffe2::TypeMeta::Make<uint8_t>());
+  bytes.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef{static_cast<int64_t>(dense.nbytes())},
+                                                     {1}, dense.storage_offset() * dense.element_size());
+  return bytes;
 }
 
 class C10dExchange final : public Exchange {
@@ -51,7 +58,10 @@ class C10dExchange final : public Exchange {
       : transport_(transport), backend_(std::move(backend)), tag_(tag) {}
 
   ~C10dExchange() override {
-    if (!finished_) Transport::mark_broken();
+    if (finished_) return;
+    Transport::mark_broken();
+    // NCCL may still write to what it has borrowed, so that memory must never be handed out again.
+    if (coalesces()) new std::deque<State>(std::move(windows_));
   }
 
   size_t add(Window window) override {
@@ -82,19 +92,20 @@ class C10dExchange final : public Exchange {
     for (const Message& message : window.sends) bytes_sent() += static_cast<int64_t>(message.data.nbytes());
 
     if (window.pattern == Window::Pattern::kAllGather) return all_gather(state);
+    if (window.pattern == Window::Pattern::kAllToAll) return all_to_all(state);
     if (window.pattern == Window::Pattern::kBroadcast) return broadcast(state);
     if (!coalesces()) return issue_sends(state);
     if (window.sends.empty() && window.receives.empty()) return;
 
     // Inside a coalescing window the single calls return placeholders. Only the window's Work counts.
-    for (auto* messages : {&window.sends, &window.receives}) {
-      for (Message& message : *messages) message.data = as_bytes(message.data);
+    State borrowed = {{window.sends, window.receives}, {}, {}, {}};
+    for (auto* messages : {&borrowed.window.sends, &borrowed.window.receives}) {
+      for (Message& message : *messages) message.data = borrowed_bytes(message.data);
     }
     backend_->startCoalescing();
-    issue_sends(state);
-    issue_receives(state);
+    issue_sends(borrowed);
+    issue_receives(borrowed);
     state.arriving = {backend_->endCoalescing()};
-    state.leaving.clear();
   }
 
   void wait(size_t index) override {
@@ -105,6 +116,7 @@ class C10dExchange final : public Exchange {
     for (auto& [destination, packed] : state.unpack) destination.copy_(packed);
     state.unpack.clear();
     state.window.receives.clear();
+    if (coalesces()) state.window = {};  // its one Work covers the sends too
   }
 
   void retire(size_t index) override {
@@ -137,17 +149,22 @@ class C10dExchange final : public Exchange {
 
   size_t declare(Window window) {
     State& state = windows_.emplace_back();
-    if (!coalesces()) window.pattern = Window::Pattern::kDirect;
+    const bool in_runs =
+        window.pattern == Window::Pattern::kAllToAll && travels_in_runs(window.sends[0].data);
+    if (!coalesces() || in_runs) window.pattern = Window::Pattern::kDirect;
     if (window.pattern == Window::Pattern::kDirect) {
       window.sends = cut_into_runs(window.sends);
       window.receives = cut_into_runs(window.receives);
     }
+    const auto make_dense = [&](at::Tensor& buffer) {
+      if (buffer.is_contiguous()) return;
+      const at::Tensor packed = allocate(buffer.sizes(), buffer.options());
+      state.unpack.emplace_back(std::exchange(buffer, packed), packed);
+    };
     if (window.pattern != Window::Pattern::kAllGather) {
-      for (Message& message : window.receives) {
-        if (message.data.is_contiguous()) continue;
-        at::Tensor packed = allocate(message.data.sizes(), message.data.options());
-        state.unpack.emplace_back(std::exchange(message.data, packed), packed);
-      }
+      for (Message& message : window.receives) make_dense(message.data);
+    } else if (!travels_in_runs(window.sends[0].data) || !window.whole.select(1, 0).is_contiguous()) {
+      make_dense(window.whole);
     }
     state.window = std::move(window);
     return windows_.size() - 1;
@@ -167,32 +184,47 @@ class C10dExchange final : public Exchange {
     }
   }
 
+  // One all-gather; or, where the ranks' parts interleave, one for each sample in a single launch.
   void all_gather(State& state) {
-    Window& window = state.window;
-    at::Tensor part = window.sends.front().data.view(-1);
+    const at::Tensor &part = state.window.sends[0].data, &whole = state.window.whole;
     if (part.numel() == 0) return;
-    if (window.whole.defined()) {
-      part = window.whole.view({transport_.size(), -1}).select(0, transport_.rank());
-    } else {
-      window.whole = allocate({transport_.size(), part.numel()}, part.options());
-      for (const auto& [peer, data] : window.receives) {
-        state.unpack.emplace_back(data, window.whole.select(0, peer).view(data.sizes()));
-      }
-    }
-    at::Tensor flat = as_bytes(window.whole);
-    part = as_bytes(part);
-#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
-    state.arriving = {backend_->all_gather_single(flat, part)};
+    if (whole.is_contiguous()) {
+      at::Tensor output = borrowed_bytes(whole), input = borrowed_bytes(part);
+#if FUSEDTP_RENAMED_COLLECTIVES
+      state.arriving = {backend_->all_gather_single(output, input)};
 #else
-    state.arriving = {backend_->_allgather_base(flat, part)};
+      state.arriving = {backend_->_allgather_base(output, input)};
 #endif
+      return;
+    }
+    std::vector<at::Tensor> outputs, inputs;
+    for (int64_t sample = 0; sample < part.size(0); ++sample) {
+      outputs.push_back(borrowed_bytes(whole.select(1, sample)));
+      inputs.push_back(borrowed_bytes(part.select(0, sample)));
+    }
+#if FUSEDTP_RENAMED_COLLECTIVES
+    state.arriving = {backend_->all_gather_single_coalesced(outputs, inputs)};
+#else
+    state.arriving = {backend_->allgather_into_tensor_coalesced(outputs, inputs)};
+#endif
+  }
+
+  // The same sends and receives as in a window, for the host time of one call. Nothing goes to this rank.
+  void all_to_all(State& state) {
+    const Window& window = state.window;
+    if (window.sends[0].data.numel() == 0) return;
+    const at::Tensor nothing = borrowed_bytes(window.sends[0].data).narrow(0, 0, 0);
+    std::vector<at::Tensor> outputs(transport_.size(), nothing), inputs = outputs;
+    for (const auto& [peer, data] : window.sends) inputs[peer] = borrowed_bytes(data);
+    for (const auto& [peer, data] : window.receives) outputs[peer] = borrowed_bytes(data);
+    state.arriving = {backend_->alltoall(outputs, inputs)};
   }
 
   void broadcast(State& state) {
     const bool root = state.window.receives.empty();
     const Message& message = root ? state.window.sends.front() : state.window.receives.front();
     if (message.data.numel() == 0) return;
-    std::vector<at::Tensor> one = {as_bytes(message.data)};
+    std::vector<at::Tensor> one = {borrowed_bytes(message.data)};
     c10d::BroadcastOptions options;
     options.rootRank = root ? transport_.rank() : message.peer;
     state.arriving = {backend_->broadcast(one, options)};
@@ -240,11 +272,6 @@ std::shared_ptr<Transport> make_c10d_transport(const c10::intrusive_ptr<c10d::Pr
   const bool coalesces = backend->supportsCoalescing();
   TORCH_CHECK_VALUE(coalesces || device.is_cpu(), "fusedtp: expected an NCCL group for tensors on ", device,
                     ", got backend '", backend->getBackendName(), "'");
-  if (coalesces) {
-    // A lazy communicator is made by the group's first call, which needs every rank. A window may not.
-    std::vector<at::Tensor> one = {at::zeros({1}, at::TensorOptions(device))};
-    if (const Work work = backend->allreduce(one)) work->wait();
-  }
   return std::make_shared<C10dTransport>(
       Transport::Facts{backend->getBackendName(), group->getRank(), group->getSize(), coalesces, !coalesces},
       group, device.type());

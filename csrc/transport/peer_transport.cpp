@@ -163,7 +163,8 @@ class PeerTransport final : public Transport {
       : Transport({.name = device.is_cpu() ? "shared memory" : "symmetric memory",
                    .rank = c10d->rank(),
                    .size = c10d->size(),
-                   .lands_in_place = true}),
+                   .lands_in_place = true,
+                   .hosts = c10d->hosts()}),
         c10d_(std::move(c10d)),
         device_(device),
         lanes_(rank(), size(), [this, group](int64_t bytes) {

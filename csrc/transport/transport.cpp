@@ -17,10 +17,6 @@ namespace {
 
 using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
 
-bool all_equal(const std::vector<std::string>& values) {
-  return std::all_of(values.begin(), values.end(), [&](const auto& value) { return value == values[0]; });
-}
-
 std::string digest(const std::string& text) {
   const size_t hash = std::hash<std::string>()(text);
   return {reinterpret_cast<const char*>(&hash), sizeof(hash)};
@@ -31,7 +27,10 @@ std::string setting(const char* name, const char* otherwise) {
   return value && *value ? value : otherwise;
 }
 
-std::string host_identity() {
+std::string host_identity(int64_t rank) {
+  // FUSEDTP_MULTI_HOST=n takes each n ranks in a row for a host of their own.
+  const int64_t ranks_each = std::atoi(setting("FUSEDTP_MULTI_HOST", "0").c_str());
+  if (ranks_each > 0) return c10::str(rank / ranks_each);
   char name[256] = {};
   gethostname(name, sizeof(name) - 1);
   std::string boot;
@@ -39,25 +38,23 @@ std::string host_identity() {
   return c10::str(name, "/", boot);
 }
 
+// NCCL serves a group on one device alone. One that is left open means that one.
+c10::Device device_for(const Group& group, c10::Device device) {
+  const std::optional<c10::Device> bound = group->getBoundDeviceId();
+  if (!bound || bound->type() != device.type()) return device;
+  TORCH_CHECK_VALUE(!device.has_index() || device == *bound,
+                    "fusedtp: expected tensors on the group's device ", *bound, ", got ", device);
+  return *bound;
+}
+
 std::shared_ptr<Transport> make_transport(const std::string& name, const Group& group, c10::Device device) {
   auto c10d = make_c10d_transport(group, device);
-  // FUSEDTP_MULTI_HOST=1 makes every rank a host of its own.
-  const std::string host =
-      setting("FUSEDTP_MULTI_HOST", "0") == "1" ? c10::str(group->getRank()) : host_identity();
-  const bool one_host = c10d->facts().one_host = all_equal(c10d->share(digest(host), device));
+  // The first call is a collective. It may have to make the communicator, which needs every rank.
+  c10d->facts().hosts = Hosts(c10d->share(digest(host_identity(group->getRank())), device));
+  const bool one_host = c10d->hosts().count() == 1;
 
-  std::string choice = setting("FUSEDTP_TRANSPORT", "auto");
-  choice.resize(32);
-  const std::vector<std::string> choices = c10d->share(choice, device);
-  const auto other =
-      std::find_if(choices.begin(), choices.end(), [&](const auto& value) { return value != choices[0]; });
-  TORCH_CHECK_VALUE(other == choices.end(),
-                    "fusedtp: ranks disagree on FUSEDTP_TRANSPORT: ", choices[0].c_str(), " on rank 0; ",
-                    other->c_str(), " on rank ", other - choices.begin());
-  choice = choice.c_str();
-  TORCH_CHECK_VALUE(choice == "auto" || choice == "c10d" || choice == "peer",
-                    "fusedtp: expected FUSEDTP_TRANSPORT to be auto, c10d or peer, got '", choice, "'");
-
+  const std::vector<std::string> choices = {"auto", "c10d", "peer"};
+  const std::string& choice = choices[c10d->agree_on_setting("FUSEDTP_TRANSPORT", choices, device)];
   if (choice == "peer") {
     TORCH_CHECK_VALUE(one_host,
                       "fusedtp: FUSEDTP_TRANSPORT=peer needs ranks that can share memory, but this group "
@@ -84,26 +81,37 @@ std::unique_ptr<Exchange> Transport::open(int64_t pair_bytes) {
 }
 
 std::vector<std::string> Transport::share(const std::string& record, c10::Device device) {
+  std::vector<std::string> records(size(), record);
+  if (size() == 1) return records;
   const c10::DeviceGuard guard(device);
   const int64_t length = std::ssize(record);
   const at::Tensor mine = at::from_blob(const_cast<char*>(record.data()), {length}, at::kByte).to(device);
   const at::Tensor all = at::empty({size(), length}, mine.options());
-  Window window;
-  for (int64_t step = 1; step < size(); ++step) {
-    window.sends.push_back({neighbour(step), mine});
-    window.receives.push_back({neighbour(-step), all[neighbour(-step)]});
-  }
   const auto exchange = open(length);
-  exchange->post(std::move(window));
+  exchange->post(all_gather_window(*this, mine, all));
   exchange->finish();
 
   const at::Tensor on_host = all.cpu();
-  std::vector<std::string> records(size(), record);
   for (int64_t step = 1; step < size(); ++step) {
     records[neighbour(step)].assign(
         static_cast<const char*>(on_host.const_data_ptr()) + neighbour(step) * length, length);
   }
   return records;
+}
+
+size_t Transport::agree_on_setting(const char* name, const std::vector<std::string>& values,
+                                   c10::Device device) {
+  std::string mine = setting(name, values[0].c_str());
+  mine.resize(32);
+  const std::vector<std::string> all = share(mine, device);
+  const auto other = std::find_if(all.begin(), all.end(), [&](const auto& value) { return value != all[0]; });
+  TORCH_CHECK_VALUE(other == all.end(), "fusedtp: ranks disagree on ", name, ": ", all[0].c_str(),
+                    " on rank 0; ", other->c_str(), " on rank ", other - all.begin());
+  const auto found = std::find(values.begin(), values.end(), mine.c_str());
+  TORCH_CHECK_VALUE(found != values.end(), "fusedtp: expected ", name, " to be ",
+                    c10::Join(", ", std::vector(values.begin(), values.end() - 1)), " or ", values.back(),
+                    ", got '", mine.c_str(), "'");
+  return found - values.begin();
 }
 
 std::shared_ptr<Transport> transport_for(const std::string& name, c10::Device device) {
@@ -117,6 +125,7 @@ std::shared_ptr<Transport> transport_for(const std::string& name, c10::Device de
 
   // Names are reused after a group is destroyed, so they are resolved on every call.
   const Group group = c10d::resolve_process_group(name);
+  device = device_for(group, device);
   const std::pair<const void*, c10::DeviceType> key = {group.get(), device.type()};
   {
     const std::lock_guard lock(mutex);
@@ -127,6 +136,23 @@ std::shared_ptr<Transport> transport_for(const std::string& name, c10::Device de
   const std::lock_guard lock(mutex);
   entries.emplace(key, Entry{c10::weak_intrusive_ptr<c10d::ProcessGroup>(group), transport});
   return transport;
+}
+
+bool travels_in_runs(const at::Tensor& data) {
+  constexpr int64_t kMinRunBytes = 128 << 10, kMaxRuns = 16;
+  const int64_t count = data.dim() == 3 ? data.size(0) : 1;
+  return count > 1 && count <= kMaxRuns && static_cast<int64_t>(data.nbytes()) / count >= kMinRunBytes;
+}
+
+Window all_gather_window(const Transport& transport, const at::Tensor& own, const at::Tensor& whole) {
+  Window window = {{}, {}, Window::Pattern::kAllGather, whole};
+  for (int64_t step = 1; step < transport.size(); ++step) {
+    const int64_t from = transport.neighbour(-step);
+    window.sends.push_back({transport.neighbour(step), own});
+    // A collective needs `whole` alone, and each view costs host time.
+    if (!transport.facts().collectives) window.receives.push_back({from, whole.select(0, from)});
+  }
+  return window;
 }
 
 void pack(std::vector<Message>& sends) {

@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "transport/hosts.h"
+
 namespace fusedtp {
 
 // A view of any strides. Both ends must give the same shape and dtype. Empty messages are skipped.
@@ -20,12 +22,15 @@ struct Message {
 // Messages that progress together. Between two ranks, messages match in the order they are listed.
 struct Window {
   // Says that the messages spell a collective, which a backend may then use. Equal on all ranks.
-  enum class Pattern { kDirect, kAllGather, kBroadcast };
+  // kAllGather and kAllToAll have one message to and from each peer, all of one shape.
+  enum class Pattern { kDirect, kAllGather, kAllToAll, kBroadcast };
 
   std::vector<Message> sends;
   std::vector<Message> receives;
   Pattern pattern = Pattern::kDirect;
-  at::Tensor whole = {};  // kAllGather, optional: the ranks' parts end to end, the own part filled in
+  // kAllGather: the receive buffers as one view, [ranks, ...], with equal strides on all ranks. A transport
+  // with `collectives` fills the own part too.
+  at::Tensor whole = {};
 };
 
 // One schedule's traffic on one group. All ranks open their exchanges in the same order, add the same
@@ -78,8 +83,8 @@ class Transport {
     int64_t size = 1;
     bool collectives = false;      // a Window's pattern becomes the backend's own collective
     bool windows_compete = false;  // those in flight share the link, instead of queueing for it
-    bool one_host = true;
     bool lands_in_place = false;
+    Hosts hosts = {};
   };
 
   explicit Transport(Facts facts) : facts_(std::move(facts)) {}
@@ -89,6 +94,9 @@ class Transport {
   Facts& facts() { return facts_; }
   int64_t rank() const { return facts_.rank; }
   int64_t size() const { return facts_.size; }
+  const Hosts& hosts() const { return facts_.hosts; }
+  // No two transports of a process ever have the same.
+  int64_t serial() const { return serial_; }
   // The rank `step` places round the ring; `step` may be negative.
   int64_t neighbour(int64_t step) const { return ((rank() + step) % size() + size()) % size(); }
 
@@ -104,6 +112,9 @@ class Transport {
 
   // Every rank's record, in rank order. All have one length. On a GPU the host waits: use it for set-up.
   std::vector<std::string> share(const std::string& record, c10::Device device = at::kCPU);
+  // The place in `values` of an environment variable's value; 0 if it is unset. Throws on every rank if it
+  // is none of them, or if the ranks differ. As share(), for set-up.
+  size_t agree_on_setting(const char* name, const std::vector<std::string>& values, c10::Device device);
 
  private:
   virtual std::unique_ptr<Exchange> open_exchange(int64_t pair_bytes) = 0;
@@ -111,6 +122,8 @@ class Transport {
   Facts facts_;
   static inline std::atomic<int> failures_ = 0;
   const int failures_before_ = failures_;
+  static inline std::atomic<int64_t> made_ = 0;
+  const int64_t serial_ = made_++;
 };
 
 // The transport of a registered process group. The first call for a group and device type is collective.
@@ -118,6 +131,13 @@ std::shared_ptr<Transport> transport_for(const std::string& group, c10::Device d
 
 // Payload bytes that this process has handed to any transport.
 std::atomic<int64_t>& bytes_sent();
+
+// Whether a message of this shape is a few long samples, which c10d takes one by one where they lie.
+// Anything else that is strided is packed. Shapes alone decide: the two ends may differ in their strides.
+bool travels_in_runs(const at::Tensor& data);
+
+// The window in which every rank sends `own` to all others. `whole` is [ranks, ...own's shape].
+Window all_gather_window(const Transport& transport, const at::Tensor& own, const at::Tensor& whole);
 
 // Makes the messages dense. A tensor that goes to several peers is packed once.
 void pack(std::vector<Message>& sends);

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import os
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from fusedtp import _launch
 from fusedtp.cli import _options
 from fusedtp.grid._grid import SCHEMES, Grid
 from fusedtp.tuning import _config, _file, _probes, _tuner
+
+_CAP = "FUSEDTP_NCCL_MAX_CTAS"
+Winners = dict[_file.Problem, tuple[_tuner.Trial, _file.Choice]]
 
 
 def register(commands: Any) -> None:
@@ -70,6 +74,35 @@ def _prepare(path: Path) -> None:
         _file.read(path)
 
 
+def _grid(options: argparse.Namespace) -> Grid:
+    try:
+        return Grid(options.grid, depth=options.depth, shape=options.shape, sequence_parallel=options.sequence_parallel)
+    except ValueError as error:
+        _launch.stop(f"tune: {error}")
+
+
+def _times(seconds: dict[Any, float]) -> str:
+    times = ", ".join(f"{str(name).replace(' ', '~')}:~{value * 1e3:.3g}" for name, value in seconds.items())
+    return textwrap.fill(times, 110, initial_indent="      ms  ", subsequent_indent=" " * 10).replace("~", " ")
+
+
+def _with_best_cap(options: argparse.Namespace, grid: Grid, setup: _file.Setup, winners: Winners) -> _file.Setup:
+    """A cap is fixed when a communicator is made, so each gets a grid of its own."""
+    grids = {0: grid}
+    for cap in _tuner.NCCL_MAX_CTAS:
+        os.environ[_CAP] = str(cap)
+        grids[cap] = _grid(options)
+    del os.environ[_CAP]
+    cap, seconds = _tuner.race_caps(setup, list(winners.values()), grids, options.repeats)
+    by_name = {str(blocks or "none"): value for blocks, value in seconds.items()}
+    _launch.say(f"The cap on NCCL's blocks: {cap or 'none'}\n{_times(by_name)}")
+    if not cap:
+        return setup
+    capped = _probes.measure(grids[cap], getattr(torch, setup.dtype), options.repeats)
+    machine = dataclasses.replace(capped.machine, nccl_multiprocessors=cap)
+    return dataclasses.replace(capped, machine=machine, nccl_max_ctas=cap)
+
+
 def _tune(options: argparse.Namespace, linears: list[tuple[bool, int, int]]) -> None:
     path = options.out or _file.default_path()
     if path is None:
@@ -77,10 +110,9 @@ def _tune(options: argparse.Namespace, linears: list[tuple[bool, int, int]]) -> 
     if dist.get_world_size() == 1:
         _launch.stop("tune: expected 2 or more ranks, got 1, which has no link to measure")
     _on_rank_0(lambda: _prepare(path.resolve()))
-    try:
-        grid = Grid(options.grid, depth=options.depth, shape=options.shape, sequence_parallel=options.sequence_parallel)
-    except ValueError as error:
-        _launch.stop(f"tune: {error}")
+    in_use = path == _file.default_path()
+    os.environ["FUSEDTP_TUNING"] = "off"  # an earlier run's cap must not shape the grid
+    grid = _grid(options)
     dtype = getattr(torch, options.dtype or ("bfloat16" if grid.device.type == "cuda" else "float32"))
 
     _launch.say(f"Measuring the matmuls and the links of {grid}")
@@ -91,20 +123,22 @@ def _tune(options: argparse.Namespace, linears: list[tuple[bool, int, int]]) -> 
         f"of a rank, {machine.latency * 1e6:.0f} us a message"
     )
     _tuner.use(grid, _file.native([setup]))
-    choices: dict[_file.Problem, _file.Choice] = {}
-    for index, (column, k, n) in enumerate(linears, 1):
-        trial = _tuner.Trial(grid, column, (options.batch, options.length, k), n, dtype)
-        heading = f"[{index}/{len(linears)}] {trial.label}"
-        if trial.problem is None or trial.problem in choices:
-            _launch.say(f"{heading}: {'as above' if trial.problem else 'nothing to choose'}")
-            continue
-        try:
+    winners: Winners = {}
+    try:
+        for index, (column, k, n) in enumerate(linears, 1):
+            trial = _tuner.Trial(grid, column, (options.batch, options.length, k), n, dtype)
+            heading = f"[{index}/{len(linears)}] {trial.label}"
+            if trial.problem is None or trial.problem in winners:
+                _launch.say(f"{heading}: {'as above' if trial.problem else 'nothing to choose'}")
+                continue
             choice, seconds = trial.race(setup, options.repeats)
-        except ArithmeticError as error:
-            _launch.stop(f"{error}. Nothing was stored.")
-        choices[trial.problem] = choice
-        times = ", ".join(f"{pieces}: {value * 1e3:.3g}" for pieces, value in seconds.items())
-        _launch.say(f"{heading}: {choice.pieces} pieces\n      ms by pieces  {times}")
+            winners[trial.problem] = trial, choice
+            _launch.say(f"{heading}: {choice}\n{_times(seconds)}")
+        if winners and machine.pair_bandwidth and not os.environ.get(_CAP):
+            setup = _with_best_cap(options, grid, setup, winners)
+    except ArithmeticError as error:
+        _launch.stop(f"{error}. Nothing was stored.")
 
-    _on_rank_0(lambda: _file.store(path, dataclasses.replace(setup, choices=tuple(choices.values()))))
-    _launch.say(f"Stored in {path}." + ("" if path == _file.default_path() else f" To use it: FUSEDTP_TUNING={path}"))
+    choices = tuple(choice for _, choice in winners.values())
+    _on_rank_0(lambda: _file.store(path, dataclasses.replace(setup, choices=choices)))
+    _launch.say(f"Stored in {path}." + ("" if in_use else f" To use it: FUSEDTP_TUNING={path}"))

@@ -97,7 +97,7 @@ class Grid:
             mesh = _meshes.world_mesh()
         if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1 or mesh.get_coordinate() is None:
             raise ValueError(f"Grid: expected mesh to be a 1-D DeviceMesh that holds this rank, got {mesh!r}")
-        ranks = mesh.size()
+        ranks, self.device = mesh.size(), _meshes.device_of(mesh.get_group(), mesh.device_type)
 
         def describe() -> tuple[dict[str, Any], list[int]]:
             if not sequence_parallel and scheme != "1d":
@@ -116,8 +116,6 @@ class Grid:
         # DTensor nests shards in the order of its mesh. Only this one makes "in: z, x" and "in: y, x" plain Shards.
         self._mesh_axes = names if self._summa else lattice.live("y", "z", "x")
         self._team, self.mesh = _meshes.build(mesh, lattice, self._mesh_axes)
-        on_gpu = mesh.device_type == "cuda"
-        self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device(mesh.device_type)
         self._lay_out(Pace(even))
 
     @property

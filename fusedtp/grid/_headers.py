@@ -4,6 +4,7 @@ a mismatch, or one rank's bad argument, into the same error on every rank."""
 from __future__ import annotations
 
 import json
+import os
 import secrets
 import weakref
 import zlib
@@ -19,6 +20,7 @@ from fusedtp._native import C
 
 HEADER_BYTES = 1020  # and 4 for their checksum
 LARGEST_SIZE = 1 << 48
+CONNECT_TIMEOUT = timedelta(seconds=60)
 
 # Validates the arguments. Returns the fields that all ranks must share, and this rank's own sizes.
 Describe = Callable[[], tuple[dict[str, Any], Sequence[int]]]
@@ -46,18 +48,39 @@ def host_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
     return _host_groups[group]
 
 
+def _from_all(group: dist.ProcessGroup, value: int) -> list[int]:
+    """Over the group's own backend. No rank returns before all have called."""
+    device = "cpu" if _reaches_cpus(group) else group.bound_device_id or group._device_types[0]
+    values = torch.empty(group.size(), dtype=torch.int64, device=device)
+    dist.all_gather(list(values.split(1)), values.new_tensor([value]), group=group)
+    return values.tolist()
+
+
+def _connect(group: dist.ProcessGroup, store: dist.Store) -> Any:
+    """One rank's failure leaves those that it should have called waiting, so all wait briefly, and compare notes."""
+    backend, cause = None, ""
+    try:
+        backend = dist.ProcessGroupGloo(store, group.rank(), group.size(), min(timeout_of(group), CONNECT_TIMEOUT))
+    except RuntimeError as error:
+        cause = f" On this rank: {error}"
+    if failed := [rank for rank, connected in enumerate(_from_all(group, backend is not None)) if not connected]:
+        raise RuntimeError(
+            f"fusedtp: ranks compare shapes over Gloo, which could not connect on {name_ranks(failed)}. Set "
+            "GLOO_SOCKET_IFNAME to a network interface on which the hosts reach each other, as NCCL_SOCKET_IFNAME "
+            f"does for NCCL. Here it is {os.environ.get('GLOO_SOCKET_IFNAME') or 'not set'}.{cause}"
+        )
+    return backend
+
+
 def _private_gloo(group: dist.ProcessGroup) -> dist.ProcessGroup:
     # new_group() would need every rank of the job. A key of its own in the job's store needs the members alone.
     # The group's name will not do for that key: it can differ between ranks.
-    rank, size = group.rank(), group.size()
-    device = "cpu" if _reaches_cpus(group) else group.bound_device_id or group._device_types[0]
-    token = torch.tensor(secrets.randbits(63), device=device)
-    dist.broadcast(token, group=group, group_src=0)
-    prefix = f"fusedtp/host/{token.item()}"
+    prefix = f"fusedtp/host/{_from_all(group, secrets.randbits(63))[0]}"
     store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-    host = dist.ProcessGroup(store, rank, size)
+    host = dist.ProcessGroup(store, group.rank(), group.size())
     gloo = dist.ProcessGroup.BackendType.GLOO
-    host._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, rank, size, timeout_of(group)))
+    host._register_backend(torch.device("cpu"), gloo, _connect(group, store))
+    host.set_timeout(timeout_of(group))
     host._set_default_backend(gloo)
     name: Any = prefix
     host._set_group_name(name)

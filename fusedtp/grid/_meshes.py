@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from fusedtp._native import C
 from fusedtp.grid._blocks import Axes, Lattice
-from fusedtp.grid._headers import timeout_of
+from fusedtp.grid._headers import agree, host_group, timeout_of
 from fusedtp.grid._team import Team
 
 
@@ -23,7 +25,8 @@ def join_job(device_type: str | None = None, **options: Any) -> None:
         return
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    dist.init_process_group("nccl", device_id=device, **options)
+    fast = _fast_lane(options.get("timeout") or dist.constants.default_pg_nccl_timeout)
+    dist.init_process_group("nccl", device_id=device, pg_options=fast, **options)
 
 
 def world_mesh() -> DeviceMesh:
@@ -31,20 +34,44 @@ def world_mesh() -> DeviceMesh:
         join_job()
     world: Any = dist.group.WORLD
     on_gpus = torch.cuda.is_available() and "nccl" in str(dist.get_backend_config(world))
+    if on_gpus and world.bound_device_id:  # or the mesh would guess one
+        torch.cuda.set_device(world.bound_device_id)
     mesh = init_device_mesh("cuda" if on_gpus else "cpu", (world.size(),), mesh_dim_names=("tp",))
     if mesh.get_group() is not world:
         mesh.get_group().set_timeout(timeout_of(world))
     return mesh
 
 
-def _fast_lane(group: dist.ProcessGroup) -> Any:
+def device_of(group: dist.ProcessGroup, device_type: str) -> torch.device:
+    """The device that the group is bound to, which becomes the current one, as DTensor needs. Else the current one."""
+    if device_type != "cuda":
+        return torch.device(device_type)
+    if group.bound_device_id:
+        torch.cuda.set_device(group.bound_device_id)
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _max_ctas(group: dist.ProcessGroup) -> int:
+    """The user's cap on NCCL's blocks, else the one that `tune` found to win, else 0. Collective."""
+    blocks, device = os.environ.get("FUSEDTP_NCCL_MAX_CTAS"), device_of(group, "cuda")
+
+    def describe() -> tuple[dict[str, Any], list[int]]:
+        if blocks and (not blocks.isdecimal() or int(blocks) < 1):
+            raise ValueError(f"Grid: expected FUSEDTP_NCCL_MAX_CTAS to be a positive integer, got {blocks!r}")
+        return {"FUSEDTP_NCCL_MAX_CTAS": blocks or None}, []
+
+    agree(group, "Grid", describe)
+    if blocks or os.environ.get("FUSEDTP_TRANSPORT") == "peer":
+        return int(blocks or 0)
+    return C.tuned_nccl_max_ctas(host_group(group).group_name, group._get_backend(device).name(), str(device))
+
+
+def _fast_lane(timeout: timedelta | None, max_ctas: int = 0) -> Any:
     """NCCL's kernels otherwise queue behind the very GEMMs that they should run beside."""
     options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-    options._timeout = timeout_of(group)
-    if blocks := os.environ.get("FUSEDTP_NCCL_MAX_CTAS"):
-        if not blocks.isdigit() or int(blocks) < 1:
-            raise ValueError(f"Grid: expected FUSEDTP_NCCL_MAX_CTAS to be a positive integer, got {blocks!r}")
-        options.config.max_ctas = int(blocks)
+    options._timeout = timeout
+    if max_ctas:
+        options.config.max_ctas = max_ctas
     return options
 
 
@@ -54,7 +81,9 @@ def _unflatten(mesh: DeviceMesh, lattice: Lattice) -> DeviceMesh:
     if mesh.mesh_dim_names is None:
         mesh = DeviceMesh(mesh.device_type, mesh.mesh, mesh_dim_names=("tp",))
     if mesh.device_type == "cuda":
-        return mesh._unflatten(0, lattice.sizes, lattice.names, {axis: _fast_lane(group) for axis in lattice.names})
+        max_ctas = _max_ctas(group)
+        options = {axis: _fast_lane(timeout_of(group), max_ctas) for axis in lattice.names}
+        return mesh._unflatten(0, lattice.sizes, lattice.names, options)
     result = mesh._unflatten(0, lattice.sizes, lattice.names)
     for line in result.get_all_groups():
         line.set_timeout(timeout_of(group))

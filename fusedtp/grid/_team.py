@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
 from fusedtp._native import ops
-from fusedtp.grid._blocks import Axes, Dealt, Lattice, Sharding, Span, chunk_sizes
+from fusedtp.grid._blocks import Axes, Dealt, Lattice, Sharding, Span, axes_of, chunk_sizes
 from fusedtp.ops._autograd import Leg, SummaPlan, joined
 
 _cached_route = functools.lru_cache(maxsize=1024)(Lattice.route)
@@ -69,9 +69,22 @@ class Team:
         first_copy: bool = False,
     ) -> Tensor:
         """Not differentiable. See `Lattice.route`. `first_copy` is for set-up, so it leaves no buffers behind."""
+        if len(partial) == 1 and source == target and all([isinstance(cut, tuple) for cut in source]):
+            return self.total(x, partial)
+        if first_copy and x.is_cuda:
+            x, first_copy = self._broadcast(x, shape, source), False
         plan = Lattice.route if torch.compiler.is_compiling() else _cached_route
         r = plan(self.lattice, self.rank, tuple(shape), source, target, partial, first_copy)
         return ops.route.default(x, self.name, r.shape, r.sends, r.receives, r.summed, r.pair_numel, first_copy)
+
+    def _broadcast(self, x: Tensor, shape: Sequence[int], sharding: Sharding) -> Tensor:
+        """The copy at place 0. Sends would open NCCL connections, which keep gigabytes, for this one use."""
+        local = self.lattice.local_shape(sharding, shape, self.rank)
+        x = x.detach().clone(memory_format=torch.contiguous_format) if list(x.shape) == local else x.new_empty(local)
+        for axis in self.lattice.names:
+            if x.numel() and not any([axis in axes_of(cut) for cut in sharding]):
+                dist.broadcast(x.view(-1).view(torch.uint8), group=self.axis_groups[axis], group_src=0)
+        return x
 
     def move(
         self,

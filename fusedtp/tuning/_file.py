@@ -17,7 +17,8 @@ import torch
 from fusedtp._launch import hardware
 from fusedtp._native import C
 
-FORMAT = 1
+FORMAT = 2
+FORMS = tuple(C.Form.__members__)
 DTYPES = ("float64", "float32", "bfloat16", "float16")
 
 
@@ -40,7 +41,7 @@ def _numbers(record: Any, *names: str, least: float) -> None:
 
 @dataclass(frozen=True)
 class Machine:
-    """See csrc/schedules/cost_model.h."""
+    """See csrc/schedules/machine.h."""
 
     flops: float
     bandwidth: float
@@ -49,10 +50,15 @@ class Machine:
     idle_rows: float
     handling: float
     streaming: float
+    pair_bandwidth: float = 0
+    memory: float = 0
+    multiprocessors: int = 0
+    nccl_multiprocessors: int = 0
 
     def __post_init__(self) -> None:
         _numbers(self, "flops", "bandwidth", least=1)
-        _numbers(self, "latency", "launch", "idle_rows", "handling", "streaming", least=0)
+        _numbers(self, "latency", "launch", "idle_rows", "handling", "streaming", "pair_bandwidth", "memory", least=0)
+        _counts(self, "multiprocessors", "nccl_multiprocessors", least=0, most=1 << 16)
 
     def native(self) -> Any:
         return C.Machine(**vars(self))
@@ -99,9 +105,20 @@ class Problem:
 class Choice:
     problem: Problem
     pieces: int
+    form: str
+    streams: int = 1
 
     def __post_init__(self) -> None:
         _counts(self, "pieces", least=0, most=C.MOST_PIECES)
+        _counts(self, "streams", most=2)
+        _expect(self, "form", self.form in FORMS, f"one of {', '.join(FORMS)}")
+        _expect(self, "form", (self.form == "whole") == (self.pieces == 0), "whole for 0 pieces, and only then")
+
+    def __str__(self) -> str:
+        return self.form + f" {self.pieces}" * (self.pieces > 0) + " on two streams" * (self.streams == 2)
+
+    def native(self, element_size: int) -> Any:
+        return C.Choice(self.problem.native(element_size), self.pieces, C.Form.__members__[self.form], self.streams)
 
 
 @dataclass(frozen=True)
@@ -116,9 +133,11 @@ class Setup:
     machine: Machine
     nodes: Nodes
     choices: tuple[Choice, ...] = ()
+    nccl_max_ctas: int = 0  # 0: no cap
 
     def __post_init__(self) -> None:
         _counts(self, "ranks")
+        _counts(self, "nccl_max_ctas", least=0, most=1 << 16)
         for name, kind in (("hardware", str), ("transport", str), ("one_host", bool)):
             _expect(self, name, type(getattr(self, name)) is kind, f"a {kind.__name__}")
         _expect(self, "dtype", self.dtype in DTYPES, f"one of {', '.join(DTYPES)}")
@@ -138,8 +157,8 @@ def place(device: str, transport: str, ranks: int, one_host: bool) -> str:
 
 def native(setups: Sequence[Setup]) -> Any:
     rates = [C.Rates(setup.element_size, setup.machine.native()) for setup in setups]
-    choices = [C.Choice(c.problem.native(setup.element_size), c.pieces) for setup in setups for c in setup.choices]
-    return C.Tuning(rates, choices)
+    choices = [choice.native(setup.element_size) for setup in setups for choice in setup.choices]
+    return C.Tuning(rates, choices, setups[-1].nccl_max_ctas if setups else 0)
 
 
 def default_path() -> Path | None:
@@ -149,7 +168,22 @@ def default_path() -> Path | None:
     return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "fusedtp", "tuning.json")
 
 
-def _setup(fields: dict[str, Any]) -> Setup:
+def _form_in_format_1(setup: dict[str, Any], choice: dict[str, Any]) -> str:
+    """Format 1 names no form: each schedule had one."""
+    schedule = choice["problem"]["schedule"]
+    between_hosts = schedule == "gather" and setup["transport"] != "gloo" and not setup["one_host"]
+    return (
+        "whole"
+        if choice["pieces"] == 0
+        else "sliced"
+        if between_hosts or schedule in ("all_reduce", "summa")
+        else "ring"
+    )
+
+
+def _setup(fields: dict[str, Any], version: int) -> Setup:
+    for choice in fields["choices"] if version == 1 else ():
+        choice["form"] = _form_in_format_1(fields, choice)
     choices = tuple(Choice(**choice | {"problem": Problem(**choice["problem"])}) for choice in fields["choices"])
     parts: Any = {"machine": Machine(**fields["machine"]), "nodes": Nodes(**fields["nodes"]), "choices": choices}
     return Setup(**fields | parts)
@@ -159,15 +193,15 @@ def read(path: Path) -> list[Setup]:
     """Raises ValueError with the cause, whatever is wrong."""
     try:
         content = json.loads(path.read_bytes())
-        if (version := content["format"]) == FORMAT:
-            return [_setup(fields) for fields in content["setups"]]
+        if (version := content["format"]) in (1, FORMAT):
+            return [_setup(fields, version) for fields in content["setups"]]
     except OSError as error:
         raise ValueError(f"the tuning file {path} cannot be read: {error.strerror}") from None
     except KeyError as error:
         raise ValueError(f"the tuning file {path} is damaged: it lacks the key {error}") from None
     except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"the tuning file {path} is damaged: {error}") from None
-    raise ValueError(f"the tuning file {path} has format {version!r}, but this release reads format {FORMAT}")
+    raise ValueError(f"the tuning file {path} has format {version!r}, but this release reads formats 1 and {FORMAT}")
 
 
 def store(path: Path, setup: Setup) -> None:

@@ -40,7 +40,7 @@ class Cluster:
     def size(self, *axes: str) -> int:
         return math.prod(self.axes.get(axis, 1) for axis in axes)
 
-    def _byte_seconds(self, axis: str, gathers: bool) -> float:
+    def _byte_seconds(self, axis: str, two_level: bool) -> float:
         if self.size(axis) == 1:
             return 0
         names, size, each = list(self.axes), self.size(axis), self.nodes.ranks_each
@@ -49,38 +49,38 @@ class Cluster:
             size if self.size(*names) <= each or each % (stride * size) == 0 else min(max(each // stride, 1), size - 1)
         )
         far = (size - near) / (size - 1)
-        if gathers:  # a collective brings each shard into a node once, over all of its ranks' links
+        if two_level:  # a shard enters or leaves a node once, and the node's ranks share that work
             far /= near
         shares = (far, self.nodes.between), (1 - far, self.nodes.inside)
         return sum(share / rate for share, rate in shares if share and rate)
 
     def _on(self, *traffic: tuple[str, float, bool]) -> Machine:
-        """The machine whose one link is as fast as the mix of each (axis, amount, gathers)."""
-        seconds = sum(amount * self._byte_seconds(axis, gathers) for axis, amount, gathers in traffic)
+        """The machine whose one link is as fast as the mix of each (axis, amount, two_level)."""
+        seconds = sum(amount * self._byte_seconds(axis, two_level) for axis, amount, two_level in traffic)
         total = sum(amount for axis, amount, _ in traffic if self.size(axis) > 1)
         return dataclasses.replace(self.machine, bandwidth=total / seconds) if seconds else self.machine
 
     def _predict(self, problem: Problem, machine: Machine, afterwards: float = 0, pieces: int | None = None) -> float:
-        arguments = problem.native(self.element_size), machine.native()
-        return C.predict_seconds(*arguments, C.best_pieces(*arguments) if pieces is None else pieces, afterwards)
+        return C.predict_seconds(problem.native(self.element_size), machine.native(), pieces, afterwards)
 
-    def _transfer(self, axis: str, elements: float, gathers: bool) -> float:
+    def _transfer(self, axis: str, elements: float) -> float:
         """A gather or a scatter of a tensor of this whole size, with nothing to hide under."""
         size = self.size(axis)
         sent = elements * self.element_size * (size - 1) / size
-        return self.machine.latency + sent * self._byte_seconds(axis, gathers) if size > 1 else 0
+        return self.machine.latency + sent * self._byte_seconds(axis, True) if size > 1 else 0
 
     def _pipeline(self, column: bool, tokens: int, k: int, n: int, afterwards: float = 0) -> float:
         """1D and 3D: gather, matmul and scatter."""
         source, target = "yz" if column else "zy"
         feeders, ranks = self.size(source), self.size(target)
         tokens, k, n = _ceil(tokens, self.size("x")), _ceil(k, ranks), _ceil(n, feeders)
-        # A gather that feeds a scatter sends straight to each rank.
-        machine = self._on((source, k * (1 - 1 / feeders), ranks == 1), (target, n * (1 - 1 / ranks), False))
+        machine = self._on((source, k * (1 - 1 / feeders), True), (target, n * (1 - 1 / ranks), True))
         if ranks == 1:
             return self._predict(Problem("gather", feeders, tokens, k, n), machine, afterwards)
         lone_sum = afterwards > 0 and feeders == 1  # it has other work to hide under, and goes in one piece
-        return self._predict(Problem("scatter", ranks, tokens, n, k, feeders), machine, afterwards, lone_sum or None)
+        return self._predict(
+            Problem("scatter", ranks, tokens, n, k, feeders), machine, afterwards, 1 if lone_sum else None
+        )
 
     def _summa(self, tokens: int, k: int, n: int) -> float:
         q = self.size("col")
@@ -90,16 +90,16 @@ class Cluster:
     def forward_seconds(self, column: bool, tokens: int, k: int, n: int) -> float:
         if "col" in self.axes:
             return self._summa(tokens, k, n)
-        return self._transfer("x", k * n / self.size("y", "z"), True) + self._pipeline(column, tokens, k, n)
+        return self._transfer("x", k * n / self.size("y", "z")) + self._pipeline(column, tokens, k, n)
 
     def backward_seconds(self, column: bool, tokens: int, k: int, n: int) -> float:
         if "col" in self.axes:
             product = self._summa(tokens, k, n)
-            return product + max(product, 2 * self._transfer("depth", k * n / self.size("row", "col"), False))
+            return product + max(product, 2 * self._transfer("depth", k * n / self.size("row", "col")))
         source, target = "yz" if column else "zy"
         block = _ceil(k, self.size(target)), _ceil(n, self.size(source)), _ceil(tokens, self.size("x"))
-        weight = self._predict(Problem("scatter", self.size("x"), *block), self._on(("x", 1, False)), pieces=1)
-        return self._transfer("x", block[0] * block[1], True) + self._pipeline(not column, tokens, n, k, weight)
+        weight = self._predict(Problem("scatter", self.size("x"), *block), self._on(("x", 1, True)), pieces=1)
+        return self._transfer("x", block[0] * block[1]) + self._pipeline(not column, tokens, n, k, weight)
 
 
 @dataclass(frozen=True)

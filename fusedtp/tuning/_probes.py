@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import socket
 import statistics
 import time
 from functools import partial
@@ -19,9 +17,9 @@ from fusedtp.tuning import _timing
 from fusedtp.tuning._file import Machine, Nodes, Setup
 
 
-def _matmuls(device: torch.device, dtype: torch.dtype, repeats: int) -> dict[str, float]:
-    """Fits the cost model's GEMM to a square one, a short one, and a thin one in each direction."""
-    width, short, thin = (8192, 256, 1024) if device.type == "cuda" else (1024, 64, 128)
+def _matmuls(device: torch.device, dtype: torch.dtype, repeats: int) -> dict[str, Any]:
+    """Fits the cost model's GEMM on a CPU to a square one, a short one, and a thin one in each direction."""
+    width, short, thin = 1024, 64, 128
 
     def linear(rows: int, k: int, n: int) -> _timing.Call:
         x, weight = (torch.randn(size, k, device=device, dtype=dtype) for size in (rows, n))
@@ -39,6 +37,33 @@ def _matmuls(device: torch.device, dtype: torch.dtype, repeats: int) -> dict[str
     element = min(max((thin_row - row * thin / width) / (width - thin), 0), row / width / 4)
     flops = 2 * width * width / (row - 2 * width * element)
     return {"flops": flops, "launch": launch, "idle_rows": idle_rows, "streaming": element / dtype.itemsize}
+
+
+def _waves(device: torch.device, dtype: torch.dtype, repeats: int) -> dict[str, Any]:
+    """A GPU's GEMMs are counted in waves of tiles, so their rate comes from one that fills its waves."""
+    multiprocessors, depth = torch.cuda.get_device_properties(device).multi_processor_count, 4096
+    x, weight = (torch.randn(rows, depth, device=device, dtype=dtype) for rows in (128 * multiprocessors, 2048))
+    tiny, source = x[:8, :8].clone(), torch.empty(128 << 20, dtype=torch.uint8, device=device)
+    launch = _timing.median(partial(torch.mm, tiny, tiny), device, repeats, burst=50)
+
+    def beyond_the_launch(call: _timing.Call) -> float:
+        seconds = _timing.median(call, device, repeats)
+        return max(seconds - launch, seconds / 2)
+
+    flops = 2 * x.numel() * len(weight) / beyond_the_launch(partial(torch.mm, x, weight.T))
+    memory = 2 * source.nbytes / beyond_the_launch(source.clone)
+    rates = {"flops": flops, "launch": launch, "memory": memory, "multiprocessors": multiprocessors}
+    return rates | {"idle_rows": 0, "streaming": 0}
+
+
+def _one_peer(group: dist.ProcessGroup, device: torch.device, repeats: int, latency: float) -> float:
+    """The bandwidth of a ring's step. It goes half way round, which on several hosts crosses the network."""
+    rank, ranks, length = group.rank(), group.size(), 8 << 20
+    shard = torch.zeros(length, dtype=torch.uint8, device=device)
+    sends, receives = ([(rank + way * (ranks // 2)) % ranks, 0, length] for way in (1, -1))
+    step = partial(ops.route.default, shard, group.group_name, [length], sends, receives, False, length, False)
+    seconds = _timing.median(step, device, repeats)
+    return length / max(seconds - latency, seconds / 2)
 
 
 def _link(group: dist.ProcessGroup, device: torch.device, repeats: int) -> tuple[float, float, float]:
@@ -66,11 +91,7 @@ def _link(group: dist.ProcessGroup, device: torch.device, repeats: int) -> tuple
     return bandwidth, latency, min(busy.item(), seconds) / sent
 
 
-def _nodes(device: torch.device, repeats: int, overall: float) -> Nodes:
-    names: list[Any] = [None] * dist.get_world_size()
-    apart = os.environ.get("FUSEDTP_MULTI_HOST") == "1"
-    dist.all_gather_object(names, dist.get_rank() if apart else socket.gethostname())
-    hosts = [[rank for rank, name in enumerate(names) if name == host] for host in dict.fromkeys(names)]
+def _nodes(hosts: list[list[int]], device: torch.device, repeats: int, overall: float) -> Nodes:
     each = min(map(len, hosts))
     if len(hosts) == 1:
         return Nodes(each, overall, None)
@@ -87,8 +108,11 @@ def measure(grid: Grid, dtype: torch.dtype, repeats: int) -> Setup:
     device, group = grid.device, grid._team.group
     bandwidth, latency, handling = _link(group, device, repeats)
     facts = C.transport_facts(group.group_name, str(device))
-    machine = Machine(bandwidth=bandwidth, latency=latency, handling=handling, **_matmuls(device, dtype, repeats))
-    name = str(dtype).removeprefix("torch.")
+    rates = (_waves if device.type == "cuda" else _matmuls)(device, dtype, repeats)
+    if facts.collectives:
+        rates["pair_bandwidth"] = _one_peer(group, device, repeats, latency)
+    machine = Machine(bandwidth=bandwidth, latency=latency, handling=handling, **rates)
+    nodes = _nodes(facts.hosts, device, repeats, bandwidth)
     return Setup(
-        hardware(device), facts.name, facts.size, facts.one_host, name, machine, _nodes(device, repeats, bandwidth)
+        hardware(device), facts.name, facts.size, facts.one_host, str(dtype).removeprefix("torch."), machine, nodes
     )

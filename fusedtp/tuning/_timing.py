@@ -19,6 +19,23 @@ def settle(device: torch.device) -> None:
         torch.cuda.synchronize()
 
 
+def _seconds(call: Call, device: torch.device, burst: int) -> float:
+    """On a GPU, by its own clock. The GPU is idle at the start, so a host that cannot keep up counts too."""
+    settle(device)
+    if device.type != "cuda":
+        start = time.perf_counter()
+        for _ in range(burst):
+            call()
+        return (time.perf_counter() - start) / burst
+    before, after = (torch.Event(device, enable_timing=True) for _ in range(2))
+    before.record()
+    for _ in range(burst):
+        call()
+    after.record()
+    settle(device)
+    return before.elapsed_time(after) / 1e3 / burst
+
+
 def samples(
     calls: Mapping[Name, Call], device: torch.device, repeats: int, burst: int | None = None
 ) -> dict[Name, list[float]]:
@@ -27,13 +44,10 @@ def samples(
     seconds = torch.zeros(len(names), repeats + 1, dtype=torch.float64)
     for round_ in range(repeats + 1):  # the first is the warm-up
         for index in [(round_ + offset) % len(names) for offset in range(len(names))]:
-            dist.barrier()
-            settle(device)
-            start = time.perf_counter()
-            for _ in range(burst):
+            if device.type == "cuda" and burst > 1:  # what the call before it evicted is found again untimed
                 calls[names[index]]()
-            settle(device)
-            seconds[index, round_] = (time.perf_counter() - start) / burst
+            dist.barrier()
+            seconds[index, round_] = _seconds(calls[names[index]], device, burst)
     seconds = seconds.to(device)
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     return dict(zip(names, seconds[:, 1:].tolist(), strict=True))

@@ -1,13 +1,14 @@
-"""Checks and times a layer under every candidate number of pieces."""
+"""Checks and times a layer in every form, with every candidate number of pieces."""
 
 from __future__ import annotations
 
 import dataclasses
 import operator
 import statistics
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -24,13 +25,33 @@ from fusedtp.tuning._file import Choice, Problem, Setup
 
 # How many candidates go on after each heat. Each heat has twice the rounds of the one before.
 HEATS = (5, 3, 1)
+# What is off by default must save this share of the time to be turned on.
+CLEAR_WIN = 0.02
+NCCL_MAX_CTAS = (16, 8)
+
+Name = TypeVar("Name")
+_in_use: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
 
 # The largest error allowed against dense, as a share of the largest dense value.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 4e-2, torch.float16: 5e-3}
 
 
 def use(grid: Grid, tuning: Any) -> None:
+    _in_use[grid._team.group] = tuning
     C.use_tuning(grid._team.name, str(grid.device), tuning)
+
+
+def _shares(seconds: Mapping[Name, Sequence[float]]) -> dict[Name, float]:
+    """A machine's speed drifts, so each time counts against the others of its own round."""
+    typical = [statistics.mean(round_) for round_ in zip(*seconds.values(), strict=True)]
+    return {name: statistics.median(map(operator.truediv, values, typical)) for name, values in seconds.items()}
+
+
+def _challenge(seconds: Mapping[Name, Sequence[float]]) -> Name:
+    """The first stands, unless another clearly wins."""
+    shares = _shares(seconds)
+    default, best = next(iter(shares)), min(shares, key=shares.__getitem__)
+    return best if shares[best] < (1 - CLEAR_WIN) * shares[default] else default
 
 
 class Trial:
@@ -38,6 +59,7 @@ class Trial:
 
     @torch.no_grad()
     def __init__(self, grid: Grid, column: bool, shape: Sequence[int], out_features: int, dtype: torch.dtype) -> None:
+        self.arguments = column, shape, out_features, dtype
         shape = (padded_batch(grid, shape[0]), *shape[1:])
         divides = shape[1] % grid._team.lattice.size(*grid.outer._sequence) == 0
         self.grid = grid = grid._with_pace(Pace(even=divides))  # a model exchanges no header in its layers either
@@ -56,42 +78,74 @@ class Trial:
             self.problem = Problem.of(C.last_choice().problem)
 
     def run(self, tuning: Any) -> Tensor:
-        use(self.grid, tuning)
+        if _in_use.get(self.grid._team.group) is not tuning:  # a new one starts with no choice cached
+            use(self.grid, tuning)
         with torch.enable_grad():  # training keeps the gathered input, which can change the path
             return self.layer(self.x).detach()
 
-    def candidates(self, setup: Setup) -> dict[int, _timing.Call]:
+    def candidates(self) -> list[Choice]:
         assert self.problem
-        repeats_one = self.problem.schedule in ("summa", "all_reduce")  # there, 0 pieces are 1
-        setups = {n: dataclasses.replace(setup, choices=(Choice(self.problem, n),)) for n in C.CANDIDATES[repeats_one:]}
-        return {pieces: partial(self.run, _file.native([forced])) for pieces, forced in setups.items()}
+        forms = ["sliced"] if self.problem.schedule == "summa" else ["sliced", "ring"]
+        pipelined = [Choice(self.problem, n, form) for form in forms for n in C.CANDIDATES[1 + (form == "sliced") :]]
+        return [Choice(self.problem, 0, "whole"), *pipelined]
 
-    def check(self, pieces: int, actual: Tensor) -> None:
+    def call(self, setup: Setup, choice: Choice) -> _timing.Call:
+        """Holds the choice against dense first."""
+        call = partial(self.run, _file.native([dataclasses.replace(setup, choices=(choice,))]))
+        self.check(choice, call())
+        return call
+
+    def check(self, choice: Choice, actual: Tensor) -> None:
         error = torch.zeros(2, dtype=torch.float64, device=actual.device)
         if actual.numel():
             error[0], error[1] = (actual - self.expected).abs().max(), self.expected.abs().max()
         dist.all_reduce(error.nan_to_num_(float("inf")), dist.ReduceOp.MAX)
         if not (share := (error[0] / error[1]).item()) <= TOLERANCES[actual.dtype]:
             raise ArithmeticError(
-                f"tune: {self.label} with {pieces} pieces is off from dense by {share:.1e} of its largest value, "
+                f"tune: {self.label}, {choice}, is off from dense by {share:.1e} of its largest value, "
                 f"expected {TOLERANCES[actual.dtype]:.0e} at most"
             )
 
-    def race(self, setup: Setup, repeats: int) -> tuple[Choice, dict[int, float]]:
+    def race(self, setup: Setup, repeats: int) -> tuple[Choice, dict[Choice, float]]:
         """The winner, and every candidate's median seconds."""
         assert self.problem
-        calls = self.candidates(setup)
-        for pieces, call in calls.items():
-            self.check(pieces, call())
-        seconds: dict[int, list[float]] = {pieces: [] for pieces in calls}
+        calls = {choice: self.call(setup, choice) for choice in self.candidates()}
+        seconds: dict[Choice, list[float]] = {choice: [] for choice in calls}
+        left = []
         for heat, going_on in enumerate(HEATS):
-            for pieces, values in _timing.samples(calls, self.grid.device, repeats << heat).items():
-                seconds[pieces] += values
-            # A machine's speed drifts, so each time counts against the others of its own round.
-            typical = [statistics.mean(round_) for round_ in zip(*[seconds[n] for n in calls], strict=True)]
-            shares = {n: statistics.median(map(operator.truediv, seconds[n], typical)) for n in calls}
-            calls = {n: calls[n] for n in sorted(shares, key=shares.__getitem__)[:going_on]}
-        return Choice(self.problem, *calls), {n: statistics.median(values) for n, values in seconds.items()}
+            for choice, values in _timing.samples(calls, self.grid.device, repeats << heat).items():
+                seconds[choice] += values
+            shares = _shares({choice: seconds[choice] for choice in calls})
+            calls = {choice: calls[choice] for choice in sorted(shares, key=shares.__getitem__)[:going_on]}
+            left.append(list(calls))
+
+        (winner,) = calls
+        if self.grid.device.type == "cuda" and self.problem.schedule != "summa" and self.problem.feeders == 1:
+            on_two = [dataclasses.replace(choice, streams=2) for choice in left[0] if choice.pieces]
+            calls |= {choice: self.call(setup, choice) for choice in on_two}
+            final = _timing.samples(calls, self.grid.device, repeats << len(HEATS) - 1)
+            winner, seconds = _challenge(final), seconds | final
+        return winner, {choice: statistics.median(values) for choice, values in seconds.items()}
+
+    def on(self, grid: Grid) -> Trial:
+        """The same layer on another grid of the same ranks."""
+        return Trial(grid, *self.arguments)
+
+
+def race_caps(
+    setup: Setup, winners: Sequence[tuple[Trial, Choice]], grids: Mapping[int, Grid], repeats: int
+) -> tuple[int, dict[int, float]]:
+    """Times all the winners on each of `grids`, by its cap on NCCL's blocks. The first has none. Returns the cap to
+    use, and each one's median seconds."""
+
+    def all_of(calls: Sequence[_timing.Call]) -> _timing.Call:
+        return lambda: [call() for call in calls]
+
+    calls = {
+        cap: all_of([trial.on(grid).call(setup, choice) for trial, choice in winners]) for cap, grid in grids.items()
+    }
+    seconds = _timing.samples(calls, grids[0].device, repeats << len(HEATS) - 1)
+    return _challenge(seconds), {cap: statistics.median(values) for cap, values in seconds.items()}
 
 
 def both_ways(linears: Sequence[tuple[bool, int, int]]) -> list[tuple[bool, int, int]]:

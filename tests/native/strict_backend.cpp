@@ -3,7 +3,7 @@
 //   - messages match by order, tags are ignored, and sizes and dtypes must be equal;
 //   - a send does not end until its receive is at the head of the peer's queue;
 //   - a receive buffer holds NaN until wait(), and a send buffer must stay unchanged until then.
-// It also logs each rank's calls and GEMMs, in order.
+// It has no reductions, which would round in the backend. It logs each rank's calls and GEMMs, in order.
 #include <ATen/record_function.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -149,33 +149,46 @@ class StrictBackend : public c10d::Backend {
 
 #if TORCH_VERSION_MINOR >= 14
   WorkPointer all_gather_single(at::Tensor& out, at::Tensor& in, const c10d::AllgatherOptions&) override {
+    return all_gather({out}, {in});
+  }
+  WorkPointer all_gather_single_coalesced(Tensors& outs, Tensors& ins, const c10d::AllgatherOptions&) override {
+    return all_gather(outs, ins);
+  }
 #else
   WorkPointer _allgather_base(at::Tensor& out, at::Tensor& in, const c10d::AllgatherOptions&) override {
+    return all_gather({out}, {in});
+  }
+  WorkPointer allgather_into_tensor_coalesced(Tensors& outs, Tensors& ins, const c10d::AllgatherOptions&) override {
+    return all_gather(outs, ins);
+  }
 #endif
-    TORCH_CHECK(out.numel() == size_ * in.numel(), "strict: all-gather sizes");
+
+  WorkPointer alltoall(Tensors& outs, Tensors& ins, const c10d::AllToAllOptions&) override {
+    TORCH_CHECK(std::ssize(outs) == size_ && std::ssize(ins) == size_, "strict: all-to-all sizes");
     std::vector<Transfer> transfers;
     for (int peer = 0; peer < size_; ++peer) {
-      const at::Tensor slot = out.view({size_, -1})[peer];
-      if (slot.data_ptr() == in.data_ptr() && peer == rank_) continue;
-      transfers.push_back(transfer(true, peer, in, "/gather"));
-      transfers.push_back(transfer(false, peer, slot, "/gather"));
+      if (peer == rank_ && ins[peer].numel() + outs[peer].numel() == 0) continue;
+      transfers.push_back(transfer(true, peer, ins[peer], "/all-to-all"));
+      transfers.push_back(transfer(false, peer, outs[peer], "/all-to-all"));
+    }
+    return enqueue(transfers, "all_to_all");
+  }
+
+ private:
+  WorkPointer all_gather(const Tensors& outs, const Tensors& ins) {
+    std::vector<Transfer> transfers;
+    for (size_t i = 0; i < outs.size(); ++i) {
+      TORCH_CHECK(outs[i].numel() == size_ * ins[i].numel(), "strict: all-gather sizes");
+      for (int peer = 0; peer < size_; ++peer) {
+        const at::Tensor slot = outs[i].view({size_, -1})[peer];
+        if (slot.data_ptr() == ins[i].data_ptr() && peer == rank_) continue;
+        transfers.push_back(transfer(true, peer, ins[i], "/gather"));
+        transfers.push_back(transfer(false, peer, slot, "/gather"));
+      }
     }
     return enqueue(transfers, "all_gather");
   }
 
-  // Only the transport's first call uses this, on zeros.
-  WorkPointer allreduce(Tensors& tensors, const c10d::AllreduceOptions&) override {
-    TORCH_CHECK(tensors[0].count_nonzero().item<int64_t>() == 0,
-                "strict: all-reduce would round in the backend");
-    std::vector<Transfer> transfers;
-    for (int peer = 0; peer < size_; ++peer) {
-      transfers.push_back(transfer(true, peer, tensors[0], "/reduce"));
-      transfers.push_back(transfer(false, peer, at::empty_like(tensors[0]), "/reduce"));
-    }
-    return enqueue(transfers, "all_reduce");
-  }
-
- private:
   Transfer transfer(bool sending, int peer, const at::Tensor& buffer, const char* kind = "") {
     TORCH_CHECK(buffer.is_contiguous() && buffer.numel() > 0,
                 "strict: expected a contiguous tensor with elements");

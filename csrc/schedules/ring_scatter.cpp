@@ -1,24 +1,16 @@
-#include "schedules/scatter.h"
+#include "schedules/ring_scatter.h"
 
 #include "kernels/allocate.h"
 #include "kernels/sum_pieces.h"
 
 namespace fusedtp {
 
-Scatter::Scatter(Transport& transport, const Split& split, const at::TensorOptions& options, int64_t pieces,
-                 const at::Tensor& bias)
-    : transport_(transport),
-      split_(split),
-      own_(split.shard(transport.rank())),
-      pipelined_(pieces > 0),
+RingScatter::RingScatter(Transport& transport, const Split& split, const at::TensorOptions& options,
+                         int64_t pieces, const at::Tensor& bias)
+    : own_(split.shard(transport.rank())),
       result_(allocate(own_.shape(), options)),
-      bias_(bias.defined() ? bias.narrow(0, own_.lo[kFeatureAxis], own_.extent(kFeatureAxis)) : bias),
+      bias_(own_.features_of(bias, 0)),
       exchange_(transport.open(split.largest_numel() * result_.element_size())) {
-  if (!pipelined_) {
-    regions_ = {split.whole()};
-    return;
-  }
-
   const double ratio = scatter_taper(transport.size());
   const std::vector<Piece> incoming = cut(own_, pieces, ratio);
   for (const Piece& piece : incoming) {
@@ -52,40 +44,21 @@ Scatter::Scatter(Transport& transport, const Split& split, const at::TensorOptio
   regions_.push_back(own_);
 }
 
-void Scatter::produce(const Producer& producer) {
-  if (!pipelined_) {
-    at::Tensor partial = allocate(split_.whole().shape(), result_.options());
-    producer(0, partial);
-    return send_whole(std::move(partial));
-  }
+void RingScatter::produce(const Producer& producer, Streams&& streams) {
   size_t region = 0;
   for (const Stage& stage : stages_) {
-    for (const at::Tensor& partial : stage.partials) producer(region++, partial);
-    exchange_->start(stage.window);
+    streams.run(
+        [&] {
+          for (const at::Tensor& partial : stage.partials) producer(region++, partial);
+        },
+        [this, window = stage.window] { exchange_->start(window); });
   }
+  streams.run([&] { producer(region, result_); });
+  streams.drain();
   stages_.clear();
-  producer(region, result_);
 }
 
-void Scatter::send_whole(at::Tensor partial) {
-  Window window;
-  Sum sum = {own_, std::vector<at::Tensor>(transport_.size()), {}};
-  at::Tensor& mine = sum.terms[transport_.rank()] = own_.of(partial);
-  if (!mine.is_contiguous()) mine = result_.copy_(mine);
-  for (int64_t step = 1; step < transport_.size(); ++step) {
-    const int64_t to = transport_.neighbour(step);
-    window.sends.push_back({to, split_.shard(to).of(partial).contiguous()});
-  }
-  partial.reset();  // if it had to be packed, it is freed before the receive buffers are made
-  for (int64_t step = 1; step < transport_.size(); ++step) {
-    const int64_t from = transport_.neighbour(-step);
-    window.receives.push_back({from, sum.terms[from] = allocate(result_.sizes(), result_.options())});
-  }
-  sum.windows = {exchange_->post(std::move(window))};
-  sums_.push_back(std::move(sum));
-}
-
-at::Tensor Scatter::finish() {
+at::Tensor RingScatter::finish() {
   for (const Sum& sum : sums_) {
     for (size_t window : sum.windows) exchange_->wait(window);
     sum_pieces(sum.box.of(result_, own_), sum.terms, bias_);

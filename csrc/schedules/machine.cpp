@@ -1,0 +1,62 @@
+#include "schedules/machine.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace fusedtp {
+namespace {
+
+// The tiles that a GEMM library picks from. Smaller ones fill a wave sooner, and reuse less of what they
+// load.
+struct Tile {
+  double rows, columns, efficiency;
+};
+constexpr Tile kTiles[] = {{128, 256, 1}, {256, 128, 1}, {128, 128, 0.9}, {64, 128, 0.7}};
+
+// The multiply-adds' worth of time that one multiprocessor spends, for each unit of depth.
+double in_waves(double batch, double m, double n, int64_t multiprocessors) {
+  double best = INFINITY;
+  for (const auto& [rows, columns, efficiency] : kTiles) {
+    const double tiles = batch * std::ceil(m / rows) * std::ceil(n / columns);
+    best = std::min(best, std::ceil(tiles / multiprocessors) * rows * columns / efficiency);
+  }
+  return best;
+}
+
+}  // namespace
+
+void Clock::gemm(double batch, double m, double n, double k, bool adds) {
+  const double rows = batch * m;
+  const double traffic =
+      machine_.memory ? (rows * (k + n * (1 + adds)) + n * k) * element_size_ / machine_.memory : 0;
+  compute += machine_.launch;
+  if (machine_.multiprocessors == 0) {
+    const double row = 2 * n * k / machine_.flops + machine_.streaming * (n + k) * element_size_;
+    compute += std::max((rows + machine_.idle_rows) * row, traffic);
+    return;
+  }
+  const auto on = [&](int64_t multiprocessors) {
+    return std::max(
+        in_waves(batch, m, n, multiprocessors) * 2 * k * machine_.multiprocessors / machine_.flops, traffic);
+  };
+  const double alone = on(machine_.multiprocessors);
+  if (link <= compute || alone == 0) {
+    compute += alone;
+    return;
+  }
+  const double crowded = on(std::max<int64_t>(machine_.multiprocessors - machine_.nccl_multiprocessors, 1));
+  const double done_meanwhile = std::min((link - compute) / crowded, 1.0);
+  compute += done_meanwhile * crowded + (1 - done_meanwhile) * alone;
+}
+
+void Clock::pass(double elements) {
+  if (machine_.memory) compute += machine_.launch + elements * element_size_ / machine_.memory;
+}
+
+double Clock::send(double elements, int64_t peers) {
+  const double rate = machine_.pair_bandwidth ? std::min(machine_.bandwidth, peers * machine_.pair_bandwidth)
+                                              : machine_.bandwidth;
+  return link += machine_.latency + elements * element_size_ / rate;
+}
+
+}  // namespace fusedtp

@@ -1,0 +1,50 @@
+// The rates of a rank and of its links, and a clock that runs at them.
+#pragma once
+
+#include <cstdint>
+
+namespace fusedtp {
+
+struct Machine {
+  double flops;         // a second, in a large GEMM
+  double bandwidth;     // bytes a second out of one rank, to all of its peers at once; 0 if unknown
+  double latency;       // seconds that a window takes, however small
+  double launch;        // seconds that each kernel call costs
+  double idle_rows;     // the rows' worth of work that a GEMM loses, unless it is counted in waves
+  double handling = 0;  // seconds that each byte sent takes away from the GEMMs
+  double streaming =
+      0;  // seconds that a GEMM takes for each byte of activations, unless it is counted in waves
+
+  // For GPUs. Each is 0 where it does not apply.
+  double pair_bandwidth = 0;         // to one peer alone, to which NCCL gives a part of its channels
+  double memory = 0;                 // bytes a second that a copy or a sum reads and writes
+  int64_t multiprocessors = 0;       // a GEMM takes whole waves of this many tiles
+  int64_t nccl_multiprocessors = 0;  // those that a GEMM goes without while a transfer runs
+};
+
+// The two resources of a rank, and when each is next free.
+class Clock {
+ public:
+  Clock(const Machine& machine, int64_t element_size) : machine_(machine), element_size_(element_size) {}
+
+  // `batch` products of [m, k] and [k, n]. With `adds`, the result is read too.
+  void gemm(double batch, double m, double n, double k, bool adds = false);
+  // A kernel that reads and writes this many elements in all.
+  void pass(double elements);
+  // Queues a window whose elements go to `peers` ranks in equal shares. Returns when it lands.
+  double send(double elements, int64_t peers);
+  // On a CPU, the cores that multiply also copy.
+  void handle(double elements) { compute += elements * element_size_ * machine_.handling; }
+  void wait(double until) { compute = compute < until ? until : compute; }
+  // The next window needs what has been computed so far.
+  void hand_over() { link = link < compute ? compute : link; }
+  double seconds() const { return link < compute ? compute : link; }
+
+  double compute = 0, link = 0;
+
+ private:
+  Machine machine_;
+  double element_size_;
+};
+
+}  // namespace fusedtp

@@ -1,0 +1,45 @@
+// What is known about the hardware: the measurements of `tune`, or else round figures.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "schedules/cost_model.h"
+#include "transport/transport.h"
+
+namespace fusedtp {
+
+struct Choice {
+  Problem problem;
+  int64_t pieces;
+  Form form;
+  int64_t streams = 1;
+};
+
+// What has been measured for one element size.
+struct Rates {
+  int64_t element_size;
+  Machine machine;
+};
+
+struct Tuning {
+  std::vector<Rates> rates;
+  std::vector<Choice> choices;
+  int64_t nccl_max_ctas = 0;  // 0: no cap
+
+  // The choice for this problem, or for the nearest number of tokens that is near enough.
+  const Choice* find(const Problem& problem) const;
+  // For `like`'s device and dtype, on a transport like `team`'s.
+  Machine machine(const Workload& work, const Transport& team, const at::Tensor& like) const;
+};
+
+// Asked on a team's rank 0. It must not throw.
+using TuningSource = std::function<Tuning(const Transport::Facts&, c10::Device)>;
+void set_tuning_source(TuningSource source);
+
+// Collective. What rank 0's source has for a group with these facts on `device`. It travels over `carrier`,
+// in tensors on `carried_on`.
+Tuning shared_tuning(const Transport::Facts& facts, c10::Device device, Transport& carrier,
+                     c10::Device carried_on);
+
+}  // namespace fusedtp
