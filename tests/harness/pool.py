@@ -16,14 +16,14 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 import fusedtp as tp
 from fusedtp._launch import die_with_parent, join_local
 
-from harness import DEVICE, GRIDS
+from harness import DEVICE, GRIDS, emulator
 
 TEST_SECONDS = 300
 PRELOADED = ["fusedtp", "pytest", "torch._dynamo", "transformers.modeling_utils", "peft"]
 
 
 def context():
-    if DEVICE == "cuda":  # CUDA does not survive a fork
+    if DEVICE == "cuda" and not emulator.ACTIVE:  # CUDA does not survive a fork
         return multiprocessing.get_context("spawn")
     forking = multiprocessing.get_context("forkserver")
     forking.set_forkserver_preload(PRELOADED)
