@@ -276,4 +276,40 @@ ncclResult_t ncclBcast(void* buffer, size_t count, ncclDataType_t type, int root
   return ncclBroadcast(buffer, buffer, count, type, root, comm, stream);
 }
 
+// Newer NCCLs take tuning hints with each collective. They change nothing here.
+#ifdef NCCL_COLLCONFIG_INITIALIZER
+
+ncclResult_t ncclAllGatherConfig(const void* in, void* out, size_t count, ncclDataType_t type,
+                                 ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t*) {
+  return ncclAllGather(in, out, count, type, comm, stream);
+}
+
+ncclResult_t ncclAlltoAllConfig(const void* in, void* out, size_t count, ncclDataType_t type, ncclComm_t comm,
+                                cudaStream_t stream, const ncclCollConfig_t*) {
+  return ncclAlltoAll(in, out, count, type, comm, stream);
+}
+
+ncclResult_t ncclAllReduceConfig(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                                 ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t*) {
+  return ncclAllReduce(in, out, count, type, op, comm, stream);
+}
+
+ncclResult_t ncclReduceScatterConfig(const void* in, void* out, size_t count, ncclDataType_t type,
+                                     ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream,
+                                     const ncclCollConfig_t*) {
+  return ncclReduceScatter(in, out, count, type, op, comm, stream);
+}
+
+ncclResult_t ncclReduceConfig(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                              int root, ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t*) {
+  return ncclReduce(in, out, count, type, op, root, comm, stream);
+}
+
+ncclResult_t ncclBroadcastConfig(const void* in, void* out, size_t count, ncclDataType_t type, int root,
+                                 ncclComm_t comm, cudaStream_t stream, const ncclCollConfig_t*) {
+  return ncclBroadcast(in, out, count, type, root, comm, stream);
+}
+
+#endif
+
 }  // extern "C"

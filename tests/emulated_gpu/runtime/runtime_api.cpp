@@ -141,6 +141,10 @@ cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned) {
   return *pointer ? cudaSuccess : cudaErrorMemoryAllocation;
 }
 
+cudaError_t cudaMallocHost(void** pointer, size_t bytes) {
+  return cudaHostAlloc(pointer, bytes, 0);
+}
+
 cudaError_t cudaFree(void* pointer) {
   if (pointer) streams::host_waits_for_device();
   memory::release(pointer);
@@ -210,6 +214,10 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int pri
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
   return cudaStreamCreateWithPriority(stream, flags, 0);
+}
+
+cudaError_t cudaStreamCreate(cudaStream_t* stream) {
+  return cudaStreamCreateWithFlags(stream, 0);
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t) {
