@@ -13,9 +13,12 @@ from torch.profiler import ProfilerActivity, profile
 def peak_bytes(call: Callable[[], Any], device_type: str) -> tuple[int, Any]:
     """The most tensor bytes alive during `call`, above those before it; and its result."""
     if device_type == "cuda":
+        # "Active" includes what was freed, but cannot be handed out again until another stream has caught up.
+        torch.cuda.synchronize()
+        torch.empty(1, device="cuda")  # the allocator looks at its events when it allocates
         torch.cuda.reset_peak_memory_stats()
-        before, result = torch.cuda.memory_allocated(), call()
-        return torch.cuda.max_memory_allocated() - before, result
+        before, result = torch.cuda.memory_stats()["active_bytes.all.current"], call()
+        return torch.cuda.memory_stats()["active_bytes.all.peak"] - before, result
     recording: Any
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         result = call()

@@ -9,7 +9,7 @@ import vit
 from bench import grids
 from fusedtp.grid._layout import Pace
 
-from harness import on_grids
+from harness import DEVICE, on_grids
 
 
 @pytest.mark.once
@@ -25,7 +25,8 @@ def test_examples_train_with_the_dense_losses(grid, name):
 @on_grids()
 def test_traffic_and_saved_activations_follow_the_formulas(grid):
     even = grid._with_pace(Pace(even=True))  # headers would count as traffic
-    formulas = grids.mlp_formulas(grid._sizes, 12 * 6, 12, 36)
-    assert grids.measure_mlp(even, 12, 6, 12, 36, torch.float32) == {
+    length = 6 if DEVICE == "cpu" else 240  # on NCCL a small sum sends more, to save a round
+    formulas = grids.mlp_formulas(grid._sizes, 12 * length, 12, 36)
+    assert grids.measure_mlp(even, 12, length, 12, 36, torch.float32) == {
         name: 4 * count for name, count in formulas.items()
     }

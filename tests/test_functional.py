@@ -11,32 +11,9 @@ from fusedtp.functional import all_gather, all_gather_matmul, matmul_all_reduce,
 from fusedtp.grid import _headers
 
 from harness import DEVICE, from_all, leaf, on_ranks, own, raises_everywhere, randn, same
+from harness.linears import all_three
 
 SHAPES = [(12, 6), (7, 5), (1, 3), (0, 4), (5,), (3, 13, 5), (2, 3, 4, 5)]
-
-
-def against_dense(function, group, shape, dims, *, bias=True, out=7, needs=(True, True, True), **options):
-    """`dims` are the split dimensions of x, the weight, the bias and the output."""
-    dense = [randn(*shape, grad=True), randn(out, shape[-1], grad=True)] + [randn(out, grad=True)] * bias
-    expected = F.linear(*dense)
-    upstream = randn(*expected.shape)
-    expected.backward(upstream)
-    shards = [leaf(own(t, dim, group)).requires_grad_(needed) for t, dim, needed in zip(dense, dims, needs)]
-    actual = function(*shards, group=group, **options)
-    same(actual, own(expected, dims[3], group))
-    actual.backward(own(upstream, dims[3], group))
-    for shard, tensor, dim, needed in zip(shards, dense, dims, needs):
-        if needed:
-            same(shard.grad, own(tensor.grad, dim, group))
-        else:
-            assert shard.grad is None
-
-
-def all_three(group, shape, dim, **options):
-    against_dense(all_gather_matmul, group, shape, (dim, 0, 0, -1), dim=dim, **options)
-    against_dense(all_gather_matmul, group, shape, (dim, 0, 0, -1), dim=dim, regather=True, **options)
-    against_dense(matmul_reduce_scatter, group, shape, (-1, 1, None, dim), dim=dim, **options)
-    against_dense(matmul_all_reduce, group, shape, (-1, 1, None, None), **options)
 
 
 @pytest.mark.smoke

@@ -44,6 +44,21 @@ def test_scratch_is_two_activations_forward_and_three_backward(group, pieces, sh
 
 
 @on_ranks(3)
+@pytest.mark.parametrize("pieces", [0, 2])
+def test_scratch_does_not_pile_up_while_the_host_runs_ahead(group, pieces):
+    x, weight = randn(2, 256, 64), randn(64, 64)
+    for function, dims in ((all_gather_matmul, (1, 0)), (matmul_reduce_scatter, (2, 1))):
+        a, b = own(x, dims[0]).contiguous(), own(weight, dims[1]).contiguous()
+
+        def many():
+            for _ in range(5):
+                function(a, b, group=group, dim=1, pieces=pieces)
+            return [function(a, b, group=group, dim=1, pieces=pieces)]
+
+        assert scratch_bytes(many) <= 2 * x.nbytes, function
+
+
+@on_ranks(3)
 def test_regather_saves_the_shard_alone(group):
     x, weight = randn(10, 8, grad=True), randn(4, 8, grad=True)
 

@@ -1,5 +1,6 @@
 """The cost model against times worked out by hand, and the planner that is built on it."""
 
+import dataclasses
 import json
 
 import pytest
@@ -45,6 +46,47 @@ def plan(tmp_path, capsys):
 def test_predictions(schedule, pieces, afterwards, seconds):
     problem = Problem(schedule, ranks=2, tokens=1024, travelling=10, staying=1024)
     assert C.predict_seconds(problem.native(1), IDEAL.native(), pieces, afterwards) == pytest.approx(seconds)
+
+
+def test_a_ring_step_has_one_peers_rate_and_a_slice_the_whole_links():
+    problem = Problem("gather", ranks=4, tokens=1024, travelling=12, staying=1024).native(1)
+    machine = dataclasses.replace(IDEAL, pair_bandwidth=2**10 / 3).native()  # 12 s of matmul, and 9 s of transfers
+    assert C.predict_seconds(problem, machine, 2, form=C.Form.sliced) == pytest.approx(4.5 + 12)
+    assert C.predict_seconds(problem, machine, 1, form=C.Form.ring) == pytest.approx(27 + 3)
+
+
+def test_gemms_take_whole_waves_of_the_multiprocessors_that_nccl_leaves():
+    def seconds(tokens, ranks=1, pieces=0, **rates):
+        wave = 2 * 4 * 128 * 256 * 64  # so one takes a second
+        machine = dataclasses.replace(IDEAL, flops=wave, multiprocessors=4, **rates).native()
+        return C.predict_seconds(Problem("gather", ranks, tokens, 64, 256).native(1), machine, pieces)
+
+    assert [seconds(tokens) for tokens in (400, 512, 1024)] == pytest.approx([1, 1, 2])
+    assert 1.3 < seconds(513) < 2
+    # The other shard takes 2 s to arrive. Meanwhile the own one has half of the multiprocessors, or a quarter.
+    slow = {"ranks": 2, "pieces": 1, "bandwidth": 512 * 64 / 2}
+    assert [seconds(1024, nccl_multiprocessors=n, **slow) for n in (2, 3)] == pytest.approx([3, 3.5])
+
+
+@pytest.mark.parametrize(
+    ("ranks", "tokens", "hidden", "width", "form"),
+    [
+        (8, 8192, 4096, 1792, "sliced"),
+        (8, 1024, 4096, 512, "whole"),
+        (2, 200, 6, 4, "whole"),
+        (2, 8192, 4096, 512, "ring"),
+    ],
+)
+@pytest.mark.parametrize("schedule", ["gather", "scatter"])
+def test_the_form_on_gpus(schedule, ranks, tokens, hidden, width, form):
+    gpu = Machine(6.5e14, 3.2e11, 1.2e-5, 4e-6, 0, 0, 0, 6.4e11 / ranks, 2.6e12, 132, 24)
+    assert C.best_choice(Problem(schedule, ranks, tokens, hidden, width).native(2), gpu.native()).form.name == form
+
+
+def test_a_slight_predicted_gain_is_not_taken():
+    problem = Problem("gather", ranks=2, tokens=1024, travelling=10, staying=1024).native(1)
+    for bandwidth, pieces in ((2**14, 0), (2**13, 1)):  # the transfer is 3% and 6% of the matmul
+        assert C.best_choice(problem, dataclasses.replace(IDEAL, bandwidth=bandwidth).native()).pieces == pieces
 
 
 def test_with_free_links_every_grid_takes_the_dense_flops_over_its_ranks():

@@ -91,13 +91,13 @@ def test_a_scatter_sends_each_piece_right_after_its_matmul():
 @pytest.mark.parametrize("dim", [0, -1])
 def test_backward_sums_under_the_weight_gradient(ranks, dim):
     def call(group):
-        x, weight = torch.ones(8, 5, requires_grad=True), torch.ones(6, 5, requires_grad=True)
+        x, weight = torch.ones(8, 5000, requires_grad=True), torch.ones(6, 5000, requires_grad=True)
         y = _autograd.linear(LinearPlan(Leg(group.group_name, dim, [8] * ranks), pieces=1), x, [weight], [None])[0]
         strict.backend().take_log()
         y.sum().backward()
 
     for log in logged(ranks, call):
-        kinds = " ".join(kind for kind, _ in log)
+        kinds = " ".join(kind if kind in ("gemm", "wait") else "window" for kind, _ in log)
         assert "window wait" not in kinds and kinds.count("window") == kinds.count("wait") > 0
         assert log[[kind for kind, _ in log].index("wait") - 1] in (("gemm", 6), ("gemm", 3))
 
@@ -124,22 +124,56 @@ def check_linear(ranks, shape, pieces, kind, dim, regather=False):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])
-@pytest.mark.parametrize("pieces", [0, 1, 3])
-@pytest.mark.parametrize("shape", [(24, 24, 24), (3, 5, 4), (1, 24, 9), (1, 1, 2)])
-def test_1d_schedules(ranks, pieces, shape):
-    for dim in (0, 1, 2, None):
-        check_linear(ranks, shape, pieces, "column", dim, regather=pieces == 1)
-        check_linear(ranks, shape, pieces, "row", dim)
+@pytest.mark.parametrize(("form", "pieces"), [("whole", 0), ("ring", 1), ("ring", 3), ("sliced", 3)])
+def test_1d_schedules(monkeypatch, ranks, form, pieces):
+    monkeypatch.setenv("FUSEDTP_FORM", form)
+    for shape in [(24, 24, 24), (3, 5, 4), (1, 24, 9), (1, 1, 2)][ranks == 8 :]:
+        for dim in (0, 1, 2, None):
+            check_linear(ranks, shape, pieces, "column", dim, regather=pieces == 1)
+            check_linear(ranks, shape, pieces, "row", dim)
 
 
-def test_long_runs_of_a_split_sequence():
-    check_linear(2, (3, 260, 256), 1, "column", 1)
+@pytest.mark.parametrize(("form", "pieces"), [("whole", 0), ("ring", 1), ("sliced", 2)])
+def test_long_runs_of_a_split_sequence(monkeypatch, form, pieces):
+    monkeypatch.setenv("FUSEDTP_FORM", form)
+    check_linear(2, (4, 260, 256), pieces, "column", 1)
+    check_linear(4, (1, 260, 256), pieces, "column", None)  # too large a sum for one all-gather
 
 
-def test_between_hosts_a_gather_uses_sliced_collectives(monkeypatch):
-    monkeypatch.setenv("FUSEDTP_MULTI_HOST", "1")
+def kinds_of(log):
+    return [kind for kind, _ in log]
+
+
+def test_a_slice_is_one_collective_for_all_peers(monkeypatch):
+    monkeypatch.setenv("FUSEDTP_FORM", "sliced")
+    options, weight = {"even": True, "pieces": 3, "dim": 1}, torch.ones(3, 5)
+    for x, collective in ((torch.ones(1, 48, 5), "all_to_all"), (torch.ones(3, 16, 5), "all_gather")):
+        for log in logged(4, lambda group: functional.all_gather_matmul(x, weight, group=group, **options)):
+            assert log == [(collective, 0)] * 3 + [("wait", 16 * 20 * (3 + (len(x) > 1))), ("gemm", 64)] * 3
+    x = torch.ones(1, 192, 5)
+    for log in logged(4, lambda group: functional.matmul_reduce_scatter(x, weight, group=group, **options)):
+        assert kinds_of(log) == ["gemm", "all_to_all"] * 3 + ["wait"] * 3
+
+
+def test_a_small_sum_is_one_all_gather():
+    x, weight = torch.ones(16, 5), torch.ones(3, 5)
+    for log in logged(8, lambda group: functional.matmul_all_reduce(x, weight, group=group, even=True, pieces=0)):
+        assert kinds_of(log) == ["gemm", "all_gather", "wait"]
+
+
+@pytest.mark.parametrize(("ranks", "each"), [(3, 2), (4, 2), (7, 3)])
+@pytest.mark.parametrize("pieces", [0, 3])
+def test_two_levels(monkeypatch, ranks, each, pieces):
+    monkeypatch.setenv("FUSEDTP_MULTI_HOST", str(each))
+    for shape in [(8, 12, 5), (1, 1, 2)]:
+        for dim in (0, 1, 2):
+            check_linear(ranks, shape, pieces, "column", dim, regather=dim == 0)
+            check_linear(ranks, shape, pieces, "row", dim)
+    check_linear(ranks, (1, 90, 256), pieces, "column", None)
+
+
+def test_a_slices_second_hop_shares_a_window_with_the_next_ones_first(monkeypatch):
+    monkeypatch.setenv("FUSEDTP_MULTI_HOST", "2")
     x, weight = torch.ones(48, 5), torch.ones(3, 5)
     for log in logged(4, lambda group: functional.all_gather_matmul(x, weight, group=group, even=True, pieces=3)):
-        assert [kind for kind, _ in log] == ["all_gather"] * 3 + ["gemm"] + ["wait", "gemm", "gemm", "gemm"] * 3
-    for dim in (0, 1):
-        check_linear(4, (8, 12, 5), 3, "column", dim)
+        assert kinds_of(log) == ["window", "wait", "window"] + ["wait", "window", "gemm"] * 2 + ["wait", "gemm"]

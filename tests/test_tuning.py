@@ -22,24 +22,24 @@ from fusedtp.tuning._file import Choice, Machine, Nodes, Problem, Setup
 
 from harness import DEVICE, from_all, on_grids, on_ranks, randn, same
 
-RELEASED = Path(__file__).parent / "fixtures" / "tuning-format-1.json"
+FIXTURES = {version: Path(__file__).parent / "fixtures" / f"tuning-format-{version}.json" for version in (1, 2)}
 FAST_LINK = Machine(flops=1e10, bandwidth=1e15, latency=0, launch=1e-6, idle_rows=0, handling=0, streaming=0)
 PROBLEM = Problem("gather", ranks=2, tokens=200, travelling=6, staying=4)
 
 
-def setup_for(group, machine=FAST_LINK, pieces=None):
+def setup_for(group, machine=FAST_LINK, pieces=None, form="ring"):
     facts = C.transport_facts(group.group_name, DEVICE)
-    choices = () if pieces is None else (Choice(PROBLEM, pieces),)
+    choices = () if pieces is None else (Choice(PROBLEM, pieces, form),)
     place = hardware(torch.device(DEVICE)), facts.name, facts.size, facts.one_host
     return Setup(*place, "float64", machine, Nodes(2, 1e9, None), choices)
 
 
 @contextlib.contextmanager
-def tuned_by(path):
+def tuned_by(path, form="auto"):
     """A new group, whose rank 0 will read this file; and what is reported meanwhile."""
     fresh, log = dist.new_group(), logging.handlers.BufferingHandler(100)
     logging.getLogger("fusedtp").addHandler(log)
-    with mock.patch.dict(os.environ, FUSEDTP_TUNING=str(path)):
+    with mock.patch.dict(os.environ, FUSEDTP_TUNING=str(path), FUSEDTP_FORM=form):
         yield fresh, log.buffer
     logging.getLogger("fusedtp").removeHandler(log)
     dist.barrier()
@@ -79,7 +79,8 @@ def test_a_damaged_or_foreign_file_is_reported_and_ignored(group, tmp_path):
     faults = {
         "is damaged": text[: len(text) // 2],
         "expected pieces to be an integer from 0 to 64, got 700": text.replace('"pieces": 7', '"pieces": 700'),
-        "has format 2": text.replace('"format": 1', '"format": 2'),
+        "expected form to be one of whole, sliced, ring, got 'Ring'": text.replace('"ring"', '"Ring"'),
+        "has format 3": text.replace('"format": 2', '"format": 3'),
         "is for 2 ranks of Other": text.replace('"hardware": "', '"hardware": "Other '),
         "cannot be read": None,
     }
@@ -92,7 +93,8 @@ def test_a_damaged_or_foreign_file_is_reported_and_ignored(group, tmp_path):
             assert [cause in report.getMessage() for report in reports] == [True] * (group.rank() == 0)
 
 
-def test_any_wrong_field_is_named_as_damage(tmp_path):
+@pytest.mark.parametrize("version", FIXTURES)
+def test_any_wrong_field_is_named_as_damage(tmp_path, version):
     def mutants(node):
         for key in node if isinstance(node, dict) else range(len(node)):
             kept = node[key]
@@ -102,7 +104,7 @@ def test_any_wrong_field_is_named_as_damage(tmp_path):
             if isinstance(kept, dict | list):
                 yield from mutants(kept)
 
-    content, count = json.loads(RELEASED.read_text()), 0
+    content, count = json.loads(FIXTURES[version].read_text()), 0
     for _ in mutants(content):
         (tmp_path / "file").write_text(json.dumps(content))
         with pytest.raises(ValueError, match=r"is damaged|has format"):
@@ -112,17 +114,71 @@ def test_any_wrong_field_is_named_as_damage(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_the_released_format_opens_and_grows_without_loss(tmp_path, encoding):
+def test_format_1_opens_and_grows_without_loss(tmp_path, encoding):
     path = tmp_path / "tuning.json"
-    path.write_text(RELEASED.read_text(), encoding)
+    path.write_text(FIXTURES[1].read_text(), encoding)
     (old,) = _file.read(path)
     assert (old.dtype, old.nodes.ranks_each, old.machine.flops) == ("float32", 2, 1e11)
-    assert old.choices[0] == Choice(Problem("gather", 2, 1024, 512, 512), 4)
+    assert old.choices[0] == Choice(Problem("gather", 2, 1024, 512, 512), 4, "ring")
     other = dataclasses.replace(old, hardware="another", choices=())
-    newer = (Choice(old.choices[0].problem, 5), Choice(PROBLEM, 1))
+    newer = (Choice(old.choices[0].problem, 5, "sliced", streams=2), Choice(PROBLEM, 1, "ring"))
     _file.store(path, other)
     _file.store(path, dataclasses.replace(old, choices=newer))
     assert _file.read(path) == [other, dataclasses.replace(old, choices=(newer[0], old.choices[1], newer[1]))]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "pieces", "transport", "one_host", "form"),
+    [
+        ("gather", 0, "nccl", True, "whole"),
+        ("gather", 2, "nccl", True, "ring"),
+        ("gather", 2, "nccl", False, "sliced"),
+        ("gather", 2, "gloo", False, "ring"),
+        ("scatter", 2, "nccl", False, "ring"),
+        ("all_reduce", 2, "nccl", True, "sliced"),
+    ],
+)
+def test_a_format_1_choice_keeps_the_form_that_it_was_timed_in(tmp_path, schedule, pieces, transport, one_host, form):
+    content = json.loads(FIXTURES[1].read_text())
+    content["setups"][0] |= {"transport": transport, "one_host": one_host}
+    choice = content["setups"][0]["choices"][0]
+    choice["pieces"], choice["problem"]["schedule"] = pieces, schedule
+    (tmp_path / "file").write_text(json.dumps(content))
+    assert _file.read(tmp_path / "file")[0].choices[0].form == form
+
+
+def test_format_2_opens_and_is_what_is_written(tmp_path):
+    (setup,) = _file.read(FIXTURES[2])
+    assert (setup.nccl_max_ctas, setup.machine.pair_bandwidth, setup.machine.multiprocessors) == (16, 8e10, 132)
+    assert [str(choice) for choice in setup.choices] == ["sliced 4 on two streams", "ring 1", "whole"]
+    _file.store(tmp_path / "file", setup)
+    assert json.loads((tmp_path / "file").read_text()) == json.loads(FIXTURES[2].read_text())
+
+
+@on_ranks(2)
+def test_a_forced_form_sets_aside_a_tuned_choice_of_another(group, tmp_path):
+    path = tmp_path / str(group.rank())
+    _file.store(path, setup_for(group, pieces=7, form="sliced"))
+    for form, pieces in (("auto", 7), ("sliced", 7), ("ring", 1), ("whole", 0)):
+        with tuned_by(path, form) as (fresh, _):
+            assert pieces_taken(fresh) == pieces and C.last_choice().form.name == form.replace("auto", "sliced")
+
+
+@pytest.mark.gpu
+@pytest.mark.once
+@on_ranks(2)
+def test_a_grid_takes_the_tuned_cap_on_nccls_blocks(group, tmp_path):
+    path = tmp_path / str(group.rank())
+    _file.store(path, dataclasses.replace(setup_for(group), nccl_max_ctas=(12, 5)[group.rank()]))
+    for cap, expected in (("", 12), ("7", 7)):
+        with mock.patch.dict(os.environ, FUSEDTP_TUNING=str(path), FUSEDTP_NCCL_MAX_CTAS=cap):
+            grid = tp.Grid()
+        assert grid._team.group._get_backend(grid.device).options.config.max_ctas == expected
+
+
+def test_what_is_off_by_default_needs_a_clear_win():
+    assert _tuner._challenge({"off": [1, 2, 1], "on": [0.99, 1.98, 0.5]}) == "off"
+    assert _tuner._challenge({"off": [1, 2, 1], "on": [0.95, 1.9, 1.5], "other": [1, 2, 1]}) == "on"
 
 
 @on_grids("1d-3", "1d-2-whole", "2d-4", "3d-1x2x2")
@@ -130,9 +186,11 @@ def test_a_tuned_choice_serves_forward_and_the_mirror_layers_backward(grid):
     setup = setup_for(grid._team.group)
     row = _tuner.Trial(grid, False, (3, 10, 12), 8, torch.float64)
     choice, seconds = row.race(setup, repeats=1)
-    assert len(set(from_all(choice))) == 1 and set(seconds) >= {1, 12, choice.pieces}
+    assert len(set(from_all(choice))) == 1 and choice in seconds
+    assert {each.form for each in seconds} == {"whole", "sliced"} | ({"ring"} if not grid._summa else set())
+    assert any(each.streams == 2 for each in seconds) == (DEVICE == "cuda" and grid.scheme == "1d")
 
-    forced = _file.native([dataclasses.replace(setup, choices=(Choice(row.problem, 9),))])
+    forced = _file.native([dataclasses.replace(setup, choices=(Choice(row.problem, 9, "sliced"),))])
     same(row.run(forced), row.expected)
     assert C.last_choice().pieces == 9
     if not grid._summa:  # SUMMA's backward keeps its forward's slices
@@ -160,6 +218,5 @@ def test_a_wrong_candidate_stops_the_tuner(grid):
 
 @on_ranks(4)
 def test_links_are_measured_inside_and_between_hosts(group):
-    with mock.patch("socket.gethostname", return_value=f"host{group.rank() // 2}"):
-        nodes = _probes._nodes(torch.device(DEVICE), 1, overall=1.5)
+    nodes = _probes._nodes([[0, 1], [2, 3]], torch.device(DEVICE), 1, overall=1.5)
     assert nodes.ranks_each == 2 and nodes.inside > 2 and nodes.between > 2 and len(set(from_all(nodes))) == 1

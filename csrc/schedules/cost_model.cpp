@@ -65,8 +65,12 @@ class Simulation {
       gathers_ ? clock_.gemm(batch, rows, width, problem_.travelling)
                : clock_.gemm(batch, rows, problem_.travelling, width, adds);
     };
-    if (joins_ != Joins::kNone) return gemm(staying_, false);
-    for (size_t i = 0; i < work_.widths.size(); ++i) gemm(work_.widths[i], i > 0);
+    if (joins_ == Joins::kNone) {
+      for (size_t i = 0; i < work_.widths.size(); ++i) gemm(work_.widths[i], i > 0);
+      return;
+    }
+    gemm(staying_, false);
+    if (gathers_) clock_.pass(2 * batch * rows * staying_);  // the split
   }
 
   void multiply(const Box& slice) {
@@ -76,12 +80,10 @@ class Simulation {
     for (int64_t block = 0; block < blocks; ++block) multiply(1, tokens / blocks);
   }
 
-  void join_weights() {
-    if (joins_ != Joins::kNone) clock_.pass(2 * staying_ * problem_.travelling);
-  }
-  // Splits a gather's outputs, or joins the output gradients that a sum multiplies.
-  void join_activations() {
-    if (joins_ != Joins::kNone) clock_.pass(2 * staying_ * problem_.tokens);
+  // The weights, and for a sum the output gradients too.
+  void join_operands() {
+    if (joins_ != Joins::kNone)
+      clock_.pass(2 * staying_ * (problem_.travelling + (gathers_ ? 0 : problem_.tokens)));
   }
   void sum(double tokens) { clock_.pass(elements(tokens) * (p_ + 1.0) / p_); }
 
@@ -90,7 +92,7 @@ class Simulation {
     if (!work_.weight_gradient) return;
     if (joins_ == Joins::kWeightGradientsToo) {
       clock_.gemm(1, staying_, problem_.travelling, problem_.tokens);
-      return join_weights();
+      return clock_.pass(2 * staying_ * problem_.travelling);
     }
     for (int64_t width : work_.widths) clock_.gemm(1, width, problem_.travelling, problem_.tokens);
   }
@@ -101,13 +103,12 @@ class Simulation {
       clock_.send(others_part(tokens_of(boxes[0])) / 2, p_ - 1);  // a first hop
     std::vector<double> lands;
     for (const Box& box : boxes) lands.push_back(clock_.send(others_part(tokens_of(box)), p_ - 1));
-    join_weights();
+    join_operands();
     for (size_t i = 0; i < boxes.size(); ++i) {
       clock_.handle(others_part(tokens_of(boxes[i])));
       clock_.wait(lands[i]);
       multiply(boxes[i]);
     }
-    join_activations();
     other_work();
   }
 
@@ -117,8 +118,7 @@ class Simulation {
     std::vector<double> inputs, lands;
     for (const Box& box : boxes)
       inputs.push_back(fed > 0 ? clock_.send(fed * tokens_of(box), problem_.feeders - 1) : 0);
-    join_weights();
-    join_activations();
+    join_operands();
     for (size_t i = 0; i < boxes.size(); ++i) {
       clock_.handle(fed * tokens_of(boxes[i]));
       clock_.wait(inputs[i]);
@@ -146,6 +146,7 @@ class Simulation {
         lands.push_back(fed > 0 ? clock_.send(fed * rows, 1) : clock_.link);
       }
     }
+    if (gathers_) join_operands();
     multiply(1, shard());
     for (size_t i = 0; i < lands.size(); ++i) {
       const double rows = lengths[i % lengths.size()];
@@ -157,9 +158,7 @@ class Simulation {
   }
 
   void ring_gather() {
-    join_weights();
     ring(taper(shard(), how_.pieces, gather_taper(p_)));
-    join_activations();
     other_work();
   }
 
@@ -169,8 +168,7 @@ class Simulation {
     clock_.hand_over();
     other_work();
     ring(taper(shard(), how_.pieces, 1 / scatter_taper(p_)));
-    join_activations();
-    join_weights();
+    join_operands();
   }
 
   void gather_the_sums() {
@@ -181,8 +179,7 @@ class Simulation {
   }
 
   void all_reduce() {
-    join_weights();
-    join_activations();
+    join_operands();
     double lands = 0, tokens = 0;
     for (const Box& box : slices()) {
       multiply(1, tokens = box.tokens());

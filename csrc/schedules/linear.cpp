@@ -84,6 +84,33 @@ Decision choose(const Pieces& pieces, const at::Tensor& input, const Leg& in, co
   return pieces.choose(work, *leg.transport, feeder, input);
 }
 
+std::vector<int64_t> widths_of(at::TensorList weights) {
+  std::vector<int64_t> widths;
+  for (const at::Tensor& weight : weights) widths.push_back(weight.size(0));
+  return widths;
+}
+
+// in @ weight^T + bias, whose features go to `outs` in turn.
+void multiply_and_split(at::TensorList outs, const at::Tensor& in, const at::Tensor& weight,
+                        const at::Tensor& bias) {
+  const at::Tensor joined = allocate({in.size(0), in.size(1), weight.size(0)}, in.options());
+  matmul_into(joined, in, weight.t(), bias);
+  Copies copies;
+  copies.split(joined, outs, kFeatureAxis);
+  copies.run();
+}
+
+std::pair<at::Tensor, at::Tensor> join_for_backward(at::TensorList grads, at::TensorList weights) {
+  std::vector<at::Tensor> matrices;
+  for (const at::Tensor& grad : grads) matrices.push_back(as_matrix(grad));
+  Copies copies;
+  const at::Tensor grad = copies.join(matrices, 1), weight = copies.join(weights, 0);
+  copies.run();
+  std::vector<int64_t> shape = grads[0].sizes().vec();
+  shape.back() = grad.size(1);
+  return {grad.view(shape), weight};
+}
+
 void check_plan(const LinearPlan& plan, size_t weights) {
   TORCH_CHECK_VALUE(weights == 1 || (weights > 1 && !plan.output.transport && !plan.weight.transport),
                     "fusedtp: expected one weight, or several with an input leg alone, got ", weights);
@@ -99,25 +126,28 @@ std::vector<at::Tensor> linear_forward(const at::Tensor& x, at::TensorList weigh
   const auto [how, joins] =
       choose(plan.pieces, x, plan.input, plan.output, widths[0], summed ? std::vector{x.size(-1)} : widths);
   if (auto outputs = gather_matmul_in_place(x, weights, biases, plan, how, keep_gathered)) return *outputs;
-  const bool joined = joins != Joins::kNone;
 
   Arriving weight(weights[0], plan.weight);
-  Pipeline pipeline(x.contiguous(), plan.input, plan.output, joined ? c10::sum_integers(widths) : widths[0],
-                    how, keep_gathered, summed ? biases[0] : at::Tensor());
-  // The joining is done while the first piece travels.
-  const at::Tensor first = joined ? at::cat(weights) : weight.get();
-  const at::Tensor first_bias = summed ? at::Tensor() : joined ? join_biases(biases, weights) : biases[0];
-  std::vector<at::Tensor> outputs(joined ? 1 : weights.size());
-  for (size_t i = 1; i < outputs.size(); ++i) outputs[i] = pipeline.empty(widths[i]);
+  Pipeline pipeline(x.contiguous(), plan.input, plan.output, widths[0], how, keep_gathered,
+                    summed ? biases[0] : at::Tensor());
+  std::vector<at::Tensor> outputs(weights.size());
+  for (size_t i = 1; i < weights.size(); ++i) outputs[i] = pipeline.empty(widths[i]);
 
+  at::Tensor first = weight.get(), first_bias = summed ? at::Tensor() : biases[0];
+  if (joins != Joins::kNone) {  // while the first piece travels
+    Copies copies;
+    first = copies.join(weights, 0);
+    first_bias = join_biases(copies, biases, weights);
+    copies.run();
+  }
   pipeline.run([&](const Box& box, const at::Tensor& in, const at::Tensor& out) {
+    std::vector<at::Tensor> outs = {out};
+    for (size_t i = 1; i < weights.size(); ++i) outs.push_back(box.tokens_of(pipeline.fold(outputs[i])));
+    if (joins != Joins::kNone) return multiply_and_split(outs, in, first, first_bias);
     matmul_into(out, in, box.features_of(first, 0).t(), first_bias);
-    for (size_t i = 1; i < outputs.size(); ++i) {
-      matmul_into(box.tokens_of(pipeline.fold(outputs[i])), in, weights[i].t(), biases[i]);
-    }
+    for (size_t i = 1; i < weights.size(); ++i) matmul_into(outs[i], in, weights[i].t(), biases[i]);
   });
   outputs[0] = pipeline.finish();
-  if (joined) outputs = split_apart(outputs[0], widths, outputs[0].dim() - 1);
   if (keep_gathered) outputs.push_back(pipeline.gathered());
   return outputs;
 }
@@ -150,8 +180,9 @@ std::vector<at::Tensor> linear_backward(at::TensorList grads, const at::Tensor& 
                                      plan.input.transport ? widths : std::vector{features},
                                      /*weight_gradient=*/needs_weights && !plan.output.splits());
     joins = decision.joins;
-    if (joins != Joins::kNone) first_grad = at::cat(whole_grads, -1);
-    weight.emplace(joins != Joins::kNone ? at::cat(weights) : weights[0], plan.weight);
+    at::Tensor first_weight = weights[0];
+    if (joins != Joins::kNone) std::tie(first_grad, first_weight) = join_for_backward(whole_grads, weights);
+    weight.emplace(first_weight, plan.weight);
     pipeline.emplace(first_grad, plan.output, plan.input, features, decision.how, needs_parameters);
   } else {
     grad.emplace(first_grad, plan.output);
@@ -175,7 +206,10 @@ std::vector<at::Tensor> linear_backward(at::TensorList grads, const at::Tensor& 
   Pipeline* travelling = pipeline ? &*pipeline : nullptr;
   if (joins == Joins::kWeightGradientsToo && std::ranges::all_of(of_weights, std::identity())) {
     const at::Tensor all = weight_gradient(first_grad, input->get(), plan, travelling);
-    std::ranges::copy(split_apart(all, widths, 0), std::back_inserter(results));
+    for (const at::Tensor& each : weights) results.push_back(allocate(each.sizes(), each.options()));
+    Copies copies;
+    copies.split(all, at::TensorList(results).slice(1), 0);
+    copies.run();
   } else {
     for (size_t i = 0; i < count; ++i) {
       if (of_weights[i]) results.push_back(weight_gradient(whole_grads[i], input->get(), plan, travelling));

@@ -25,6 +25,23 @@ struct SumPieces {
 
 const char* sum_pieces(const SumPieces& sum, Dtype dtype, const Context& context);
 
+constexpr int kMaxCopies = 16;
+
+struct CopyBlocks {
+  // [samples, rows] of dense rows, with even numbers of bytes throughout. The two ends do not overlap.
+  struct Copy {
+    void* to;
+    const void* from;
+    int64_t to_pitch[2], from_pitch[2];  // bytes between samples, and between rows
+    int64_t row_bytes;
+    int samples, rows;
+  };
+  Copy copies[kMaxCopies];
+  int count;
+};
+
+const char* copy_blocks(const CopyBlocks& all, const Context& context);
+
 struct AwaitFlag {
   const uint32_t* flag;
   uint32_t value;

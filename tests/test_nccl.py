@@ -1,0 +1,111 @@
+"""What we ask of NCCL, by the emulator's counts, and which device we use."""
+
+import os
+import tempfile
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fusedtp as tp
+from fusedtp._launch import die_with_parent
+from fusedtp.functional import all_gather, all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter, reduce_scatter
+
+from harness import emulator, from_all, on_ranks, own, pool, randn, same
+from harness.linears import all_three, group_with
+
+pytestmark = [pytest.mark.gpu, pytest.mark.once]
+
+
+@emulator.only
+@on_ranks(4)
+def test_no_reduction_carries_a_sum(group):
+    with group_with(FUSEDTP_TRANSPORT="c10d") as fresh, emulator.counting() as counts:
+        for pieces in (0, 2):
+            all_three(fresh, (2, 256, 64), 1, out=64, pieces=pieces)
+    assert counts.nccl_launches > 0 and counts.reductions == 0
+
+
+@emulator.only
+@on_ranks(4)
+def test_setting_up_opens_no_connection_for_sends(group):
+    dense = torch.nn.Linear(8, 8)
+    with emulator.counting() as counts:
+        for options in ({}, {"scheme": "2d"}, {"scheme": "3d", "shape": (1, 2, 2)}):
+            grid = tp.Grid(**options)
+            layer, _ = tp.ColumnLinear.from_dense(dense, grid), tp.LayerNorm(8, grid=grid)
+            same(layer.weight, dense.weight)
+    assert counts.send_recv_calls == counts.reductions == 0
+
+
+@emulator.only
+@on_ranks(4)
+def test_a_small_sum_is_one_all_gather(group):
+    grid = tp.Grid(sequence_parallel=False)
+    x, weight, table = randn(4, 8), randn(64, 8), tp.VocabEmbedding(12, 8, grid=grid)
+    ids = torch.arange(6, device=grid.device).view(2, 3)
+    for call in (lambda: matmul_all_reduce(x, weight, group=group, pieces=0), lambda: table(ids)):
+        call()
+        with emulator.counting() as counts:
+            call()
+        assert (counts.nccl_launches, counts.send_recv_calls, counts.reductions) == (1, 0, 0)
+
+
+@emulator.only
+@on_ranks(4)
+@pytest.mark.parametrize("pieces", [0, 3])
+def test_a_byte_crosses_the_network_once(group, pieces):
+    rank = group.rank()
+    with group_with(FUSEDTP_TRANSPORT="c10d", FUSEDTP_MULTI_HOST=2, FUSEDTP_FORM="auto") as fresh:
+        x, weight = randn(2, 47, 16), randn(16, 16)
+        shards = [part.nbytes for part in x.chunk(4, 1)]
+        beside, across = rank ^ 1, rank ^ 2
+        cases = {
+            # The own shard goes to one rank of each host, and the one that came over the network is passed on.
+            lambda: all_gather_matmul(own(x, 1), weight, group=fresh, dim=1, pieces=pieces): {
+                across: shards[rank],
+                beside: shards[rank] + shards[across],
+            },
+            lambda: matmul_reduce_scatter(x, weight, group=fresh, dim=1, pieces=pieces): {
+                across: shards[across],
+                beside: shards[beside] + shards[beside ^ 2],
+            },
+        }
+        for call, expected in cases.items():
+            call()
+            with emulator.counting() as counts:
+                call()
+            assert counts.pairwise_bytes == expected and not counts.collective_bytes
+
+
+def bound_to_the_other_device(rank, rendezvous):
+    die_with_parent()
+    os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", FUSEDTP_TRANSPORT="c10d")
+    bound, store = torch.device("cuda", 1 - rank), dist.FileStore(rendezvous)
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=2, device_id=bound, timeout=timedelta(minutes=2))
+    torch.cuda.set_device(rank)
+    x = torch.ones(2, 4, device=bound)
+    assert all_gather(x, 0, group=None).device == reduce_scatter(x, 0, group=None).device == bound
+    with pytest.raises(ValueError, match=r"group's device cuda:0, got cuda:1 \(on rank 1\)"):
+        all_gather(x.to("cuda:1"), 0, group=None)
+
+    grid = tp.Grid()
+    layer = tp.ColumnLinear(4, 4, grid=grid)
+    layer(x).sum().backward()
+    assert grid.device == layer.weight.grad.device == bound
+    assert grid._team.group._get_backend(bound).options.is_high_priority_stream
+    assert from_all(bound.index) == [1, 0]
+    dist.destroy_process_group()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 GPUs")
+def test_the_groups_own_device_is_used():
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [pool.context().Process(target=bound_to_the_other_device, args=(r, f"{folder}/store")) for r in (0, 1)]
+        for process in ranks:
+            process.start()
+        for process in ranks:
+            process.join(120)
+            process.kill()
+    assert [process.exitcode for process in ranks] == [0, 0]
