@@ -217,7 +217,7 @@ def test_nccl_calls_and_bytes_are_counted(group):
     with emulator.counting() as counted:
         dist.all_reduce(out)
         dist.reduce(out, 0)
-        dist.reduce_scatter(out, [out.clone() for _ in range(3)])
+        dist.reduce_scatter_tensor(out, out.repeat(3))
     assert counted.reductions == 3
 
 
