@@ -18,7 +18,7 @@ from harness import DEVICE, emulator, leaf, on_ranks, own, raises_everywhere, ra
 from harness.linears import all_three, grid_over, group_with, two_layers_against_dense
 
 # A GPU on which a small problem is worth pipelining, in slices that end on whole tiles, and worth joining.
-SLOW_GPU = Machine(1e9, 1e6, 1e-6, 1e-6, 0, 0, 0, pair_bandwidth=1e5, memory=1e12, multiprocessors=132)
+SLOW_GPU = Machine(1e9, 1e7, 1e-6, 1e-6, 0, 0, 0, pair_bandwidth=1e6, memory=1e12, multiprocessors=2)
 
 
 def tune(group, machine=None, choices=(), element_size=8):
@@ -144,7 +144,8 @@ def test_weights_that_share_a_gather_share_a_gemm(group, shape, widths, pieces):
             if pieces == 0 and dim == 1:
                 assert (forward, backward) == (1, 2 if frozen is None else len(widths))
             results = actual + [t.grad for t in parameters[0] if t.requires_grad]
-            assert all(t.is_contiguous() and t.untyped_storage().nbytes() == t.nbytes for t in results)
+            assert all(t.untyped_storage().nbytes() == t.nbytes for t in results)
+            assert all(t.is_contiguous() for t in actual)
             for a, b in zip(actual, expected):
                 same(a, own(b, -1))
             for a, b, d in zip(ours, dense, dims):

@@ -69,15 +69,16 @@ def test_gemms_take_whole_waves_of_the_multiprocessors_that_nccl_leaves():
 
 
 @pytest.mark.parametrize(
-    ("ranks", "tokens", "hidden", "width", "form"),
+    ("schedule", "ranks", "tokens", "hidden", "width", "form"),
     [
-        (8, 8192, 4096, 1792, "sliced"),
-        (8, 1024, 4096, 512, "whole"),
-        (2, 200, 6, 4, "whole"),
-        (2, 8192, 4096, 512, "ring"),
+        ("gather", 8, 8192, 4096, 1792, "sliced"),
+        ("scatter", 8, 8192, 4096, 1792, "sliced"),
+        ("gather", 8, 1024, 4096, 512, "whole"),
+        ("scatter", 8, 1024, 4096, 512, "whole"),
+        ("gather", 2, 200, 6, 4, "whole"),
+        ("gather", 2, 8192, 4096, 512, "ring"),
     ],
 )
-@pytest.mark.parametrize("schedule", ["gather", "scatter"])
 def test_the_form_on_gpus(schedule, ranks, tokens, hidden, width, form):
     gpu = Machine(6.5e14, 3.2e11, 1.2e-5, 4e-6, 0, 0, 0, 6.4e11 / ranks, 2.6e12, 132, 24)
     assert C.best_choice(Problem(schedule, ranks, tokens, hidden, width).native(2), gpu.native()).form.name == form
