@@ -101,9 +101,17 @@ def _chosen_architectures() -> list[str]:
 
 
 def architectures(toolkit: Toolkit) -> list[str]:
-    """In CMake's spelling. The default does not depend on which GPUs are visible."""
-    default = ["80-real", "90-real", "100"] if toolkit.version >= (12, 8) else ["80-real", "90"]
-    return _chosen_architectures() or default
+    """In CMake's spelling. The default does not depend on which GPUs are visible.
+
+    Machine code also runs on the later GPUs of its major version (8.9, 10.3, 12.1), and the newest one's PTX on
+    those that are still to come.
+    """
+    numbers = [75, 80, 90]
+    if toolkit.version >= (12, 8):
+        # Thor, which only Arm hosts have, takes neither 10.0's machine code nor 12.0's PTX. CUDA 13 renumbered it.
+        thor = [110 if toolkit.version >= (13, 0) else 101] if platform.machine() == "aarch64" else []
+        numbers += [100, *thor, 120]
+    return _chosen_architectures() or [*(f"{number}-real" for number in numbers[:-1]), str(numbers[-1])]
 
 
 def find_cutlass() -> Cutlass | None:
@@ -185,6 +193,9 @@ def _configuration(toolkit: Toolkit | None, cutlass: Cutlass | None) -> list[str
         settings["CMAKE_CUDA_COMPILER"] = toolkit.nvcc
         settings["CMAKE_CUDA_HOST_COMPILER"] = compiler
         settings["CMAKE_CUDA_ARCHITECTURES"] = ";".join(architectures(toolkit))
+        # NVIDIA's wheels keep the runtime in lib, while their nvcc looks in lib64.
+        if (runtime := toolkit.nvcc.parents[1] / "lib" / "libcudart_static.a").exists():
+            settings["CMAKE_CUDA_FLAGS"] = f'-L"{runtime.parent}" {os.environ.get("CUDAFLAGS", "")}'
         if ccache := shutil.which("ccache"):
             settings["CMAKE_CUDA_COMPILER_LAUNCHER"] = ccache
     if cutlass:

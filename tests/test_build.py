@@ -1,5 +1,6 @@
 """The first-use build: its messages, its lock, and that a stale binary is never loaded."""
 
+import platform
 import threading
 import time
 
@@ -83,10 +84,33 @@ def test_a_mismatched_cuda_names_the_fix(cache, tmp_path, monkeypatch):
         _build.find_or_build()
 
 
-def test_architectures(monkeypatch):
-    toolkit = _build.Toolkit(None, (12, 4))
+@pytest.mark.parametrize(("folder", "named"), [("lib", True), ("lib64", False)])
+def test_the_linker_is_told_where_a_wheel_keeps_the_runtime(tmp_path, monkeypatch, folder, named):
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / "libcudart_static.a").touch()
+    monkeypatch.setenv("CUDAFLAGS", "-lineinfo")
+    settings = _build._configuration(_build.Toolkit(tmp_path / "bin" / "nvcc", (13, 0)), None)
+    assert (f'-DCMAKE_CUDA_FLAGS=-L"{tmp_path / folder}" -lineinfo' in settings) == named
+
+
+@pytest.mark.parametrize(
+    ("machine", "cuda", "expected"),
+    [
+        ("x86_64", (12, 6), "75-real 80-real 90"),
+        ("x86_64", (12, 8), "75-real 80-real 90-real 100-real 120"),
+        ("x86_64", (13, 0), "75-real 80-real 90-real 100-real 120"),
+        ("aarch64", (12, 8), "75-real 80-real 90-real 100-real 101-real 120"),
+        ("aarch64", (13, 0), "75-real 80-real 90-real 100-real 110-real 120"),
+    ],
+)
+def test_default_architectures(monkeypatch, machine, cuda, expected):
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
-    assert _build.architectures(toolkit) == ["80-real", "90"]
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    assert _build.architectures(_build.Toolkit(None, cuda)) == expected.split()
+
+
+def test_chosen_architectures(monkeypatch):
+    toolkit = _build.Toolkit(None, (12, 4))
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.6 9.0a;10.0+PTX")
     assert _build.architectures(toolkit) == ["86-real", "90a-real", "100"]
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Hopper")

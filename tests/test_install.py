@@ -1,5 +1,6 @@
 """Each way of installing, into a new environment outside the checkout. These borrow this environment's torch."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
 
 pytestmark = pytest.mark.install
 ROOT = Path(__file__).parents[1]
@@ -61,3 +63,14 @@ def test_packages_build_on_first_use(work, tmp_path):
 
 def test_without_isolation_it_builds_offline_at_install_time(work, tmp_path):
     assert not install_and_check(tmp_path, tmp_path / "cache", "--no-build-isolation", "--no-index", work / "source")
+
+
+@pytest.mark.skipif(int((torch.version.cuda or "0").split(".")[0]) < 13, reason="CUDA 12's wheels have no nvcc")
+def test_it_builds_with_nvcc_from_pypi(tmp_path):
+    toolkit = f"cuda-toolkit[nvcc,cccl]=={importlib.metadata.version('cuda-toolkit')}"
+    run(sys.executable, "-m", "pip", "install", "--target", tmp_path / "wheels", toolkit, cwd=tmp_path)
+    (home,) = tmp_path.glob("wheels/nvidia/cu*")
+    settings = {"CUDA_HOME": str(home), "FUSEDTP_CACHE": str(tmp_path / "cache"), "TORCH_CUDA_ARCH_LIST": "7.5"}
+    output = run(sys.executable, "-m", "fusedtp", "check", "--device", "cpu", cwd=ROOT, **settings)
+    assert "architectures 75-real" in output and "\nPASS" in output
+    assert str(home / "lib") in next(tmp_path.glob("cache/*/tree-*/build.ninja")).read_text()
