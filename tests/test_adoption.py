@@ -11,6 +11,8 @@ import fusedtp as tp
 
 from harness import DEVICE, on_grids, randn, same, same_gradients
 
+pytestmark = pytest.mark.once
+
 
 class Mixed(nn.Module):
     """Has plain parameters in front of the split, in both layouts, and behind the gather."""

@@ -34,7 +34,7 @@ def adamw(model, lr=1e-2):
 
 
 @on_ranks(4)
-@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+@pytest.mark.parametrize("family", [pytest.param("qwen2", marks=pytest.mark.soak), "gpt2"])
 def test_three_steps_on_one_grid_and_three_on_another_are_six_dense_steps(group, family, tmp_path):
     dense, batches = in_full_precision(tiny(family)), [batch() for _ in range(6)]
     start = copy.deepcopy(dense)
@@ -56,7 +56,7 @@ def test_three_steps_on_one_grid_and_three_on_another_are_six_dense_steps(group,
     assert len(list(tmp_path.iterdir())) == 2  # older data is gone
 
 
-@on_grids("1d-3", "2d-4", "3d-2x2x2")
+@on_grids("1d-3", "2d-4", "3d-1x2x2", "3d-2x3x1", "3d-2x2x2")
 @pytest.mark.parametrize("family", ["llama", "gpt2", "vit"])
 def test_from_safetensors_onto_the_meta_device_and_back(grid, family, tmp_path):
     dense, inputs = tiny(family).eval(), images(2) if family == "vit" else batch()

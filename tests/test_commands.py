@@ -1,32 +1,68 @@
 """The commands that users run, each from start to end."""
 
+import functools
 import json
 import os
 import re
+import runpy
 import socket
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch.multiprocessing
 
 from fusedtp import functional
 from fusedtp.cli import _check
 from fusedtp.tuning import _file
 
-from harness import on_ranks
+from harness import DEVICE, on_ranks, pool
 
 ROOT = Path(__file__).parents[1]
+ENVIRONMENT = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+SECONDS = 240
 
 
 def python(*arguments, succeeds=True):
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=240
-    )
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | ENVIRONMENT
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=SECONDS)
     assert (done.returncode == 0) == succeeds, done.stdout + done.stderr
     return done.stdout + done.stderr
+
+
+def run_as_main(arguments, output):
+    with open(output, "a") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    os.chdir(ROOT)
+    os.environ.update(ENVIRONMENT)
+    start = torch.multiprocessing.start_processes
+    torch.multiprocessing.start_processes = functools.partial(start, start_method="fork")
+    sys.argv[:] = arguments[1:] if arguments[0] == "-m" else arguments
+    (runpy.run_module if arguments[0] == "-m" else runpy.run_path)(sys.argv[0], run_name="__main__")
+
+
+def forked(*arguments, succeeds=True):
+    """As `python`, but the command and its ranks are forks of a process that has imported torch and Transformers,
+    which is most of what a command takes."""
+    if DEVICE == "cuda":  # CUDA does not survive a fork
+        return python(*arguments, succeeds=succeeds)
+    with tempfile.NamedTemporaryFile("r") as output:
+        process = pool.context().Process(target=run_as_main, args=(list(map(str, arguments)), output.name))
+        process.start()
+        process.join(SECONDS)
+        status, text = process.exitcode, output.read()
+        process.kill()
+    assert status is not None and (status == 0) == succeeds, text
+    return text
+
+
+@pytest.fixture(params=[forked, pytest.param(python, marks=pytest.mark.soak)])
+def run(request):
+    return request.param
 
 
 @pytest.mark.cpu
@@ -44,41 +80,43 @@ def test_check_fails_on_a_wrong_result(group):
 
 
 @pytest.mark.cpu
-def test_demo_offline(tmp_path):
+def test_demo_offline(run, tmp_path):
     pytest.importorskip("transformers")
     (tmp_path / "text").write_text((ROOT / "README.md").read_text())
-    assert "They match" in python("examples/finetune.py", "--model", "tiny", "--text", tmp_path / "text", "--steps", 3)
-    assert "readable UTF-8 file" in python("examples/finetune.py", "--text", tmp_path / "missing", succeeds=False)
+    assert "They match" in run("examples/finetune.py", "--model", "tiny", "--text", tmp_path / "text", "--steps", 3)
+    assert "readable UTF-8 file" in run("examples/finetune.py", "--text", tmp_path / "missing", succeeds=False)
 
 
 @pytest.mark.cpu
-def test_benchmark(tmp_path):
-    assert "fusedtp is" in python("-m", "bench", "overlap", "--quick", "--link", "real", "--out", tmp_path)
+def test_benchmark(run, tmp_path):
+    assert "fusedtp is" in run("-m", "bench", "overlap", "--quick", "--link", "real", "--out", tmp_path)
     results = json.loads((tmp_path / "overlap.json").read_text())
     assert "local-first" in (tmp_path / "speed-up-by-shape.svg").read_text()
     assert results["hardware"] and set(results["rows"][0]["speed_up"]) >= {"sequential", "local-first"}
 
 
 @pytest.mark.cpu
-def test_benchmarks_on_the_emulated_link(tmp_path):
+@pytest.mark.parametrize("suite", ["timeline", pytest.param("rates", marks=pytest.mark.soak)])
+def test_benchmarks_on_the_emulated_link(suite, tmp_path):
     if subprocess.run(["unshare", "--net", "--map-root-user", "true"], check=False).returncode:
         pytest.skip("this user may not make a network namespace")
-    python("-m", "bench", "rates", "timeline", "--quick", "--out", tmp_path)
-    runs = json.loads((tmp_path / "timeline.json").read_text())["rows"][0]["runs"]
-    assert len(runs["sequential"]["matmul"]) == 1 < len(runs["fusedtp"]["matmul"]) and runs["fusedtp"]["transfer"]
-    for plot in ("timeline", "speed-up-by-link-rate"):
-        assert "emulated link" in (tmp_path / f"{plot}.svg").read_text()
+    python("-m", "bench", suite, "--quick", "--out", tmp_path)
+    if suite == "timeline":
+        runs = json.loads((tmp_path / "timeline.json").read_text())["rows"][0]["runs"]
+        assert len(runs["sequential"]["matmul"]) == 1 < len(runs["fusedtp"]["matmul"]) and runs["fusedtp"]["transfer"]
+    plot = "timeline" if suite == "timeline" else "speed-up-by-link-rate"
+    assert "emulated link" in (tmp_path / f"{plot}.svg").read_text()
 
 
 @pytest.mark.cpu
-def test_tune_then_plan(tmp_path):
+def test_tune_then_plan(run, tmp_path):
     config, path = tmp_path / "config.json", tmp_path / "new" / "tuning.json"
     config.write_text('{"model_type": "gpt2", "n_embd": 32, "n_head": 4, "n_layer": 1, "vocab_size": 9}')
     workload = ["--config", config, "--length", 33]
-    assert "[8/8]" in python("-m", "fusedtp", "tune", *workload, "--linear", 8, 16, "--repeats", 1, "--out", path)
+    assert "[8/8]" in run("-m", "fusedtp", "tune", *workload, "--linear", 8, 16, "--repeats", 1, "--out", path)
     assert len(_file.read(path)[0].choices) == 8
-    assert "measured on 2 ranks" in python("-m", "fusedtp", "plan", *workload, "--ranks", 2, "--tuning", path)
-    refusal = python("-m", "fusedtp", "tune", "--out", config, succeeds=False)
+    assert "measured on 2 ranks" in run("-m", "fusedtp", "plan", *workload, "--ranks", 2, "--tuning", path)
+    refusal = run("-m", "fusedtp", "tune", "--out", config, succeeds=False)
     assert refusal.count("Nothing was stored") == 1 and "gpt2" in config.read_text()
 
 
@@ -89,16 +127,14 @@ def test_an_example_from_the_command_line():
 
 
 @pytest.mark.cpu
-def test_two_nodes_under_torchrun_resume_a_checkpoint(tmp_path):
+def test_two_nodes_under_torchrun_resume_a_checkpoint(run, tmp_path):
     pytest.importorskip("transformers")
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         launch = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]]
     script = ["examples/data_parallel.py", "--steps", 3, "--checkpoint", tmp_path / "run"]
     with ThreadPoolExecutor() as nodes:
-        first, _ = nodes.map(
-            lambda node: python(*launch, "--nnodes", 2, "--node-rank", node, *script, "--tp", 2), (0, 1)
-        )
-    second = python(*launch, *script, "--tp", 1)
+        first, _ = nodes.map(lambda node: run(*launch, "--nnodes", 2, "--node-rank", node, *script, "--tp", 2), (0, 1))
+    second = run(*launch, *script, "--tp", 1)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", first + second)]
     assert len(losses) == 6 and losses[3] < losses[0] - 0.5

@@ -6,6 +6,7 @@ import operator
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -15,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fusedtp as tp
 from fusedtp import functional
 
-from harness import DEVICE, from_all, on_grids, on_ranks, randn, same, same_gradients, whole
+from harness import DEVICE, emulator, from_all, on_grids, on_ranks, randn, same, same_gradients, whole
 from harness.models import batch, tiny, twins
 
 pytestmark = pytest.mark.once
@@ -77,9 +78,11 @@ def inputs(size=4):
 
 @pytest.mark.parametrize(
     ("grid", "backend"),
-    [("1d-2-even", "aot_eager"), ("1d-2-even", "inductor")]
+    [("1d-2-even", "aot_eager"), pytest.param("1d-2-even", "inductor", marks=emulator.lacks("Inductor"))]
     + [pytest.param(name, "aot_eager", marks=pytest.mark.soak) for name in EVEN[1:]],
 )
+# Inductor's own loops are not under test, and probing for vector instructions would take it most of a minute.
+@torch._inductor.config.patch({"cpp.vec_isa_ok": True, "cpp.simdlen": 1})
 def test_compile_with_no_graph_break(grid, backend):
     torch._dynamo.reset()
     model = EveryLayer(grid)
@@ -184,6 +187,7 @@ def test_a_trace_names_the_transfers_and_the_matmuls(group):
 
 
 @pytest.mark.gpu
+@emulator.lacks("CUDA graphs")
 @on_grids("1d-2-even", "2d-4-even")
 def test_cuda_graph_capture_and_no_host_synchronisation(grid):
     body, x = EveryLayer(grid).body, grid.outer.split(randn(4, 4, 8)).requires_grad_()

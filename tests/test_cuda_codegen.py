@@ -8,10 +8,10 @@ import pytest
 
 from fusedtp import _build
 
-from harness.compiling import CSRC, workers
+from harness.compiling import CSRC
 
 TOOLKIT = _build.find_toolkit()
-pytestmark = [pytest.mark.cpu, pytest.mark.skipif(TOOLKIT is None, reason="needs nvcc")]
+pytestmark = [pytest.mark.cpu, pytest.mark.background, pytest.mark.skipif(TOOLKIT is None, reason="needs nvcc")]
 
 KERNELS = CSRC / "kernels" / "cuda"
 LANES = {"d": 2, "f": 4, "13__nv_bfloat16": 8, "6__half": 8}  # by mangled name
@@ -27,7 +27,14 @@ WIDE_LOADS = {
 
 
 def architectures():
-    return sorted({name.removesuffix("-real") for name in _build.architectures(TOOLKIT)})
+    """The oldest first."""
+    return [name.removesuffix("-real") for name in _build.architectures(TOOLKIT)] if TOOLKIT else []
+
+
+def cases():
+    """Every run takes Hopper and both ends, which covers each of nvcc's two code generators."""
+    usual = {"90", *architectures()[:1], *architectures()[-1:]}
+    return [pytest.param(name, marks=[] if name in usual else [pytest.mark.soak]) for name in architectures()]
 
 
 def compile_for(architecture, sources, folder):
@@ -56,27 +63,12 @@ def narrowed(ptx, kernel):
     return {dtype: count for dtype, count in counts.items() if count < WIDE_LOADS[kernel][LANES[dtype] == 8]}
 
 
-@pytest.fixture(scope="module")
-def builds(tmp_path_factory):
-    sources = sorted(KERNELS.glob("*.cu"))
-    with workers() as pool:
-        yield {
-            name: pool.submit(compile_for, name, sources, tmp_path_factory.mktemp("nvcc")) for name in architectures()
-        }
-
-
-@pytest.fixture(params=architectures() if TOOLKIT else [None])
-def compiled(request, builds):
-    return builds[request.param].result()
-
-
-def test_no_kernel_spills(compiled):
-    assert not spilling(compiled[0])
-
-
-@pytest.mark.parametrize("kernel", WIDE_LOADS)
-def test_wide_kernels_load_16_bytes_at_a_time(compiled, kernel):
-    assert not narrowed(compiled[1], kernel)
+@pytest.mark.parametrize("architecture", cases())
+def test_no_kernel_spills_and_wide_ones_load_16_bytes_at_a_time(architecture, tmp_path):
+    report, ptx = compile_for(architecture, sorted(KERNELS.glob("*.cu")), tmp_path)
+    assert not spilling(report)
+    for kernel in WIDE_LOADS:
+        assert not narrowed(ptx, kernel), kernel
 
 
 def compile_edited(folder, file, old, new):

@@ -10,7 +10,7 @@ import pytest
 
 from harness.compiling import CSRC, NATIVE, compile_cached, workers
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.background]
 
 HARNESS, KERNELS = NATIVE / "cuda_on_host", CSRC / "kernels" / "cuda"
 SOURCES = [*sorted(KERNELS.glob("norm_*.cu")), KERNELS / "sum_pieces.cu", HARNESS / "checks.cpp"]
@@ -50,26 +50,16 @@ def run(binary, check, dtype):
 
 def cases():
     """Blocks of 1024 threads are slow under ThreadSanitizer, and the barriers are the same for every dtype, so one
-    dtype does the long ones."""
+    dtype does for every run."""
     for check, dtype in itertools.product(CHECKS, DTYPES):
-        slow = check in ("widths", "ranks", "options") and dtype != "bfloat16"
-        yield pytest.param("thread", check, dtype, marks=[pytest.mark.soak] if slow else [])
+        yield pytest.param("thread", check, dtype, marks=[] if dtype == "bfloat16" else [pytest.mark.soak])
         yield "address", check, dtype
     yield from [("address", "large_mean", dtype) for dtype in ("float64", "float32")]
 
 
-@pytest.fixture(scope="module")
-def runs(request):
-    """Starts all the selected cases, since each keeps one core busy."""
-    items = [item for item in request.session.items if "runs" in item.fixturenames]
-    keys = [tuple(item.callspec.params[name] for name in ("sanitizer", "check", "dtype")) for item in items]
-    with workers() as pool:
-        yield {key: pool.submit(run, program(key[0]), *key[1:]) for key in keys}
-
-
 @pytest.mark.parametrize(("sanitizer", "check", "dtype"), list(cases()))
-def test_kernels_match_float64_with_no_overrun_and_no_race(runs, sanitizer, check, dtype):
-    done = runs[sanitizer, check, dtype].result()
+def test_kernels_match_float64_with_no_overrun_and_no_race(sanitizer, check, dtype):
+    done = run(program(sanitizer), check, dtype)
     assert done.returncode == 0, done.stderr
 
 

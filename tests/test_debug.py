@@ -3,6 +3,7 @@
 import os
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -11,6 +12,8 @@ from torch.distributed.fsdp import fully_shard
 import fusedtp as tp
 
 from harness import DEVICE, GRIDS, models, on_ranks, raises_everywhere, randn
+
+pytestmark = pytest.mark.once
 
 
 def debugging(**options):

@@ -16,6 +16,7 @@ import fusedtp as tp
 
 from harness import DEVICE, from_all, leaf, on_grids, raises_everywhere, randn, same, same_gradients
 
+pytestmark = pytest.mark.once
 F64 = {"device": DEVICE, "dtype": torch.float64}
 EMBEDDING_OPTIONS = [
     {},

@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import _SymmetricMemory
 
 from fusedtp import _build
 
-from harness import DEVICE
+from harness import DEVICE, emulator
 from harness.compiling import CSRC, NATIVE, compile_cached
 
 BINARY = _build.find_or_build()
@@ -28,6 +28,7 @@ needs_kernel = pytest.mark.skipif(
 
 
 @pytest.mark.cpu
+@pytest.mark.background
 def test_the_scheduler_keeps_its_promises():
     options = ["-O1", "-Wall", "-Wextra", "-fsanitize=undefined", "-fno-sanitize-recover=all", f"-I{CSRC}", CHECKS]
     done = subprocess.run([compile_cached("tile_order", options, [ORDER, CHECKS])], capture_output=True, text=True)
@@ -53,6 +54,7 @@ FAULTS = {
 
 
 @pytest.mark.cpu
+@pytest.mark.background
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_in_the_scheduler_is_caught(fault, tmp_path):
     old, new, complaint = FAULTS[fault]
@@ -85,6 +87,7 @@ def test_the_built_kernels_neither_spill_nor_serialise():
 
 
 @pytest.mark.cpu
+@pytest.mark.background
 @pytest.mark.skipif(not BUILT or _build.find_toolkit() is None, reason="needs nvcc and nvidia-cutlass")
 @pytest.mark.parametrize(
     ("fault", "expected"),
@@ -124,6 +127,7 @@ CASES = [
     (2, 1, [*range(47, 3009, 47)], 128, 2056),
 ]
 on_cases = pytest.mark.parametrize(("ranks", "rank", "ends", "depth", "columns"), CASES)
+waits_on_device = emulator.lacks("kernel that waits while the host goes on")
 on_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
@@ -140,6 +144,7 @@ def test_values_with_the_flags_set(ranks, rank, ends, depth, columns, dtype):
 
 
 @pytest.mark.gpu
+@waits_on_device
 @needs_kernel
 @on_cases
 @on_dtypes
@@ -169,6 +174,7 @@ def test_values_with_late_flags(ranks, rank, ends, depth, columns, dtype):
 
 
 @pytest.mark.gpu
+@waits_on_device
 @needs_kernel
 def test_a_flag_that_never_comes_ends_in_a_message():
     script = """if True:  # in a process of its own, since a trap ends the CUDA context

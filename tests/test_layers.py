@@ -25,6 +25,7 @@ from harness import (
     whole,
 )
 
+pytestmark = pytest.mark.once
 F64 = {"device": DEVICE, "dtype": torch.float64}
 SIZES = [((12, 6), 12, 24), ((5, 7), 11, 13), ((1, 1), 2, 3), ((7,), 5, 4), ((3, 4, 2), 6, 5)]  # tokens, in, out
 

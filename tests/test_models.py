@@ -17,12 +17,22 @@ from harness.models import batch, compare_step, images, tiny, train_together, tr
 
 pytestmark = pytest.mark.once
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "vit"]
-SCHEMES = ("1d-3", "2d-4", "2.5d-2x2x2", "3d-2x2x2")
 SMALL = ("1d-2", "1d-2-whole", "2d-4", "3d-1x2x2")
 
 
-@on_grids("one", "1d-4", "1d-2-whole", *SCHEMES[:3], "3d-1x2x2", pytest.param("3d-2x2x2", marks=pytest.mark.soak))
-@pytest.mark.parametrize("family", FAMILIES)
+def training_cases():
+    """Every run takes each family on 1D and 2D, and on other grids Qwen3 or Llama stands for their relatives."""
+    for family in FAMILIES:
+        usual = {"1d-3", "2d-4"}
+        if family in ("qwen3", "gpt2", "vit"):
+            usual |= {"one", "1d-2-whole", "3d-1x2x2"}
+        if family == "llama":
+            usual |= {"2.5d-2x2x2"}
+        for grid in ("one", "1d-3", "1d-4", "1d-2-whole", "2d-4", "2.5d-2x2x2", "3d-1x2x2", "3d-2x2x2"):
+            yield pytest.param(grid, family, marks=[] if grid in usual else [pytest.mark.soak])
+
+
+@pytest.mark.parametrize(("grid", "family"), list(training_cases()))
 def test_training_equals_dense(grid, family):
     model, dense = twins(tiny(family), grid)
     batches = [images(4), images(3), images(1)] if family == "vit" else [batch(4, 6), batch(5, 7, True), batch(1, 2)]

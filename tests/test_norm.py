@@ -151,6 +151,7 @@ def test_avx2_is_in_its_own_kernels_and_nowhere_else():
 
 @x86
 @pytest.mark.cpu
+@pytest.mark.background
 def test_without_avx2():
     script = """
 import torch, fusedtp._native as native, fusedtp.ops._autograd as autograd

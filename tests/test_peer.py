@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from fusedtp._native import C
 from fusedtp.functional import all_gather, all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
 
-from harness import DEVICE, leaf, on_ranks, own, raises_everywhere, randn, same
+from harness import DEVICE, emulator, leaf, on_ranks, own, raises_everywhere, randn, same
 from harness.compiling import CSRC, NATIVE, compile_cached
 
 pytestmark = pytest.mark.once
@@ -123,6 +123,7 @@ def test_a_gather_multiplied_in_place(group, dtype):
 
 
 @pytest.mark.gpu
+@emulator.lacks("CUDA graphs")
 @on_ranks(2)
 def test_capture_is_refused(group):
     with new_group("peer") as fresh:

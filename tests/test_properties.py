@@ -65,7 +65,7 @@ def one_example(grid, seed):
         assert a.shape == b.shape and (a - b).abs().max() <= allowed, name
 
 
-@pytest.mark.parametrize("grid", [*ALL_GRIDS, "1d-4", "2.5d-1x1x3"])
+@pytest.mark.parametrize("grid", [*ALL_GRIDS, "1d-4"])
 @pytest.mark.parametrize("examples", [10, pytest.param(50, marks=pytest.mark.soak)])
 def test_random_networks_equal_dense(grid, examples):
     # On three axes, DTensor takes a second to plan for each new shape of parameter.

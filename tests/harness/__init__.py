@@ -34,7 +34,18 @@ GRIDS = {
     "3d-1x2x2-even": (4, {"scheme": "3d", "shape": (1, 2, 2), "even": True}),
     "3d-2x3x1": (6, {"scheme": "3d", "shape": (2, 3, 1)}),
 }
-ALL_GRIDS = ("one", "1d-2", "1d-3", "1d-3-whole", "2d-4", "2d-9", "2.5d-2x2x2", "3d-2x2x2", "3d-1x2x2", "3d-2x3x1")
+# A test on one of these grids is left to `make soak` if it also runs on the smaller ones, which have all its axes.
+STAND_INS = {
+    "1d-4": ("1d-3",),
+    "2d-9": ("2d-4",),
+    "2.5d-2x2x2": ("2d-4", "2.5d-1x1x3"),
+    "3d-2x2x2": ("3d-1x2x2", "3d-2x3x1"),
+}
+ALL_GRIDS = (
+    *("one", "1d-2", "1d-3", "1d-3-whole"),
+    *("2d-4", "2d-9", "2.5d-1x1x3", "2.5d-2x2x2"),
+    *("3d-1x2x2", "3d-2x3x1", "3d-2x2x2"),
+)
 
 
 def on_ranks(*counts):

@@ -1,5 +1,6 @@
 """Compiles the C++ in tests/native, once for each change."""
 
+import fcntl
 import hashlib
 import os
 import subprocess
@@ -18,11 +19,13 @@ def compile_cached(name, arguments, depends_on):
     contents = [path.read_bytes() for path in sorted(depends_on)]
     digest = hashlib.sha256(repr((arguments, contents, torch.__version__)).encode()).hexdigest()[:12]
     binary = _build.cache_folder() / "tests" / f"{name}-{digest}.so"
-    if not binary.exists():
-        binary.parent.mkdir(parents=True, exist_ok=True)
-        partial = binary.with_suffix(f".{os.getpid()}")
-        subprocess.run([os.environ.get("CXX", "c++"), "-std=c++20", *map(str, arguments), "-o", partial], check=True)
-        partial.replace(binary)
+    binary.parent.mkdir(parents=True, exist_ok=True)
+    with binary.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # tests in other processes may want the same binary
+        if not binary.exists():
+            partial, compiler = binary.with_suffix(".partial"), os.environ.get("CXX", "c++")
+            subprocess.run([compiler, "-std=c++20", *map(str, arguments), "-o", partial], check=True)
+            partial.replace(binary)
     return binary
 
 
