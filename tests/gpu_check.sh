@@ -1,35 +1,130 @@
 #!/usr/bin/env bash
-# Builds offline, tests and benchmarks on the GPUs at hand, in ten minutes at most. With one GPU, ranks share it.
+# gpu_check.sh [STAGE...]: builds offline, then tests and benchmarks on the GPUs at hand. With one GPU, ranks share it.
 # Every step runs even if one before it failed. Logs and figures go to OUT (default: results).
+# shellcheck disable=SC2317  # the stages are called by name
 set -uo pipefail
 cd "$(dirname "$0")/.."
-python=${GPU_PYTHON:-python3} out=${OUT:-results} failed=()
-mkdir -p "$out"
 
-capability=$($python -c 'import torch; print("%d.%d" % torch.cuda.get_device_capability())') ||
-  { echo "gpu-check: expected $python to have a torch that sees a GPU" >&2; exit 1; }
-# For the fused kernel on a machine with no package index: put CUTLASS's wheel in .whl.
-if compgen -G '.whl/*.whl' > /dev/null; then
-  $python -m pip install --quiet --no-index --no-deps --no-compile --upgrade --target build/site .whl/*.whl
-  export PYTHONPATH=$PWD/build/site${PYTHONPATH:+:$PYTHONPATH}
-fi
-export TORCH_CUDA_ARCH_LIST=$capability PYTHONUNBUFFERED=1
+STAGES=(smoke bench peer forms suite) # the most informative first
+# In seconds. With the build, a stage ends within 9 minutes, and all of them within 25.
+declare -A LIMITS=([build]=180 [smoke]=280 [bench]=230 [peer]=200 [forms]=220 [suite]=340)
 
-step() {
-  local name=$1 limit=$2 left=$((580 - SECONDS))
-  shift 2
-  echo "== $name (at $SECONDS s)" | tee -a "$out/gpu-check.log"
-  timeout --kill-after 5 $((left < 1 ? 1 : left < limit ? left : limit)) "$@" 2>&1 | tee -a "$out/gpu-check.log" ||
-    failed+=("$name")
+smoke() {
+  step check 90 env FUSEDTP_TRANSPORT=c10d "$python" -m fusedtp check --ranks "$ranks"
+  tests 2d-and-3d 90 -m "smoke and $ON_GPU" --transport c10d --ranks 4
+  tests 2.5d 100 -m "smoke and $ON_GPU" --transport c10d --ranks 8
+  tests 1d 120 -m "smoke and $ON_GPU" --transport c10d --ranks 0-3
 }
 
-: > "$out/gpu-check.log"
-step build 180 $python -m fusedtp build
-step check 100 $python -m fusedtp check --ranks 2
-step tune 40 $python -m fusedtp tune --ranks 2 --linear 1024 2048 --repeats 1 --out "$out/tuning"
-step benchmarks 90 $python -m bench --quick --out "$out"
-pytest=($python -m pytest -q --tb=short --maxfail 5 -m 'not cpu and not soak and not install' --most-ranks 4)
-step peer-tests 90 "${pytest[@]}" --transport peer tests/test_{peer,fused_gemm}.py
-step tests 400 "${pytest[@]}" --transport c10d --ignore tests/test_peer.py --ignore tests/test_fused_gemm.py
+bench() {
+  local figures=$scratch/figures
+  local bench=(env "${clock[@]}" "$python" -m bench --quick --ranks "$ranks" --out "$figures")
+  mkdir -p "$figures"
+  ((ranks <= gpus)) || say "$ranks ranks share a GPU: these figures show that the code runs, and are no speed claims." |
+    tee "$figures/README.txt"
+  step layer 90 "${bench[@]}" layer
+  step kernels 60 "${bench[@]}" fused norm
+  step overlap 60 "${bench[@]}" overlap overhead
+  step tune 80 "$python" -m fusedtp tune --ranks "$ranks" --linear 256 512 --length 512 --repeats 1 --out "$figures/tuning"
+  step others 120 "${bench[@]}" block timeline peer overhead-peer
+  tar -czf "$out/figures.tar.gz" -C "$scratch" figures || problems+=("bench/figures: failed")
+}
 
-[ ${#failed[@]} -eq 0 ] && echo "gpu-check: passed" || { echo "gpu-check: FAILED: ${failed[*]}"; exit 1; }
+peer() {
+  step check 60 env FUSEDTP_TRANSPORT=peer "$python" -m fusedtp check --ranks "$ranks"
+  tests fused-kernel 70 tests/test_fused_gemm.py
+  tests 2d-and-3d 70 --transport peer --ranks 4 tests/test_{layers,peer}.py -k 'smoke or test_peer.py'
+  tests 1d 120 --transport peer --ranks 2-3 tests/test_{functional,peer}.py
+}
+
+forms() {
+  local form
+  for form in sliced ring whole; do
+    FUSEDTP_FORM=$form tests "$form" 75 --transport c10d --ranks 4 tests/test_{functional,layers,memory}.py \
+      -k 'smoke or not test_layers.py'
+  done
+}
+
+suite() {
+  local rest=(-m "not smoke and $ON_GPU" --transport c10d --ignore tests/test_peer.py --ignore tests/test_fused_gemm.py)
+  tests 4-ranks 150 "${rest[@]}" --ranks 4
+  tests 2-ranks 120 "${rest[@]}" --ranks 0-2
+  tests 3-ranks 90 "${rest[@]}" --ranks 3
+  tests many-ranks 200 "${rest[@]}" --ranks 5-9
+}
+
+build() {
+  # For the fused kernel on a machine with no package index: put CUTLASS's wheel in .whl.
+  if compgen -G '.whl/*.whl' > /dev/null; then
+    step wheels 30 "$python" -m pip install --quiet --no-index --no-deps --no-compile --upgrade --target build/site .whl/*.whl
+    export PYTHONPATH=$PWD/build/site${PYTHONPATH:+:$PYTHONPATH}
+  fi
+  step compile "${LIMITS[build]}" "$python" -m fusedtp build
+}
+
+say() { echo "$*" | tee -a "$log"; }
+
+# step NAME SECONDS COMMAND...: ends at its own limit, so that one hang does not take the stage, or at the stage's.
+step() {
+  local name=$stage/$1 limit=$(($2 * stretch)) left=$((deadline - SECONDS)) start=$SECONDS status verdict=passed
+  shift 2
+  ((limit <= left)) || limit=$left
+  say "== $name (at $SECONDS s)"
+  if ((limit < 1)); then
+    verdict="CUT OFF before it began"
+  else
+    timeout --kill-after 3 "$limit" "$@" < /dev/null 2>&1 | tee -a "$log"
+    status=${PIPESTATUS[0]}
+    ((status == 0)) || verdict="FAILED with status $status"
+    ((status == 0 || SECONDS - start < limit)) || verdict="CUT OFF at $limit s"
+  fi
+  summary+=("$name: $verdict ($((SECONDS - start)) s)")
+  say $'\n'"== ${summary[-1]}"
+  [ "$verdict" = passed ] || problems+=("$name")
+}
+
+ON_GPU='not cpu and not soak and not install'
+tests() {
+  step "$1" "$2" "$python" -m pytest -v --tb=short --gpu --report-at-once --seconds $((60 * stretch)) -m "$ON_GPU" "${@:3}"
+}
+
+run_stage() {
+  stage=$1 log=$out/$1.log deadline=$(($2 + LIMITS[$1] * stretch))
+  : > "$log"
+  "$stage"
+}
+
+for name in "$@"; do
+  [[ " ${STAGES[*]} " == *" $name "* ]] || { echo "gpu-check: expected stages among ${STAGES[*]}, got $name" >&2; exit 2; }
+done
+(($#)) || set -- "${STAGES[@]}"
+python=${GPU_PYTHON:-python3} out=${OUT:-results} summary=() problems=()
+unset PYTHONDONTWRITEBYTECODE
+probe='import os, torch
+print("%d.%d" % torch.cuda.get_device_capability(), torch.cuda.device_count(), os.path.exists(torch.__cached__))'
+found=$(timeout 120 "$python" -c "$probe") || { echo "gpu-check: expected $python to have a torch that sees a GPU" >&2; exit 1; }
+read -r capability gpus has_bytecode <<< "${found##*$'\n'}"
+# In a read-only environment, each new rank would compile torch's Python anew.
+[ "$has_bytecode" = True ] || export PYTHONPYCACHEPREFIX=$PWD/build/bytecode
+ranks=$((gpus < 2 ? 2 : gpus))
+if [ -n "${EMULATED_MAIL:-}" ]; then # a rehearsal: the emulator brings its own build, and times large products by a model
+  stretch=${STRETCH:-5} clock=(EMULATED_H100=1)
+else
+  stretch=${STRETCH:-1} clock=()
+  export TORCH_CUDA_ARCH_LIST=$capability
+fi
+mkdir -p "$out"
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export PYTHONUNBUFFERED=1
+
+run_stage build 0
+if ((${#problems[@]} == 0)); then
+  for name in "$@"; do run_stage "$name" "$SECONDS"; done
+fi
+
+log=$out/summary.log
+: > "$log"
+for line in "" "${summary[@]}"; do say "$line"; done
+((${#problems[@]} == 0)) || { say "gpu-check: FAILED or CUT OFF: ${problems[*]}"; exit 1; }
+say "gpu-check: passed"
