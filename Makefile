@@ -2,11 +2,17 @@
 PYTHON ?= .venv/bin/python
 TORCH ?= torch
 ARGS ?=
+STAGE ?=
 READY := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/ready)
 NATIVE = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 TOOL = $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'
+BOTH = --transport c10d --transport peer
+EMULATED = EMULATED_PYTHON=$(PYTHON) tests/emulated_gpu/run $(PYTHON) -m pytest --gpu \
+	-m 'not cpu and not soak and not install'
+CAN_EMULATE = $(PYTHON) -c 'import sys, torch; from fusedtp._native import C; \
+	sys.exit("nvcc" not in C.build_facts() or torch.cuda.is_available())'
 
-.PHONY: build demo test test-install soak lint format bench compat gpu-check
+.PHONY: build demo test test-direct test-emulated test-emulated-slice test-install soak lint format bench compat gpu-check
 
 build: $(READY)
 	$(PYTHON) -m fusedtp build
@@ -19,15 +25,32 @@ build: $(READY)
 demo: build
 	PYTHONPATH=. $(PYTHON) examples/finetune.py $(ARGS)
 
-test: build
-	$(PYTHON) -m pytest --transport c10d --transport peer $(ARGS)
+test: test-direct
+ifeq ($(ARGS),)
+	@if $(CAN_EMULATE); then $(MAKE) test-emulated-slice; \
+	else echo "No tests on emulated GPUs: they are for a CUDA build with no real GPU."; fi
+endif
+
+test-direct: build
+	$(PYTHON) -m pytest $(BOTH) $(ARGS)
+
+test-emulated: build
+	$(EMULATED) $(BOTH) $(ARGS)
+	for form in whole sliced ring; do \
+		FUSEDTP_FORM=$$form $(EMULATED) --transport c10d --ranks 2-4 \
+			$(patsubst %,tests/test_%.py,functional layers properties memory) $(ARGS) || exit; \
+	done
+
+# Four files whole, and the smoke tests of two more. One run, since on a GPU each run starts its ranks anew.
+test-emulated-slice: build
+	$(EMULATED) $(BOTH) $(patsubst %,tests/test_%.py,emulator forms nccl tuning layers norm) \
+		-k 'not (test_layers.py or test_norm.py) or smoke and not (2d-9 or 3d-2x3x1 or 3d-2x2x2)' $(ARGS)
 
 test-install: $(READY)
 	$(PYTHON) -m pytest -m install $(ARGS)
 
 soak: build
-	$(PYTHON) -m pytest -m soak $(ARGS)
-	$(PYTHON) -m pytest -m 'once and not soak' --transport c10d $(ARGS)
+	$(PYTHON) -m pytest -m soak $(BOTH) $(ARGS)
 
 lint: $(READY)
 	$(PYTHON) -m ruff check .
@@ -48,4 +71,4 @@ compat:
 
 # Installs nothing: it uses the python3 on PATH, which needs torch, cmake, ninja, pytest and transformers.
 gpu-check:
-	tests/gpu_check.sh
+	tests/gpu_check.sh $(STAGE)
