@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedtp as tp
 
-from harness import DEVICE, from_all, leaf, on_grids, raises_everywhere, randn, same, same_gradients
+from harness import ALL_GRIDS, DEVICE, from_all, leaf, on_grids, raises_everywhere, randn, same, same_gradients
 
 pytestmark = pytest.mark.once
 F64 = {"device": DEVICE, "dtype": torch.float64}
@@ -81,7 +81,7 @@ def test_positions_of_batch_one_broadcast(grid, batch):
     same_gradients(ours, dense)
 
 
-@on_grids()
+@on_grids(*[name for name in ALL_GRIDS if name != "2.5d-1x1x3"])  # depth alone does not split a table
 def test_one_seed_gives_the_dense_tables(grid):
     for kind in (tp.Embedding, tp.VocabEmbedding):
         torch.manual_seed(1)
