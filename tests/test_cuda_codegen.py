@@ -69,6 +69,8 @@ def test_no_kernel_spills_and_wide_ones_load_16_bytes_at_a_time(architecture, tm
     assert not spilling(report)
     for kernel in WIDE_LOADS:
         assert not narrowed(ptx, kernel), kernel
+    (copies,) = [entry for entry in ptx.split(".entry ") if re.match(r"\w+copy_blocks_kernelI\w+Pack", entry)]
+    assert re.search(r"ld\.global[\w.:]*\.v4", copies) and re.search(r"st\.global[\w.:]*\.v4", copies)
 
 
 def compile_edited(folder, file, old, new):

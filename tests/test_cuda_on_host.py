@@ -13,11 +13,16 @@ from harness.compiling import CSRC, NATIVE, compile_cached, workers
 pytestmark = [pytest.mark.cpu, pytest.mark.background]
 
 HARNESS, KERNELS = NATIVE / "cuda_on_host", CSRC / "kernels" / "cuda"
-SOURCES = [*sorted(KERNELS.glob("norm_*.cu")), KERNELS / "sum_pieces.cu", HARNESS / "checks.cpp"]
+SOURCES = [
+    *sorted(KERNELS.glob("norm_*.cu")),
+    KERNELS / "sum_pieces.cu",
+    KERNELS / "copy_blocks.cu",
+    HARNESS / "checks.cpp",
+]
 # A misaligned 16-byte load works on a CPU and faults on a GPU.
 SANITIZERS = {"address": "-fsanitize=address,alignment", "thread": "-fsanitize=thread"}
 DTYPES = ["float64", "float32", "bfloat16", "float16"]
-CHECKS = ["widths", "ranks", "options", "many_rows", "same_bits", "huge", "pieces"]
+CHECKS = ["widths", "ranks", "options", "many_rows", "same_bits", "huge", "pieces", "copies"]
 
 
 def flags(sanitizer, root):

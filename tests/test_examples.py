@@ -13,7 +13,7 @@ from harness import DEVICE, on_grids
 
 
 @pytest.mark.once
-@on_grids("1d-3", "2d-4", "2.5d-2x2x2", "3d-2x2x2")
+@on_grids("1d-3", "2d-4", "2.5d-1x1x3", "2.5d-2x2x2", "3d-1x2x2", "3d-2x3x1", "3d-2x2x2")
 @pytest.mark.parametrize("name", ["transformer", "vit"])
 def test_examples_train_with_the_dense_losses(grid, name):
     build, batch = (
@@ -22,6 +22,7 @@ def test_examples_train_with_the_dense_losses(grid, name):
     common.train(build, batch, grid, steps=3)  # asserts at each step
 
 
+@pytest.mark.once
 @on_grids()
 def test_traffic_and_saved_activations_follow_the_formulas(grid):
     even = grid._with_pace(Pace(even=True))  # headers would count as traffic

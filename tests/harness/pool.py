@@ -1,6 +1,7 @@
 """Processes that are started once, and regroup whenever a test wants another number of ranks."""
 
 import contextlib
+import faulthandler
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -36,8 +37,10 @@ def _serve(rank, pipe):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     joined, grids = None, {}
     while True:
-        world, module, name, arguments = pipe.recv()
+        faulthandler.cancel_dump_traceback_later()
+        world, module, name, arguments, seconds = pipe.recv()
         try:
+            faulthandler.dump_traceback_later(seconds - 1)  # says where a rank hangs, just before it is ended
             if world != joined:
                 grids.clear()
                 if dist.is_initialized():
@@ -77,9 +80,10 @@ class Pool:
             self.world = ranks, transport, os.path.join(self.folder.name, str(self.worlds))
 
         pending = {pipe: rank for rank, (_, pipe) in enumerate(self.workers[:ranks])}
+        seconds = getattr(function, "seconds", TEST_SECONDS)
         for pipe in pending:
-            pipe.send((self.world, function.__module__, function.__name__, arguments))
-        failures, deadline = {}, time.monotonic() + getattr(function, "seconds", TEST_SECONDS)
+            pipe.send((self.world, function.__module__, function.__name__, arguments, seconds))
+        failures, deadline = {}, time.monotonic() + seconds
         while pending and (ready := multiprocessing.connection.wait(pending, max(deadline - time.monotonic(), 0))):
             for pipe in ready:
                 rank, failure = pending.pop(pipe), "the process died"

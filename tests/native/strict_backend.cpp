@@ -151,14 +151,16 @@ class StrictBackend : public c10d::Backend {
   WorkPointer all_gather_single(at::Tensor& out, at::Tensor& in, const c10d::AllgatherOptions&) override {
     return all_gather({out}, {in});
   }
-  WorkPointer all_gather_single_coalesced(Tensors& outs, Tensors& ins, const c10d::AllgatherOptions&) override {
+  WorkPointer all_gather_single_coalesced(Tensors& outs, Tensors& ins,
+                                          const c10d::AllgatherOptions&) override {
     return all_gather(outs, ins);
   }
 #else
   WorkPointer _allgather_base(at::Tensor& out, at::Tensor& in, const c10d::AllgatherOptions&) override {
     return all_gather({out}, {in});
   }
-  WorkPointer allgather_into_tensor_coalesced(Tensors& outs, Tensors& ins, const c10d::AllgatherOptions&) override {
+  WorkPointer allgather_into_tensor_coalesced(Tensors& outs, Tensors& ins,
+                                              const c10d::AllgatherOptions&) override {
     return all_gather(outs, ins);
   }
 #endif

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include <map>
+#include <numeric>
 
 #include "norm_case.h"
 
@@ -169,12 +170,51 @@ void pieces(Dtype dtype) {
   }
 }
 
+// Splits the middle rows of [2, rows + 2, all widths] into dense tensors.
+void check_copies(Dtype dtype, int rows, const std::vector<int64_t>& widths, bool misaligned) {
+  current_case = std::to_string(widths.size()) + " copies, the first of width " + std::to_string(widths[0]);
+  const int64_t total = std::accumulate(widths.begin(), widths.end(), int64_t{0});
+  Tensor joined(dtype, 2 * (rows + 2) * total, misaligned);
+  for (int64_t i = 0; i < 2 * (rows + 2) * total; ++i) joined.set(i, std::sin(i));
+  const int64_t item = static_cast<char*>(joined.at(1)) - static_cast<char*>(joined.at(0));
+  std::vector<Tensor> parts;
+  for (int64_t width : widths) parts.emplace_back(dtype, 2 * rows * width);
+
+  CopyBlocks all = {};
+  for (int64_t column = 0; int64_t width : widths) {
+    all.copies[all.count] = {parts[all.count].at(),
+                             joined.at(total + column),
+                             {rows * width * item, width * item},
+                             {(rows + 2) * total * item, total * item},
+                             width * item,
+                             2,
+                             rows};
+    ++all.count;
+    column += width;
+  }
+  launched(copy_blocks(all, {nullptr, 1}));
+  for (int64_t part = 0, column = 0; part < all.count; column += widths[part++]) {
+    for (int64_t i = 0; i < 2 * rows * widths[part]; ++i) {
+      const int64_t row = i / widths[part], source_row = row / rows * (rows + 2) + row % rows + 1;
+      require(parts[part].get(i) == joined.get(source_row * total + column + i % widths[part]),
+              "a value differs");
+    }
+  }
+}
+
+void copies(Dtype dtype) {
+  for (const bool misaligned : {false, true}) check_copies(dtype, 37, {2400, 8, 128}, misaligned);
+  check_copies(dtype, 300, {3, 1}, false);
+  check_copies(dtype, 1, std::vector<int64_t>(kMaxCopies, 8), false);
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
   const std::map<std::string, void (*)(Dtype)> checks = {
-      {"widths", widths},       {"ranks", ranks},           {"options", options}, {"many_rows", many_rows},
-      {"same_bits", same_bits}, {"large_mean", large_mean}, {"huge", huge},       {"pieces", pieces}};
+      {"widths", widths},       {"ranks", ranks},         {"options", options},
+      {"many_rows", many_rows}, {"same_bits", same_bits}, {"large_mean", large_mean},
+      {"huge", huge},           {"pieces", pieces},       {"copies", copies}};
   const std::map<std::string, Dtype> dtypes = {{"float64", Dtype::kFloat64},
                                                {"float32", Dtype::kFloat32},
                                                {"bfloat16", Dtype::kBFloat16},
