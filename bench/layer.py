@@ -53,7 +53,7 @@ class _StockColumn(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
         whole, weight = ctx.saved_tensors
         dx = dy.new_empty(len(dy) // dist.get_world_size(), weight.size(1))
-        work = reduce_scatter_flat(dx, dy @ weight, async_op=True)
+        work: Any = reduce_scatter_flat(dx, dy @ weight, async_op=True)
         dw = dy.t() @ whole
         work.wait()
         return dx, dw

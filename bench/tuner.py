@@ -44,7 +44,7 @@ def _one(bench: Bench, grid: tp.Grid, linear: tuple[bool, int, int], batch: int,
     figures = f"{seconds[str(tuned)] * 1e3:10.2f}{behind:+9.1%}{error:+11.1%}{missed}"
     say(f"  {trial.label:42}{tuned!s:26}{best!s:26}{figures}")
     quartiles = {name: statistics.quantiles(values, n=4)[::2] for name, values in samples.items()}
-    row = {"benchmark": "tuner", "shape": trial.label, "seconds": seconds, "quartiles": quartiles}
+    row: dict[str, Any] = {"benchmark": "tuner", "shape": trial.label, "seconds": seconds, "quartiles": quartiles}
     row |= {"tuned": tuned.pieces, "best": best.pieces, "tuned_form": tuned.form, "best_form": best.form}
     return row | {"predicted": predicted, "behind": behind, "prediction_error": error}
 

@@ -163,11 +163,9 @@ at::Tensor all_reduce_op(const at::Tensor& x, std::string group) {
 }
 
 at::Tensor route_op(const at::Tensor& x, std::string group, at::IntArrayRef shape, at::IntArrayRef sends,
-                    at::IntArrayRef receives, bool summed, int64_t pair_numel, bool one_off) {
+                    at::IntArrayRef receives, bool summed, int64_t pair_numel) {
   const Scope scope(x);
-  const auto transport = find(group, x);
-  return route(transport && one_off ? &transport->for_one_off() : transport.get(), x, shape, sends, receives,
-               summed, pair_numel);
+  return route(find(group, x).get(), x, shape, sends, receives, summed, pair_numel);
 }
 
 }  // namespace
@@ -207,7 +205,7 @@ TORCH_LIBRARY(fusedtp, library) {
   define("all_reduce(Tensor x, str group) -> Tensor", &all_reduce_op);
   define(
       "route(Tensor x, str group, SymInt[] shape, SymInt[] sends, SymInt[] receives, bool summed, "
-      "SymInt pair_numel, bool one_off) -> Tensor",
+      "SymInt pair_numel) -> Tensor",
       &route_op);
 }
 

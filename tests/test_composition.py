@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedtp as tp
 from fusedtp import functional
+from fusedtp._native import C
 
 from harness import DEVICE, emulator, from_all, on_grids, on_ranks, randn, same, same_gradients, whole
 from harness.models import batch, tiny, twins
@@ -183,7 +184,8 @@ def test_a_trace_names_the_transfers_and_the_matmuls(group):
         functional.all_gather_matmul(x, weight, group=group, pieces=2, even=True)
     events = sorted(recording.events(), key=lambda event: event.time_range.start)
     names = [event.name.removeprefix("fusedtp::") for event in events if event.name.startswith("fusedtp::")]
-    assert names == ["linear", "send", "send", "matmul", "wait", "matmul", "wait", "matmul"]
+    own_shard_first = ["matmul"] * (C.last_choice().form.name == "ring")
+    assert names == ["linear", "send", "send", *own_shard_first, "wait", "matmul", "wait", "matmul"]
 
 
 @pytest.mark.gpu

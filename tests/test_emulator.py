@@ -1,6 +1,5 @@
 """The emulated GPUs catch what they claim to, and count what they say."""
 
-import contextlib
 import importlib.util
 import os
 import re
@@ -20,17 +19,10 @@ from fusedtp.functional import all_gather_matmul, layer_norm, matmul_reduce_scat
 
 from harness import emulator, on_ranks, pool, randn
 from harness.compiling import CSRC, NATIVE
+from harness.linears import group_with
 
 pytestmark = emulator.only
 EMULATOR = Path(__file__).parent / "emulated_gpu"
-
-
-@contextlib.contextmanager
-def group_over(transport):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FUSEDTP_TRANSPORT", transport)
-        yield (group := dist.new_group())
-    dist.destroy_process_group(group)
 
 
 @pytest.mark.once
@@ -41,10 +33,11 @@ def test_a_stream_wait_that_we_leave_out_is_a_race(group, over):
 
     def operations():
         for _ in range(2):  # the second round takes over the first one's memory
-            all_gather_matmul(x * 2, weight, group=fresh, even=True, pieces=2)
+            all_gather_matmul(shard := x * 2, weight, group=fresh, even=True, pieces=2)
+            shard.zero_()
             matmul_reduce_scatter(x, weight, group=fresh, even=True, pieces=2)
 
-    with group_over(over) as fresh:
+    with group_with(FUSEDTP_TRANSPORT=over) as fresh:
         operations()  # sets up the transport
         with emulator.planted_races() as races, emulator.counting() as counted:
             operations()

@@ -26,8 +26,6 @@ def test_examples_train_with_the_dense_losses(grid, name):
 @on_grids()
 def test_traffic_and_saved_activations_follow_the_formulas(grid):
     even = grid._with_pace(Pace(even=True))  # headers would count as traffic
-    length = 6 if DEVICE == "cpu" else 240  # on NCCL a small sum sends more, to save a round
-    formulas = grids.mlp_formulas(grid._sizes, 12 * length, 12, 36)
-    assert grids.measure_mlp(even, 12, length, 12, 36, torch.float32) == {
-        name: 4 * count for name, count in formulas.items()
-    }
+    sizes = (6, 12, 36) if DEVICE == "cpu" else (18, 180, 216)  # on NCCL a small sum sends more, to save a round
+    formulas = grids.mlp_formulas(grid._sizes, 12 * sizes[0], *sizes[1:])
+    assert grids.measure_mlp(even, 12, *sizes, torch.float32) == {name: 4 * count for name, count in formulas.items()}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 
 import pytest
 import torch
@@ -84,23 +85,38 @@ def test_slices_of_the_lengths_that_the_cost_model_picks(group):
             all_three(fresh, shape, 1, out=24)
 
 
+def on_two_streams(group, form):
+    choices = [Choice(Problem(name, 3, 1560, 48, 16), 4, form, 2) for name in ("gather", "scatter", "all_reduce")]
+    tune(group, dataclasses.replace(SLOW_GPU, multiprocessors=0), choices)
+    return 2, 780, 48
+
+
 @pytest.mark.gpu
 @on_ranks(3)
 @pytest.mark.parametrize("form", ["sliced", "ring"])
 def test_two_streams(group, form):
-    shape, features = (2, 3 * 260, 48), {"gather": (48, 16), "scatter": (48, 16), "all_reduce": (48, 16)}
-    waits = []
-    for streams in (1, 2):
-        with group_with() as fresh:
-            problems = [Problem(schedule, 3, 2 * 3 * 260, *sizes) for schedule, sizes in features.items()]
-            tune(
-                fresh, dataclasses.replace(SLOW_GPU, multiprocessors=0), [Choice(p, 4, form, streams) for p in problems]
-            )
-            with emulator.counting() if emulator.ACTIVE else torch.enable_grad() as counts:
-                all_three(fresh, shape, 1, out=48)
-            assert (C.last_choice().streams, C.last_choice().form.name) == (streams, form)
-            waits.append(counts and counts.stream_waits)
-    assert not emulator.ACTIVE or waits[1] > waits[0]
+    with group_with() as fresh:
+        all_three(fresh, on_two_streams(fresh, form), 1, out=48)
+        assert (C.last_choice().streams, C.last_choice().form.name) == (2, form)
+
+
+@emulator.only
+@pytest.mark.once
+@on_ranks(3)
+def test_a_wait_between_the_two_streams_that_we_leave_out_is_a_race(group):
+    with group_with() as fresh:
+        x, weight = own(randn(*on_two_streams(fresh, "sliced")), 1), randn(16, 48)
+
+        def races_without(wait):
+            with emulator.planted_races() as races, emulator.dropped_wait(wait):
+                all_gather_matmul(x, weight, group=fresh, dim=1).sum()
+            return races
+
+        races_without(-1)  # sets the group up
+        with emulator.counting() as counts:
+            assert not races_without(-1)
+        found = "\n".join(race for wait in range(counts.stream_waits) for race in races_without(wait))
+    assert re.search("bmm reads .* what nccl.* wrote", found) and re.search("sum reads .* what aten::bmm wrote", found)
 
 
 def count_matmuls(call):

@@ -3,14 +3,17 @@
 import os
 import tempfile
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import fusedtp as tp
+from bench.memory import peak_bytes
 from fusedtp._launch import die_with_parent
 from fusedtp.functional import all_gather, all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter, reduce_scatter
+from fusedtp.grid import _team
 
 from harness import emulator, from_all, on_ranks, own, pool, randn, same
 from harness.linears import all_three, group_with
@@ -37,6 +40,15 @@ def test_setting_up_opens_no_connection_for_sends(group):
             layer, _ = tp.ColumnLinear.from_dense(dense, grid), tp.LayerNorm(8, grid=grid)
             same(layer.weight, dense.weight)
     assert counts.send_recv_calls == counts.reductions == 0
+
+
+@on_ranks(2)
+def test_a_rank_never_holds_a_whole_parameter_on_its_gpu(group):
+    grid, dense = tp.Grid(), torch.nn.Linear(256, 1024, bias=False)
+    with mock.patch.object(_team, "_BROADCAST_BYTES", 50_000):
+        peak, layer = peak_bytes(lambda: tp.ColumnLinear.from_dense(dense, grid), "cuda")
+    assert peak < 0.75 * dense.weight.nbytes
+    same(layer.weight, dense.weight)
 
 
 @emulator.only

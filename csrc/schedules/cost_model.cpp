@@ -24,7 +24,12 @@ class Simulation {
         clock_(machine, problem_.element_size),
         p_(problem_.ranks),
         gathers_(problem_.schedule == Schedule::kGather || problem_.schedule == Schedule::kSumma),
-        staying_(std::accumulate(work.widths.begin(), work.widths.end(), 0.0)) {}
+        staying_(std::accumulate(work.widths.begin(), work.widths.end(), 0.0)),
+        fed_(fed_elements(problem_) / std::max<int64_t>(problem_.tokens, 1)) {
+    // A piece may lie in the shards of only some feeders. On NCCL's one queue the others' links then stand
+    // idle.
+    if (machine.pair_bandwidth) fed_ *= std::clamp<int64_t>(how.pieces, 1, problem_.feeders);
+  }
 
   double run() {
     if (p_ == 1 || problem_.tokens == 0) {
@@ -114,13 +119,12 @@ class Simulation {
 
   void sliced_scatter() {
     const std::vector<Box> boxes = slices();
-    const double fed = fed_elements(problem_) / problem_.tokens;
     std::vector<double> inputs, lands;
     for (const Box& box : boxes)
-      inputs.push_back(fed > 0 ? clock_.send(fed * tokens_of(box), problem_.feeders - 1) : 0);
+      inputs.push_back(fed_ > 0 ? clock_.send(fed_ * tokens_of(box), problem_.feeders - 1) : 0);
     join_operands();
     for (size_t i = 0; i < boxes.size(); ++i) {
-      clock_.handle(fed * tokens_of(boxes[i]));
+      clock_.handle(fed_ * tokens_of(boxes[i]));
       clock_.wait(inputs[i]);
       multiply(boxes[i]);
       lands.push_back(send(others_part(tokens_of(boxes[i])), p_ - 1));
@@ -136,21 +140,20 @@ class Simulation {
 
   // The own shard, then each piece as it lands.
   void ring(const std::vector<int64_t>& lengths) {
-    const double fed = fed_elements(problem_) / problem_.tokens;
-    if (fed > 0) clock_.send(fed * shard(), 1);
-    clock_.handle(fed * shard());
+    if (fed_ > 0) clock_.send(fed_ * shard(), 1);
+    clock_.handle(fed_ * shard());
     std::vector<double> lands;
     for (int64_t step = 1; step < p_; ++step) {
       for (int64_t rows : lengths) {
         clock_.send(elements(rows), 1);
-        lands.push_back(fed > 0 ? clock_.send(fed * rows, 1) : clock_.link);
+        lands.push_back(fed_ > 0 ? clock_.send(fed_ * rows, 1) : clock_.link);
       }
     }
     if (gathers_) join_operands();
     multiply(1, shard());
     for (size_t i = 0; i < lands.size(); ++i) {
       const double rows = lengths[i % lengths.size()];
-      clock_.handle(elements(rows) + fed * rows);
+      clock_.handle(elements(rows) + fed_ * rows);
       clock_.wait(lands[i]);
       // A gather's own part of a region is at hand, and the rest comes from the other feeders.
       for (int64_t feeder = 0; feeder < problem_.feeders; ++feeder) multiply(1, rows / problem_.feeders);
@@ -215,6 +218,7 @@ class Simulation {
   int64_t p_;
   bool gathers_;
   double staying_;
+  double fed_;  // elements for each token
 };
 
 }  // namespace

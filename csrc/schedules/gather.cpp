@@ -149,6 +149,12 @@ void Gather::consume(size_t region, const Consumer& consumer) {
   }
 }
 
+bool Gather::batches() const {
+  return std::ranges::any_of(stages_[0], [](const Stage& stage) {
+    return std::ranges::any_of(stage.ready, [](const Box& box) { return box.repeats > 1; });
+  });
+}
+
 at::Tensor Gather::finish() {
   if (end_of_relays_ > 0) await(end_of_relays_ - 1);
   exchange_->finish();

@@ -23,6 +23,8 @@ class Gather {
   void consume(size_t region, const Consumer& consumer);
   // Waits for everything, and returns the whole tensor.
   at::Tensor finish();
+  // Whether some of the blocks that consume() hands over repeat.
+  bool batches() const;
   Exchange& exchange() { return *exchange_; }
 
  private:

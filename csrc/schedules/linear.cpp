@@ -140,12 +140,21 @@ std::vector<at::Tensor> linear_forward(const at::Tensor& x, at::TensorList weigh
     first_bias = join_biases(copies, biases, weights);
     copies.run();
   }
+  // ATen gives a batched GEMM its bias by filling the output first. Here that too is done before the first
+  // piece lands.
+  const bool fills_first = joins == Joins::kNone && pipeline.batches();
+  for (size_t i = 0; i < weights.size() && fills_first; ++i) {
+    if (biases[i].defined()) (i == 0 ? pipeline.result() : outputs[i]).copy_(biases[i]);
+  }
   pipeline.run([&](const Box& box, const at::Tensor& in, const at::Tensor& out) {
     std::vector<at::Tensor> outs = {out};
     for (size_t i = 1; i < weights.size(); ++i) outs.push_back(box.tokens_of(pipeline.fold(outputs[i])));
     if (joins != Joins::kNone) return multiply_and_split(outs, in, first, first_bias);
-    matmul_into(out, in, box.features_of(first, 0).t(), first_bias);
-    for (size_t i = 1; i < weights.size(); ++i) matmul_into(outs[i], in, weights[i].t(), biases[i]);
+    for (size_t i = 0; i < weights.size(); ++i) {
+      const at::Tensor right = (i == 0 ? box.features_of(first, 0) : weights[i]).t();
+      const at::Tensor& bias = i == 0 ? first_bias : biases[i];
+      fills_first&& bias.defined() ? matmul_add(outs[i], in, right) : matmul_into(outs[i], in, right, bias);
+    }
   });
   outputs[0] = pipeline.finish();
   if (keep_gathered) outputs.push_back(pipeline.gathered());

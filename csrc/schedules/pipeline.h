@@ -42,6 +42,10 @@ class Pipeline {
   // A new tensor with those leading dimensions.
   at::Tensor empty(int64_t features) const;
 
+  // Whether the tiles of a lone gather are batched GEMMs, and the result that they write to.
+  bool batches() const { return gather_ && !reduction_ && gather_->batches(); }
+  const at::Tensor& result() const { return result_; }
+
   // Runs every tile. The sum may still be travelling afterwards.
   void run(const Tile& tile);
   // After run(), with `keep_gathered`.

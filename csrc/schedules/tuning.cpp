@@ -31,7 +31,7 @@ Machine round_figures_for_a_core(const Transport& team, double element_size) {
                                      : Machine{flops, 0, 5e-5, 3e-5, 10};
 }
 
-Machine round_figures_for_an_h100(const Workload& work, const Transport& team, double element_size) {
+Machine round_figures_for_an_h100(const Transport& team, double element_size, int64_t ranks, int64_t hosts) {
   constexpr double kNvlink = 3.2e11, kNetwork = 4e10;
   constexpr double kAllChannels = 32 * 2e10;  // NCCL deals them out among a power of two of peers
   Machine machine = {element_size == 2 ? 6.5e14 : 5e13, kNvlink, 1.2e-5, 4e-6, 0};
@@ -39,9 +39,8 @@ Machine round_figures_for_an_h100(const Workload& work, const Transport& team, d
   machine.multiprocessors = 132;
   if (!team.facts().collectives) return machine;  // copy engines
 
-  const double ranks = work.problem.ranks, hosts = work.hosts;
   machine.nccl_multiprocessors = 24;
-  machine.pair_bandwidth = std::min(kAllChannels / std::bit_ceil<uint64_t>(work.problem.ranks), kNvlink);
+  machine.pair_bandwidth = std::min(kAllChannels / std::bit_ceil<uint64_t>(ranks), kNvlink);
   if (hosts > 1) {  // of the shards that a rank needs, one from each other host crosses its own network link
     machine.bandwidth = (ranks - 1) / std::max((hosts - 1) / kNetwork, (ranks - hosts) / kNvlink);
     machine.pair_bandwidth = kNetwork;
@@ -67,8 +66,11 @@ const Choice* Tuning::find(const Problem& problem) const {
 
 Machine Tuning::machine(const Workload& work, const Transport& team, const at::Tensor& like) const {
   const int64_t size = like.element_size();
-  const Machine round =
-      like.is_cpu() ? round_figures_for_a_core(team, size) : round_figures_for_an_h100(work, team, size);
+  const auto round_figures = [&](int64_t ranks, int64_t hosts) {
+    return like.is_cpu() ? round_figures_for_a_core(team, size)
+                         : round_figures_for_an_h100(team, size, ranks, hosts);
+  };
+  const Machine round = round_figures(work.problem.ranks, work.hosts);
   const auto found = std::find_if(rates.rbegin(), rates.rend(),
                                   [&](const Rates& entry) { return entry.element_size == size; });
   if (found == rates.rend()) return round;
@@ -77,9 +79,15 @@ Machine Tuning::machine(const Workload& work, const Transport& team, const at::T
   Machine measured = found->machine;
   if (!measured.memory) measured.memory = round.memory;
   if (!measured.nccl_multiprocessors) measured.nccl_multiprocessors = round.nccl_multiprocessors;
-  if (!measured.pair_bandwidth && round.pair_bandwidth) {
-    measured.pair_bandwidth = measured.bandwidth * round.pair_bandwidth / round.bandwidth;
-  }
+  if (!round.pair_bandwidth) return measured;
+
+  // The links were measured over the whole team. One line of a grid has fewer peers to share NCCL's channels,
+  // and may span fewer hosts.
+  const Machine of_team = round_figures(team.size(), team.hosts().count());
+  const double share = measured.pair_bandwidth ? measured.pair_bandwidth / of_team.pair_bandwidth
+                                               : measured.bandwidth / of_team.bandwidth;
+  measured.pair_bandwidth = share * round.pair_bandwidth;
+  measured.bandwidth *= round.bandwidth / of_team.bandwidth;
   return measured;
 }
 

@@ -184,7 +184,8 @@ class C10dExchange final : public Exchange {
     }
   }
 
-  // One all-gather; or, where the ranks' parts interleave, one for each sample in a single launch.
+  // One all-gather; or, where the ranks' parts interleave, one for each sample. Before torch 2.15 those are
+  // one launch.
   void all_gather(State& state) {
     const at::Tensor &part = state.window.sends[0].data, &whole = state.window.whole;
     if (part.numel() == 0) return;

@@ -16,7 +16,7 @@ from fusedtp.tuning import _config, _file, _planner
 from fusedtp.tuning._file import Machine, Nodes
 
 # Without a measurement, the small costs are taken to be a Hopper GPU's.
-SMALL_COSTS = {"latency": 1.5e-5, "launch": 5e-6, "idle_rows": 128, "handling": 0, "streaming": 0}
+SMALL_COSTS: dict[str, Any] = {"latency": 1.5e-5, "launch": 5e-6, "idle_rows": 128, "handling": 0, "streaming": 0}
 ORDERS = {"time": "seconds", "traffic": "sent_bytes", "memory": "memory_bytes"}
 
 

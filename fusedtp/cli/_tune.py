@@ -98,9 +98,10 @@ def _with_best_cap(options: argparse.Namespace, grid: Grid, setup: _file.Setup, 
     _launch.say(f"The cap on NCCL's blocks: {cap or 'none'}\n{_times(by_name)}")
     if not cap:
         return setup
-    capped = _probes.measure(grids[cap], getattr(torch, setup.dtype), options.repeats)
-    machine = dataclasses.replace(capped.machine, nccl_multiprocessors=cap)
-    return dataclasses.replace(capped, machine=machine, nccl_max_ctas=cap)
+    if grid.scheme == "1d":  # the others' probes use the job's own group, which has no cap
+        setup = _probes.measure(grids[cap], getattr(torch, setup.dtype), options.repeats)
+    machine = dataclasses.replace(setup.machine, nccl_multiprocessors=cap)
+    return dataclasses.replace(setup, machine=machine, nccl_max_ctas=cap)
 
 
 def _tune(options: argparse.Namespace, linears: list[tuple[bool, int, int]]) -> None:

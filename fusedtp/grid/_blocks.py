@@ -92,16 +92,14 @@ class Lattice:
     def local_shape(self, sharding: Sharding, shape: Sequence[int], rank: int) -> list[int]:
         return [self.extent(cut, size, rank) for cut, size in zip(sharding, shape, strict=True)]
 
-    def route(
-        self, rank: int, shape: Sequence[int], source: Sharding, target: Sharding, partial: Axes, first_copy: bool
-    ) -> Route:
+    def route(self, rank: int, shape: Sequence[int], source: Sharding, target: Sharding, partial: Axes) -> Route:
         """Terms are added over the `partial` axes. Along any other axis that does not split `source`, ranks
-        hold copies: each then uses its own, or with `first_copy` the one at place 0."""
+        hold copies, and each uses its own."""
         distinct = [axis for cut in source for axis in axes_of(cut)] + list(partial)
         copied = [axis for axis in self.names if axis not in distinct]
 
         def common(sender: int, receiver: int) -> list[tuple[tuple[int, int, int], ...]]:
-            if any([self.place(sender, a) != (0 if first_copy else self.place(receiver, a)) for a in copied]):
+            if any([self.place(sender, a) != self.place(receiver, a) for a in copied]):
                 return []
             by_dimension = [
                 _overlaps(self.spans(have, size, sender), self.spans(want, size, receiver))
@@ -117,7 +115,7 @@ class Lattice:
             for block in common(peer, rank):
                 receives += [peer] + [side[1] for side in block] + [side[2] for side in block]
 
-        stays = not partial and not (first_copy and copied)
+        stays = not partial
         pair_numel = 1
         for have, want, size in zip(source, target, shape, strict=True):
             refines = isinstance(have, tuple) and isinstance(want, tuple) and want[: len(have)] == have

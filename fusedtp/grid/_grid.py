@@ -163,13 +163,8 @@ class Grid:
         if dense.is_meta:
             local = dense.new_empty(team.lattice.local_shape(sharding, shape, team.rank))
         else:
-            source = (
-                dense.detach().to(self.device)
-                if team.rank == 0
-                else dense.new_empty([0] * dense.dim(), device=self.device)
-            )
-            local = team.route(source, shape, ((),) * dense.dim(), sharding, first_copy=True)
-        return self._parameter(local.detach(), shape, sharding, dense.requires_grad)
+            local = team.from_rank_0(dense, sharding, self.device)
+        return self._parameter(local, shape, sharding, dense.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Grid:
         return self  # a copy of a module lives on the same ranks

@@ -13,10 +13,16 @@ from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
 from fusedtp._native import ops
-from fusedtp.grid._blocks import Axes, Dealt, Lattice, Sharding, Span, axes_of, chunk_sizes
+from fusedtp.grid._blocks import Axes, Dealt, Lattice, Sharding, Span, chunk_sizes
 from fusedtp.ops._autograd import Leg, SummaPlan, joined
 
 _cached_route = functools.lru_cache(maxsize=1024)(Lattice.route)
+_BROADCAST_BYTES = 64 << 20  # what a rank holds of a parameter besides its own block
+
+
+def _broadcast(dense: Tensor, group: dist.ProcessGroup) -> None:
+    if dense.numel() and group.size() > 1:
+        dist.broadcast(dense.view(-1).view(torch.uint8), group=group, group_src=0)
 
 
 class Team:
@@ -59,32 +65,40 @@ class Team:
     def extent(self, cut: Axes | Dealt, size: int) -> int:
         return self.lattice.extent(cut, size, self.rank)
 
-    def route(
-        self,
-        x: Tensor,
-        shape: Sequence[int],
-        source: Sharding,
-        target: Sharding,
-        partial: Axes = (),
-        first_copy: bool = False,
-    ) -> Tensor:
-        """Not differentiable. See `Lattice.route`. `first_copy` is for set-up, so it leaves no buffers behind."""
+    def route(self, x: Tensor, shape: Sequence[int], source: Sharding, target: Sharding, partial: Axes = ()) -> Tensor:
+        """Not differentiable. See `Lattice.route`."""
         if len(partial) == 1 and source == target and all([isinstance(cut, tuple) for cut in source]):
             return self.total(x, partial)
-        if first_copy and x.is_cuda:
-            x, first_copy = self._broadcast(x, shape, source), False
         plan = Lattice.route if torch.compiler.is_compiling() else _cached_route
-        r = plan(self.lattice, self.rank, tuple(shape), source, target, partial, first_copy)
-        return ops.route.default(x, self.name, r.shape, r.sends, r.receives, r.summed, r.pair_numel, first_copy)
+        r = plan(self.lattice, self.rank, tuple(shape), source, target, partial)
+        return ops.route.default(x, self.name, r.shape, r.sends, r.receives, r.summed, r.pair_numel)
 
-    def _broadcast(self, x: Tensor, shape: Sequence[int], sharding: Sharding) -> Tensor:
-        """The copy at place 0. Sends would open NCCL connections, which keep gigabytes, for this one use."""
-        local = self.lattice.local_shape(sharding, shape, self.rank)
-        x = x.detach().clone(memory_format=torch.contiguous_format) if list(x.shape) == local else x.new_empty(local)
+    def from_rank_0(self, dense: Tensor, sharding: Sequence[Axes], device: torch.device) -> Tensor:
+        """This rank's block of rank 0's tensor. The others' give the shape alone.
+
+        Set-up broadcasts, since sends would open NCCL connections, which keep gigabytes, for this one use."""
+        dense, local = dense.detach(), self.lattice.local_shape(tuple(sharding), dense.shape, self.rank)
+        if dense.dim() == 0:
+            return self.from_rank_0(dense[None], [()], device)[0].clone()
+        (first, count), *others = [self.span(axes, size) for axes, size in zip(sharding, dense.shape, strict=True)]
+        shard, start = dense.new_empty(local, device=device), 0
+        for rows in dense.split(max(_BROADCAST_BYTES * len(dense) // max(dense.nbytes, 1), 1)):
+            block = rows.new_empty(rows.shape, device=device)
+            _broadcast(block.copy_(rows) if self.rank == 0 else block, self.group)
+            low, high = max(start, first), min(start + len(rows), first + count)
+            if low < high:
+                columns = [slice(at, at + length) for at, length in others]
+                shard[low - first : high - first] = block[low - start : high - start, *columns]
+            start += len(rows)
+        return shard
+
+    def equalize(self, shard: Tensor, sharding: Sequence[Axes]) -> None:
+        """Overwrites each copy of a block with the first."""
+        dense = shard.contiguous()
         for axis in self.lattice.names:
-            if x.numel() and not any([axis in axes_of(cut) for cut in sharding]):
-                dist.broadcast(x.view(-1).view(torch.uint8), group=self.axis_groups[axis], group_src=0)
-        return x
+            if not any([axis in axes for axes in sharding]):
+                _broadcast(dense, self.axis_groups[axis])
+        shard.copy_(dense)
 
     def move(
         self,

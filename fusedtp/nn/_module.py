@@ -90,7 +90,7 @@ class GridModule(nn.Module):
                 columns = tuple(slice(at, at + length) for at, length in others)
                 shard[low - first : high - first] = block[(slice(low - start, high - start), *columns)]
         # Copies must start out equal even if the ranks were seeded differently.
-        shard.copy_(team.route(shard, shape, sharding, sharding, first_copy=True))
+        team.equalize(shard, sharding)
 
     def _check_stored(self, name: str, shape: Sequence[int], sharding: tuple[Axes, ...]) -> None:
         """Tying assigns parameters from outside, so their placement cannot be taken for granted."""

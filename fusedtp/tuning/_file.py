@@ -152,6 +152,7 @@ class Setup:
 
 
 def place(device: str, transport: str, ranks: int, one_host: bool) -> str:
+    transport = "nccl" if transport == "nccl2" else transport  # torch's two backends drive the same library
     return f"{ranks} ranks of {device} over {transport} on {'one host' if one_host else 'several hosts'}"
 
 
@@ -210,6 +211,8 @@ def store(path: Path, setup: Setup) -> None:
     for other in read(path) if path.exists() else []:
         if (other.place, other.dtype) == (setup.place, setup.dtype):
             choices = {choice.problem: choice for choice in other.choices}
+            if not setup.choices:  # a run with no layers has tried no cap
+                setup = dataclasses.replace(setup, nccl_max_ctas=other.nccl_max_ctas)
         else:
             setups.append(other)
     choices |= {choice.problem: choice for choice in setup.choices}

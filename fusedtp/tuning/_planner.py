@@ -61,6 +61,8 @@ class Cluster:
         return dataclasses.replace(self.machine, bandwidth=total / seconds) if seconds else self.machine
 
     def _predict(self, problem: Problem, machine: Machine, afterwards: float = 0, pieces: int | None = None) -> float:
+        if machine.pair_bandwidth:  # it was measured on another group. Each of this one's peers has its share
+            machine = dataclasses.replace(machine, pair_bandwidth=machine.bandwidth / max(problem.ranks - 1, 1))
         return C.predict_seconds(problem.native(self.element_size), machine.native(), pieces, afterwards)
 
     def _transfer(self, axis: str, elements: float) -> float:

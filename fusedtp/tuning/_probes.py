@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,8 @@ from fusedtp._native import C, ops
 from fusedtp.grid._grid import Grid
 from fusedtp.tuning import _timing
 from fusedtp.tuning._file import Machine, Nodes, Setup
+
+LEAST_GPU_LATENCY = 5e-6  # a kernel and a handshake
 
 
 def _matmuls(device: torch.device, dtype: torch.dtype, repeats: int) -> dict[str, Any]:
@@ -56,20 +59,33 @@ def _waves(device: torch.device, dtype: torch.dtype, repeats: int) -> dict[str, 
     return rates | {"idle_rows": 0, "streaming": 0}
 
 
-def _one_peer(group: dist.ProcessGroup, device: torch.device, repeats: int, latency: float) -> float:
+def _slope(
+    transfer: Callable[[int], _timing.Call], length: int, device: torch.device, repeats: int
+) -> tuple[float, float]:
+    """The seconds that each byte of `length` adds, and those that a transfer takes besides. On a GPU a tiny transfer
+    would time the host, so this compares two large ones."""
+    calls = {size: transfer(size) for size in (length // 2, length)}
+    half, whole = (statistics.median(values) for values in _timing.samples(calls, device, repeats).values())
+    added = min(max(2 * (whole - half), whole / 2), whole)  # the bounds keep noise from turning it over
+    return added / length, whole - added
+
+
+def _one_peer(group: dist.ProcessGroup, device: torch.device, repeats: int) -> float:
     """The bandwidth of a ring's step. It goes half way round, which on several hosts crosses the network."""
-    rank, ranks, length = group.rank(), group.size(), 8 << 20
-    shard = torch.zeros(length, dtype=torch.uint8, device=device)
-    sends, receives = ([(rank + way * (ranks // 2)) % ranks, 0, length] for way in (1, -1))
-    step = partial(ops.route.default, shard, group.group_name, [length], sends, receives, False, length, False)
-    seconds = _timing.median(step, device, repeats)
-    return length / max(seconds - latency, seconds / 2)
+    rank, ranks = group.rank(), group.size()
+
+    def step(size: int) -> _timing.Call:
+        shard = torch.zeros(size, dtype=torch.uint8, device=device)
+        sends, receives = ([(rank + way * (ranks // 2)) % ranks, 0, size] for way in (1, -1))
+        return partial(ops.route.default, shard, group.group_name, [size], sends, receives, False, size)
+
+    return 1 / _slope(step, 48 << 20, device, repeats)[0]  # past 64 MiB, NCCL may add channels
 
 
 def _link(group: dist.ProcessGroup, device: torch.device, repeats: int) -> tuple[float, float, float]:
-    """The bandwidth, the latency and the handling time of a byte, from a large and a tiny gather."""
+    """The bandwidth, the latency and the handling time of a byte, from gathers."""
     ranks = group.size()
-    length = (128 if device.type == "cuda" else 8) * 2**20 // ranks // 16 * 16
+    length = (128 if device.type == "cuda" else 8) * 2**20 // ranks // 32 * 32
 
     def gather(size: int) -> _timing.Call:
         shard = torch.zeros(size, dtype=torch.uint8, device=device).view(1, -1)
@@ -77,11 +93,12 @@ def _link(group: dist.ProcessGroup, device: torch.device, repeats: int) -> tuple
 
     large, sent = gather(length), length * (ranks - 1)
     large()  # the peer transport has two buffers to grow, and the timing warms up once
+    if device.type == "cuda":
+        byte_seconds, besides = _slope(gather, length, device, repeats)
+        return (ranks - 1) / byte_seconds, max(besides, LEAST_GPU_LATENCY), 0
     seconds = _timing.median(large, device, repeats)
     latency = _timing.median(gather(16), device, repeats, burst=20)
     bandwidth = sent / max(seconds - latency, seconds / 2)
-    if device.type == "cuda":
-        return bandwidth, latency, 0
     # On a CPU, the cores that multiply also copy.
     start = time.process_time()
     for _ in range(repeats):
@@ -110,7 +127,7 @@ def measure(grid: Grid, dtype: torch.dtype, repeats: int) -> Setup:
     facts = C.transport_facts(group.group_name, str(device))
     rates = (_waves if device.type == "cuda" else _matmuls)(device, dtype, repeats)
     if facts.collectives:
-        rates["pair_bandwidth"] = _one_peer(group, device, repeats, latency)
+        rates["pair_bandwidth"] = _one_peer(group, device, repeats)
     machine = Machine(bandwidth=bandwidth, latency=latency, handling=handling, **rates)
     nodes = _nodes(facts.hosts, device, repeats, bandwidth)
     return Setup(

@@ -138,12 +138,13 @@ def race_caps(
     """Times all the winners on each of `grids`, by its cap on NCCL's blocks. The first has none. Returns the cap to
     use, and each one's median seconds."""
 
-    def all_of(calls: Sequence[_timing.Call]) -> _timing.Call:
-        return lambda: [call() for call in calls]
+    tuning = _file.native([dataclasses.replace(setup, choices=tuple(choice for _, choice in winners))])
 
-    calls = {
-        cap: all_of([trial.on(grid).call(setup, choice) for trial, choice in winners]) for cap, grid in grids.items()
-    }
+    def all_on(grid: Grid) -> _timing.Call:
+        trials = [trial.on(grid) for trial, _ in winners]
+        return lambda: [trial.run(tuning) for trial in trials]
+
+    calls = {cap: all_on(grid) for cap, grid in grids.items()}
     seconds = _timing.samples(calls, grids[0].device, repeats << len(HEATS) - 1)
     return _challenge(seconds), {cap: statistics.median(values) for cap, values in seconds.items()}
 

@@ -67,8 +67,10 @@ class Pool:
 
     def run(self, ranks, transport, function, arguments):
         """Returns the failures by rank. After any, the next call starts new processes."""
-        if DEVICE == "cuda" and self.world and self.world[0] != ranks:
-            self.stop()  # NCCL's settings and symmetric memory's counters last as long as a process
+        if DEVICE == "cuda" and self.world and self.world[:2] != (ranks, transport):
+            # NCCL's settings, symmetric memory's counters and the meshes that DTensor has cached on the GPU's
+            # backward thread last as long as a process.
+            self.stop()
         while len(self.workers) < ranks:
             ours, theirs = context().Pipe()
             process = context().Process(target=_serve, args=(len(self.workers), theirs))
