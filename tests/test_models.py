@@ -141,9 +141,10 @@ def test_one_header_a_forward_pass_while_batches_divide(grid):
 def test_bf16_autocast_strays_no_more_than_twice_as_far_as_dense(grid):
     exact = tiny("llama", hidden_size=72, initializer_range=0.05).float()
     models = [exact, copy.deepcopy(exact), tp.parallelize(copy.deepcopy(exact), grid)]
-    batches, curves = [batch(4, 16) for _ in range(5)] * 10, []
+    batches, curves = [batch(4, 16) for _ in range(5)] * 15, []
     for model in models:
-        optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-3), []
+        # At twice this rate the loss spikes for some seeds, and any two roundings then part by chance amounts.
+        optimizer, losses = torch.optim.AdamW(model.parameters(), 5e-4), []
         for inputs in batches:
             with torch.autocast(DEVICE, torch.bfloat16, enabled=model is not exact):
                 losses.append(model(**inputs).loss)

@@ -216,6 +216,7 @@ def test_a_wrong_candidate_stops_the_tuner(grid):
     _tuner.use(grid, _file.native([]))
 
 
+@pytest.mark.cpu
 @on_ranks(4)
 def test_links_are_measured_inside_and_between_hosts(group):
     nodes = _probes._nodes([[0, 1], [2, 3]], torch.device(DEVICE), 1, overall=1.5)
