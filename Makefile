@@ -23,7 +23,7 @@ build: $(READY)
 	touch $@
 
 demo: build
-	PYTHONPATH=. $(PYTHON) examples/finetune.py $(ARGS)
+	PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) examples/finetune.py $(ARGS)
 
 test: test-direct
 ifeq ($(ARGS),)
