@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import ctypes
+import gc
 import os
 import platform
 import re
@@ -18,6 +19,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+from torch.distributed.device_mesh import DeviceMesh
 
 from fusedtp.grid._meshes import join_job
 
@@ -46,13 +48,15 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
+class _Stopped(SystemExit):
+    """Raised on every rank alike."""
+
+
 def stop(message: str) -> NoReturn:
     """Every rank calls this. The message is printed once, before any of them exits."""
     if dist.get_rank() == 0:
         print(message, file=sys.stderr, flush=True)
-    dist.barrier()
-    dist.destroy_process_group()
-    raise SystemExit(_REPORTED)
+    raise _Stopped(_REPORTED)
 
 
 def join_local(rank: int, ranks: int, rendezvous: str, device: str, timeout: float) -> None:
@@ -72,10 +76,25 @@ def die_with_parent() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def _run_and_leave(function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-    function(*args)
+def _leave() -> None:
+    """Ends Gloo's threads too. One that frees its last tensor while Python exits aborts the process."""
     dist.barrier()
     dist.destroy_process_group()
+    for mesh in gc.get_objects():  # DTensor's caches keep every mesh, and a mesh keeps its groups
+        if type(mesh) is DeviceMesh:
+            getattr(mesh, "_pg_registry", {}).clear()
+    gc.collect()
+
+
+def _run_and_leave(function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    stopped = False
+    try:
+        function(*args)
+    except _Stopped:
+        stopped = True  # its traceback holds groups, so it must be gone first
+    _leave()
+    if stopped:
+        raise SystemExit(_REPORTED)
 
 
 def _spawned(

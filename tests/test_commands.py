@@ -71,6 +71,37 @@ def test_check():
     assert "path: native schedules" in output and output.count("  pass") >= 10 and "\nPASS" in output
 
 
+LEAVING = """
+import sys, weakref
+import torch.distributed as dist
+import fusedtp as tp
+from fusedtp import _launch
+
+def work(stops):
+    grid = tp.Grid()
+    (tp.ColumnLinear(4, 4, grid=grid).weight * 2).full_tensor()
+    if stops:
+        _launch.stop("stopped")
+
+_launch.join_local(0, 1, sys.argv[1], "cpu", 60)
+group = weakref.ref(dist.group.WORLD)
+try:
+    _launch._run_and_leave(work, (sys.argv[2] == "True",))
+except SystemExit as error:
+    print("status", error.code)
+print("group:", group())
+"""
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("stops", [False, True])
+def test_a_command_frees_its_group(tmp_path, stops):
+    """Or Gloo's threads race with the interpreter's exit."""
+    (tmp_path / "leave.py").write_text(LEAVING)
+    output = forked(tmp_path / "leave.py", tmp_path / "rendezvous", stops)
+    assert "group: None" in output and ("stopped" in output) == ("status 2" in output) == stops
+
+
 @on_ranks(2)
 def test_check_fails_on_a_wrong_result(group):
     right = functional.matmul_all_reduce
