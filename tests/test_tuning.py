@@ -155,6 +155,22 @@ def test_format_2_opens_and_is_what_is_written(tmp_path):
     assert json.loads((tmp_path / "file").read_text()) == json.loads(FIXTURES[2].read_text())
 
 
+def test_a_run_with_no_layers_keeps_the_cap_and_its_link_rates(tmp_path):
+    (capped,) = _file.read(FIXTURES[2])
+    _file.store(tmp_path / "file", capped)
+    uncapped = dataclasses.replace(capped.machine, flops=1e15, bandwidth=9e11, pair_bandwidth=9e11)
+    _file.store(tmp_path / "file", dataclasses.replace(capped, machine=uncapped, nccl_max_ctas=0, choices=()))
+    expected = dataclasses.replace(capped, machine=dataclasses.replace(capped.machine, flops=1e15))
+    assert list(_file.read(tmp_path / "file")) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "cap", "mib"), [(2, 0, 48), (8, -(2**31), 48), (8, 16, 32), (8, 8, 16), (16, 0, 32), (64, 64, 16)]
+)
+def test_the_peer_probe_earns_no_extra_channels(ranks, cap, mib):
+    assert _probes._peer_probe_bytes(ranks, cap) == mib << 20
+
+
 @on_ranks(2)
 def test_a_forced_form_sets_aside_a_tuned_choice_of_another(group, tmp_path):
     path = tmp_path / str(group.rank())

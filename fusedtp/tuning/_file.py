@@ -205,14 +205,21 @@ def read(path: Path) -> list[Setup]:
     raise ValueError(f"the tuning file {path} has format {version!r}, but this release reads formats 1 and {FORMAT}")
 
 
+def _with_links_of(capped: Setup, setup: Setup) -> Setup:
+    """A cap on NCCL's blocks goes with the rates that were measured under it."""
+    names = ("bandwidth", "latency", "pair_bandwidth", "nccl_multiprocessors")
+    machine = dataclasses.replace(setup.machine, **{name: getattr(capped.machine, name) for name in names})
+    return dataclasses.replace(setup, machine=machine, nodes=capped.nodes, nccl_max_ctas=capped.nccl_max_ctas)
+
+
 def store(path: Path, setup: Setup) -> None:
     """Adds to what the file holds. It is replaced in one step, so a job that starts meanwhile reads a whole one."""
     path, setups, choices = path.resolve(), [], {}
     for other in read(path) if path.exists() else []:
         if (other.place, other.dtype) == (setup.place, setup.dtype):
             choices = {choice.problem: choice for choice in other.choices}
-            if not setup.choices:  # a run with no layers has tried no cap
-                setup = dataclasses.replace(setup, nccl_max_ctas=other.nccl_max_ctas)
+            if other.nccl_max_ctas and not setup.choices:  # a run with no layers has tried no cap
+                setup = _with_links_of(other, setup)
         else:
             setups.append(other)
     choices |= {choice.problem: choice for choice in setup.choices}

@@ -70,6 +70,13 @@ def _slope(
     return added / length, whole - added
 
 
+def _peer_probe_bytes(ranks: int, max_ctas: int) -> int:
+    """NCCL shares its channels out among the peers, and adds to a peer's once each would carry over 16 MiB. The probe
+    stays below that, as a ring's pieces do. `max_ctas` is not positive where there is no cap."""
+    channels = min(max_ctas, 32) if max_ctas > 0 else 32
+    return min(max(channels // ranks, 1), 3) * 16 << 20
+
+
 def _one_peer(group: dist.ProcessGroup, device: torch.device, repeats: int) -> float:
     """The bandwidth of a ring's step. It goes half way round, which on several hosts crosses the network."""
     rank, ranks = group.rank(), group.size()
@@ -79,7 +86,9 @@ def _one_peer(group: dist.ProcessGroup, device: torch.device, repeats: int) -> f
         sends, receives = ([(rank + way * (ranks // 2)) % ranks, 0, size] for way in (1, -1))
         return partial(ops.route.default, shard, group.group_name, [size], sends, receives, False, size)
 
-    return 1 / _slope(step, 48 << 20, device, repeats)[0]  # past 64 MiB, NCCL may add channels
+    backend: Any = group._get_backend(device)
+    max_ctas = backend.options.config.max_ctas if device.type == "cuda" else 0
+    return 1 / _slope(step, _peer_probe_bytes(ranks, max_ctas), device, repeats)[0]
 
 
 def _link(group: dist.ProcessGroup, device: torch.device, repeats: int) -> tuple[float, float, float]:
