@@ -163,7 +163,7 @@ class Layout:
             if x.device.type not in (self._grid.device.type, "meta"):
                 raise ValueError(f"{op}: expected the input on the grid's device {self._grid.device}, got {x.device}")
             shared = {"dtype": x.dtype, "the number of dimensions": x.dim(), "requires_grad": _checks.gradients([x])}
-            return shared | (check() if check else {}), x.shape
+            return shared | ({} if check is None else check()), x.shape
 
         # The promise of even=True is about tokens. Features that no module has announced may still be uneven.
         known = features is not None or not self._features or torch.compiler.is_compiling()
