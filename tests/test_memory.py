@@ -63,8 +63,8 @@ def test_regather_saves_the_shard_alone(group):
     x, weight = randn(10, 8, grad=True), randn(4, 8, grad=True)
 
     def saved(**options):
-        tensors = all_gather_matmul(x, weight, group=group, **options).grad_fn.saved_tensors
-        return sum(t.untyped_storage().nbytes() for t in tensors if t is not None) - weight.nbytes
+        y = all_gather_matmul(x, weight, group=group, **options)
+        return sum(t.untyped_storage().nbytes() for t in y.grad_fn.saved_tensors if t is not None) - weight.nbytes
 
     assert saved(regather=True) == x.nbytes
     assert saved() == 3 * x.nbytes

@@ -93,7 +93,8 @@ def test_default_eps_is_torchs(group):
 @on_ranks(2)
 def test_saves_the_input_and_two_numbers_a_row(group):
     x = randn(50, 64, grad=True)
-    saved = [t for t in layer_norm(x, group=group).grad_fn.saved_tensors if t is not None]
+    y = layer_norm(x, group=group)
+    saved = [t for t in y.grad_fn.saved_tensors if t is not None]
     assert [t.shape for t in saved] == [(50, 64), (50, 2)] and saved[0].data_ptr() == x.data_ptr()
 
 

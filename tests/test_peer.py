@@ -117,9 +117,8 @@ def test_a_gather_multiplied_in_place(group, dtype):
             for ours, weight in zip(all_gather_matmul(shard, weights, group=fresh, dim=1, pieces=pieces), weights):
                 assert torch.equal(ours[0], F.linear(x, weight))
             if trains:
-                assert torch.equal(
-                    all_gather_matmul(shard, weights[0], group=fresh, dim=1).grad_fn.saved_tensors[0][0], x
-                )
+                y = all_gather_matmul(shard, weights[0], group=fresh, dim=1)
+                assert torch.equal(y.grad_fn.saved_tensors[0][0], x)
 
 
 @pytest.mark.gpu

@@ -171,8 +171,9 @@ int nvmlSystemGetCudaDriverVersion_v2() {
   return kNvmlNotSupported;
 }
 
+// torch presets the state to "no fabric", and 2.11 requires the call itself to succeed.
 int nvmlDeviceGetGpuFabricInfoV() {
-  return kNvmlNotSupported;
+  return kNvmlSuccess;
 }
 
 }  // extern "C"
