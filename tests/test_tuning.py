@@ -165,7 +165,8 @@ def test_a_run_with_no_layers_keeps_the_cap_and_its_link_rates(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "cap", "mib"), [(2, 0, 48), (8, -(2**31), 48), (8, 16, 32), (8, 8, 16), (16, 0, 32), (64, 64, 16)]
+    ("ranks", "cap", "mib"),
+    [(2, 0, 48), (8, -(2**31), 48), (8, 16, 32), (8, 8, 16), (16, 0, 32), (64, 64, 16), (9, 0, 32), (5, 16, 32)],
 )
 def test_the_peer_probe_earns_no_extra_channels(ranks, cap, mib):
     assert _probes._peer_probe_bytes(ranks, cap) == mib << 20

@@ -71,10 +71,10 @@ def _slope(
 
 
 def _peer_probe_bytes(ranks: int, max_ctas: int) -> int:
-    """NCCL shares its channels out among the peers, and adds to a peer's once each would carry over 16 MiB. The probe
-    stays below that, as a ring's pieces do. `max_ctas` is not positive where there is no cap."""
-    channels = min(max_ctas, 32) if max_ctas > 0 else 32
-    return min(max(channels // ranks, 1), 3) * 16 << 20
+    """NCCL gives a peer its share of the channels, down to a power of two, and more once each would carry over 16 MiB.
+    The probe stays within that, as a ring's pieces do. `max_ctas` is not positive where there is no cap."""
+    share = (min(max_ctas, 32) if max_ctas > 0 else 32) // ranks
+    return (48 if share >= 4 else 32 if share >= 2 else 16) << 20
 
 
 def _one_peer(group: dist.ProcessGroup, device: torch.device, repeats: int) -> float:
