@@ -93,25 +93,28 @@ std::pair<at::Tensor, at::Tensor> LocalNorm::normalize(const at::Tensor& statist
   return {y, saved};
 }
 
-void LocalNorm::begin_backward(const at::Tensor& dy, const at::Tensor& saved, bool needs_parameters) {
+void LocalNorm::begin_backward(const at::Tensor& dy, const at::Tensor& saved, bool needs_weight,
+                               bool needs_bias) {
   TORCH_CHECK_VALUE(dy.sizes() == x_.sizes() && dy.dtype() == x_.dtype() && saved.numel() == 2 * norm_.rows &&
                         saved.dtype() == wide_.dtype(),
                     "fusedtp::norm_backward: expected a gradient and statistics that fit x of shape ",
                     x_.sizes());
   dy_ = dy.contiguous();
   saved_ = saved.contiguous();
-  backward_ = {dy_.const_data_ptr(), saved_.const_data_ptr(), nullptr,
+  needs_weight_ = needs_weight;
+  backward_ = {dy_.const_data_ptr(), saved_.const_data_ptr(), needs_bias, nullptr,
                std::clamp<int64_t>(norm_.rows / kLeastBlockRows, 1, kMostBlocks)};
 #ifdef FUSEDTP_CUDA
   if (!x_.is_cpu()) backward_.partial_rows = cuda::norm_partial_rows(norm_, cuda_context(x_));
 #endif
-  if (!needs_parameters) return;
-  partials_ = at::empty({backward_.partial_rows, 2, norm_.width}, wide_);
+  if (!needs_weight && !needs_bias) return;
+  partials_ = at::empty({backward_.partial_rows, 1 + needs_bias, norm_.width}, wide_);
   backward_.partials = (x_.is_cpu() ? partials_.zero_() : partials_).mutable_data_ptr();
 }
 
 void LocalNorm::backward_on_cpu(void* partials, void* own_sums, const at::Tensor& all_sums, void* dx) const {
-  const int64_t blocks = backward_.partial_rows, block_bytes = 2 * norm_.width * wide_.dtype().itemsize();
+  const int64_t blocks = backward_.partial_rows;
+  const int64_t block_bytes = (1 + backward_.sums_bias) * norm_.width * wide_.dtype().itemsize();
   const int ranks = all_sums.defined() ? all_sums.size(0) : 1;
   at::parallel_for(0, blocks, grain(x_.numel() / blocks), [&](int64_t begin, int64_t end) {
     for (int64_t block = begin; block < end; ++block) {
@@ -145,13 +148,19 @@ at::Tensor LocalNorm::input_gradient(const at::Tensor& sums) const {
 }
 
 std::pair<at::Tensor, at::Tensor> LocalNorm::parameter_gradients() const {
-  const at::Tensor dweight = at::empty({norm_.width}, parameters_), dbias = at::empty_like(dweight);
+  const auto gradient = [&](bool needed) {
+    return needed ? at::empty({norm_.width}, parameters_) : at::Tensor();
+  };
+  const at::Tensor dweight = gradient(needs_weight_), dbias = gradient(backward_.sums_bias);
   if (x_.is_cpu()) {
     const at::Tensor totals = partials_.sum(0);
-    return {dweight.copy_(totals[0]), dbias.copy_(totals[1])};
+    if (dweight.defined()) dweight.copy_(totals[0]);
+    if (dbias.defined()) dbias.copy_(totals[1]);
+  } else {
+    FUSEDTP_LAUNCH(x_, norm_parameter_gradients, norm_, backward_,
+                   dweight.defined() ? dweight.mutable_data_ptr() : nullptr,
+                   dbias.defined() ? dbias.mutable_data_ptr() : nullptr);
   }
-  FUSEDTP_LAUNCH(x_, norm_parameter_gradients, norm_, backward_, dweight.mutable_data_ptr(),
-                 dbias.mutable_data_ptr());
   return {dweight, dbias};
 }
 

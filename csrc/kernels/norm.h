@@ -19,11 +19,11 @@ class LocalNorm {
   std::pair<at::Tensor, at::Tensor> normalize(const at::Tensor& statistics, at::IntArrayRef widths,
                                               double eps) const;
 
-  void begin_backward(const at::Tensor& dy, const at::Tensor& saved, bool needs_parameters);
+  void begin_backward(const at::Tensor& dy, const at::Tensor& saved, bool needs_weight, bool needs_bias);
   at::Tensor row_sums() const;
   // `sums` is every rank's row_sums(). On one rank it is undefined, and this is the only pass.
   at::Tensor input_gradient(const at::Tensor& sums) const;
-  // After the first pass. Returns the gradients of the weight and of the bias.
+  // After the first pass. Returns the gradients of the weight and of the bias, undefined where not needed.
   std::pair<at::Tensor, at::Tensor> parameter_gradients() const;
 
  private:
@@ -34,6 +34,7 @@ class LocalNorm {
   at::TensorOptions wide_, parameters_;
   cuda::Norm norm_;
   cuda::NormBackward backward_ = {};
+  bool needs_weight_ = false;
 };
 
 // The instruction set that the CPU's kernels use here.

@@ -30,9 +30,8 @@ std::pair<at::Tensor, at::Tensor> norm_forward(const at::Tensor& x, const at::Te
 std::vector<at::Tensor> norm_backward(const at::Tensor& dy, const at::Tensor& x, const at::Tensor& weight,
                                       const at::Tensor& bias, const at::Tensor& saved, bool centred,
                                       const Leg& features, at::IntArrayRef needs) {
-  const bool needs_parameters = needs.at(1) || needs.at(2);
   LocalNorm norm(as_matrix(x), weight, bias, centred, features.whole_shape(x.sizes()).back());
-  norm.begin_backward(as_matrix(dy), saved, needs_parameters);
+  norm.begin_backward(as_matrix(dy), saved, needs.at(1), needs.at(2));
 
   at::Tensor dx, dweight, dbias;
   std::optional<Gather> sums;
@@ -43,7 +42,7 @@ std::vector<at::Tensor> norm_backward(const at::Tensor& dy, const at::Tensor& x,
   } else {
     dx = norm.input_gradient({});
   }
-  if (needs_parameters) std::tie(dweight, dbias) = norm.parameter_gradients();  // while the sums travel
+  if (needs[1] || needs[2]) std::tie(dweight, dbias) = norm.parameter_gradients();  // while the sums travel
   if (sums) dx = norm.input_gradient(sums->finish());
 
   std::vector<at::Tensor> results;

@@ -204,11 +204,14 @@ void backward(const Norm& norm, Rows rows, const NormBackward& backward, void* o
       };
       const auto scaled = [=](auto at) { return weight ? at(dy) * at(weight) : at(dy); };
 
-      if (W* dweight = static_cast<W*>(backward.partials)) {
+      W* const dweight = static_cast<W*>(backward.partials);
+      if (dweight && backward.sums_bias) {
         for_each<W>(norm.width, [=, dbias = dweight + norm.width](auto at) {
           at.store(dweight, at(dweight) + at(dy) * x_hat(at));
           at.store(dbias, at(dbias) + at(dy));
         });
+      } else if (dweight) {
+        for_each<W>(norm.width, [=](auto at) { at.store(dweight, at(dweight) + at(dy) * x_hat(at)); });
       }
 
       W plain = 0, projected = 0;

@@ -37,8 +37,9 @@ const char* norm_forward(const Norm& norm, const NormForward& forward, const Con
 struct NormBackward {
   const void* dy;
   const void* saved;
-  // Wide[partial_rows, 2, width]: parts of the column sums of dy * x_hat and of dy. Null if neither is
-  // needed.
+  bool sums_bias;  // whether the bias's gradient is wanted
+  // Wide[partial_rows, 1 + sums_bias, width]: parts of the column sums of dy * x_hat, and of dy for the bias.
+  // Null if neither parameter's gradient is wanted.
   void* partials;
   int64_t partial_rows;
 };
@@ -50,7 +51,7 @@ int64_t norm_partial_rows(const Norm& norm, const Context& context);
 const char* norm_backward_sums(const Norm& norm, const NormBackward& backward, void* sums,
                                const Context& context);
 
-// Adds up `partials` in a fixed order. Either gradient may be null.
+// Adds up `partials` in a fixed order. Either gradient may be null, and `dbias` needs `sums_bias`.
 const char* norm_parameter_gradients(const Norm& norm, const NormBackward& backward, void* dweight,
                                      void* dbias, const Context& context);
 

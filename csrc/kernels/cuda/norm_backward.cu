@@ -11,6 +11,7 @@ struct Backward {
   const W* saved;
   W reciprocal_width;
   W* partials;
+  bool sums_bias;
   W* sums_out;
   const W* sums_in;
   int ranks;
@@ -25,6 +26,7 @@ Backward<W> prepare(const Norm& norm, const NormBackward& backward, void* dx) {
   job.saved = static_cast<const W*>(backward.saved);
   job.reciprocal_width = 1.0 / std::max<int64_t>(norm.total_width, 1);
   job.partials = static_cast<W*>(backward.partials);
+  job.sums_bias = backward.sums_bias;
   job.dx = dx;
   return job;
 }
@@ -66,8 +68,8 @@ struct Inputs {
   }
 };
 
-// The sums kernel keeps a weight and two column sums in registers for each of a thread's columns. That takes
-// 128 registers a thread, so one block fills a multiprocessor, and stays there for all its rows.
+// The sums kernel keeps a weight and one or two column sums in registers for each of a thread's columns. That
+// takes up to 128 registers a thread, so one block fills a multiprocessor, and stays there for all its rows.
 constexpr int kSumsThreads = 512;
 
 template <typename T, int N>
@@ -100,7 +102,7 @@ __device__ __forceinline__ void store_column_sums(const W (&sums)[N], W* out, in
 
 // Goes down the rows, a tile of columns at a time, and writes whichever of `sums_out`, `partials` and `dx`
 // are given. `dx` needs rows of one tile.
-template <typename T, int N>
+template <typename T, int N, bool kBias>
 __global__ void __launch_bounds__(kSumsThreads, 1)
     norm_sums_kernel(const __grid_constant__ Backward<Wide<T>> job) {
   using W = Wide<T>;
@@ -108,6 +110,7 @@ __global__ void __launch_bounds__(kSumsThreads, 1)
   // A half-precision row is too few bytes to keep DRAM busy, so the next one loads meanwhile.
   constexpr bool kLoadAhead = sizeof(T) == 2;
   const Norm& norm = job.norm;
+  const bool sums_bias = kBias && (N > 1 || job.sums_bias);
   TeamSum<W> team_sum;
   int64_t start = 0;
   do {
@@ -132,7 +135,7 @@ __global__ void __launch_bounds__(kSumsThreads, 1)
 #pragma unroll
         for (int i = 0; i < N; ++i) {
           dweight[k][i] += in.dy[k][i] * in.x_hat(k, i);
-          dbias[k][i] += in.dy[k][i];
+          if (sums_bias) dbias[k][i] += in.dy[k][i];
         }
       }
       team_sum(sums);
@@ -151,23 +154,29 @@ __global__ void __launch_bounds__(kSumsThreads, 1)
     });
 
     if (job.partials) {
-      W* out = job.partials + 2 * norm.width * blockIdx.x;
+      W* out = job.partials + (1 + sums_bias) * norm.width * blockIdx.x;
 #pragma unroll
       for (int k = 0; k < K; ++k) {
         const int64_t column = start + k * blockDim.x * N;
         store_column_sums(dweight[k], out + column, norm.width - column);
-        store_column_sums(dbias[k], out + norm.width + column, norm.width - column);
+        if (sums_bias) store_column_sums(dbias[k], out + norm.width + column, norm.width - column);
       }
     }
     start += Tile<N, K>::span();
   } while (start < norm.width);
 }
 
+// Scalar loads are rare and leave registers to spare, so one kernel serves them with and without a bias.
+template <typename T, int N>
+auto sums_kernel(bool sums_bias) {
+  return sums_bias ? norm_sums_kernel<T, N, true> : norm_sums_kernel<T, N, N == 1>;
+}
+
 template <typename T, int N>
 const char* launch_sums(const Backward<Wide<T>>& job, int64_t partial_rows, const Context& context) {
   const dim3 block = sums_block<T, N>(job.norm);
   const dim3 grid = job.partials ? dim3(partial_rows) : grid_shape(job.norm, block, 1, context);
-  return launch(norm_sums_kernel<T, N>, grid, block, context, job);
+  return launch(sums_kernel<T, N>(job.sums_bias), grid, block, context, job);
 }
 
 // 64 bytes a thread, of x and dy together.

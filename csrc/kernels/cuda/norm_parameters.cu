@@ -14,7 +14,8 @@ constexpr int kBlocksPerMultiprocessor = 4;
 struct Gradients {
   const void* partials;
   int64_t rows, width;
-  void* out[2];  // one for each blockIdx.y
+  int64_t pitch;  // values between rows of `partials`
+  void* out[2];   // one for each blockIdx.y
 };
 
 template <typename T>
@@ -31,7 +32,7 @@ __global__ void __launch_bounds__(kColumns* kSlices)
     if (column < job.width) {
 #pragma unroll 4
       for (int64_t row = threadIdx.y; row < job.rows; row += kSlices)
-        total += partials[2 * row * job.width + column];
+        total += partials[row * job.pitch + column];
     }
     slices[threadIdx.y][threadIdx.x] = total;
     __syncthreads();
@@ -49,10 +50,15 @@ __global__ void __launch_bounds__(kColumns* kSlices)
 const char* norm_parameter_gradients(const Norm& norm, const NormBackward& backward, void* dweight,
                                      void* dbias, const Context& context) {
   if (norm.width == 0 || (!dweight && !dbias)) return nullptr;
-  const Gradients job = {backward.partials, backward.partial_rows, norm.width, {dweight, dbias}};
+  if (dbias && !backward.sums_bias) return "the bias's gradient was not summed";
+  const Gradients job = {backward.partials,
+                         backward.partial_rows,
+                         norm.width,
+                         (1 + backward.sums_bias) * norm.width,
+                         {dweight, dbias}};
   const dim3 grid(
       std::min<int64_t>(divide_up(norm.width, kColumns), context.multiprocessors * kBlocksPerMultiprocessor),
-      2);
+      dbias ? 2 : 1);
   return with_type(norm.dtype, [&]<typename T>(T) {
     return launch(norm.wide_parameters ? norm_parameters_kernel<Wide<T>> : norm_parameters_kernel<T>, grid,
                   dim3(kColumns, kSlices), context, job);

@@ -28,11 +28,11 @@ struct NormBytes {
     activations = norm.rows * norm.width * element;
     parameter = norm.width * (norm.wide_parameters ? wide : element);
     row_pairs = norm.rows * 2 * wide;
-    column_pairs = norm.width * 2 * wide;
+    column_sums = norm.width * wide;
   }
 
   int64_t activations, parameter;
-  int64_t row_pairs, column_pairs;  // two wide values for each row, or each column
+  int64_t row_pairs, column_sums;  // two wide values for each row, and one for each column
 };
 
 }  // namespace fusedtp::cuda

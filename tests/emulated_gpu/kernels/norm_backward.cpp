@@ -19,10 +19,10 @@ Declaration declare(const Launched<Backward<W>>& launched) {
   const char* error = with_type(job.norm.dtype, [&]<typename T>(T) -> const char* {
     if constexpr (std::is_same_v<Wide<T>, W>) {
       const auto kernel = launched.kernel;
-      if (kernel == norm_sums_kernel<T, 1> || kernel == norm_sums_kernel<T, kLanes<T>>) {
+      if (kernel == sums_kernel<T, 1>(job.sums_bias) || kernel == sums_kernel<T, kLanes<T>>(job.sums_bias)) {
         declared.name = "norm_sums_kernel";
         declared.writes.push_back({job.sums_out, bytes.row_pairs});
-        declared.writes.push_back({job.partials, launched.grid.x * bytes.column_pairs});
+        declared.writes.push_back({job.partials, launched.grid.x * (1 + job.sums_bias) * bytes.column_sums});
         return nullptr;
       }
       if (kernel == norm_gradient_kernel<T, 1> || kernel == norm_gradient_kernel<T, kLanes<T>>) {

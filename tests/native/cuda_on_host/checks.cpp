@@ -47,8 +47,8 @@ void options(Dtype dtype) {
   for (const auto& widths : {std::vector<int64_t>{40}, {16, 9}}) {
     for (const bool wide_parameters : {false, true}) {
       if (wide_parameters && wide(dtype) == dtype) continue;
-      for (const int bits : {0, 1, 2, 3})
-        NormRun({dtype, wide_parameters, true, bits % 2 == 1, bits / 2 == 1, widths});
+      for (int bits = 0; bits < 8; ++bits)
+        NormRun({dtype, wide_parameters, (bits & 1) != 0, (bits & 2) != 0, (bits & 4) != 0, widths});
       for (const Misaligned which : {kX, kWeight, kBias, kY, kDy, kDx}) {
         NormRun({.dtype = dtype, .wide_parameters = wide_parameters, .widths = widths, .misaligned = which});
       }
@@ -67,6 +67,8 @@ void many_rows(Dtype dtype) {
   NormRun({.dtype = dtype, .widths = {257}, .rows = 131, .multiprocessors = 1});
   NormRun({.dtype = dtype, .widths = {129 * lanes(dtype), 1}, .rows = 131, .multiprocessors = 1});
   NormRun({.dtype = dtype, .widths = {257}, .rows = 140, .multiprocessors = 132});
+  for (const int width : {257, 264})
+    NormRun({.dtype = dtype, .bias = false, .widths = {width}, .rows = 40, .multiprocessors = 3});
 }
 
 void same_bits(Dtype dtype) {
@@ -121,7 +123,7 @@ void huge(Dtype dtype) {
   host::last_block_only = true;
   const Context context = {nullptr, kRows};
   const Norm norm = {kRows, kWidth, kWidth, true, dtype, false, x, nullptr};
-  const NormBackward backward = {x, saved, nullptr, 0};
+  const NormBackward backward = {x, saved, false, nullptr, 0};
   launched(norm_statistics(norm, pairs, context));
   for (const void* statistics : {pairs, static_cast<char*>(nullptr)}) {
     launched(norm_forward(norm, {nullptr, 3, statistics, 1, {kWidth}, out, saved}, context));

@@ -81,8 +81,8 @@ class NormRun {
                c.dtype,     c.wide_parameters,
                x.at(),      c.weight ? weight.at() : nullptr},
           partial_rows(norm_partial_rows(norm, {nullptr, c.multiprocessors})),
-          partials(wide(c.dtype), partial_rows * 2 * width, c.misaligned != kNone),
-          backward{dy.at(), saved.at(), c.weight || c.bias ? partials.at() : nullptr, partial_rows} {}
+          partials(wide(c.dtype), partial_rows * (1 + c.bias) * width, c.misaligned != kNone),
+          backward{dy.at(), saved.at(), c.bias, c.weight || c.bias ? partials.at() : nullptr, partial_rows} {}
 
     Dtype parameters;
     Tensor x, y, dy, dx, weight, bias, dweight, dbias, saved;
