@@ -12,11 +12,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.harness import OURS, Bench, Call
+from bench.harness import OURS, Bench, Call, say
 from fusedtp import functional
 
 EPS = 1e-5
 PASSES = 5  # what any norm must move: x and y in forward; x, dy and dx in backward
+GOAL = 0.85  # each kernel's share of a copy's rate, on a GPU
+# On one rank of Hopper, the last three take a cluster of blocks for each row in backward.
+GPU_SHAPES = [(16384, 4096), (65536, 512), (8192, 12288), (4096, 16384), (4096, 32768)]
 
 
 class _Mean(torch.autograd.Function):
@@ -57,7 +60,7 @@ def _both_ways(function: Callable[..., Tensor], inputs: list[Tensor], upstream: 
 
 
 def norms(bench: Bench) -> None:
-    for rows, width in bench.shapes([(4096, 2048), (16384, 256)], [(16384, 4096), (65536, 512), (4096, 16384)]):
+    for rows, width in bench.shapes([(4096, 2048), (16384, 256)], GPU_SHAPES):
         x, upstream, spare = bench.randn(rows, width, grad=True), bench.randn(rows, width), bench.randn(rows, width)
         for ours in (functional.layer_norm, functional.rms_norm):
             centred = ours is functional.layer_norm
@@ -78,7 +81,7 @@ def norms(bench: Bench) -> None:
 
 
 def _kernels(bench: Bench, inputs: list[Tensor], upstream: Tensor, centred: bool, copy: Call) -> None:
-    """The single-rank operators alone, with no autograd around them. The goal is 85% of the copy's rate."""
+    """The single-rank operators alone, with no autograd around them."""
     x, weight, bias = (*[tensor.detach() for tensor in inputs], None)[:3]
     forward = partial(torch.ops.fusedtp.norm, x, weight, bias, EPS, centred, "", [])
     backward = partial(
@@ -86,4 +89,8 @@ def _kernels(bench: Bench, inputs: list[Tensor], upstream: Tensor, centred: bool
     )
     moved = {"forward": 2 * upstream.nbytes, "backward": 3 * upstream.nbytes, "copy": 2 * upstream.nbytes}
     parts: dict[str, Call] = {"forward": forward, "backward": backward, "copy": copy}
-    bench.compare("its kernels", f"{list(upstream.shape)}", {}, parts=parts, moved=moved)
+    row = bench.compare("its kernels", f"{list(upstream.shape)}", {}, parts=parts, moved=moved, goal=GOAL)
+    rates = row["bytes_per_second"]
+    row["share_of_copy"] = {name: rates[name] / rates["copy"] for name in ("forward", "backward")}
+    for name, share in row["share_of_copy"].items():
+        say(f"  {name} is at {share:.0%} of the copy's rate  (goal {GOAL:.0%}: {'met' if share >= GOAL else 'MISSED'})")

@@ -21,9 +21,12 @@ WIDE_LOADS = {
     "norm_statistics_kernel": (4, 4),
     "norm_forward_kernel": (12 + 8, 12 + 8 * 3),
     "norm_sums_kernel": (8 + 4, 8 + 2 * 3),
+    "norm_cluster_kernel": (3 * 8 + 4, 3 * 4 + 2 * 3),
     "norm_gradient_kernel": (8 + 4, 8 + 4 * 3),
     "sum_pieces_kernel": (2, 2),
 }
+WIDE_LOAD = r"\bld\.global[\w.:]*\.(?:v4\.[bfsu]32|v2\.[bfsu]64)\b|\bcp\.async\.cg\.shared\.global [^;]*, 16;"
+WITH_AND_WITHOUT_BIAS = {"norm_sums_kernel", "norm_cluster_kernel"}
 
 
 def architectures():
@@ -54,12 +57,17 @@ def spilling(report):
     return [name for name, *sizes in found if sizes != ["8" if "await_flag" in name else "0", "0", "0"]]
 
 
+def entries(ptx, name):
+    return [entry for entry in ptx.split(".entry ") if re.match(rf"\w+{name}", entry)]
+
+
 def narrowed(ptx, kernel):
-    """The dtypes whose 16-byte variant of `kernel` lacks some of its 16-byte loads."""
+    """The dtypes for which a 16-byte variant of `kernel` lacks some of its 16-byte loads."""
     counts = {}
     for dtype, lanes in LANES.items():
-        (body,) = [entry for entry in ptx.split(".entry ") if re.match(rf"\w+{kernel}I{dtype}Li{lanes}E", entry)]
-        counts[dtype] = len(re.findall(r"\bld\.global[\w.:]*\.(?:v4\.[bfsu]32|v2\.[bfsu]64)\b", body))
+        bodies = entries(ptx, f"{kernel}I{dtype}Li{lanes}E")
+        assert len(bodies) == 1 + (kernel in WITH_AND_WITHOUT_BIAS)
+        counts[dtype] = min(len(re.findall(WIDE_LOAD, body)) for body in bodies)
     return {dtype: count for dtype, count in counts.items() if count < WIDE_LOADS[kernel][LANES[dtype] == 8]}
 
 
@@ -67,9 +75,12 @@ def narrowed(ptx, kernel):
 def test_no_kernel_spills_and_wide_ones_load_16_bytes_at_a_time(architecture, tmp_path):
     report, ptx = compile_for(architecture, sorted(KERNELS.glob("*.cu")), tmp_path)
     assert not spilling(report)
+    hopper = architecture in ("90", "90a")
     for kernel in WIDE_LOADS:
-        assert not narrowed(ptx, kernel), kernel
-    (copies,) = [entry for entry in ptx.split(".entry ") if re.match(r"\w+copy_blocks_kernelI\w+Pack", entry)]
+        if hopper or kernel != "norm_cluster_kernel":
+            assert not narrowed(ptx, kernel), kernel
+    assert {"st.async" in body for body in entries(ptx, "norm_cluster_kernel")} == {hopper}
+    (copies,) = entries(ptx, r"copy_blocks_kernelI\w+Pack")
     assert re.search(r"ld\.global[\w.:]*\.v4", copies) and re.search(r"st\.global[\w.:]*\.v4", copies)
 
 

@@ -14,7 +14,8 @@ pytestmark = [pytest.mark.cpu, pytest.mark.background]
 
 HARNESS, KERNELS = NATIVE / "cuda_on_host", CSRC / "kernels" / "cuda"
 SOURCES = [
-    *sorted(KERNELS.glob("norm_*.cu")),
+    *sorted(set(KERNELS.glob("norm_*.cu")) - {KERNELS / "norm_cluster.cu"}),
+    HARNESS / "no_clusters.cpp",
     KERNELS / "sum_pieces.cu",
     KERNELS / "copy_blocks.cu",
     HARNESS / "checks.cpp",

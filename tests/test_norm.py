@@ -77,6 +77,49 @@ def test_half_precision_errs_at_most_twice_as_much_as_torch(group, dtype, wide_p
         assert all(map(torch.equal, ours, distributed(function, group, tensors, upstream)))
 
 
+def check_against_float64(function, group, tensors, upstream):
+    """An error may be one rounding of the result, and a few of the largest value in the type of the sums."""
+    exact = [t if t is None else leaf(t, torch.float64).requires_grad_(t.requires_grad) for t in tensors]
+    expected = with_gradients(lambda *t: stock(function, *t), exact, upstream.double())
+    ours = distributed(function, group, tensors, upstream)
+    for mine, truth in zip(ours, expected, strict=True):
+        summing = 32 * torch.finfo(torch.promote_types(mine.dtype, torch.float32)).eps * truth.abs().max().item()
+        torch.testing.assert_close(mine.double(), own(truth, -1), rtol=torch.finfo(mine.dtype).eps, atol=summing)
+    assert all(map(torch.equal, ours, distributed(function, group, tensors, upstream)))
+
+
+# On Hopper, one rank takes a cluster for these rows: from the narrowest to the widest, and one pack past it.
+@pytest.mark.once
+@on_ranks(1)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, *HALVES], ids=str)
+def test_rows_too_wide_for_one_block(group, dtype):
+    block = 4096 if dtype == torch.float64 else 8192
+    for rows, width in [(3, block + 8), (1, 2 * block), (2, 5 * block - 24), (2, 8 * block), (1, 8 * block + 8)]:
+        for function, count in ((layer_norm, 2), (rms_norm, 1)):
+            tensors = [randn(*shape, dtype=dtype, grad=True) for shape in [(rows, width), *[(width,)] * count]]
+            check_against_float64(function, group, tensors, randn(rows, width, dtype=dtype))
+
+
+@pytest.mark.once
+@on_ranks(1)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_many_wide_rows(group, dtype):
+    """Enough for each of an H100's clusters to reuse its buffers."""
+    rows, width = 401, 16384
+    for function, count in ((layer_norm, 2), (rms_norm, 1)):
+        tensors = [randn(rows, width, dtype=dtype, grad=True)]
+        tensors += [randn(width, dtype=torch.float32, grad=True) for _ in range(count)]
+        check_against_float64(function, group, tensors, randn(rows, width, dtype=dtype))
+
+
+@pytest.mark.once
+@on_ranks(1, 2)
+def test_wide_rows_with_frozen_inputs(group):
+    for needs in list(itertools.product([False, True], repeat=3))[1:]:
+        tensors = [randn(*shape, grad=n) for shape, n in zip([(3, 8208), (8208,), (8208,)], needs)]
+        check_against_float64(layer_norm, group, tensors, randn(3, 8208))
+
+
 @on_ranks(1, 2)
 def test_the_variance_does_not_cancel(group):
     x = torch.tensor([[10000.0, 10001, 10002, 10003]], device=DEVICE)

@@ -94,7 +94,7 @@ std::pair<at::Tensor, at::Tensor> LocalNorm::normalize(const at::Tensor& statist
 }
 
 void LocalNorm::begin_backward(const at::Tensor& dy, const at::Tensor& saved, bool needs_weight,
-                               bool needs_bias) {
+                               bool needs_bias, [[maybe_unused]] bool one_pass) {
   TORCH_CHECK_VALUE(dy.sizes() == x_.sizes() && dy.dtype() == x_.dtype() && saved.numel() == 2 * norm_.rows &&
                         saved.dtype() == wide_.dtype(),
                     "fusedtp::norm_backward: expected a gradient and statistics that fit x of shape ",
@@ -104,9 +104,7 @@ void LocalNorm::begin_backward(const at::Tensor& dy, const at::Tensor& saved, bo
   needs_weight_ = needs_weight;
   backward_ = {dy_.const_data_ptr(), saved_.const_data_ptr(), needs_bias, nullptr,
                std::clamp<int64_t>(norm_.rows / kLeastBlockRows, 1, kMostBlocks)};
-#ifdef FUSEDTP_CUDA
-  if (!x_.is_cpu()) backward_.partial_rows = cuda::norm_partial_rows(norm_, cuda_context(x_));
-#endif
+  if (!x_.is_cpu()) FUSEDTP_LAUNCH(x_, norm_plan_backward, norm_, one_pass, backward_);
   if (!needs_weight && !needs_bias) return;
   partials_ = at::empty({backward_.partial_rows, 1 + needs_bias, norm_.width}, wide_);
   backward_.partials = (x_.is_cpu() ? partials_.zero_() : partials_).mutable_data_ptr();

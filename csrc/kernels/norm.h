@@ -19,7 +19,9 @@ class LocalNorm {
   std::pair<at::Tensor, at::Tensor> normalize(const at::Tensor& statistics, at::IntArrayRef widths,
                                               double eps) const;
 
-  void begin_backward(const at::Tensor& dy, const at::Tensor& saved, bool needs_weight, bool needs_bias);
+  // `one_pass` says that input_gradient() will be called without row_sums().
+  void begin_backward(const at::Tensor& dy, const at::Tensor& saved, bool needs_weight, bool needs_bias,
+                      bool one_pass);
   at::Tensor row_sums() const;
   // `sums` is every rank's row_sums(). On one rank it is undefined, and this is the only pass.
   at::Tensor input_gradient(const at::Tensor& sums) const;

@@ -31,7 +31,8 @@ std::vector<at::Tensor> norm_backward(const at::Tensor& dy, const at::Tensor& x,
                                       const at::Tensor& bias, const at::Tensor& saved, bool centred,
                                       const Leg& features, at::IntArrayRef needs) {
   LocalNorm norm(as_matrix(x), weight, bias, centred, features.whole_shape(x.sizes()).back());
-  norm.begin_backward(as_matrix(dy), saved, needs.at(1), needs.at(2));
+  norm.begin_backward(as_matrix(dy), saved, needs.at(1), needs.at(2),
+                      /*one_pass=*/needs[0] && !features.splits());
 
   at::Tensor dx, dweight, dbias;
   std::optional<Gather> sums;

@@ -42,10 +42,13 @@ struct NormBackward {
   // Null if neither parameter's gradient is wanted.
   void* partials;
   int64_t partial_rows;
+  int cluster_blocks = 0;  // the blocks that share a row on one rank, or 0 without clusters
 };
 
-// The `partial_rows` to allocate. The kernels write all of them.
-int64_t norm_partial_rows(const Norm& norm, const Context& context);
+// Sets `cluster_blocks`, and the `partial_rows` to allocate, from `dy` and `sums_bias`. The kernels write all
+// of those rows. `one_pass` says that norm_input_gradient will be called without `sums`.
+const char* norm_plan_backward(const Norm& norm, bool one_pass, NormBackward& backward,
+                               const Context& context);
 
 // Fills `partials`, and sums: Wide[rows, 2], the row sums of dy * weight and of dy * weight * x_hat.
 const char* norm_backward_sums(const Norm& norm, const NormBackward& backward, void* sums,

@@ -1,72 +1,9 @@
 // The norms' backward pass over the activations: row sums, parts of the column sums, and the input gradient.
-#include "kernels/cuda/rows.cuh"
+#include "kernels/cuda/norm_backward.cuh"
+#include "kernels/cuda/norm_cluster.h"
 
 namespace fusedtp::cuda {
 namespace {
-
-template <typename W>
-struct Backward {
-  Norm norm;
-  const void* dy;
-  const W* saved;
-  W reciprocal_width;
-  W* partials;
-  bool sums_bias;
-  W* sums_out;
-  const W* sums_in;
-  int ranks;
-  void* dx;
-};
-
-template <typename W>
-Backward<W> prepare(const Norm& norm, const NormBackward& backward, void* dx) {
-  Backward<W> job = {};
-  job.norm = norm;
-  job.dy = backward.dy;
-  job.saved = static_cast<const W*>(backward.saved);
-  job.reciprocal_width = 1.0 / std::max<int64_t>(norm.total_width, 1);
-  job.partials = static_cast<W*>(backward.partials);
-  job.sums_bias = backward.sums_bias;
-  job.dx = dx;
-  return job;
-}
-
-// A thread's part of one tile. Outside the tensor dy is zero, so it adds nothing to any sum.
-template <typename T, int N, int K>
-struct Inputs {
-  using W = Wide<T>;
-  Pack<T, N> x[K], dy[K];
-  W mean, scale;
-
-  __device__ __forceinline__ void load(const Backward<W>& job, int64_t row, int64_t start) {
-    const Tile<N, K> tile(job.norm, row, start);
-    tile.load(job.norm.x, x);
-    tile.load(job.dy, dy);
-    mean = row < job.norm.rows ? job.saved[2 * row] : 0;
-    scale = row < job.norm.rows ? job.saved[2 * row + 1] : 0;
-  }
-
-  __device__ __forceinline__ W x_hat(int k, int i) const { return (x[k][i] - mean) * scale; }
-
-  __device__ __forceinline__ void add_row_sums(int k, const W (&weight)[N], W (&sums)[2]) const {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const W weighted = dy[k][i] * weight[i];
-      sums[0] += weighted;
-      sums[1] += weighted * x_hat(k, i);
-    }
-  }
-
-  __device__ __forceinline__ void store_gradient(const Backward<W>& job, const Tile<N, K>& tile, int k,
-                                                 const W (&weight)[N], const W (&sums)[2]) const {
-    const W shift = job.norm.centred ? sums[0] * job.reciprocal_width : 0,
-            slope = sums[1] * job.reciprocal_width;
-    W dx[N];
-#pragma unroll
-    for (int i = 0; i < N; ++i) dx[i] = (dy[k][i] * weight[i] - shift - x_hat(k, i) * slope) * scale;
-    Pack<T, N>::store(job.dx, tile.offset(k), dx);
-  }
-};
 
 // The sums kernel keeps a weight and one or two column sums in registers for each of a thread's columns. That
 // takes up to 128 registers a thread, so one block fills a multiprocessor, and stays there for all its rows.
@@ -76,6 +13,9 @@ template <typename T, int N>
 constexpr int kSumsPacks = N > 1 && sizeof(T) == 2   ? 2
                            : N == 1 && sizeof(T) < 8 ? 8
                                                      : 4;
+
+template <typename T, int N>
+constexpr int kSumsColumns = kSumsThreads * kSumsPacks<T, N> * N;
 
 template <typename T, int N>
 dim3 sums_block(const Norm& norm) {
@@ -115,11 +55,7 @@ __global__ void __launch_bounds__(kSumsThreads, 1)
   int64_t start = 0;
   do {
     W weight[K][N], dweight[K][N] = {}, dbias[K][N] = {};
-#pragma unroll
-    for (int k = 0; k < K; ++k) {
-      const int64_t column = Tile<N, K>(norm, 0, start).column(k);
-      load_parameter<T>(norm, column < norm.width ? norm.weight : nullptr, column, 1, weight[k]);
-    }
+    load_weight<T>(norm, start, weight);
 
     Inputs<T, N, K> next;
     if (kLoadAhead) next.load(job, static_cast<int64_t>(blockIdx.x) * blockDim.y + threadIdx.y, start);
@@ -132,11 +68,7 @@ __global__ void __launch_bounds__(kSumsThreads, 1)
 #pragma unroll
       for (int k = 0; k < K; ++k) {
         in.add_row_sums(k, weight[k], sums);
-#pragma unroll
-        for (int i = 0; i < N; ++i) {
-          dweight[k][i] += in.dy[k][i] * in.x_hat(k, i);
-          if (sums_bias) dbias[k][i] += in.dy[k][i];
-        }
+        in.add_column_sums(k, dweight[k], dbias[k], sums_bias);
       }
       team_sum(sums);
       if (job.dx) {
@@ -230,14 +162,21 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
 }  // namespace
 
-// One for each block of the sums kernel. Any count works, so the pointers' alignment need not be known yet.
-int64_t norm_partial_rows(const Norm& norm, const Context& context) {
-  dim3 block;
-  with_type(norm.dtype, [&]<typename T>(T) -> const char* {
-    block = norm.width % kLanes<T> == 0 ? sums_block<T, kLanes<T>>(norm) : sums_block<T, 1>(norm);
+// A row of `partials` for each cluster, or for each block of the sums kernel. Either kernel works with any
+// count, so the alignment of `dx` need not be known yet.
+const char* norm_plan_backward(const Norm& norm, bool one_pass, NormBackward& backward,
+                               const Context& context) {
+  const auto plan = [&]<typename T, int N>(T, std::integral_constant<int, N>) -> const char* {
+    Clusters clusters = {};
+    if (one_pass && N > 1 && norm.width > kSumsColumns<T, N>) {
+      if (const char* error = norm_find_clusters(norm, backward.sums_bias, clusters)) return error;
+    }
+    backward.cluster_blocks = clusters.blocks;
+    backward.partial_rows = clusters.blocks ? std::clamp<int64_t>(norm.rows, 1, clusters.count)
+                                            : grid_shape(norm, sums_block<T, N>(norm), 1, context).x;
     return nullptr;
-  });
-  return grid_shape(norm, block, 1, context).x;
+  };
+  return with_packs(norm, plan, backward.dy);
 }
 
 const char* norm_backward_sums(const Norm& norm, const NormBackward& backward, void* sums,
@@ -254,8 +193,11 @@ const char* norm_input_gradient(const Norm& norm, const NormBackward& backward, 
                                 void* dx, const Context& context) {
   const auto run = [&]<typename T, int N>(T, std::integral_constant<int, N>) {
     auto job = prepare<Wide<T>>(norm, backward, dx);
-    if (!sums && norm.width <= kSumsThreads * kSumsPacks<T, N> * N) {
+    if (!sums && norm.width <= kSumsColumns<T, N>) {
       return launch_sums<T, N>(job, backward.partial_rows, context);
+    }
+    if (!sums && backward.cluster_blocks && N > 1 && aligned(backward.partials)) {
+      return norm_cluster_gradient(norm, backward, dx, context);
     }
     if (!sums && backward.partials) {  // the row does not fit in registers beside its column sums
       if (const char* error = norm_backward_sums(norm, backward, nullptr, context)) return error;

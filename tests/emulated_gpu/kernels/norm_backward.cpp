@@ -3,7 +3,6 @@
 #include "kernels/declarations.h"
 
 namespace fusedtp::cuda {
-namespace {
 
 // Two kernels take these arguments.
 template <typename W>
@@ -37,5 +36,4 @@ Declaration declare(const Launched<Backward<W>>& launched) {
   return declared;
 }
 
-}  // namespace
 }  // namespace fusedtp::cuda

@@ -80,16 +80,21 @@ class NormRun {
                total_width, c.centred,
                c.dtype,     c.wide_parameters,
                x.at(),      c.weight ? weight.at() : nullptr},
-          partial_rows(norm_partial_rows(norm, {nullptr, c.multiprocessors})),
-          partials(wide(c.dtype), partial_rows * (1 + c.bias) * width, c.misaligned != kNone),
-          backward{dy.at(), saved.at(), c.bias, c.weight || c.bias ? partials.at() : nullptr, partial_rows} {}
+          backward{dy.at(), saved.at(), c.bias, nullptr, 0},
+          partials(wide(c.dtype), planned_rows(c) * (1 + c.bias) * width, c.misaligned != kNone) {
+      if (c.weight || c.bias) backward.partials = partials.at();
+    }
+
+    int64_t planned_rows(const NormCase& c) {
+      launched(norm_plan_backward(norm, c.widths.size() == 1, backward, {nullptr, c.multiprocessors}));
+      return backward.partial_rows;
+    }
 
     Dtype parameters;
     Tensor x, y, dy, dx, weight, bias, dweight, dbias, saved;
     fusedtp::cuda::Norm norm;
-    int64_t partial_rows;
-    Tensor partials;
     fusedtp::cuda::NormBackward backward;
+    Tensor partials;
   };
 
   struct Column {
