@@ -12,8 +12,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.harness import OURS, Bench, Call, say
+from bench.harness import OURS, Bench, Call
 from fusedtp import functional
+from fusedtp._launch import say
 
 EPS = 1e-5
 PASSES = 5  # what any norm must move: x and y in forward; x, dy and dx in backward

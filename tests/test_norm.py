@@ -15,7 +15,7 @@ from fusedtp import _build
 from fusedtp._native import C
 from fusedtp.functional import layer_norm, rms_norm
 
-from harness import DEVICE, leaf, on_ranks, own, raises_everywhere, randn, same, strict
+from harness import DEVICE, emulator, leaf, on_ranks, own, raises_everywhere, randn, same, strict
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -101,6 +101,7 @@ def test_rows_too_wide_for_one_block(group, dtype):
 
 
 @pytest.mark.once
+@pytest.mark.skipif(emulator.ACTIVE, reason="slow on the emulator, which has no clusters")
 @on_ranks(1)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_many_wide_rows(group, dtype):
