@@ -57,6 +57,11 @@ if(FUSEDTP_CUDA)
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
+  list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER sh "${PROJECT_SOURCE_DIR}/csrc/kernels/fused/keep_report.sh")
+  # A checkout's tests run the PTX. This spelling of --keep is the one that ccache leaves to nvcc: a hit has no PTX.
+  if(EXISTS "${PROJECT_SOURCE_DIR}/tests")
+    add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--save-temps>)
+  endif()
   file(GLOB CUDA_SOURCES CONFIGURE_DEPENDS csrc/kernels/cuda/*.cu)
   add_library(cuda_kernels STATIC ${CUDA_SOURCES})
   target_include_directories(cuda_kernels PRIVATE csrc)
@@ -70,8 +75,6 @@ if(FUSEDTP_CUDA AND CUTLASS_INCLUDE)
   file(GLOB FUSED_SOURCES CONFIGURE_DEPENDS csrc/kernels/fused/*.cu)
   add_library(fused_gemm STATIC ${FUSED_SOURCES})
   set_target_properties(fused_gemm PROPERTIES CUDA_ARCHITECTURES 90a-real) # wgmma exists nowhere else
-  set_property(TARGET fused_gemm PROPERTY CUDA_COMPILER_LAUNCHER sh
-               "${PROJECT_SOURCE_DIR}/csrc/kernels/fused/keep_report.sh" ${CMAKE_CUDA_COMPILER_LAUNCHER})
   target_include_directories(fused_gemm PRIVATE csrc)
   target_include_directories(fused_gemm SYSTEM PRIVATE "${CUTLASS_INCLUDE}")
   target_compile_definitions(fused_gemm PRIVATE NDEBUG) # one assert would serialise every wgmma
