@@ -1,6 +1,7 @@
 """The fused GEMM's PTX on the interpreter, with each peer's rows landing as late as they can."""
 
 import re
+import time
 
 import numpy as np
 import pytest
@@ -70,9 +71,14 @@ def test_the_product_is_exact(host, case, options):
     assert is_exact(host, *case, **options)
 
 
-def test_a_peer_that_never_sends_ends_in_a_trap(host):
+def test_a_peer_that_never_sends_is_named_and_ends_in_a_trap(host, capfd):
     with pytest.raises(Trap):
         is_exact(host, 2, 0, [256], 8, 8, 66, peers="dead")
+    printed, deadline = "", time.monotonic() + 10
+    while not printed and time.monotonic() < deadline:  # a thread of the host code prints it
+        time.sleep(0.05)
+        printed = capfd.readouterr().err
+    assert "waiting for piece 0 from rank 1" in printed
 
 
 @pytest.mark.parametrize(
