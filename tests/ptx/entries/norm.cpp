@@ -11,7 +11,8 @@ extern "C" const char* forward_and_backward(int64_t rows, int64_t width, int64_t
   const Norm norm = {rows, width, width, centred != 0, Dtype(dtype), false, x, weight};
   const NormForward forward = {bias, 1e-5, nullptr, 1, {width}, y, saved};
   if (const char* error = norm_forward(norm, forward, context)) return error;
-  const NormBackward backward = {dy, saved, partials, norm_partial_rows(norm, context)};
+  NormBackward backward = {dy, saved, true, partials, 0};
+  if (const char* error = norm_plan_backward(norm, true, backward, context)) return error;
   if (const char* error = norm_input_gradient(norm, backward, nullptr, 1, dx, context)) return error;
   return norm_parameter_gradients(norm, backward, dweight, dbias, context);
 }
