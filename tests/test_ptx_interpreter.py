@@ -300,6 +300,39 @@ def test_a_barrier_that_never_fills_is_a_hang():
         run("bar.sync 1, 64;", block=32)
 
 
+@pytest.mark.parametrize(("left", "expected"), [(0, [5, 6]), (1, [5, MAX]), (2, [MAX, MAX])])
+def test_an_asynchronous_copy_lands_only_when_its_group_is_waited_for(left, expected):
+    body = f"""
+        st.shared.u64 [tile], 0;
+        cp.async.ca.shared.global [tile], [%memory], 4; cp.async.commit_group;
+        cp.async.ca.shared.global [tile+4], [%memory+4], 4; cp.async.commit_group;
+        cp.async.wait_group {left};
+        ld.shared.u64 %both, [tile]; st.global.u64 [%memory], %both;"""
+    assert run(body, [5, 6])[1].tolist() == expected
+
+
+def swap_ranks(opening=CLUSTER_SYNC, closing=CLUSTER_SYNC):
+    body = f"""
+        mbarrier.init.shared.b64 [barrier], 1; {opening}
+        xor.b32 %other, %cluster_ctarank, 1;
+        mapa.shared::cluster.u32 %to, tile, %other; mapa.shared::cluster.u32 %full, barrier, %other;
+        st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%to], %cluster_ctarank, [%full];
+        mbarrier.arrive.expect_tx.shared.b64 _, [barrier], 4;
+        again: mbarrier.try_wait.parity.shared.b64 %landed, [barrier], 0; @!%landed bra again;
+        ld.shared.u32 %result, [tile]; {closing}"""
+    gpu = Gpu()
+    gpu.slow_rank = 1
+    return run(body, gpu=gpu, grid=2, cluster=2)[0].ravel().tolist()
+
+
+def test_an_asynchronous_store_needs_a_barrier_after_the_init_and_a_living_sender():
+    assert swap_ranks() == [1, 0]
+    with pytest.raises(Fault, match="no cluster barrier since its init"):
+        swap_ranks(opening=DAWDLE)
+    with pytest.raises(Fault, match="in flight"):
+        swap_ranks(closing="")
+
+
 @pytest.mark.parametrize("statement", ["sin.approx.f32 %a, %a", "add.sat.s32 %a, %a, 1", "add.f16x2 %a, %a, %a"])
 def test_an_unknown_instruction_is_not_guessed_at(statement):
     with pytest.raises(NotImplementedError, match=statement):

@@ -50,6 +50,7 @@ class Gpu:
     def __init__(self, seed=0):
         self.random = random.Random(seed)
         self.on_idle = self.on_write = self.on_bulk_load = None
+        self.slow_rank = None  # every st.async into the blocks of this rank takes far longer than the others
         self.now = 0  # %globaltimer
         self.printed = ""
         self.progress = 0  # counts the events that may end another warp's wait

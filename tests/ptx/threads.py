@@ -66,7 +66,8 @@ class Warp:
         self.alive = LANES + 32 * self.index < threads
         self.groups = {0: self.alive}  # the lanes that stand before each step
         self.ticket = None  # the phase of the barrier that it waits at
-        self.cluster_arrivals = 0
+        self.cluster_arrivals = self.cluster_waits = 0
+        self.copies, self.copy_groups = [], np.zeros(32, int)  # of cp.async: those in flight, and each lane's commits
         self.mma_groups = [[]]  # in these two, the last group is the one not yet committed
         self.store_groups = collections.defaultdict(lambda: [[]])  # by lane
         # For each address, the value that each lane has acquired; and those that a proxy fence has followed.

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ptx.instructions import async_access
 from ptx.memory import GLOBAL, LOCAL, OFFSET_MASK, PARAM, RANK_SHIFT, SHARED, locate, window_of
 from ptx.statement import elements
 from ptx.values import I64, U64, bits, decoder, encoder
@@ -113,7 +114,9 @@ def load(statement):
 
 
 def store(statement):
-    statement.require(not statement.has("async", "bulk"))
+    if statement.has("async"):
+        return async_access.store(statement)
+    statement.require(not statement.has("bulk"))
     address, reads = statement.operands[0], list(map(statement.reader, elements(statement.operands[1])))
     if name := _call_argument(statement, address):
         write = statement.writer(name)

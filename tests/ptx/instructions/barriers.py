@@ -8,7 +8,8 @@ from ptx.threads import RETRY, YIELD, Collective
 
 
 class Mbarrier:
-    def __init__(self, expected):
+    def __init__(self, expected, cluster_arrivals):
+        self.cluster_arrivals = cluster_arrivals  # those of the warp that set it up, until then
         self.expected = self.pending = expected
         self.bytes = self.phase = 0
 
@@ -55,7 +56,7 @@ def mbarrier(statement):
         for lane, at, value in zip(lanes.nonzero()[0], address(warp)[lanes].tolist(), operand(warp)[lanes].tolist()):
             block, offset, value = warp.block.peer(rank_of(at)), at & OFFSET_MASK, value & 0xFFFFFFFF
             if action == "init":
-                block.mbarriers[offset] = Mbarrier(value)
+                block.mbarriers[offset] = Mbarrier(value, warp.cluster_arrivals)
                 continue
             barrier = find_mbarrier(block, offset)
             if returns:
@@ -77,7 +78,10 @@ def _cluster_barrier(statement):
 
     def wait(warp, lanes):
         others = (other for block in warp.block.cluster for other in block.warps)
-        return RETRY if any(other.cluster_arrivals < warp.cluster_arrivals for other in others) else None
+        if any(other.cluster_arrivals < warp.cluster_arrivals for other in others):
+            return RETRY
+        warp.cluster_waits = warp.cluster_arrivals
+        return None
 
     return Collective(arrive) if statement.has("arrive") else wait
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ptx.faults import Fault
+from ptx.instructions import async_access
 from ptx.instructions.barriers import find_mbarrier
 from ptx.memory import OFFSET_MASK, rank_of, read_bytes
 from ptx.statement import elements, split
@@ -122,7 +123,9 @@ def _wait(statement):
 
 
 def copy(statement):
-    statement.require(statement.has("bulk") and not statement.has("reduce", "im2col", "im2col_no_offs"))
+    if not statement.has("bulk"):
+        return async_access.copy(statement)
+    statement.require(not statement.has("reduce", "im2col", "im2col_no_offs"))
     if statement.has("commit_group"):
         return _commit
     if statement.has("wait_group"):
