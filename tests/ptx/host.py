@@ -25,11 +25,14 @@ class Launch(ctypes.Structure):
 
 
 ON_LAUNCH = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.POINTER(Launch))
+CLUSTERS_THAT_FIT = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int)
 
 
 class Settings(ctypes.Structure):
     _fields_ = (
         ("on_launch", ON_LAUNCH),
+        ("clusters_that_fit", CLUSTERS_THAT_FIT),
+        *[(name, ctypes.c_int) for name in ("device", "major", "ptx_version")],
         ("refuse_tensor_maps", ctypes.c_bool),
         ("hide_driver", ctypes.c_bool),
         ("registered", ctypes.c_void_p),
@@ -47,12 +50,17 @@ class Host:
     """The functions of entries/`entry`, linked with the CMake target "cuda_kernels" or "fused_gemm".
 
     `refuse_tensor_maps` makes cuTensorMapEncodeTiled fail, and `hide_driver` the search for that function.
+    `device`, `major`, `ptx_version` and `clusters_that_fit(blocks, threads)` answer the runtime's queries, the last
+    with an error if it is negative. `launches` lists the name, the grid and the cluster of each launch so far.
     """
 
     def __init__(self, entry, target=None):
         path, modules = build.link(entry, target)
         self.library, self.modules = ctypes.CDLL(str(path)), list(modules)
         self.refuse_tensor_maps = self.hide_driver = False
+        self.device, self.major, self.ptx_version = 0, 9, 90
+        self.clusters_that_fit = lambda blocks, threads: 132 // blocks
+        self.launches = []
 
     def edit(self, change):
         """Plants a fault: `change` takes the text of a module and returns another."""
@@ -72,7 +80,8 @@ class Host:
                 errors.append(error)
             return not errors
 
-        settings.on_launch = on_launch
+        settings.on_launch, settings.clusters_that_fit = on_launch, CLUSTERS_THAT_FIT(self.clusters_that_fit)
+        settings.device, settings.major, settings.ptx_version = self.device, self.major, self.ptx_version
         settings.refuse_tensor_maps, settings.hide_driver = self.refuse_tensor_maps, self.hide_driver
         function = self.library[name]
         function.restype = ctypes.c_char_p
@@ -84,6 +93,7 @@ class Host:
 
     def _launch(self, gpu, launch, settings):
         name = launch.name.decode()
+        self.launches.append((name, tuple(launch.grid), tuple(launch.cluster)))
         (module,) = [text for text in self.modules if f".entry {name}(" in text]
         kernel = parse(module, name)
         if settings.registered:

@@ -16,6 +16,8 @@ struct Launch {
 
 struct Settings {
   bool (*on_launch)(const Launch*);
+  int (*clusters_that_fit)(int blocks, int threads);  // negative for an error
+  int device, major, ptx_version;
   bool refuse_tensor_maps, hide_driver;
   void* registered;  // the last memory given to cudaHostRegister
   size_t registered_bytes;
@@ -137,18 +139,24 @@ cudaError_t cudaSetDevice(int) {
 }
 
 cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
+  *device = settings.device;
   return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  if (attribute != cudaDevAttrMultiProcessorCount) return cudaErrorNotSupported;
-  *value = kMultiprocessors;
+  if (attribute == cudaDevAttrMultiProcessorCount) {
+    *value = kMultiprocessors;
+  } else if (attribute == cudaDevAttrComputeCapabilityMajor) {
+    *value = settings.major;
+  } else {
+    return cudaErrorNotSupported;
+  }
   return cudaSuccess;
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   *attributes = {};
+  attributes->ptxVersion = settings.ptx_version;
   return cudaSuccess;
 }
 
@@ -159,10 +167,13 @@ cudaError_t cudaFuncSetAttribute(const void* function, cudaFuncAttribute attribu
   return cudaSuccess;
 }
 
-cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void*, const cudaLaunchConfig_t* config) {
-  const dim3 shape = cluster_of(*config);
-  *clusters = kMultiprocessors / (shape.x ? shape.x * shape.y * shape.z : 1);
-  return cudaSuccess;
+cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void* function,
+                                           const cudaLaunchConfig_t* config) {
+  if (config->dynamicSmemBytes > functions().at(function).shared_limit) return cudaErrorInvalidValue;
+  const dim3 shape = cluster_of(*config), block = config->blockDim;
+  *clusters =
+      settings.clusters_that_fit(shape.x ? shape.x * shape.y * shape.z : 1, block.x * block.y * block.z);
+  return *clusters < 0 ? cudaErrorUnknown : cudaSuccess;
 }
 
 cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned) {
