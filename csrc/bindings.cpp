@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 #include <torch/headeronly/version.h>
 
+#include "kernels/fused_gemm.h"
 #include "kernels/norm.h"
 #include "schedules/pieces.h"
 #include "schedules/search.h"
@@ -73,7 +74,8 @@ void bind_tuning(py::module_& module) {
   py::enum_<Form>(module, "Form", py::module_local())
       .value("whole", Form::kWhole)
       .value("sliced", Form::kSliced)
-      .value("ring", Form::kRing);
+      .value("ring", Form::kRing)
+      .value("fused", Form::kFused);
   record<Problem>(module, "Problem")
       .def(py::init<Schedule, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>(), "schedule"_a,
            "ranks"_a, "tokens"_a, "travelling"_a, "staying"_a, "element_size"_a, "feeders"_a)
@@ -96,7 +98,10 @@ void bind_tuning(py::module_& module) {
       .def_readonly("form", &Choice::form)
       .def_readonly("streams", &Choice::streams);
   record<Rates>(module, "Rates").def(py::init<int64_t, Machine>());
-  record<Tuning>(module, "Tuning").def(py::init<std::vector<Rates>, std::vector<Choice>, int64_t>());
+  record<Tuning>(module, "Tuning")
+      .def(py::init<std::vector<Rates>, std::vector<Choice>, int64_t>())
+      .def_readwrite("peer_forward", &Tuning::peer_forward)
+      .def_readwrite("peer_backward", &Tuning::peer_backward);
 
   module.attr("CANDIDATES") = kCandidates;
   module.def("predict_seconds", &predict_seconds, "problem"_a, "machine"_a, "pieces"_a = py::none(),
@@ -104,6 +109,7 @@ void bind_tuning(py::module_& module) {
   module.def("best_choice", &best_choice);
   module.def("tuned_nccl_max_ctas", &tuned_nccl_max_ctas, py::call_guard<py::gil_scoped_release>());
   module.def("last_choice", [] { return last_choice(); });
+  module.def("last_transport", [] { return last_transport(); });
   module.def("set_tuning_source", [](std::function<Tuning(Transport::Facts, std::string)> source) {
     set_tuning_source(
         [=](const Transport::Facts& facts, c10::Device device) { return source(facts, device.str()); });
@@ -126,6 +132,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("MOST_PIECES") = Pieces::kMost;
   module.def("build_facts", &build_facts);
   module.def("bytes_sent", [] { return bytes_sent().load(); });
+  module.def("fused_flops", [] { return fused_flops().load(); });
   module.def("share_headers", &share_headers);
   record<Transport::Facts>(module, "TransportFacts")
       .def_readonly("name", &Transport::Facts::name)

@@ -147,7 +147,10 @@ def test_opcheck_on_every_operator(group):
     route = torch.ops.fusedtp.route.default
     last_calls[route, ""] = [args for function, args in recorder.calls if function == route][-1]
     defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fusedtp::")}
-    assert {function.name() for function, _ in last_calls} >= defined - {"fusedtp::flagged_gemm"}
+    assert {function.name() for function, _ in last_calls} >= defined - {
+        "fusedtp::flagged_gemm",
+        "fusedtp::counted_gemm",
+    }
     for (function, _), args in last_calls.items():
         torch.library.opcheck(function, args)
 

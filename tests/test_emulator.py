@@ -133,14 +133,19 @@ needs_fused_gemm = pytest.mark.skipif("cutlass" not in Path(_native.C.__file__).
 
 @needs_fused_gemm
 def test_the_fused_gemm_declares_its_bytes():
-    operands, buffers = zip(*(padded(*shape, dtype=torch.half) for shape in ((16, 8), (24, 8), (24,))))
+    (a, weight, bias), buffers = zip(*(padded(*shape, dtype=torch.half) for shape in ((2, 1, 8, 8), (24, 8), (24,))))
     flags = torch.ones(2, dtype=torch.int32, device="cuda")
 
-    def gemm():
-        return torch.ops.fusedtp.flagged_gemm(*operands, flags, 0, [8], [0, 0], 1000)
+    def gather():
+        return torch.ops.fusedtp.flagged_gemm(a, [weight.T], [bias], flags, 0, [8], [0, 0], 1000, keep=True)
 
-    check_reads("the fused GEMM", gemm, buffers)
-    check_writes("the fused GEMM", gemm)
+    def scatter():
+        return torch.ops.fusedtp.counted_gemm([a.view(1, 2, 8, 8)], [weight.T], flags[:1], 0, [8])[0]
+
+    check_reads("the fused GEMM", gather, buffers)
+    check_reads("the fused GEMM", scatter, buffers[:2])
+    for result in (lambda: gather()[0], lambda: gather()[1], scatter):
+        check_writes("the fused GEMM", result)
 
 
 @needs_fused_gemm
@@ -152,7 +157,7 @@ def test_a_flag_orders_what_was_written_before_it(behind_flag):
         with torch.cuda.stream(torch.cuda.Stream()):
             for step in steps if behind_flag else reversed(steps):
                 step()
-        torch.ops.fusedtp.flagged_gemm(a, a[:8], None, flags, 0, [8], [0, 0], 1000)
+        torch.ops.fusedtp.flagged_gemm(a.view(2, 1, 8, 8), [a[:8]], [None], flags, 0, [8], [0, 0], 1000)
     assert bool(races) != behind_flag
 
 

@@ -13,11 +13,12 @@ from fusedtp._native import C
 from fusedtp.functional import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
 from fusedtp.ops import _autograd
 from fusedtp.ops._autograd import Leg, LinearPlan
-from fusedtp.tuning._file import FORMS, Choice, Machine, Problem
+from fusedtp.tuning._file import Choice, Machine, Problem
 
 from harness import DEVICE, emulator, leaf, on_ranks, own, raises_everywhere, randn, same
 from harness.linears import all_three, grid_over, group_with, two_layers_against_dense
 
+FORMS = ("whole", "sliced", "ring")  # the fused one has tests of its own
 # A GPU on which a small problem is worth pipelining, in slices that end on whole tiles, and worth joining.
 SLOW_GPU = Machine(1e9, 1e7, 1e-6, 1e-6, 0, 0, 0, pair_bandwidth=1e6, memory=1e12, multiprocessors=2)
 
@@ -68,7 +69,7 @@ def test_a_gather_feeds_a_scatter_in_any_form(group, form):
 def test_a_bad_form_is_refused_on_every_rank(group):
     x = randn(4, 4)
     for value, message in (
-        ("fast", "auto, whole, sliced or ring, got 'fast'"),
+        ("fast", "auto, whole, sliced, ring or fused, got 'fast'"),
         (FORMS[group.rank()], "ranks disagree"),
     ):
         with group_with(FUSEDTP_FORM=value) as fresh:

@@ -1,5 +1,6 @@
-"""The fused gather-GEMM: its scheduler on the host, what ptxas made of it, and its values on a Hopper GPU."""
+"""The fused GEMM alone: its scheduler on the host, what ptxas made of it, and its values on a Hopper GPU."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -37,15 +38,18 @@ def test_the_scheduler_keeps_its_promises():
 
 # name: (the text in tile_order.h, what replaces it, the complaint)
 FAULTS = {
-    "short-band": ("run.rows - above < run.band ? run.rows - above : run.band", "run.band", "not visited once"),
-    "from-rank-0": ("(shards.rank - step + shards.ranks) % shards.ranks", "step", "not first|order of arrival"),
-    "straddler-first": ("shard <= next &&", "false &&", "not first|order of arrival"),
-    "first-shard-only": ("shard * shards.rows < end;", "shard * shards.rows <= begin;", "before its flags"),
-    "one-piece-early": ("if (landed_ > piece)", "if (landed_ >= piece)", "before its flags"),
-    "stale-reading": ("shard != shard_ || ", "", "before its flags|without a fence"),
+    "short-band": ("height_ - above < band_ ? height_ - above : band_", "band_", "not visited once|order of the ring"),
+    "from-rank-0": ("rank + ranks - step", "step", "order of the ring"),
+    "own-shard-first": ("rank + 1 + step", "rank + step", "order of the ring"),
+    "filler-with-rows": ("0, shards.tiles_in_sample(), column", "0, 0, column", "a filler tile has rows"),
+    "first-piece-only": ("piece <= last;", "piece <= shards.piece_of(tile.begin);", "counted for a wrong piece"),
+    "one-tile-short": ("piece_ends[piece - 1] : 0) + 1;", "piece_ends[piece - 1] : 0);", "a counter ends elsewhere"),
+    "piece-end-included": ("piece_ends[piece] <= token", "piece_ends[piece] < token", "wrong piece|before its flags"),
+    "one-piece-early": ("if (landed_ > piece) break", "if (landed_ >= piece) break", "before its flags"),
+    "stale-reading": ("shard == shard_ && ", "", "before its flags|without a fence"),
     "no-wrap": (
-        "static_cast<int32_t>(machine.acquire(flag) - shards.before[shard])",
-        "std::max<int64_t>(0, int64_t{machine.acquire(flag)} - shards.before[shard])",
+        "static_cast<int32_t>(machine.acquire(flag) - arrivals.before[shard])",
+        "std::max<int64_t>(0, int64_t{machine.acquire(flag)} - arrivals.before[shard])",
         "live peer|more than the tile needs",
     ),
     "no-fence": ("machine.fence_loads();", "", "without a fence"),
@@ -82,7 +86,7 @@ def slowdowns(report):
 @pytest.mark.skipif(not BUILT, reason="needs nvcc and nvidia-cutlass")
 def test_the_built_kernels_neither_spill_nor_serialise():
     report = BINARY.with_suffix(".ptxas").read_text()
-    assert len(re.findall(r"entry function '\w+gather_gemm_kernel\w+' for 'sm_90a'", report)) == 2
+    assert len(re.findall(r"entry function '\w+fused_gemm_kernel\w+' for 'sm_90a'", report)) == 8
     assert not slowdowns(report)
 
 
@@ -102,45 +106,73 @@ def test_a_planted_slowdown_is_caught(fault, expected, tmp_path):
 
 @pytest.mark.cpu
 def test_cpu_tensors_are_refused():
-    a, flags = torch.ones(8, 8, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int32)
+    a, flags = torch.ones(1, 1, 8, 8, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int32)
     with pytest.raises(ValueError, match=r"needs .* a Hopper GPU.* on cpu"):
-        torch.ops.fusedtp.flagged_gemm(a, a, None, flags, 0, [8], [0], TIMEOUT_MS)
+        torch.ops.fusedtp.flagged_gemm(a, [a[0, 0]], [None], flags, 0, [8], [0], TIMEOUT_MS)
 
 
-def operands(rows, depth, columns, dtype):
-    """Small integers, whose sums are exact in float32, so that the result has one right rounding."""
-    shapes = (rows, depth), (columns, depth + 8), (columns,)
-    a, weight, bias = (torch.randint(-3, 4, shape, device="cuda").to(dtype) for shape in shapes)
-    return a, weight[:, :depth], bias
+def integers(*shape, dtype):
+    """Their sums are exact in float32, so that a result has one right rounding."""
+    return torch.randint(-3, 4, shape, device="cuda").to(dtype)
 
 
-def expected_product(a, weight, bias):
-    return (a.double() @ weight.double().T + (0 if bias is None else bias.double())).to(a.dtype)
+def weight_of(k, n, n_major, dtype):
+    """[k, n], with padded rows."""
+    return integers(k, n + 8, dtype=dtype)[:, :n] if n_major else integers(n, k + 8, dtype=dtype)[:, :k].T
 
 
-# (ranks, rank, piece ends, depth, columns)
+def gathered(shards, weights, biases):
+    whole = shards.transpose(0, 1)
+    products = [whole.double() @ w.double() + (0 if b is None else b.double()) for w, b in zip(weights, biases)]
+    return [product.to(whole.dtype) for product in products] + [whole]
+
+
+def all_equal(actual, expected):
+    return all(torch.equal(a, b) for a, b in zip(actual, expected, strict=True))
+
+
+# (ranks, rank, samples, piece ends, the features that travel, each weight's other side)
 CASES = [
-    (1, 0, [1], 8, 8),
-    (8, 3, [5, 37], 72, 264),
-    (3, 2, [100, 100, 555, 700], 200, 520),
-    (4, 0, [512, 1024], 1024, 4096),
-    (2, 1, [*range(47, 3009, 47)], 128, 2056),
+    (1, 0, 1, [1], 8, [8]),
+    (8, 3, 1, [5, 37], 72, [264]),
+    (3, 2, 5, [100, 555, 700], 200, [520, 8, 136]),
+    (4, 0, 2, [512, 1024], 1024, [2048, 1024]),
+    (2, 1, 1, [*range(47, 3009, 47)], 128, [2056]),
 ]
-on_cases = pytest.mark.parametrize(("ranks", "rank", "ends", "depth", "columns"), CASES)
+on_cases = pytest.mark.parametrize(("ranks", "rank", "samples", "ends", "width", "features"), CASES)
 waits_on_device = emulator.lacks("kernel that waits while the host goes on")
 on_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+LAYOUTS_AND_TILES = list(itertools.product((False, True), (128, 256)))
 
 
 @pytest.mark.gpu
 @needs_kernel
 @on_cases
 @on_dtypes
-def test_values_with_the_flags_set(ranks, rank, ends, depth, columns, dtype):
-    a, weight, bias = operands(ranks * ends[-1], depth, columns, dtype)
+def test_a_gather_with_the_flags_set(ranks, rank, samples, ends, width, features, dtype):
+    shards = integers(ranks, samples, ends[-1] // samples, width, dtype=dtype)
     flags = torch.full((ranks, 32), len(ends), dtype=torch.int32, device="cuda")[:, 0]
-    for added in (None, bias):
-        out = torch.ops.fusedtp.flagged_gemm(a, weight, added, flags, rank, ends, [0] * ranks, TIMEOUT_MS)
-        assert torch.equal(out, expected_product(a, weight, added))
+    for n_major, tile in LAYOUTS_AND_TILES:
+        weights = [weight_of(width, n, n_major, dtype) for n in features * (1 + n_major)]  # more than one launch takes
+        biases = [None if (i + n_major) % 2 else integers(w.size(1), dtype=dtype) for i, w in enumerate(weights)]
+        outs = torch.ops.fusedtp.flagged_gemm(
+            shards, weights, biases, flags, rank, ends, [0] * ranks, TIMEOUT_MS, tile, True
+        )
+        assert all_equal(outs, gathered(shards, weights, biases))
+
+
+@pytest.mark.gpu
+@needs_kernel
+@on_cases
+@on_dtypes
+def test_a_scatter_counts_as_far_as_it_says(ranks, rank, samples, ends, width, features, dtype):
+    ins = [integers(samples, ranks, ends[-1] // samples, k, dtype=dtype) for k in features]
+    for n_major, tile in LAYOUTS_AND_TILES:
+        weights = [weight_of(k, width, n_major, dtype) for k in features]
+        counters = torch.full(((ranks - 1) * len(ends),), -1, dtype=torch.int32, device="cuda")
+        terms, growth = torch.ops.fusedtp.counted_gemm(ins, weights, counters, rank, ends, tile)
+        assert torch.equal(terms.transpose(0, 1), sum(x.double() @ w.double() for x, w in zip(ins, weights)).to(dtype))
+        assert (counters + 1).tolist() == growth and all(growth)
 
 
 @pytest.mark.gpu
@@ -148,18 +180,24 @@ def test_values_with_the_flags_set(ranks, rank, ends, depth, columns, dtype):
 @needs_kernel
 @on_cases
 @on_dtypes
-def test_values_with_late_flags(ranks, rank, ends, depth, columns, dtype):
-    whole, weight, bias = operands(ranks * ends[-1], depth, columns, dtype)
+def test_a_gather_with_late_flags(ranks, rank, samples, ends, width, features, dtype):
+    whole = integers(ranks, samples, ends[-1] // samples, width, dtype=dtype)
+    weights, biases = (
+        [weight_of(width, n, False, dtype) for n in features],
+        [integers(n, dtype=dtype) for n in features],
+    )
     # From the host: a copy within one GPU may run as a kernel, for which the GEMM leaves no room.
-    source = whole.cpu().pin_memory().view(ranks, -1, depth)
+    source = whole.cpu().pin_memory().view(ranks, -1, width)
     a = torch.full_like(whole, torch.nan)
-    shards = a.view(ranks, -1, depth)
+    shards = a.view(ranks, -1, width)
     shards[rank].copy_(source[rank])
     flags, before = torch.full((ranks,), -1, dtype=torch.int32, device="cuda"), 2**32 - 1  # about to wrap
     peers = torch.cuda.Stream()
     torch.cuda.synchronize()
 
-    out = torch.ops.fusedtp.flagged_gemm(a, weight, bias, flags, rank, ends, [before] * ranks, TIMEOUT_MS)
+    outs = torch.ops.fusedtp.flagged_gemm(
+        a, weights, biases, flags, rank, ends, [before] * ranks, TIMEOUT_MS, keep=True
+    )
     time.sleep(0.02)
     finished_early = torch.cuda.current_stream().query()
     with torch.cuda.stream(peers):
@@ -170,7 +208,7 @@ def test_values_with_late_flags(ranks, rank, ends, depth, columns, dtype):
                 time.sleep(0.001)
     torch.cuda.synchronize()
     assert ranks == 1 or not finished_early
-    assert torch.equal(out, expected_product(whole, weight, bias))
+    assert all_equal(outs, gathered(whole, weights, biases))
 
 
 @pytest.mark.gpu
@@ -179,8 +217,8 @@ def test_values_with_late_flags(ranks, rank, ends, depth, columns, dtype):
 def test_a_flag_that_never_comes_ends_in_a_message():
     script = """if True:  # in a process of its own, since a trap ends the CUDA context
         import torch, fusedtp
-        a, flags = torch.ones(512, 8, device="cuda").half(), torch.zeros(2, dtype=torch.int32, device="cuda")
-        torch.ops.fusedtp.flagged_gemm(a, a, None, flags, 0, [256], [0, 0], 50)
+        a, flags = torch.ones(2, 1, 256, 8, device="cuda").half(), torch.zeros(2, dtype=torch.int32, device="cuda")
+        torch.ops.fusedtp.flagged_gemm(a, [a[0, 0].T], [None], flags, 0, [256], [0, 0], 50)
         torch.cuda.synchronize()
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60, cwd=CSRC.parent)

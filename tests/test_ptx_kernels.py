@@ -27,12 +27,27 @@ def test_the_wait_ends_with_the_step_that_reaches_its_value(host, start, wanted,
         return True
 
     gpu.on_idle = raise_flag
-    host.call(gpu, "await_flag", flag, wanted, 3, 1000)
+    host.call(gpu, "await_flags", flag, [wanted], 1, 1000)
     assert pending == ["one too many"]
     assert gpu.printed == ""
 
 
-def test_the_wait_traps_at_its_timeout_and_names_the_peer(host):
+@pytest.mark.parametrize("order", [range(32), range(31, -1, -1)], ids=["first to last", "last to first"])
+def test_one_wait_ends_with_the_last_of_its_flags(host, order):
+    gpu, pending = Gpu(), [*order, "one too many"]
+    flags = gpu.array(np.arange(32, dtype=np.uint32))
+
+    def raise_flag():
+        flags[pending.pop(0)] += 1
+        return True
+
+    gpu.on_idle = raise_flag
+    host.call(gpu, "await_flags", flags, list(range(1, 33)), 32, 1000)
+    assert pending == ["one too many"]
+
+
+@pytest.mark.parametrize(("count", "dead"), [(1, 0), (7, 0), (7, 6)])
+def test_the_wait_traps_at_its_timeout_and_names_the_peer(host, count, dead):
     gpu = Gpu()
 
     def pass_time():
@@ -40,9 +55,9 @@ def test_the_wait_traps_at_its_timeout_and_names_the_peer(host):
 
     gpu.on_idle = pass_time
     with pytest.raises(Trap):
-        host.call(gpu, "await_flag", gpu.array(np.zeros(1, np.uint32)), 1, 3, 450)
+        host.call(gpu, "await_flags", gpu.array(np.uint32(np.arange(count) != dead)), [1] * count, count, 450)
     assert gpu.now // 10**8 == 5
-    assert gpu.printed == "fusedtp: timed out waiting for rank 3 of the group\n"
+    assert gpu.printed == f"fusedtp: timed out waiting for rank {3 + dead} of the group\n"
 
 
 @pytest.mark.parametrize("width", [264, 77])

@@ -17,6 +17,14 @@ int64_t pitch(const at::Tensor& tensor, int64_t dim) {
   return extent(tensor, dim) > 1 ? tensor.stride(dim) * tensor.element_size() : 0;
 }
 
+// A few long rows would leave most of the GPU idle, and a Conv1D's weight is transposed.
+bool suits_the_kernel(const at::Tensor& tensor) {
+  constexpr int64_t kLongestRowBytes = 256 << 10;
+  return !tensor.is_cpu() && tensor.dim() >= 1 && tensor.dim() <= 3 && tensor.stride(-1) == 1 &&
+         tensor.element_size() % 2 == 0 && tensor.size(-1) * tensor.element_size() <= kLongestRowBytes &&
+         !tensor.is_conj() && !tensor.is_neg();
+}
+
 }  // namespace
 
 at::Tensor Copies::join(at::TensorList parts, int64_t dim) {
@@ -41,12 +49,13 @@ void Copies::split(const at::Tensor& joined, at::TensorList parts, int64_t dim) 
 }
 
 void Copies::run() {
-  RECORD_USER_SCOPE("fusedtp::join");
+  if (copies_.empty()) return;
+  RECORD_USER_SCOPE("fusedtp::copies");
   cuda::CopyBlocks blocks = {};
   for (size_t i = 0; i < copies_.size(); ++i) {
     const auto& [to, from] = copies_[i];
-    TORCH_INTERNAL_ASSERT(to.dim() <= 3 && to.sizes() == from.sizes() && to.dtype() == from.dtype());
-    if (to.is_cpu() || to.stride(-1) != 1 || from.stride(-1) != 1) {  // a Conv1D's weight is transposed
+    TORCH_INTERNAL_ASSERT(to.sizes() == from.sizes() && to.dtype() == from.dtype());
+    if (!suits_the_kernel(to) || !suits_the_kernel(from)) {
       to.copy_(from);
     } else if (to.numel() > 0) {
       blocks.copies[blocks.count++] = {to.mutable_data_ptr(),

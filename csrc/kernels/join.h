@@ -5,7 +5,7 @@
 
 namespace fusedtp {
 
-// Collects copies between floating-point tensors of up to three dimensions. On a GPU they are one launch.
+// Collects copies. On a GPU, those of dense rows are one launch.
 class Copies {
  public:
   void add(const at::Tensor& to, const at::Tensor& from) { copies_.emplace_back(to, from); }

@@ -38,7 +38,8 @@ AllReduce::AllReduce(Transport& transport, const Box& whole, const at::TensorOpt
     for (int64_t step = 1; step < transport.size(); ++step) {
       const int64_t to = transport.neighbour(step), from = transport.neighbour(-step);
       window.sends.push_back({to, part(piece, to).of(result_)});
-      window.receives.push_back({from, terms[from] = allocate(mine.sizes(), options)});
+      window.receives.push_back(
+          {from, terms[from] = terms_exchange_->receive_buffer(from, mine.sizes(), options)});
     }
     terms_exchange_->add(std::move(window));
   }

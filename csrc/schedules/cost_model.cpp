@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "schedules/fused_model.h"
 #include "schedules/slices.h"
 
 namespace fusedtp {
@@ -26,6 +27,8 @@ class Simulation {
         gathers_(problem_.schedule == Schedule::kGather || problem_.schedule == Schedule::kSumma),
         staying_(std::accumulate(work.widths.begin(), work.widths.end(), 0.0)),
         fed_(fed_elements(problem_) / std::max<int64_t>(problem_.tokens, 1)) {
+    clock_.wait_kernel();  // for the peers' buffers to be free
+    clock_.hand_over();
     // A piece may lie in the shards of only some feeders. On NCCL's one queue the others' links then stand
     // idle.
     if (machine.pair_bandwidth) fed_ *= std::clamp<int64_t>(how.pieces, 1, problem_.feeders);
@@ -48,9 +51,21 @@ class Simulation {
     return clock_.seconds();
   }
 
+  double run_fused(int64_t tile_columns) {
+    play_fused_gemm(clock_, work_, how_.pieces, tile_columns);
+    other_work();
+    if (!gathers_) {
+      clock_.wait(clock_.link);
+      clock_.wait_kernel();
+      sum(problem_.tokens);
+    }
+    return clock_.seconds();
+  }
+
  private:
   double elements(double tokens) const { return tokens * problem_.travelling; }
   double others_part(double tokens) const { return elements(tokens) * (p_ - 1.0) / p_; }
+  bool copy_engines() const { return clock_.machine().copy_engines; }
   int64_t shard() const { return (problem_.tokens + p_ - 1) / p_; }
   // Over all ranks.
   double tokens_of(const Box& slice) const {
@@ -112,6 +127,8 @@ class Simulation {
     for (size_t i = 0; i < boxes.size(); ++i) {
       clock_.handle(others_part(tokens_of(boxes[i])));
       clock_.wait(lands[i]);
+      clock_.wait_kernel();
+      if (copy_engines()) clock_.pass(2 * others_part(tokens_of(boxes[i])));  // out of the buffer
       multiply(boxes[i]);
     }
     other_work();
@@ -127,6 +144,8 @@ class Simulation {
       clock_.handle(fed_ * tokens_of(boxes[i]));
       clock_.wait(inputs[i]);
       multiply(boxes[i]);
+      // A copy engine takes dense memory, and the ranks' parts of several samples interleave.
+      if (copy_engines() && boxes[i].extent(0) > 1) clock_.pass(2 * elements(tokens_of(boxes[i])));
       lands.push_back(send(others_part(tokens_of(boxes[i])), p_ - 1));
     }
     if (work_.two_level)
@@ -134,6 +153,7 @@ class Simulation {
     other_work();
     for (size_t i = 0; i < boxes.size(); ++i) {
       clock_.wait(lands[i]);
+      clock_.wait_kernel();
       sum(tokens_of(boxes[i]));
     }
   }
@@ -155,6 +175,7 @@ class Simulation {
       const double rows = lengths[i % lengths.size()];
       clock_.handle(elements(rows) + fed_ * rows);
       clock_.wait(lands[i]);
+      if (gathers_ || i == 0) clock_.wait_kernel();  // a scatter waits once
       // A gather's own part of a region is at hand, and the rest comes from the other feeders.
       for (int64_t feeder = 0; feeder < problem_.feeders; ++feeder) multiply(1, rows / problem_.feeders);
     }
@@ -231,6 +252,15 @@ Workload::Workload(const Problem& given)
 }
 
 Prediction predict(const Workload& work, const Machine& machine, const Pipelining& how, double afterwards) {
+  if (how.form == Form::kFused) {
+    const auto with = [&](int64_t columns) {
+      return Prediction{Simulation(work, machine, how, Joins::kNone, afterwards).run_fused(columns),
+                        Joins::kNone, columns};
+    };
+    // On a tie the wide tile stands, which loads less.
+    return std::min(with(fused::kWideTile), with(fused::kNarrowTile),
+                    [](const Prediction& a, const Prediction& b) { return a.seconds < b.seconds; });
+  }
   Prediction best = {Simulation(work, machine, how, Joins::kNone, afterwards).run(), Joins::kNone};
   if (work.widths.size() == 1 || !machine.memory) return best;
   for (Joins joins : {Joins::kActivations, Joins::kWeightGradientsToo}) {

@@ -37,6 +37,9 @@ struct Workload {
   int64_t hosts = 1;
   bool two_level = false;        // see Hosts
   bool weight_gradient = false;  // its GEMM follows, and the end of a sum travels under it
+  bool backward = false;
+  bool one_group = false;  // it is a 1D operation, which may move to another transport of its group
+  bool fusable = false;    // its shards and the hardware suit the fused form
 
   auto operator<=>(const Workload&) const = default;
 };
@@ -47,10 +50,11 @@ enum class Joins { kNone, kActivations, kWeightGradientsToo };
 struct Prediction {
   double seconds;
   Joins joins;
+  int64_t tile_columns = 0;  // in the fused form
 };
 
-// With the best of the ways to join. `afterwards` is the seconds of other work that follow, under which the
-// end of a sum may travel. The result includes them.
+// With the best of the ways to join or to tile. `afterwards` is the seconds of other work that follow, under
+// which the end of a sum may travel. The result includes them.
 Prediction predict(const Workload& work, const Machine& machine, const Pipelining& how,
                    double afterwards = 0);
 

@@ -3,6 +3,18 @@
 #include "kernels/allocate.h"
 
 namespace fusedtp {
+namespace {
+
+// A shard of the features is of no use without all the others, so that gather is never a ring.
+bool is_ring(const Split& split, const Pipelining& how) {
+  return how.form == Form::kRing && split.axis() != kFeatureAxis;
+}
+
+bool reads_in_place(const Transport& transport, const Split& split, const Pipelining& how) {
+  return transport.facts().lands_in_place && is_ring(split, how) && split.whole().extent(kFeatureAxis) > 0;
+}
+
+}  // namespace
 
 // Every window that can be is queued before the first matmul. On a GPU, a later one would wait for that
 // matmul.
@@ -12,7 +24,10 @@ Gather::Gather(Transport& transport, const at::Tensor& shard, const Split& split
       split_(split),
       own_(split.shard(transport.rank())),
       shard_(shard.reshape(own_.shape())),
-      whole_(allocate(split.whole().shape(), shard.options())),
+      whole_(!keep && reads_in_place(transport, split, how)
+                 ? at::Tensor()
+                 : allocate(split.whole().shape(), shard.options())),
+      in_place_(reads_in_place(transport, split, how)),
       exchange_(transport.open(split.largest_numel() * shard.element_size())) {
   const Box& all = split.whole();
   const std::vector<Box> wanted = regions.empty() ? std::vector{all} : regions;
@@ -22,8 +37,7 @@ Gather::Gather(Transport& transport, const at::Tensor& shard, const Split& split
     for (const Box& region : wanted) stages_.push_back({{window, {all.tokens_in(region)}}});
     return;
   }
-  // A shard of the features is of no use without all the others, so that gather is never a ring.
-  if (how.form == Form::kRing && split.axis() != kFeatureAxis) {
+  if (is_ring(split, how)) {
     for (const Box& region : wanted) add_ring(region, regions.empty() ? how.pieces : 1);
     if (keep) own_.of(whole_).copy_(shard_);
     return;
@@ -51,7 +65,11 @@ void Gather::add_ring(const Box& region, int64_t pieces) {
     for (int64_t i = 0; i < pieces; ++i) {
       Window window;
       for (const Box& box : outgoing[i]) window.sends.push_back({to, box.of(shard_, own_)});
-      for (const Box& box : incoming[i]) window.receives.push_back({from, box.of(whole_)});
+      for (const Box& box : incoming[i]) {
+        window.receives.push_back(
+            {from, whole_.defined() ? box.of(whole_)
+                                    : exchange_->receive_buffer(from, box.shape(), shard_.options())});
+      }
       windows.push_back(exchange_->add(std::move(window)));
       stages_.back().push_back({windows.back(), incoming[i]});
     }
@@ -142,6 +160,11 @@ void Gather::await(size_t window) {
 
 void Gather::consume(size_t region, const Consumer& consumer) {
   for (const Stage& stage : stages_.at(region)) {
+    if (stage.window && in_place_) {
+      const std::vector<at::Tensor> landed = exchange_->in_place()->wait_in_place(*stage.window);
+      for (size_t i = 0; i < landed.size(); ++i) consumer(stage.ready[i], landed[i]);
+      continue;
+    }
     if (stage.window) await(*stage.window);
     for (const Box& box : stage.ready) {
       if (box.tokens() > 0) consumer(box, stage.window ? box.of(whole_) : box.of(shard_, own_));
@@ -153,6 +176,14 @@ bool Gather::batches() const {
   return std::ranges::any_of(stages_[0], [](const Stage& stage) {
     return std::ranges::any_of(stage.ready, [](const Box& box) { return box.repeats > 1; });
   });
+}
+
+void Gather::wait() {
+  for (const std::vector<Stage>& stages : stages_) {
+    for (const Stage& stage : stages) {
+      if (stage.window) await(*stage.window);
+    }
+  }
 }
 
 at::Tensor Gather::finish() {

@@ -14,13 +14,15 @@ class Gather {
   using Consumer = std::function<void(const Box& box, const at::Tensor& values)>;
 
   // Starts the transfers. `regions` lists tokens in the order they will be needed, and is equal on all ranks;
-  // each then travels in one piece. Without `keep`, the own shard may be missing from the result.
+  // each then travels in one piece. Without `keep`, finish() may return an undefined tensor.
   Gather(Transport& transport, const at::Tensor& shard, const Split& split, const Pipelining& how = {},
          bool keep = true, const std::vector<Box>& regions = {});
 
   // Hands over one region piece by piece, having waited for that piece alone. A ring starts with the own
   // part.
   void consume(size_t region, const Consumer& consumer);
+  // Waits for everything, and keeps the exchange open.
+  void wait();
   // Waits for everything, and returns the whole tensor.
   at::Tensor finish();
   // Whether some of the blocks that consume() hands over repeat.
@@ -44,6 +46,7 @@ class Gather {
   Split split_;
   Box own_;
   at::Tensor shard_, whole_;
+  bool in_place_;  // pieces are used where they land, and copied to `whole_` only if there is one
   std::unique_ptr<Exchange> exchange_;
   std::vector<std::vector<Stage>> stages_;  // by region
   // Windows that pass on what the one before them brought, and so have yet to start.

@@ -49,6 +49,12 @@ void Clock::gemm(double batch, double m, double n, double k, bool adds) {
   compute += done_meanwhile * crowded + (1 - done_meanwhile) * alone;
 }
 
+double Clock::tile(double rows, double columns, double k) const {
+  const Tile* tile =
+      std::ranges::find_if(kTiles, [&](const Tile& t) { return t.rows == rows && t.columns == columns; });
+  return 2 * rows * columns * k * machine_.multiprocessors / (machine_.flops * tile->efficiency);
+}
+
 void Clock::pass(double elements) {
   if (machine_.memory) compute += machine_.launch + elements * element_size_ / machine_.memory;
 }
@@ -56,7 +62,7 @@ void Clock::pass(double elements) {
 double Clock::send(double elements, int64_t peers) {
   const double rate = machine_.pair_bandwidth ? std::min(machine_.bandwidth, peers * machine_.pair_bandwidth)
                                               : machine_.bandwidth;
-  return link += machine_.latency + elements * element_size_ / rate;
+  return link += machine_.latency * (machine_.copy_engines ? peers : 1) + elements * element_size_ / rate;
 }
 
 }  // namespace fusedtp

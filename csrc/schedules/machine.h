@@ -20,6 +20,7 @@ struct Machine {
   double memory = 0;                 // bytes a second that a copy or a sum reads and writes
   int64_t multiprocessors = 0;       // a GEMM takes whole waves of this many tiles
   int64_t nccl_multiprocessors = 0;  // those that a GEMM goes without while a transfer runs
+  bool copy_engines = false;         // a window has the latency for each peer, and a wait for it is a kernel
 };
 
 // The two resources of a rank, and when each is next free.
@@ -29,6 +30,8 @@ class Clock {
 
   // `batch` products of [m, k] and [k, n]. With `adds`, the result is read too.
   void gemm(double batch, double m, double n, double k, bool adds = false);
+  // The seconds that a multiprocessor takes for one tile of a GEMM.
+  double tile(double rows, double columns, double k) const;
   // A kernel that reads and writes this many elements in all.
   void pass(double elements);
   // Queues a window whose elements go to `peers` ranks in equal shares. Returns when it lands.
@@ -36,9 +39,12 @@ class Clock {
   // On a CPU, the cores that multiply also copy.
   void handle(double elements) { compute += elements * element_size_ * machine_.handling; }
   void wait(double until) { compute = compute < until ? until : compute; }
+  void wait_kernel() { compute += machine_.copy_engines ? machine_.launch : 0; }
   // The next window needs what has been computed so far.
   void hand_over() { link = link < compute ? compute : link; }
   double seconds() const { return link < compute ? compute : link; }
+
+  const Machine& machine() const { return machine_; }
 
   double compute = 0, link = 0;
 

@@ -2,8 +2,10 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 
-#include "schedules/search.h"
+#include "kernels/fused_gemm.h"
+#include "schedules/chooser.h"
 
 namespace fusedtp {
 namespace {
@@ -14,11 +16,12 @@ constexpr size_t kMostDecisions = 4096;
 struct TeamState {
   Tuning tuning;
   std::optional<Form> form;
+  std::optional<bool> has_kernel = {};  // on every rank
 
   std::mutex mutex = {};
   // By the agreed workload, this rank's widths, whether the features were agreed on, and the caller's pieces.
-  std::map<std::tuple<Workload, std::vector<int64_t>, bool, int64_t>, std::pair<Decision, Choice>> decisions =
-      {};
+  std::map<std::tuple<Workload, std::vector<int64_t>, bool, int64_t>, Options> decisions = {};
+  std::set<std::tuple<const Choice*, Form, int64_t>> warmed_up = {};  // a verdict, and what stands in for it
   std::map<std::pair<int64_t, int64_t>, std::pair<int64_t, bool>> hosts = {};  // by two transports' serials
 };
 
@@ -41,7 +44,8 @@ std::shared_ptr<TeamState> state_of(const std::shared_ptr<Transport>& team, c10:
     if (const auto found = registry.teams.find(team); found != registry.teams.end()) return found->second;
   }
   Transport& setup = team->for_one_off();
-  const size_t form = setup.agree_on_setting("FUSEDTP_FORM", {"auto", "whole", "sliced", "ring"}, device);
+  const size_t form =
+      setup.agree_on_setting("FUSEDTP_FORM", {"auto", "whole", "sliced", "ring", "fused"}, device);
   return remember(team, shared_tuning(team->facts(), device, setup, device),
                   form ? std::optional(static_cast<Form>(form - 1)) : std::nullopt);
 }
@@ -64,26 +68,41 @@ std::pair<int64_t, bool> hosts_of(TeamState& state, Transport& first, Transport&
   return state.hosts[key] = {most[0], most[1]};
 }
 
-std::pair<Decision, Choice> decide(const TeamState& state, Workload work,
-                                   const std::vector<int64_t>& own_widths, bool exact, const Machine& machine,
-                                   std::optional<int64_t> pieces) {
-  // The tuner times a sum with nothing after it. Where GEMMs are counted in waves, the model can tell better
-  // what is left to hide. Elsewhere the weight gradient hides it all, and fine pieces would only cost.
-  const bool hidden = work.weight_gradient && !machine.multiprocessors;
-  work.weight_gradient &= !hidden;
-  const Choice* tuned = exact && !pieces && !work.weight_gradient ? state.tuning.find(work.problem) : nullptr;
-  if (tuned && state.form && tuned->form != state.form) tuned = nullptr;
+// The first call for a team is collective.
+bool has_kernel(TeamState& state, Transport& team, c10::Device device) {
+  if (!state.has_kernel) {
+    const auto answers = team.for_one_off().share(has_fused_gemm(device) ? "y" : "n", device);
+    state.has_kernel = std::ranges::count(answers, "y") == team.size();
+  }
+  return *state.has_kernel;
+}
 
-  Pipelining how = tuned ? best_pipelining(work, machine, tuned->form, tuned->pieces)
-                         : best_pipelining(work, machine, state.form, pieces);
-  how.streams = tuned ? tuned->streams : 1;
-  const Choice choice = {work.problem, how.pieces, how.form, how.streams};
-  if (hidden && !pieces && how.pieces > 1) how = {how.form, 1};
+// The most that one rank sends to another in an exchange.
+int64_t pair_bytes(const Workload& work) {
+  const Problem& problem = work.problem;
+  const bool in_parts = problem.schedule == Schedule::kAllReduce && problem.ranks > 2;
+  const int64_t rows = in_parts ? work.rows / problem.ranks + Pieces::kMost : work.rows;
+  return work.samples * rows * problem.travelling * problem.element_size;
+}
 
-  work.widths = own_widths;
-  const bool may_join = own_widths.size() > 1 && machine.memory && work.problem.tokens &&
-                        work.problem.travelling && std::ranges::count(own_widths, 0) == 0;
-  return {{how, may_join ? predict(work, machine, how).joins : Joins::kNone}, choice};
+// For all that the verdict serves. Growing a buffer later would wait for the whole device, in mid-step.
+int64_t room_for_verdict(const Tuning& tuning) {
+  int64_t room = 0;
+  for (const auto* choices : {&tuning.peer_forward, &tuning.peer_backward}) {
+    for (Choice choice : *choices) {
+      choice.problem.tokens *= kTokenReach;
+      room = std::max(room, pair_bytes(Workload(choice.problem)));
+    }
+  }
+  return room;
+}
+
+// Null where peer memory cannot serve after all.
+std::shared_ptr<Transport> other_transport(const std::shared_ptr<Transport>& team, const Tuning& tuning,
+                                           const Workload& own) {
+  if (team->facts().lands_in_place) return {team, &team->for_one_off()};
+  const int64_t room = team->peer_on_demand ? room_for_verdict(tuning) : -1;
+  return pair_bytes(own) <= room ? team->peer_on_demand(room) : nullptr;
 }
 
 }  // namespace
@@ -95,6 +114,11 @@ void use_tuning(const std::shared_ptr<Transport>& team, Tuning tuning) {
 std::optional<Choice>& last_choice() {
   thread_local std::optional<Choice> choice;
   return choice;
+}
+
+std::string& last_transport() {
+  thread_local std::string name;
+  return name;
 }
 
 Decision Pieces::choose(const Workload& own, Transport& first, Transport& second,
@@ -116,17 +140,38 @@ Decision Pieces::choose(const Workload& own, Transport& first, Transport& second
   if (team->hosts().count() > 1)
     std::tie(work.hosts, work.two_level) = hosts_of(*state, first, second, like.device());
 
+  const bool on_peer_memory = team->facts().lands_in_place && !like.is_cpu();
+  const bool has_verdict =
+      team->peer_on_demand && state->tuning.peer_forward.size() + state->tuning.peer_backward.size() > 0;
+  TORCH_CHECK_VALUE(
+      state->form != Form::kFused || (on_peer_memory && has_kernel(*state, *team, like.device())),
+      "fusedtp: FUSEDTP_FORM=fused needs FUSEDTP_TRANSPORT=peer, Hopper GPUs and a build with "
+      "nvidia-cutlass, got ",
+      team->facts().name, " on ", like.device().type());
+  work.fusable = own.fusable && problem.staying % 8 == 0 && (on_peer_memory || has_verdict) &&
+                 has_kernel(*state, *team, like.device());
+
   auto key = std::tuple(work, own.widths, staying > 0, count);
   auto found = state->decisions.find(key);
   if (found == state->decisions.end()) {
     if (state->decisions.size() >= kMostDecisions) state->decisions.clear();
-    const auto decided =
-        decide(*state, work, own.widths, staying > 0, state->tuning.machine(work, *team, like),
-               automatic() ? std::nullopt : std::optional(count));
-    found = state->decisions.emplace(std::move(key), decided).first;
+    const Chooser chooser = {state->tuning, work,        own.widths,
+                             staying > 0,   state->form, automatic() ? std::nullopt : std::optional(count)};
+    const Options options = chooser.options(state->tuning.machine(work, *team, like));
+    found = state->decisions.emplace(std::move(key), options).first;
   }
-  last_choice() = found->second.second;
-  return found->second.first;
+
+  const auto& [usual, other, verdict] = found->second;
+  const std::shared_ptr<Transport> transport = other ? other_transport(team, state->tuning, own) : nullptr;
+  Decided decided = transport ? *other : usual;
+  decided.decision.transport = transport;
+  if (transport && verdict &&
+      state->warmed_up.emplace(verdict, usual.choice.form, usual.choice.pieces).second) {
+    decided.decision.warm_up = std::make_shared<Decision>(usual.decision);
+  }
+  last_choice() = decided.choice;
+  last_transport() = (transport ? transport : team)->facts().name;
+  return decided.decision;
 }
 
 }  // namespace fusedtp

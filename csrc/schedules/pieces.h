@@ -1,6 +1,6 @@
 // Settles an operation's form and pieces: the caller's word and FUSEDTP_FORM, else a tuned choice, else the
-// cost model's. Every rank of a team works from rank 0's tuning, so all choose alike. Each choice is made
-// once.
+// cost model's. On GPUs, it also settles whether a 1D operation takes NCCL or peer memory. Every rank of a
+// team works from rank 0's tuning, so all choose alike. Each choice is made once.
 #pragma once
 
 #include "schedules/tuning.h"
@@ -10,12 +10,20 @@ namespace fusedtp {
 // Replaces a team's tuning on this rank, and lifts FUSEDTP_FORM. The caller sees to it that all ranks pass
 // the same.
 void use_tuning(const std::shared_ptr<Transport>& team, Tuning tuning);
-// This thread's latest choice.
+// This thread's latest choice, and the name of the transport that it is for.
 std::optional<Choice>& last_choice();
+std::string& last_transport();
 
 struct Decision {
   Pipelining how;
-  Joins joins = Joins::kNone;  // this rank's own affair
+  // These two are this rank's own affair.
+  Joins joins = Joins::kNone;
+  int64_t tile_columns = 0;
+  // Another transport of the team, to be used instead.
+  std::shared_ptr<Transport> transport = {};
+  // If set, carry this out first, and drop its result. It is what will stand in during graph capture, where
+  // neither NCCL nor cuBLAS may set anything up.
+  std::shared_ptr<Decision> warm_up = {};
 };
 
 // What the caller knows about the choice.

@@ -90,7 +90,10 @@ void Pipeline::run(const Tile& tile) {
     gather_ ? gather_->consume(0, multiply) : multiply(Box::all(result), fold(input_));
     streams.drain();
   }
-  if (gather_) input_ = gather_->finish().view(whole_shape_);
+  if (gather_) {
+    const at::Tensor whole = gather_->finish();
+    if (whole.defined()) input_ = whole.view(whole_shape_);
+  }
   gather_.reset();
 }
 

@@ -10,6 +10,7 @@ enum class Form : int64_t {
   kWhole,   // one collective and one GEMM
   kSliced,  // a step moves the same slice of every rank's shard, and multiplies it in one GEMM
   kRing,    // a step has one peer
+  kFused,   // a ring on peer memory, whose GEMMs are one kernel
 };
 
 // Equal on all the ranks that take part.

@@ -35,7 +35,8 @@ RingScatter::RingScatter(Transport& transport, const Split& split, const at::Ten
       }
       const auto first = sum;
       for (const Box& box : incoming[i]) {
-        window.receives.push_back({from, (sum++)->terms[from] = allocate(box.shape(), options)});
+        window.receives.push_back(
+            {from, (sum++)->terms[from] = exchange_->receive_buffer(from, box.shape(), options)});
       }
       stage.window = exchange_->add(std::move(window));
       for (auto added = first; added != sum; ++added) added->windows.push_back(stage.window);
@@ -60,7 +61,7 @@ void RingScatter::produce(const Producer& producer, Streams&& streams) {
 
 at::Tensor RingScatter::finish() {
   for (const Sum& sum : sums_) {
-    for (size_t window : sum.windows) exchange_->wait(window);
+    exchange_->wait_all(sum.windows);
     sum_pieces(sum.box.of(result_, own_), sum.terms, bias_);
   }
   exchange_->finish();

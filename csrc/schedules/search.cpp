@@ -57,6 +57,7 @@ std::vector<Form> forms_to_try(const Workload& work, const Machine& machine) {
   const Schedule schedule = work.problem.schedule;
   if (schedule == Schedule::kSumma || schedule == Schedule::kAllReduce || work.two_level)
     return {Form::kSliced};
+  if (work.fusable) return {Form::kFused, Form::kRing};
   // Where one peer has the whole link, the ring's start on the own shard comes for free.
   if (!machine.pair_bandwidth) return {Form::kRing};
   if (!work.splits_tokens) return {Form::kSliced};
@@ -70,7 +71,7 @@ Pipelining best_pipelining(const Workload& work, const Machine& machine, std::op
   const Problem& problem = work.problem;
   const bool summa = problem.schedule == Schedule::kSumma;
   if (pieces ? *pieces == 0 : form == Form::kWhole) return {};
-  if (form == Form::kWhole || summa) form.reset();
+  if (form == Form::kWhole || summa || (form == Form::kFused && !work.fusable)) form.reset();
   const std::vector<Form> forms = form ? std::vector{*form} : forms_to_try(work, machine);
   if (problem.ranks == 1 || !problem.tokens || !problem.travelling || !problem.staying) {
     return pieces ? Pipelining{forms[0], *pieces} : Pipelining{};
@@ -89,7 +90,9 @@ Pipelining best_pipelining(const Workload& work, const Machine& machine, std::op
   const double affordable = blind ? (1 + kBlindOverhead) * predict(work, instant, {}).seconds : 0;
 
   Pipelining best;
-  double to_beat = form || pieces ? INFINITY : (1 - kClearGain) * predict(work, assumed, best).seconds;
+  // The fused form makes no more calls than the whole one does on peer memory.
+  const double margin = work.fusable ? 0 : kClearGain;
+  double to_beat = form || pieces ? INFINITY : (1 - margin) * predict(work, assumed, best).seconds;
   for (int64_t count :
        pieces ? std::vector{*pieces} : std::vector(kCandidates.begin() + 1, kCandidates.end())) {
     for (Form candidate : forms) {

@@ -11,7 +11,8 @@ namespace fusedtp {
 // The numbers of pieces worth trying. 0 means no pipelining.
 constexpr std::array<int64_t, 11> kCandidates = {0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 12};
 
-// What is given is kept. If the two contradict each other, the pieces prevail.
+// What is given is kept. If the two contradict each other, the pieces prevail. The fused form is
+// given up for work that does not suit it.
 Pipelining best_pipelining(const Workload& work, const Machine& machine, std::optional<Form> form = {},
                            std::optional<int64_t> pieces = {});
 

@@ -79,7 +79,8 @@ void SlicedScatter::send(size_t index, std::vector<at::Tensor> partials) {
     for (int64_t step = 1; step < ranks && !sums.terms[target].empty(); ++step) {
       const int64_t from = transport_.neighbour(-step);
       if (hosts.two_level() && !hosts.together(from, rank)) continue;
-      sums.terms[target][from] = allocate(slice.parts[target].shape(), result_.options());
+      sums.terms[target][from] =
+          exchange_->receive_buffer(from, slice.parts[target].shape(), result_.options());
       window.receives.push_back({from, sums.terms[target][from]});
     }
   }
@@ -122,7 +123,7 @@ void SlicedScatter::advance() {
 at::Tensor SlicedScatter::finish() {
   advance();
   for (size_t i = 0; i < sums_.size(); ++i) {
-    for (size_t window : sums_[i].windows) exchange_->wait(window);
+    exchange_->wait_all(sums_[i].windows);
     const at::Tensor mine = slices_[i].parts[transport_.rank()].of(result_, own_);
     sum_pieces(mine, defined(sums_[i].terms[transport_.rank()]), bias_);
   }

@@ -7,8 +7,6 @@
 namespace fusedtp {
 namespace {
 
-// A tuned choice also serves token counts within this factor of its own.
-constexpr double kTokenReach = 1.25;
 constexpr int64_t kMostEntries = 1 << 16;
 
 // Never destroyed: it holds a Python object, and the interpreter is gone by then.
@@ -25,22 +23,31 @@ void take_rank_0s(Entry* entries, size_t count, Transport& carrier, c10::Device 
   std::memcpy(entries, bytes.data(), bytes.size());
 }
 
+template <typename Entry>
+void take_rank_0s(std::vector<Entry>& entries, Transport& carrier, c10::Device device) {
+  int64_t count = std::min<int64_t>(entries.size(), kMostEntries);
+  take_rank_0s(&count, 1, carrier, device);
+  TORCH_CHECK_VALUE(0 <= count && count <= kMostEntries, "fusedtp: expected at most ", kMostEntries,
+                    " tuning entries from rank 0, got ", count);
+  entries.resize(count);
+  take_rank_0s(entries.data(), count, carrier, device);
+}
+
 Machine round_figures_for_a_core(const Transport& team, double element_size) {
   const double flops = 4e11 / std::max(element_size, 4.0);
   return team.facts().lands_in_place ? Machine{flops, 1e10, 5e-6, 3e-5, 10}
                                      : Machine{flops, 0, 5e-5, 3e-5, 10};
 }
 
-Machine round_figures_for_an_h100(const Transport& team, double element_size, int64_t ranks, int64_t hosts) {
+// Round figures for the links of an H100.
+Machine with_links(Machine machine, bool nccl, int64_t ranks, int64_t hosts) {
   constexpr double kNvlink = 3.2e11, kNetwork = 4e10;
   constexpr double kAllChannels = 32 * 2e10;  // NCCL deals them out among a power of two of peers
-  Machine machine = {element_size == 2 ? 6.5e14 : 5e13, kNvlink, 1.2e-5, 4e-6, 0};
-  machine.memory = 2.6e12;
-  machine.multiprocessors = 132;
-  if (!team.facts().collectives) return machine;  // copy engines
-
-  machine.nccl_multiprocessors = 24;
-  machine.pair_bandwidth = std::min(kAllChannels / std::bit_ceil<uint64_t>(ranks), kNvlink);
+  machine.copy_engines = !nccl;
+  machine.bandwidth = kNvlink;
+  machine.latency = nccl ? 1.2e-5 : 5e-6;
+  machine.nccl_multiprocessors = nccl ? 24 : 0;
+  machine.pair_bandwidth = nccl ? std::min(kAllChannels / std::bit_ceil<uint64_t>(ranks), kNvlink) : 0;
   if (hosts > 1) {  // of the shards that a rank needs, one from each other host crosses its own network link
     machine.bandwidth = (ranks - 1) / std::max((hosts - 1) / kNetwork, (ranks - hosts) / kNvlink);
     machine.pair_bandwidth = kNetwork;
@@ -48,9 +55,16 @@ Machine round_figures_for_an_h100(const Transport& team, double element_size, in
   return machine;
 }
 
+Machine round_figures_for_an_h100(const Transport& team, double element_size, int64_t ranks, int64_t hosts) {
+  Machine machine = {element_size == 2 ? 6.5e14 : 5e13, 0, 0, 4e-6, 0};
+  machine.memory = 2.6e12;
+  machine.multiprocessors = 132;
+  return with_links(machine, team.facts().collectives, ranks, hosts);
+}
+
 }  // namespace
 
-const Choice* Tuning::find(const Problem& problem) const {
+const Choice* nearest_choice(const std::vector<Choice>& choices, const Problem& problem) {
   const Choice* nearest = nullptr;
   double reach = kTokenReach;
   for (const Choice& choice : choices) {
@@ -79,6 +93,8 @@ Machine Tuning::machine(const Workload& work, const Transport& team, const at::T
   Machine measured = found->machine;
   if (!measured.memory) measured.memory = round.memory;
   if (!measured.nccl_multiprocessors) measured.nccl_multiprocessors = round.nccl_multiprocessors;
+  measured.copy_engines = round.copy_engines;
+  if (round.copy_engines) measured.latency = std::max(measured.latency / (team.size() - 1), round.latency);
   if (!round.pair_bandwidth) return measured;
 
   // The links were measured over the whole team. One line of a grid has fewer peers to share NCCL's channels,
@@ -89,6 +105,14 @@ Machine Tuning::machine(const Workload& work, const Transport& team, const at::T
   measured.pair_bandwidth = share * round.pair_bandwidth;
   measured.bandwidth *= round.bandwidth / of_team.bandwidth;
   return measured;
+}
+
+Machine with_nccl(const Machine& machine, const Problem& problem) {
+  return with_links(machine, /*nccl=*/true, problem.ranks, 1);
+}
+
+Machine with_copy_engines(const Machine& machine) {
+  return with_links(machine, /*nccl=*/false, 1, 1);
 }
 
 void set_tuning_source(TuningSource function) {
@@ -103,18 +127,10 @@ Tuning shared_tuning(const Transport::Facts& facts, c10::Device device, Transpor
   lock.unlock();
 
   Tuning tuning = function && carrier.rank() == 0 ? (*function)(facts, device) : Tuning{};
-  int64_t head[] = {std::min<int64_t>(tuning.rates.size(), kMostEntries),
-                    std::min<int64_t>(tuning.choices.size(), kMostEntries), tuning.nccl_max_ctas};
-  take_rank_0s(head, std::size(head), carrier, carried_on);
-  for (int64_t count : {head[0], head[1]}) {
-    TORCH_CHECK_VALUE(0 <= count && count <= kMostEntries, "fusedtp: expected at most ", kMostEntries,
-                      " tuning entries from rank 0, got ", count);
-  }
-  tuning.rates.resize(head[0]);
-  tuning.choices.resize(head[1]);
-  tuning.nccl_max_ctas = head[2];
-  take_rank_0s(tuning.rates.data(), tuning.rates.size(), carrier, carried_on);
-  take_rank_0s(tuning.choices.data(), tuning.choices.size(), carrier, carried_on);
+  take_rank_0s(tuning.rates, carrier, carried_on);
+  for (auto* choices : {&tuning.choices, &tuning.peer_forward, &tuning.peer_backward})
+    take_rank_0s(*choices, carrier, carried_on);
+  take_rank_0s(&tuning.nccl_max_ctas, 1, carrier, carried_on);
   return tuning;
 }
 

@@ -9,6 +9,9 @@
 
 namespace fusedtp {
 
+// A tuned choice also serves token counts within this factor of its own.
+constexpr double kTokenReach = 1.25;
+
 struct Choice {
   Problem problem;
   int64_t pieces;
@@ -26,12 +29,19 @@ struct Tuning {
   std::vector<Rates> rates;
   std::vector<Choice> choices;
   int64_t nccl_max_ctas = 0;  // 0: no cap
+  // The verdict of `tune` on an NCCL group: the operations that were right and faster on peer memory.
+  std::vector<Choice> peer_forward = {}, peer_backward = {};
 
-  // The choice for this problem, or for the nearest number of tokens that is near enough.
-  const Choice* find(const Problem& problem) const;
   // For `like`'s device and dtype, on a transport like `team`'s.
   Machine machine(const Workload& work, const Transport& team, const at::Tensor& like) const;
 };
+
+// The choice for this problem, or for the nearest number of tokens that is near enough.
+const Choice* nearest_choice(const std::vector<Choice>& choices, const Problem& problem);
+
+// The same GPU on its other transport, with round figures for that one's links.
+Machine with_nccl(const Machine& machine, const Problem& problem);
+Machine with_copy_engines(const Machine& machine);
 
 // Asked on a team's rank 0. It must not throw.
 using TuningSource = std::function<Tuning(const Transport::Facts&, c10::Device)>;

@@ -26,8 +26,15 @@ constexpr int64_t flag_offset(Flag flag, int64_t writer) {
   return (2 * writer + static_cast<int64_t>(flag)) * kFlagBytes;
 }
 
-constexpr int64_t data_offset(int64_t ranks) {
+// After them come the counters that the owner's kernels raise.
+constexpr int64_t kCounters = 512;
+
+constexpr int64_t counters_offset(int64_t ranks) {
   return flag_offset(Flag::kReady, ranks);
+}
+
+constexpr int64_t data_offset(int64_t ranks) {
+  return counters_offset(ranks) + kCounters * sizeof(uint32_t);
 }
 
 // True across the wrap of a 32-bit counter.
@@ -35,13 +42,18 @@ constexpr bool reached(uint32_t value, uint32_t wanted) {
   return static_cast<int32_t>(value - wanted) >= 0;
 }
 
+struct Signal {
+  int64_t peer;
+  uint32_t value;
+};
+
 class Flags {
  public:
   virtual ~Flags() = default;
   // Sets this rank's flag in `peer`'s memory, after everything that this rank has read or written so far.
   virtual void raise(int64_t peer, Flag flag, uint32_t value) = 0;
-  // Holds back what follows until `peer`'s flag in this rank's memory has reached `value`.
-  virtual void await(int64_t peer, Flag flag, uint32_t value) = 0;
+  // Holds back what follows until each peer's flag in this rank's memory has reached its value.
+  virtual void await(Flag flag, const std::vector<Signal>& signals) = 0;
 };
 
 // Both ends know each message's size, so they work out the same offsets and counts, and no descriptor
@@ -66,14 +78,25 @@ class Lane {
 
   void begin(int64_t stride) {
     busy_ = true;
+    writable_ = false;
     stride_ = stride;
     ++epoch_;
     for (Peer& peer : peers_) peer = {peer.signals_sent, peer.signals_expected, peer.signals_expected};
   }
 
-  // Where this rank's next message goes in `peer`'s memory. The first call for a peer waits for its release.
+  // One wait for all peers, since on a GPU each is a kernel.
+  void await_releases() {
+    if (std::exchange(writable_, true)) return;
+    std::vector<Signal> releases;
+    for (int64_t peer = 0; peer < std::ssize(peers_); ++peer) {
+      if (peer != rank_) releases.push_back({peer, epoch_ - 1});
+    }
+    memory_->await(Flag::kReleased, releases);
+  }
+
+  // Where this rank's next message goes in `peer`'s memory.
   int64_t claim(int64_t peer, int64_t bytes) {
-    if (!std::exchange(peers_[peer].claimed, true)) memory_->await(peer, Flag::kReleased, epoch_ - 1);
+    await_releases();
     return region(rank_) + advance(peers_[peer].bytes_sent, bytes);
   }
   void signal(int64_t peer) { memory_->raise(peer, Flag::kReady, ++peers_[peer].signals_sent); }
@@ -82,9 +105,9 @@ class Lane {
   int64_t expect(int64_t peer, int64_t bytes) {
     return region(peer) + advance(peers_[peer].bytes_expected, bytes);
   }
-  uint32_t expect_signal(int64_t peer) { return ++peers_[peer].signals_expected; }
+  Signal expect_signal(int64_t peer) { return {peer, ++peers_[peer].signals_expected}; }
   uint32_t signals_before(int64_t peer) const { return peers_[peer].signals_before; }
-  void await_signal(int64_t peer, uint32_t value) { memory_->await(peer, Flag::kReady, value); }
+  void await_signals(const std::vector<Signal>& signals) { memory_->await(Flag::kReady, signals); }
 
   // Regions move with the stride, so every peer is told, whether it sent anything or not.
   void release() {
@@ -98,7 +121,6 @@ class Lane {
   struct Peer {
     uint32_t signals_sent = 0, signals_expected = 0, signals_before = 0;
     int64_t bytes_sent = 0, bytes_expected = 0;
-    bool claimed = false;
   };
 
   int64_t advance(int64_t& used, int64_t bytes) const {
@@ -110,7 +132,7 @@ class Lane {
   std::vector<Peer> peers_;
   std::unique_ptr<Memory> memory_;
   uint32_t epoch_ = 0;
-  bool busy_ = false;
+  bool busy_ = false, writable_ = false;
 };
 
 // Every rank makes the same calls with the same sizes, so all pick the same lane and grow it together.

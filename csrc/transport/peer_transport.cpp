@@ -1,11 +1,8 @@
 #include "transport/peer_transport.h"
 
-#include <ATen/record_function.h>
+#include <cstdio>
 
-#include <cstring>
-#include <deque>
-
-#include "transport/peer_memory.h"
+#include "transport/peer_exchange.h"
 
 namespace fusedtp {
 namespace peer {
@@ -26,136 +23,6 @@ void agree_on_success(Transport& setup, const std::string& problem, c10::Device 
 }  // namespace peer
 
 namespace {
-
-using Lane = peer::Lane<peer::Memory>;
-static_assert(Exchange::Landing::kAlignment == peer::Lanes<peer::Memory>::kAlignment);
-
-// Below this, a plain memcpy beats building views for ATen's threaded copy.
-constexpr size_t kSmallCopyBytes = 1 << 20;
-
-void copy(const at::Tensor& buffer, int64_t offset, const at::Tensor& data, bool into_buffer) {
-  char* place = static_cast<char*>(buffer.mutable_data_ptr()) + offset;
-  if (data.is_cpu() && data.is_contiguous() && data.nbytes() < kSmallCopyBytes && !data.is_conj() &&
-      !data.is_neg()) {
-    into_buffer ? std::memcpy(place, data.const_data_ptr(), data.nbytes())
-                : std::memcpy(data.mutable_data_ptr(), place, data.nbytes());
-    return;
-  }
-  const at::Tensor view = buffer.narrow(0, offset, data.nbytes()).view(data.scalar_type()).view(data.sizes());
-  into_buffer ? view.copy_(data) : data.copy_(view);
-}
-
-// Received data is copied out of the lane, so nothing that outlives the exchange points into it.
-class PeerExchange final : public Exchange {
- public:
-  PeerExchange(Transport& transport, Lane& lane) : transport_(transport), lane_(lane) {}
-
-  ~PeerExchange() override {
-    if (!finished_) Transport::mark_broken();
-  }
-
-  size_t add(Window window) override {
-    const auto empty = [](const Message& message) { return message.data.numel() == 0; };
-    std::erase_if(window.sends, empty);
-    std::erase_if(window.receives, empty);
-    State& state = windows_.emplace_back();
-    for (const auto& [peer, data] : window.receives)
-      state.offsets.push_back(lane_.expect(peer, data.nbytes()));
-    for (int64_t peer : peers_of(window.receives))
-      state.signals.emplace_back(peer, lane_.expect_signal(peer));
-    state.window = std::move(window);
-    return windows_.size() - 1;
-  }
-
-  void start(size_t index) override {
-    State& state = windows_.at(index);
-    std::vector<Message>& sends = state.window.sends;
-    if (sends.empty()) return;
-    RECORD_USER_SCOPE("fusedtp::send");
-    // A copy engine takes dense memory. Packing and waiting are kernels, so they stay on the caller's stream.
-    if (!sends[0].data.is_cpu()) pack(sends);
-    std::vector<int64_t> offsets;
-    for (const auto& [peer, data] : sends) offsets.push_back(lane_.claim(peer, data.nbytes()));
-    state.join = lane_.memory().beside([&] {
-      for (int64_t peer : peers_of(sends)) {
-        for (size_t i = 0; i < sends.size(); ++i) {
-          if (sends[i].peer != peer) continue;
-          copy(lane_.memory().bytes(peer), offsets[i], sends[i].data, /*into_buffer=*/true);
-          bytes_sent() += static_cast<int64_t>(sends[i].data.nbytes());
-        }
-        lane_.signal(peer);
-      }
-    });
-  }
-
-  void wait(size_t index) override {
-    State& state = windows_.at(index);
-    if (state.window.receives.empty()) return;
-    RECORD_USER_SCOPE("fusedtp::wait");
-    for (const auto& [peer, value] : state.signals) lane_.await_signal(peer, value);
-    for (size_t i = 0; i < state.offsets.size(); ++i) {
-      copy(own_bytes(), state.offsets[i], state.window.receives[i].data, /*into_buffer=*/false);
-    }
-    state.window.receives.clear();
-  }
-
-  void retire(size_t index) override {
-    wait(index);
-    if (windows_[index].join) windows_[index].join();
-    windows_[index] = {};
-  }
-
-  void finish() override {
-    for (size_t index = 0; index < windows_.size(); ++index) retire(index);
-    if (std::exchange(finished_, true)) return;
-    lane_.release();
-    lane_.memory().end_exchange();
-  }
-
-  Landing landing() const override {
-    Landing landing = {own_bytes()
-                           .narrow(0, lane_.region(0), transport_.size() * lane_.stride())
-                           .view({transport_.size(), -1}),
-                       static_cast<const uint32_t*>(own_bytes().const_data_ptr()),
-                       peer::flag_offset(peer::Flag::kReady, 1) / 4,
-                       {}};
-    for (int64_t peer = 0; peer < transport_.size(); ++peer)
-      landing.before.push_back(lane_.signals_before(peer));
-    return landing;
-  }
-
-  void leave_in_place(bool wait) override {
-    RECORD_USER_SCOPE("fusedtp::wait");
-    for (State& state : windows_) {
-      for (size_t i = 0; wait && i < state.signals.size(); ++i)
-        lane_.await_signal(state.signals[i].first, state.signals[i].second);
-      state.window.receives.clear();
-    }
-  }
-
- private:
-  struct State {
-    Window window;
-    std::vector<int64_t> offsets;                       // of the receives
-    std::vector<std::pair<int64_t, uint32_t>> signals;  // one from each peer that sends
-    peer::Memory::Join join;
-  };
-
-  static std::vector<int64_t> peers_of(const std::vector<Message>& messages) {
-    std::vector<int64_t> peers;
-    for (const Message& message : messages) {
-      if (std::find(peers.begin(), peers.end(), message.peer) == peers.end()) peers.push_back(message.peer);
-    }
-    return peers;
-  }
-
-  const at::Tensor& own_bytes() const { return lane_.memory().bytes(transport_.rank()); }
-
-  Transport& transport_;
-  Lane& lane_;
-  std::deque<State> windows_;
-  bool finished_ = false;
-};
 
 class PeerTransport final : public Transport {
  public:
@@ -179,11 +46,14 @@ class PeerTransport final : public Transport {
 
  private:
   std::unique_ptr<Exchange> open_exchange(int64_t pair_bytes) override {
-    if (!device_.is_cpu()) peer::refuse_capture();
-    Lane& lane = lanes_.begin(pair_bytes);
+    TORCH_CHECK(
+        device_.is_cpu() || !peer::capturing(),
+        "fusedtp: the peer transport cannot be captured in a CUDA graph, since a replay would repeat its "
+        "flags' values. Set FUSEDTP_TRANSPORT=c10d.");
+    auto& lane = lanes_.begin(pair_bytes);
     lane.memory().timeout = timeout();
     lane.memory().begin_exchange();
-    return std::make_unique<PeerExchange>(*this, lane);
+    return peer::exchange_on(*this, lane);
   }
 
   std::shared_ptr<Transport> c10d_;
@@ -199,6 +69,28 @@ std::shared_ptr<Transport> make_peer_transport(std::shared_ptr<Transport> c10d, 
   auto transport = std::make_shared<PeerTransport>(std::move(c10d), group, device);
   transport->open(0)->finish();  // finds out now whether the memory can be had
   return transport;
+}
+
+std::function<std::shared_ptr<Transport>(int64_t)> peer_on_demand(Transport& c10d, const std::string& group,
+                                                                  c10::Device device) {
+  return [&c10d, group, device, transport = std::shared_ptr<Transport>(), room = int64_t{-1},
+          refused = false](int64_t pair_bytes) mutable -> std::shared_ptr<Transport> {
+    if (peer::capturing() || (refused && pair_bytes > room)) return nullptr;
+    try {
+      if (!transport) {
+        peer::agree_on_success(c10d, peer::foreign_backend(device), device);
+        transport = make_peer_transport({std::shared_ptr<void>(), &c10d}, group, device);
+      }
+      for (int lane = 0; lane < 2 && pair_bytes > room; ++lane) transport->open(pair_bytes)->finish();
+    } catch (const PeerMemoryUnavailable& error) {
+      // No warning, which a program may have turned into an error.
+      if (c10d.rank() == 0) std::fprintf(stderr, "%s Staying on NCCL.\n", error.what_without_backtrace());
+      refused = true;
+      return nullptr;
+    }
+    room = std::max(room, pair_bytes);
+    return transport;
+  };
 }
 
 }  // namespace fusedtp

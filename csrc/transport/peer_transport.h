@@ -14,4 +14,8 @@ struct PeerMemoryUnavailable : c10::Error {
 std::shared_ptr<Transport> make_peer_transport(std::shared_ptr<Transport> c10d, const std::string& group,
                                                c10::Device device);
 
+// See Transport::peer_on_demand. The result must not outlive `c10d`.
+std::function<std::shared_ptr<Transport>(int64_t)> peer_on_demand(Transport& c10d, const std::string& group,
+                                                                  c10::Device device);
+
 }  // namespace fusedtp

@@ -78,14 +78,19 @@ class SharedMemory final : public Memory {
 
   const at::Tensor& bytes(int64_t rank) const override { return segments_[rank]; }
 
-  Join beside(const std::function<void()>& sends) override {
-    sends();
+  Join beside(int64_t, const std::function<void()>& work) override {
+    work();
     return {};
   }
 
   void raise(int64_t peer, Flag flag, uint32_t value) override { flag_in(peer, flag, rank_).raise(value); }
 
-  void await(int64_t peer, Flag kind, uint32_t value) override {
+  void await(Flag kind, const std::vector<Signal>& signals) override {
+    for (const auto& [peer, value] : signals) await(peer, kind, value);
+  }
+
+ private:
+  void await(int64_t peer, Flag kind, uint32_t value) {
     SharedFlag& flag = flag_in(rank_, kind, peer);
     flag.await(value, [&](auto waited) {
       pollfd process = {processes_[peer].get(), POLLIN,
@@ -98,7 +103,6 @@ class SharedMemory final : public Memory {
     });
   }
 
- private:
   SharedFlag& flag_in(int64_t owner, Flag flag, int64_t writer) const {
     return *reinterpret_cast<SharedFlag*>(static_cast<char*>(segments_[owner].mutable_data_ptr()) +
                                           flag_offset(flag, writer));

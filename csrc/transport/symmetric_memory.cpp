@@ -1,7 +1,7 @@
 // The one adapter to torch's symmetric memory. Copy engines move the data and streams write the flags, so
 // neither needs a multiprocessor while a persistent GEMM holds them all. Waits are kernels, because those can
 // time out, and they run on the caller's stream, so none is ever queued behind such a GEMM of its own
-// exchange.
+// exchange. Only a counter of this GPU's own, already launched kernel is awaited by a stream.
 #include "transport/peer_memory.h"
 
 #include "kernels/cuda_launch.h"
@@ -12,13 +12,14 @@
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
+#include <cuda.h>
 
 #include <torch/headeronly/version.h>
 #include <map>
 #include <mutex>
 #include <torch/csrc/distributed/c10d/symm_mem/SymmetricMemory.hpp>
 
-#include "kernels/gather_gemm.h"
+#include "kernels/fused_gemm.h"
 
 namespace fusedtp::peer {
 namespace {
@@ -31,9 +32,27 @@ std::shared_ptr<c10::Event> now_on(c10::Stream stream) {
   return event;
 }
 
-// What all groups on one device share.
+// torch has no operator for this.
+void stream_wait_value(c10::Stream stream, const uint32_t* counter, uint32_t value) {
+  static const auto wait = [] {
+    void* function = nullptr;
+    C10_CUDA_CHECK(cudaGetDriverEntryPointByVersion("cuStreamWaitValue32", &function, 12000,
+                                                    cudaEnableDefault, nullptr));
+    TORCH_CHECK(function, "fusedtp: the driver has no cuStreamWaitValue32");
+    return reinterpret_cast<CUresult (*)(CUstream, CUdeviceptr, cuuint32_t, unsigned)>(function);
+  }();
+  const CUresult status =
+      wait(c10::cuda::CUDAStream(stream).stream(), reinterpret_cast<CUdeviceptr>(counter), value,
+           CU_STREAM_WAIT_VALUE_GEQ);  // which compares across the wrap
+  TORCH_CHECK(status == CUDA_SUCCESS, "fusedtp: cuStreamWaitValue32 failed with error ",
+              static_cast<int>(status));
+}
+
+// What all groups on one device share: the pool of streams is small, and NCCL's come from it too.
 struct Engine {
-  c10::Stream copies;  // the pool is small, and NCCL's streams come from it too
+  // The first two send to every other peer each, so that the link is busy while one of them sets up a copy or
+  // writes a flag. The third makes local copies and releases buffers, which no send should queue behind.
+  std::array<c10::Stream, 3> streams;
   std::mutex mutex = {};
   std::shared_ptr<c10::Event> last_exchange = {};
 };
@@ -43,7 +62,10 @@ Engine& engine_of(c10::Device device) {
   static std::map<c10::DeviceIndex, Engine*> engines;  // never destroyed: CUDA may be gone by then
   const std::lock_guard lock(mutex);
   Engine*& engine = engines[device.index()];
-  if (!engine) engine = new Engine{c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device.index())};
+  const auto stream = [&] {
+    return c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device.index()).unwrap();
+  };
+  if (!engine) engine = new Engine{{stream(), stream(), stream()}};
   return *engine;
 }
 
@@ -68,7 +90,7 @@ void check_in_step([[maybe_unused]] Transport& setup, [[maybe_unused]] const std
 class SymmetricMemory final : public Memory {
  public:
   SymmetricMemory(Transport& setup, const std::string& group, c10::Device device, int64_t bytes)
-      : rank_(setup.rank()), engine_(engine_of(device)), copies_(engine_.copies) {
+      : rank_(setup.rank()), ranks_(setup.size()), engine_(engine_of(device)) {
     const auto together = [&](const auto& step) {
       std::string problem;
       try {
@@ -83,6 +105,7 @@ class SymmetricMemory final : public Memory {
       // idle.
       agree_on_success(setup, problem, device);
     };
+    for (c10::Stream stream : engine_.streams) now_on(stream)->block(current());
     check_in_step(setup, group, device);
     const int64_t flag_bytes = data_offset(setup.size());
     together([&] {
@@ -97,8 +120,8 @@ class SymmetricMemory final : public Memory {
         flags_.push_back(handle_->get_buffer(rank, {flag_bytes / 4}, at::kUInt32, 0));
       }
       // A kernel's first launch may wait for the device to go idle, which it never does during a wait.
-      await(rank_, Flag::kReady, 0);
-      gather_gemm_prepare(allocation_);
+      await(Flag::kReady, {{rank_, 0}});
+      load_fused_gemm(allocation_.device());
     });
   }
 
@@ -116,11 +139,21 @@ class SymmetricMemory final : public Memory {
     engine_.last_exchange = now_on(current());
   }
 
-  Join beside(const std::function<void()>& sends) override {
-    now_on(current())->block(copies_);
-    const c10::StreamGuard guard(copies_);
-    sends();
-    return [this, done = now_on(copies_)] { done->block(current()); };
+  Join beside(int64_t peer, const std::function<void()>& work) override {
+    now_on(current())->block(stream_for(peer));
+    return run_on(stream_for(peer), work);
+  }
+
+  uint32_t* counters() override {
+    before_counting_ = now_on(current());
+    return first_counter();
+  }
+
+  Join when_counted(int64_t counter, uint32_t growth, int64_t peer,
+                    const std::function<void()>& work) override {
+    before_counting_->block(stream_for(peer));
+    stream_wait_value(stream_for(peer), first_counter() + counter, counted_.at(counter) += growth);
+    return run_on(stream_for(peer), work);
   }
 
   void raise(int64_t peer, Flag flag, uint32_t value) override {
@@ -131,21 +164,42 @@ class SymmetricMemory final : public Memory {
     write.callBoxed(arguments);
   }
 
-  void await(int64_t peer, Flag flag, uint32_t value) override {
-    const auto* address =
-        static_cast<const uint32_t*>(flags_[rank_].const_data_ptr()) + flag_offset(flag, peer) / 4;
-    FUSEDTP_LAUNCH(allocation_, await_flag, {address, value, static_cast<int>(peer), timeout.count()});
+  void await(Flag flag, const std::vector<Signal>& signals) override {
+    const auto* flags = static_cast<const uint32_t*>(allocation_.const_data_ptr());
+    cuda::AwaitFlags all = {{}, 0, timeout.count()};
+    for (const Signal& signal : signals) {
+      all.waits[all.count++] = {flags + flag_offset(flag, signal.peer) / 4, signal.value,
+                                static_cast<int>(signal.peer)};
+      if (all.count < cuda::kMaxFlags && &signal != &signals.back()) continue;
+      FUSEDTP_LAUNCH(allocation_, await_flags, all);
+      all.count = 0;
+    }
   }
 
  private:
-  c10::Stream current() const { return c10::cuda::getCurrentCUDAStream(copies_.device_index()); }
+  c10::Stream current() const { return c10::cuda::getCurrentCUDAStream(engine_.streams[0].device_index()); }
 
-  int64_t rank_;
+  c10::Stream stream_for(int64_t peer) const {
+    return engine_.streams[peer == rank_ ? 2 : (peer - rank_ + ranks_) % ranks_ % 2];
+  }
+
+  Join run_on(c10::Stream stream, const std::function<void()>& work) {
+    const c10::StreamGuard guard(stream);
+    work();
+    return [this, done = now_on(stream)] { done->block(current()); };
+  }
+
+  uint32_t* first_counter() const {
+    return static_cast<uint32_t*>(allocation_.mutable_data_ptr()) + counters_offset(ranks_) / 4;
+  }
+
+  int64_t rank_, ranks_;
   Engine& engine_;
-  c10::Stream copies_;
   at::Tensor allocation_;
   c10::intrusive_ptr<symmetric::SymmetricMemory> handle_;
   std::vector<at::Tensor> buffers_, flags_;
+  std::array<uint32_t, kCounters> counted_ = {};  // what each counter will reach
+  std::shared_ptr<c10::Event> before_counting_;
 };
 
 }  // namespace
@@ -155,11 +209,13 @@ std::unique_ptr<Memory> make_symmetric_memory(Transport& setup, const std::strin
   return std::make_unique<SymmetricMemory>(setup, group, device, bytes);
 }
 
-void refuse_capture() {
-  TORCH_CHECK(
-      c10::cuda::currentStreamCaptureStatusMayInitCtx() == c10::cuda::CaptureStatus::None,
-      "fusedtp: the peer transport cannot be captured in a CUDA graph, since a replay would repeat its "
-      "flags' values. Set FUSEDTP_TRANSPORT=c10d.");
+std::string foreign_backend(c10::Device device) {
+  const std::string backend = symmetric::get_backend(device).value_or("none");
+  return backend == "CUDA" ? "" : "expected torch's symmetric memory to use its CUDA backend, got " + backend;
+}
+
+bool capturing() {
+  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
 }
 
 }  // namespace fusedtp::peer
@@ -172,7 +228,13 @@ std::unique_ptr<Memory> make_symmetric_memory(Transport&, const std::string&, c1
   refuse_device(at::empty({0}, device));
 }
 
-void refuse_capture() {}
+std::string foreign_backend(c10::Device) {
+  return "this build has no CUDA";
+}
+
+bool capturing() {
+  return false;
+}
 
 }  // namespace fusedtp::peer
 

@@ -9,6 +9,7 @@
 #include <map>
 #include <mutex>
 
+#include "kernels/allocate.h"
 #include "transport/c10d_transport.h"
 #include "transport/peer_transport.h"
 
@@ -61,8 +62,11 @@ std::shared_ptr<Transport> make_transport(const std::string& name, const Group& 
                       "spans more than one host");
     return make_peer_transport(c10d, name, device);
   }
-  // On GPUs the peer transport has to be asked for.
-  if (choice == "c10d" || !one_host || !device.is_cpu()) return c10d;
+  if (choice == "c10d" || !one_host) return c10d;
+  if (!device.is_cpu()) {  // it takes a verdict from `tune` to leave NCCL
+    c10d->peer_on_demand = peer_on_demand(*c10d, name, device);
+    return c10d;
+  }
   try {
     return make_peer_transport(c10d, name, device);
   } catch (const PeerMemoryUnavailable& error) {
@@ -72,6 +76,10 @@ std::shared_ptr<Transport> make_transport(const std::string& name, const Group& 
 }
 
 }  // namespace
+
+at::Tensor Exchange::receive_buffer(int64_t, at::IntArrayRef shape, const at::TensorOptions& options) {
+  return allocate(shape, options);
+}
 
 std::unique_ptr<Exchange> Transport::open(int64_t pair_bytes) {
   TORCH_CHECK_WITH(DistError, failures_ == failures_before_,

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -33,6 +34,8 @@ struct Window {
   at::Tensor whole = {};
 };
 
+class PeerMemoryExchange;
+
 // One schedule's traffic on one group. All ranks open their exchanges in the same order, add the same
 // number of windows, and start them in the order they were added. On a GPU, "returns once" below means
 // that the current stream waits; the host does not.
@@ -40,12 +43,20 @@ class Exchange {
  public:
   virtual ~Exchange() = default;
 
+  // A dense buffer for `peer`'s next message, which lasts until finish(). On peer memory that is where the
+  // message lands, which saves a copy. Either all of a window's buffers come from here, in the order of its
+  // messages and right before it is added, or none does.
+  virtual at::Tensor receive_buffer(int64_t peer, at::IntArrayRef shape, const at::TensorOptions& options);
   // Declares a window and returns its index. Its receive buffers may be written from now on.
   virtual size_t add(Window window) = 0;
   // Sends. The send buffers hold their final values, and stay untouched until retire().
   virtual void start(size_t window) = 0;
   // Returns once the window's receives have landed. May be called again.
   virtual void wait(size_t window) = 0;
+  // The same for several, which on peer memory is one kernel.
+  virtual void wait_all(const std::vector<size_t>& windows) {
+    for (size_t window : windows) wait(window);
+  }
   // Returns once its sends have left too, and lets go of its buffers. May be called again.
   virtual void retire(size_t window) = 0;
   // Retires every window. An exchange that is dropped without this breaks the transport.
@@ -58,7 +69,14 @@ class Exchange {
     return index;
   }
 
-  // Where a transport that `lands_in_place` puts what arrives. Valid until finish().
+  // Null unless the transport `lands_in_place`.
+  virtual PeerMemoryExchange* in_place() { return nullptr; }
+};
+
+// What a schedule can do when messages land in memory that it can read, and flags say so.
+class PeerMemoryExchange : public Exchange {
+ public:
+  // Valid until finish().
   struct Landing {
     static constexpr int64_t kAlignment = 16;
 
@@ -70,9 +88,19 @@ class Exchange {
     int64_t flag_stride;
     std::vector<uint32_t> before;
   };
-  virtual Landing landing() const { TORCH_INTERNAL_ASSERT(false); }
-  // Gives up copying the windows to their receive buffers. Without `wait`, the caller has seen their flags.
-  virtual void leave_in_place(bool /*wait*/) { TORCH_INTERNAL_ASSERT(false); }
+  virtual Landing landing() const = 0;
+  // Says that a kernel has waited for every flag. All buffers are from receive_buffer().
+  virtual void skip_waits() = 0;
+  // Stands in for wait(), and returns the window's messages where they lie. They are copied to their buffers
+  // beside what follows, and are there after retire().
+  virtual std::vector<at::Tensor> wait_in_place(size_t window) = 0;
+
+  // For a GPU kernel that makes the messages, and counts its progress. Call this right before launching it.
+  virtual uint32_t* counters() = 0;
+  // Stands in for start(), after that launch: sends as soon as the counter has grown by so much.
+  virtual void start_when_counted(size_t window, int64_t counter, uint32_t growth) = 0;
+
+  PeerMemoryExchange* in_place() final { return this; }
 };
 
 class Transport {
@@ -106,6 +134,9 @@ class Transport {
   virtual std::chrono::milliseconds timeout() const = 0;
   // For a transfer that will not recur, and so should not make any lasting buffer grow.
   virtual Transport& for_one_off() { return *this; }
+  // Set where `auto` may move an operation from NCCL to peer memory. Collective. Returns the same group's
+  // peer transport, with room for two such exchanges at once, or null on every rank if that cannot serve.
+  std::function<std::shared_ptr<Transport>(int64_t pair_bytes)> peer_on_demand;
   // Breaks every transport that this process has so far. A rank that has dropped out of one group's operation
   // is out of step in its other groups too, and would otherwise wait out a timeout in each.
   static void mark_broken() { ++failures_; }

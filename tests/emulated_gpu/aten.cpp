@@ -260,13 +260,15 @@ struct Silence : c10::WarningHandler {
 
 }  // namespace
 
-void linear(const Matrix& out, const Matrix& a, const Matrix& weight, const Matrix& bias, bool float16) {
+void multiply(const Matrix& out, const std::vector<std::pair<Matrix, Matrix>>& pairs, const Matrix& bias,
+              bool float16) {
   const c10::impl::ExcludeDispatchKeyGuard plain(c10::autocast_dispatch_keyset);
   const auto tensor = [&](const Matrix& matrix) {
-    return at::from_blob(matrix.start, {matrix.rows, matrix.columns}, {matrix.stride, 1},
+    return at::from_blob(matrix.start, {matrix.rows, matrix.columns}, {matrix.stride, matrix.column_stride},
                          float16 ? at::kHalf : at::kBFloat16);
   };
-  const at::Tensor product = tensor(a).to(at::kFloat).mm(tensor(weight).to(at::kFloat).t());
+  const at::Tensor product = at::empty({out.rows, out.columns}, at::kFloat).zero_();
+  for (const auto& [a, b] : pairs) product.addmm_(tensor(a).to(at::kFloat), tensor(b).to(at::kFloat));
   if (bias.start) product.add_(tensor(bias));
   tensor(out).copy_(product);
 }

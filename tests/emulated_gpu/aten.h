@@ -2,16 +2,19 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
+#include <vector>
 
 namespace emulator {
 
-// Row-major float16 or bfloat16 values.
+// float16 or bfloat16 values.
 struct Matrix {
   uint16_t* start;
-  int64_t rows, columns, stride;
+  int64_t rows, columns, stride, column_stride = 1;
 };
 
-// out = a @ weight^T + bias, in float32 and rounded once. The bias may start at null.
-void linear(const Matrix& out, const Matrix& a, const Matrix& weight, const Matrix& bias, bool float16);
+// out = the sum of the pairs' products + bias, in float32 and rounded once. The bias may start at null.
+void multiply(const Matrix& out, const std::vector<std::pair<Matrix, Matrix>>& pairs, const Matrix& bias,
+              bool float16);
 
 }  // namespace emulator

@@ -23,13 +23,25 @@ inline double memory_bound(double bytes) {
   return kLaunch + bytes / kMemory;
 }
 
+// Rows, columns and efficiency.
+constexpr std::tuple<double, double, double> kTiles[] = {
+    {128, 256, 1}, {256, 128, 1}, {128, 128, .9}, {64, 128, .7}};
+
+// One multiprocessor's time for one of those tiles.
+inline double tile(double rows, double columns, int64_t k) {
+  for (const auto& [high, wide, efficiency] : kTiles) {
+    if (high == rows && wide == columns)
+      return kMultiprocessors * 2 * rows * columns * k / (kFlops * efficiency);
+  }
+  abort();
+}
+
 // Whole waves of the best tile.
 inline double gemm(int64_t batch, int64_t m, int64_t n, int64_t k) {
   double best = INFINITY;
-  for (const auto& [rows, columns, efficiency] :
-       {std::tuple{128., 256., 1.}, {256., 128., 1.}, {128., 128., .9}, {64., 128., .7}}) {
+  for (const auto& [rows, columns, efficiency] : kTiles) {
     const double waves = std::ceil(batch * std::ceil(m / rows) * std::ceil(n / columns) / kMultiprocessors);
-    best = std::min(best, waves * kMultiprocessors * 2 * rows * columns * k / (kFlops * efficiency));
+    best = std::min(best, waves * tile(rows, columns, k));
   }
   return kLaunch + best;
 }

@@ -81,6 +81,26 @@ def dropped_wait(index: int) -> Iterator[None]:
         _LIBRARY.emulated_drop_wait(-1)
 
 
+@contextlib.contextmanager
+def pretended_capture() -> Iterator[None]:
+    """In the block, every stream says that it is being captured in a graph. Work runs as ever."""
+    _LIBRARY.emulated_pretend_capture(True)
+    try:
+        yield
+    finally:
+        _LIBRARY.emulated_pretend_capture(False)
+
+
+@contextlib.contextmanager
+def no_shareable_memory(here: bool) -> Iterator[None]:
+    """If `here`, the driver has none left for symmetric memory in the block."""
+    _LIBRARY.emulated_refuse_shareable_memory(here)
+    try:
+        yield
+    finally:
+        _LIBRARY.emulated_refuse_shareable_memory(False)
+
+
 def guards_memory() -> bool:
     """Whether host code faults on device memory, which takes a CPU with protection keys."""
     return ACTIVE and bool(_LIBRARY.emulated_guards_memory())

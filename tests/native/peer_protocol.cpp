@@ -22,10 +22,12 @@ struct Memory final : Flags {
     return *reinterpret_cast<SharedFlag*>(at(owner, flag_offset(kind, writer)));
   }
   void raise(int64_t peer, Flag kind, uint32_t value) override { flag(peer, kind, rank).raise(value); }
-  void await(int64_t peer, Flag kind, uint32_t value) override {
-    flag(rank, kind, peer).await(value, [](auto waited) {
-      if (waited > std::chrono::seconds(60)) throw std::runtime_error("deadlock");
-    });
+  void await(Flag kind, const std::vector<Signal>& signals) override {
+    for (const auto& [peer, value] : signals) {
+      flag(rank, kind, peer).await(value, [](auto waited) {
+        if (waited > std::chrono::seconds(60)) throw std::runtime_error("deadlock");
+      });
+    }
   }
 
   int64_t rank;
@@ -39,7 +41,7 @@ uint64_t word(int exchange, int64_t from, int64_t to, int64_t index) {
 struct Open {
   Lane<Memory>* lane;
   int number;
-  std::vector<std::tuple<int64_t, int64_t, int64_t, uint32_t>> arrivals;  // peer, offset, words, signal
+  std::vector<std::tuple<int64_t, int64_t, int64_t, Signal>> arrivals;  // peer, offset, words, signal
 };
 
 }  // namespace
@@ -61,7 +63,7 @@ int main(int, char** arguments) {
     std::vector<Open> open;
     const auto close = [&](size_t index) {
       for (const auto& [peer, offset, words, signal] : open[index].arrivals) {
-        open[index].lane->await_signal(peer, signal);
+        open[index].lane->await_signals({signal});
         if (own() % 50 == 0) std::this_thread::sleep_for(std::chrono::microseconds(own() % 400));
         const uint64_t* data = open[index].lane->memory().at(rank, offset);
         for (int64_t i = 0; i < words; ++i) wrong += data[i] != word(open[index].number, peer, rank, i);

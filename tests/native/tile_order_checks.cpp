@@ -1,8 +1,10 @@
-// Runs the fused GEMM's tile order and gate against simulated peers. Exits with the first broken promise.
+// Runs the fused GEMM's tile order, its counting, and its gate against simulated peers. Exits with the first
+// broken promise.
 #include <cstdio>
 #include <cstdlib>
 #include <random>
 #include <set>
+#include <tuple>
 #include <vector>
 
 #include "kernels/fused/tile_order.h"
@@ -28,53 +30,43 @@ void require(bool holds, const char* otherwise) {
 
 Shards random_shards() {
   Shards shards = {};
-  shards.flag_stride = kStride;
-  shards.timeout_ns = 1'000'000;
   shards.ranks = 1 + below(kMaxRanks);
   shards.rank = below(shards.ranks);
-  const int sizes[] = {1 + below(kTile), 1 + below(12 * kTile), kTile * (1 + below(12))};
+  shards.samples = 1 + below(2) * below(5);
+  const int sizes[] = {1 + below(kTileRows), 1 + below(12 * kTileRows), 2 * kTileRows * (1 + below(8))};
   shards.rows = sizes[below(3)];
-  shards.pieces = 1 + below(below(4) ? 4 : kMaxPieces);
+  const int pieces = 1 + below(below(4) ? 4 : kMaxPieces);
   const bool even = below(2);
-  for (int i = 0; i < shards.pieces; ++i) {
-    shards.piece_ends[i] = even ? shards.rows * (i + 1) / shards.pieces : below(shards.rows + 1);
-  }
-  std::sort(shards.piece_ends, shards.piece_ends + shards.pieces);
-  shards.piece_ends[shards.pieces - 1] = shards.rows;
-  // Counters that are about to wrap, as unsigned and as signed numbers.
-  const uint32_t edges[] = {0u, 0x80000000u, static_cast<uint32_t>(generator())};
-  for (uint32_t& before : shards.before) before = edges[below(3)] - below(4);
+  std::set<int> ends = {shards.tokens()};
+  for (int i = 1; i < pieces; ++i) ends.insert(even ? shards.tokens() * i / pieces : below(shards.tokens()));
+  ends.erase(0);
+  for (int end : ends) shards.piece_ends[shards.pieces++] = end;
   return shards;
 }
 
-struct Piece {
-  int shard, index;
-};
-
-// Row by row, unlike the code under test.
-template <typename Visit>
-void for_remote_rows(const Shards& shards, Tile tile, Visit visit) {
-  for (int row = tile.row * kTile; row < std::min((tile.row + 1) * kTile, shards.ranks * shards.rows);
-       ++row) {
-    const int* ends = shards.piece_ends;
-    const int index = std::upper_bound(ends, ends + shards.pieces, row % shards.rows) - ends;
-    if (row / shards.rows != shards.rank) visit(Piece{row / shards.rows, index});
-  }
+// Token by token, unlike the code under test.
+std::set<int> pieces_of(const Shards& shards, const Tile& tile) {
+  std::set<int> pieces;
+  const int* ends = shards.piece_ends;
+  for (int row = tile.row * kTileRows; row < std::min((tile.row + 1) * kTileRows, shards.rows); ++row)
+    pieces.insert(std::upper_bound(ends, ends + shards.pieces, tile.sample * shards.rows + row) - ends);
+  return pieces;
 }
 
 struct GaveUp {
-  int rank;
-  Piece piece;
+  int rank, shard;
 };
 
 // The slowest peers there can be: a piece lands only while the gate pauses.
 struct Peers {
-  explicit Peers(Shards& shards) : shards(shards) {
-    for (int s = 0; s < shards.ranks; ++s) flags[s * kStride] = shards.before[s];
-    shards.flags = flags;
+  explicit Peers(const Shards& shards) : shards(shards) {
+    // Counters that are about to wrap, as unsigned and as signed numbers.
+    const uint32_t edges[] = {0u, 0x80000000u, static_cast<uint32_t>(generator())};
+    for (int s = 0; s < shards.ranks; ++s)
+      flags[s * kStride] = arrivals.before[s] = edges[below(3)] - below(4);
   }
 
-  int landed(int shard) const { return flags[shard * kStride] - shards.before[shard]; }
+  int landed(int shard) const { return flags[shard * kStride] - arrivals.before[shard]; }
 
   uint32_t acquire(const uint32_t* flag) {
     const int shard = (flag - flags) / kStride;
@@ -94,91 +86,122 @@ struct Peers {
     if (shard != dead && landed(shard) < shards.pieces) ++flags[shard * kStride];
   }
 
-  [[noreturn]] void give_up(int rank, int shard, int piece) { throw GaveUp{rank, {shard, piece}}; }
+  [[noreturn]] void give_up(int rank, int shard, int) { throw GaveUp{rank, shard}; }
 
   const Shards& shards;
   uint32_t flags[kMaxRanks * kStride] = {};
+  Arrivals arrivals = {flags, kStride, 1'000'000, {}};
   int acquired[kMaxRanks] = {}, loadable[kMaxRanks] = {}, dead = -1, pauses = 0;
   int64_t time = 1ll << 60;
 };
 
-void check_order(const Shards& shards, int columns) {
-  const TileOrder order(shards, columns);
-  const int high = (shards.ranks * shards.rows + kTile - 1) / kTile, wide = (columns + kTile - 1) / kTile;
-  std::set<std::pair<int, int>> seen;
-  for (int i = 0; i < order.size(); ++i) {
-    const auto [row, column] = order[i];
-    require(0 <= row && row < high && 0 <= column && column < wide && seen.emplace(row, column).second,
-            "a tile is not visited once");
-  }
-  require(std::ssize(seen) == high * wide, "a tile is not visited once");
-
-  // Where pieces are equal and hold whole bands, their order is kept as well.
-  const int piece_rows = shards.rows / shards.pieces;
-  bool regular =
-      piece_rows % kTile == 0 && (piece_rows <= kMaxBand * kTile || piece_rows % (kMaxBand * kTile) == 0);
+void check_order(const Shards& shards, bool gathers, int columns) {
+  const TileOrder order(shards, gathers, columns);
+  const int high = (shards.rows + kTileRows - 1) / kTileRows;
+  std::set<std::tuple<int, int, int, int>> seen;
+  // Where pieces are equal and hold whole bands, no tile overtakes a piece. Elsewhere it may, within its
+  // band.
+  const int piece_rows = shards.tokens() / shards.pieces, turn_rows = kClusterBlocks * kTileRows;
+  bool regular = shards.rows % kTileRows == 0 && piece_rows % turn_rows == 0 &&
+                 (piece_rows <= kMaxBand * turn_rows || piece_rows % (kMaxBand * turn_rows) == 0);
   for (int i = 0; i < shards.pieces; ++i) regular &= shards.piece_ends[i] == (i + 1) * piece_rows;
-  std::pair<int, int> previous;
-  for (int i = 0; i < order.size(); ++i) {
-    std::pair<int, int> arrival;  // stays zero for a local tile
-    for_remote_rows(shards, order[i], [&](Piece piece) {
-      const int step = (shards.rank - piece.shard + shards.ranks) % shards.ranks;
-      arrival = std::max(arrival, {step, regular ? piece.index : 0});
-    });
-    require(arrival >= previous, arrival.first ? "out of the order of arrival" : "a local tile is not first");
-    previous = arrival;
+  std::pair<int, int> latest_piece;
+  int latest_place = 0;
+
+  for (int turn = 0; turn < order.size(); ++turn) {
+    require(order.at(shards, turn, 0).column == order.at(shards, turn, 1).column,
+            "a cluster has two columns");
+    for (int block = 0; block < kClusterBlocks; ++block) {
+      const Tile tile = order.at(shards, turn, block);
+      if (tile.begin == tile.end) {
+        require(tile.row >= high && tile.shard == shards.rank, "a filler tile has rows, or waits");
+        continue;
+      }
+      require(tile.shard < shards.ranks && tile.sample < shards.samples && tile.row < high &&
+                  tile.column < columns &&
+                  seen.emplace(tile.shard, tile.sample, tile.row, tile.column).second,
+              "a tile is not visited once");
+      const int distance = gathers ? shards.rank - tile.shard : tile.shard - shards.rank - 1;
+      const int step = (distance + shards.ranks) % shards.ranks;
+      const int place = (step * shards.samples + tile.sample) * high + tile.row;
+      const std::pair piece = {step, *pieces_of(shards, tile).rbegin()};
+      require(step == tile.step && latest_place - place < kMaxBand * kClusterBlocks &&
+                  (!regular || piece >= latest_piece),
+              "out of the order of the ring");
+      latest_place = std::max(latest_place, place);
+      latest_piece = piece;
+    }
   }
+  require(std::ssize(seen) == shards.ranks * shards.samples * high * columns, "a tile is not visited once");
 }
 
-// Plays one cluster of several.
-void run_cluster(const Shards& shards, int columns, int first, int clusters, Peers& peers) {
-  const TileOrder order(shards, columns);
+void check_counters(const Shards& shards, int columns) {
+  const TileOrder order(shards, /*gathers=*/false, columns);
+  std::vector<int> counts((shards.ranks - 1) * shards.pieces);
+  for (int at = 0; at < order.size() * kClusterBlocks; ++at) {
+    const Tile tile = order.at(shards, at / kClusterBlocks, at % kClusterBlocks);
+    std::set<int> counted;
+    for_each_counter(shards, tile, [&](int counter) {
+      require(counter < std::ssize(counts) && shards.shard_at(counter / shards.pieces, false) == tile.shard,
+              "counted for a wrong piece");
+      counted.insert(counter % shards.pieces);
+      ++counts[counter];
+    });
+    require(tile.shard == shards.rank || counted == pieces_of(shards, tile), "counted for a wrong piece");
+  }
+  for (int at = 0; at < std::ssize(counts); ++at)
+    require(counts[at] == shards.tiles_in_piece(at % shards.pieces) * columns, "a counter ends elsewhere");
+}
+
+// Plays one block of several.
+void run_block(const Shards& shards, int columns, int first, int blocks, Peers& peers) {
+  const TileOrder order(shards, /*gathers=*/true, columns);
   Gate gate;
-  for (int i = first; i < order.size(); i += clusters) {
-    bool ready = true;
-    for_remote_rows(shards, order[i], [&](Piece piece) { ready &= peers.landed(piece.shard) > piece.index; });
+  for (int at = first; at < order.size() * kClusterBlocks; at += blocks) {
+    const Tile tile = order.at(shards, at / kClusterBlocks, at % kClusterBlocks);
+    const int needed = tile.shard == shards.rank ? 0 : *pieces_of(shards, tile).rbegin() + 1;
+    const bool ready = peers.landed(tile.shard) >= needed;
     const int pauses = peers.pauses;
-    gate.wait(shards, order[i], peers);
+    gate.wait(shards, peers.arrivals, tile.shard, tile.end - 1, peers);
     require(!ready || peers.pauses == pauses, "waited for more than the tile needs");
-    for_remote_rows(shards, order[i], [&](Piece piece) {
-      require(peers.landed(piece.shard) > piece.index, "handed out before its flags");
-      require(peers.loadable[piece.shard] > piece.index, "handed out without a fence");
-    });
+    require(peers.landed(tile.shard) >= needed, "handed out before its flags");
+    require(peers.loadable[tile.shard] >= needed, "handed out without a fence");
   }
 }
 
-void check_gate(Shards shards, int columns) {
+void check_gate(const Shards& shards, int columns) {
   Peers peers(shards);
-  const int clusters = 1 + below(7);
+  const int blocks = kClusterBlocks * (1 + below(7));
   try {
-    run_cluster(shards, columns, below(clusters), clusters, peers);
+    run_block(shards, columns, below(blocks), blocks, peers);
   } catch (const GaveUp&) {
     require(false, "gave up on a live peer");
   }
 }
 
-void check_timeout(Shards shards, int columns) {
+void check_timeout(const Shards& shards, int columns) {
   if (shards.ranks == 1) return;
   Peers peers(shards);
   peers.dead = (shards.rank + 1 + below(shards.ranks - 1)) % shards.ranks;
   for (int s = 0; s < shards.ranks; ++s) peers.flags[s * kStride] += s == peers.dead ? 0 : shards.pieces;
   try {
-    run_cluster(shards, columns, 0, 1, peers);
+    run_block(shards, columns, 0, 1, peers);
     require(false, "did not notice a dead peer");
   } catch (const GaveUp& report) {
-    const int64_t waited = peers.pauses * kPauseNs;
-    require(waited >= shards.timeout_ns && waited <= shards.timeout_ns + 2 * kPauseNs, "missed the timeout");
-    require(report.rank == shards.rank && report.piece.shard == peers.dead, "blamed the wrong rank");
+    const int64_t waited = peers.pauses * kPauseNs, timeout = peers.arrivals.timeout_ns;
+    require(waited >= timeout && waited <= timeout + 2 * kPauseNs, "missed the timeout");
+    require(report.rank == shards.rank && report.shard == peers.dead, "blamed the wrong rank");
   }
 }
 
 }  // namespace
 
 int main() {
-  for (int round = 0; round < 2000; ++round) {
+  for (int round = 0; round < 1000; ++round) {
     const Shards shards = random_shards();
-    const int columns = 1 + below(4 * kTile);
-    check_order(shards, columns);
+    const int columns = 1 + below(4);
+    for (bool gathers : {true, false}) check_order(shards, gathers, columns);
+    check_counters(shards, columns);
     check_gate(shards, columns);
     check_timeout(shards, columns);
   }

@@ -1,4 +1,5 @@
-// Holds a stream back until a peer has raised a flag. cuStreamWaitValue32 would do that too, but for ever.
+// Holds a stream back until peers have raised their flags, with a thread for each.
+// cuStreamWaitValue32 would do that too, but for ever.
 #include <cstdio>
 
 #include "kernels/cuda/common.cuh"
@@ -12,10 +13,11 @@ __device__ int64_t nanoseconds() {
   return now;
 }
 
-__global__ void await_flag_kernel(const AwaitFlag wait) {
+__global__ void await_flags_kernel(const __grid_constant__ AwaitFlags all) {
+  const AwaitFlags::Wait wait = all.waits[threadIdx.x];
   for (const int64_t start = nanoseconds();; __nanosleep(64)) {
     // The clock is read first: a kernel that was descheduled for long must look at the flag once more.
-    const bool late = (nanoseconds() - start) / 1'000'000 > wait.timeout_ms;
+    const bool late = (nanoseconds() - start) / 1'000'000 > all.timeout_ms;
     uint32_t value;
     asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(wait.flag) : "memory");
     if (static_cast<int32_t>(value - wait.value) >= 0) return;
@@ -28,8 +30,8 @@ __global__ void await_flag_kernel(const AwaitFlag wait) {
 
 }  // namespace
 
-const char* await_flag(const AwaitFlag& wait, const Context& context) {
-  return launch(await_flag_kernel, dim3(1), dim3(1), context, wait);
+const char* await_flags(const AwaitFlags& all, const Context& context) {
+  return launch(await_flags_kernel, dim3(1), dim3(all.count), context, all);
 }
 
 }  // namespace fusedtp::cuda

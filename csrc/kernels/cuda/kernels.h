@@ -42,14 +42,20 @@ struct CopyBlocks {
 
 const char* copy_blocks(const CopyBlocks& all, const Context& context);
 
-struct AwaitFlag {
-  const uint32_t* flag;
-  uint32_t value;
-  int peer;  // for the message on a timeout
+constexpr int kMaxFlags = 32;
+
+struct AwaitFlags {
+  struct Wait {
+    const uint32_t* flag;
+    uint32_t value;
+    int peer;  // for the message on a timeout
+  };
+  Wait waits[kMaxFlags];
+  int count;
   int64_t timeout_ms;
 };
 
-// Ends once the flag has reached the value, or traps.
-const char* await_flag(const AwaitFlag& wait, const Context& context);
+// Ends once every flag has reached its value, or traps.
+const char* await_flags(const AwaitFlags& all, const Context& context);
 
 }  // namespace fusedtp::cuda

@@ -7,20 +7,53 @@
 
 namespace fusedtp::fused {
 
-// out = a @ weight^T + bias. The matrices are row-major, and the strides are between rows, in elements.
+constexpr int kMaxWeights = 3;           // the descriptors of more would not fit in a kernel's arguments
+constexpr int64_t kMaxExtent = 1 << 22;  // of tokens or features: the kernel counts in 32 bits
+
+// The dimension along which the weights are dense: k in a linear's forward, and n in its backward.
+enum class Major { kK, kN };
+
+// A gather computes activation = shards @ weight + bias for each weight.
+// A scatter computes terms = the sum of activation @ weight over the weights.
 struct Gemm {
-  void* out;
-  const void *a, *weight, *bias;  // bias may be null
-  int64_t out_stride, a_stride, weight_stride;
-  int columns, depth;
+  struct Weight {
+    const void* data;  // [k, n]
+    int64_t stride;    // in elements, along the dimension that is not dense
+    const void* bias;  // or null
+    void* activation;  // [samples, ranks, rows, features]
+    int features;
+  };
+
+  bool gathers;
   Shards shards;
+  int width;         // the features of what travels
+  int tile_columns;  // kWideTile or kNarrowTile
+  int count;
+  Weight weights[kMaxWeights];
+
+  void* by_rank;  // [ranks, samples, rows, width]: where a gather's shards land, or a scatter's terms
+
+  // A gather's.
+  const void* own;  // [samples, rows, width], which is read in place of its part of `by_rank`
+  void* kept;       // [samples, ranks, rows, width], which gets a copy of the shards; or null
+  Arrivals arrivals;
+
+  // A scatter's. Each grows by tiles_in_piece() * columns(): see for_each_counter.
+  uint32_t* counters;
+
+  constexpr int tiles_across(int features) const { return (features + tile_columns - 1) / tile_columns; }
+  constexpr int columns() const {
+    int total = gathers ? 0 : tiles_across(width);
+    for (int i = 0; gathers && i < count; ++i) total += tiles_across(weights[i].features);
+    return total;
+  }
 };
 
-// Loads the kernel on the current device, and says how many of its clusters run there at once.
-template <cuda::Dtype kDtype>
+// Loads the kernels on the current device, and says how many of their clusters run there at once.
+template <cuda::Dtype kDtype, Major kMajor>
 const char* load(int* clusters);
 
-template <cuda::Dtype kDtype>
+template <cuda::Dtype kDtype, Major kMajor>
 const char* launch(const Gemm& gemm, int clusters, int device, void* stream);
 
 }  // namespace fusedtp::fused

@@ -1,4 +1,5 @@
-// Which output tile comes when, and what it waits for. Plain C++, so that the tests run it on the host.
+// Which output tile comes when, and what it waits for or counts towards. Plain C++, so that the tests run it
+// on the host.
 #pragma once
 
 #include <algorithm>
@@ -13,90 +14,119 @@
 namespace fusedtp::fused {
 
 constexpr int kMaxRanks = 8, kMaxPieces = 64;
-constexpr int kTile = 256;   // the side of the square of the output that one cluster computes at a time
-constexpr int kMaxBand = 4;  // rows of tiles that sweep the weight together, sharing it in L2
+constexpr int kTileRows = 128;
+constexpr int kWideTile = 256, kNarrowTile = 128;  // columns
+constexpr int kClusterBlocks = 2;  // with tiles of one column, which share their loads of the weight
+constexpr int kMaxBand = 4;        // clusters' worth of rows that sweep the weight together, sharing it in L2
 
-// Piece i of rank s's shard has landed once int32_t(flags[s * flag_stride] - before[s]) > i.
+// Each rank's shard is [samples, rows] tokens, and travels in pieces of consecutive tokens. None is empty.
 struct Shards {
-  const uint32_t* flags;
-  int64_t flag_stride;
-  int64_t timeout_ns;
-  int rank, ranks, rows, pieces;  // rows and pieces of one shard
+  int rank, ranks, samples, rows, pieces;
   int piece_ends[kMaxPieces];
-  uint32_t before[kMaxRanks];
+
+  constexpr int tokens() const { return samples * rows; }
+  constexpr int tiles_in_sample() const { return (rows + kTileRows - 1) / kTileRows; }
+
+  // The order of the ring: a gather starts with the own shard, and a scatter ends with it.
+  constexpr int shard_at(int step, bool gathers) const {
+    return (gathers ? rank + ranks - step : rank + 1 + step) % ranks;
+  }
+
+  constexpr int piece_of(int token) const {
+    int piece = 0;
+    while (piece_ends[piece] <= token) ++piece;
+    return piece;
+  }
+
+  // In one column. A tile that straddles pieces belongs to each.
+  constexpr int tiles_in_piece(int piece) const {
+    const auto tile_of = [&](int token) {
+      return token / rows * tiles_in_sample() + token % rows / kTileRows;
+    };
+    return tile_of(piece_ends[piece] - 1) - tile_of(piece ? piece_ends[piece - 1] : 0) + 1;
+  }
 };
 
+// What one block computes. It lies in one sample of one shard.
 struct Tile {
+  int step, shard, sample;
   int row, column;  // in tiles
+  int begin, end;   // its tokens in the shard. None, for the tile that fills up an odd last cluster
 };
 
-// Numbers the tiles in the order in which their rows arrive: the own shard, then rank - 1's, and so on.
+// Numbers the clusters' turns in the order in which their shards travel.
 class TileOrder {
  public:
   TileOrder() = default;
 
-  TileOrder(const Shards& shards, int columns) : columns_((columns + kTile - 1) / kTile) {
-    // A tile that straddles shards goes with the one that arrives last. That is the shard of its first row,
-    // unless it reaches into the shard of rank + 1, which arrives last of all.
-    const auto first_row = [&](int shard) {
-      const int row = (shard * shards.rows + kTile - 1) / kTile, next = shards.rank + 1;
-      return shard <= next && next < shards.ranks ? std::min(row, next * shards.rows / kTile) : row;
-    };
-    // A band taller than a piece would hold that piece's tiles back until the next one has landed.
-    const int band = std::clamp(shards.rows / shards.pieces / kTile, 1, kMaxBand);
-    for (int step = 0; step < shards.ranks; ++step) {
-      const int shard = (shards.rank - step + shards.ranks) % shards.ranks;
-      runs_[step] = {first_row(shard), first_row(shard + 1) - first_row(shard), step ? band : kMaxBand};
-      size_ += runs_[step].rows * columns_;
-    }
-  }
+  TileOrder(const Shards& shards, bool gathers, int columns)
+      : gathers_(gathers),
+        columns_(columns),
+        in_shard_(shards.samples * shards.tiles_in_sample()),
+        height_((shards.ranks * in_shard_ + kClusterBlocks - 1) / kClusterBlocks),
+        // A band taller than a piece would tie that piece's tiles to the next one's.
+        band_(std::clamp(in_shard_ / shards.pieces / kClusterBlocks, 1, kMaxBand)) {}
 
-  constexpr int size() const { return size_; }
+  constexpr int size() const { return height_ * columns_; }
 
-  FUSEDTP_DEVICE Tile operator[](int index) const {
-    int step = 0;
-    for (; index >= runs_[step].rows * columns_; ++step) index -= runs_[step].rows * columns_;
-    const Run run = runs_[step];
-    const int above = index / (run.band * columns_) * run.band;
-    const int height = run.rows - above < run.band ? run.rows - above : run.band;
-    index -= above * columns_;
-    return {run.first_row + above + index % height, index / height};
+  FUSEDTP_DEVICE Tile at(const Shards& shards, int turn, int block) const {
+    const int above = turn / (band_ * columns_) * band_;
+    const int height = height_ - above < band_ ? height_ - above : band_;
+    turn -= above * columns_;
+    const int place = (above + turn % height) * kClusterBlocks + block, column = turn / height;
+    const int step = place / in_shard_;
+    if (step == shards.ranks) return {step, shards.rank, 0, shards.tiles_in_sample(), column, 0, 0};
+
+    const int sample = place % in_shard_ / shards.tiles_in_sample(), row = place % shards.tiles_in_sample();
+    const int first = sample * shards.rows, last = (row + 1) * kTileRows;
+    return {step,
+            shards.shard_at(step, gathers_),
+            sample,
+            row,
+            column,
+            first + row * kTileRows,
+            first + (last < shards.rows ? last : shards.rows)};
   }
 
  private:
-  struct Run {
-    int first_row, rows, band;
-  };
-
-  Run runs_[kMaxRanks] = {};
-  int columns_ = 0, size_ = 0;
+  bool gathers_ = false;
+  int columns_ = 0, in_shard_ = 0, height_ = 0, band_ = 0;
 };
 
-// Holds a tile back until its rows have landed. `Machine` gives acquire(flag), now_ns(), pause(),
-// fence_loads(), and give_up(rank, shard, piece), which does not return.
+// A scatter has a counter for each piece of each other rank's shard. Calls `count` with those of the tile.
+template <typename Count>
+FUSEDTP_DEVICE void for_each_counter(const Shards& shards, const Tile& tile, Count count) {
+  if (tile.shard == shards.rank) return;
+  const int last = shards.piece_of(tile.end - 1);
+  for (int piece = shards.piece_of(tile.begin); piece <= last; ++piece)
+    count(tile.step * shards.pieces + piece);
+}
+
+// Piece i of rank s's shard has landed once int32_t(flags[s * flag_stride] - before[s]) > i.
+struct Arrivals {
+  const uint32_t* flags;
+  int64_t flag_stride;
+  int64_t timeout_ns;  // of each wait
+  uint32_t before[kMaxRanks];
+};
+
+// Holds a gather's reader back until its tokens have landed. `Machine` gives acquire(flag), now_ns(),
+// pause(), fence_loads(), and give_up(rank, shard, piece), which does not return.
 class Gate {
  public:
+  // A flag counts pieces, so the last token stands for those before it.
   template <typename Machine>
-  FUSEDTP_DEVICE void wait(const Shards& shards, Tile tile, Machine& machine) {
-    const int begin = tile.row * kTile, end = begin + kTile;
-    for (int shard = begin / shards.rows; shard < shards.ranks && shard * shards.rows < end; ++shard) {
-      if (shard == shards.rank) continue;
-      // A flag counts pieces, so the last piece that the tile touches stands for those before it.
-      const int rows = end - shard * shards.rows < shards.rows ? end - shard * shards.rows : shards.rows;
-      int piece = 0;
-      while (shards.piece_ends[piece] < rows) ++piece;
-      if (shard != shard_ || landed_ <= piece) poll(shards, shard, piece, machine);
-    }
-  }
+  FUSEDTP_DEVICE void wait(const Shards& shards, const Arrivals& arrivals, int shard, int last_token,
+                           Machine& machine) {
+    if (shard == shards.rank) return;
+    const int piece = shards.piece_of(last_token);
+    if (shard == shard_ && landed_ > piece) return;
 
- private:
-  template <typename Machine>
-  FUSEDTP_DEVICE void poll(const Shards& shards, int shard, int piece, Machine& machine) {
-    const uint32_t* flag = shards.flags + shard * shards.flag_stride;
+    const uint32_t* flag = arrivals.flags + shard * arrivals.flag_stride;
     const int64_t start = machine.now_ns();
     // The clock is read before the flag: a kernel that was descheduled looks once more before it gives up.
-    for (bool late = false;; late = machine.now_ns() - start > shards.timeout_ns) {
-      landed_ = static_cast<int32_t>(machine.acquire(flag) - shards.before[shard]);
+    for (bool late = false;; late = machine.now_ns() - start > arrivals.timeout_ns) {
+      landed_ = static_cast<int32_t>(machine.acquire(flag) - arrivals.before[shard]);
       if (landed_ > piece) break;
       if (late) machine.give_up(shards.rank, shard, piece);
       machine.pause();
@@ -105,6 +135,7 @@ class Gate {
     machine.fence_loads();
   }
 
+ private:
   int shard_ = -1, landed_ = 0;  // the last reading, which spares most tiles a trip to memory
 };
 

@@ -1,18 +1,22 @@
-// Stands in for await_flag_kernel, whose source is PTX. The host waits, since work runs when it is enqueued.
+// Stands in for await_flags_kernel, whose source is PTX. The host waits, since work runs when it is enqueued.
+#include <span>
+
 #include "emulator.h"
 #include "h100.h"
 #include "kernels/cuda/kernels.h"
 
 namespace fusedtp::cuda {
 
-const char* await_flag(const AwaitFlag& wait, const Context& context) {
-  emulator::Work work(context.stream, "await_flag");
-  const auto reached = [&] {
-    return static_cast<int32_t>(__atomic_load_n(wait.flag, __ATOMIC_ACQUIRE) - wait.value) >= 0;
-  };
-  emulator::await(reached, "await_flag");
-  work.after_flag(wait.flag, wait.value);
-  work.reads(wait.flag, sizeof(*wait.flag));
+const char* await_flags(const AwaitFlags& all, const Context& context) {
+  emulator::Work work(context.stream, "await_flags");
+  for (const AwaitFlags::Wait& wait : std::span(all.waits, all.count)) {
+    const auto reached = [&] {
+      return static_cast<int32_t>(__atomic_load_n(wait.flag, __ATOMIC_ACQUIRE) - wait.value) >= 0;
+    };
+    emulator::await(reached, "await_flags");
+    work.after_flag(wait.flag, wait.value);
+    work.reads(wait.flag, sizeof(*wait.flag));
+  }
   work.seconds = emulator::h100::memory_bound(work.touched_bytes());
   return nullptr;
 }

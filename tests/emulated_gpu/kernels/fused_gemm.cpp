@@ -1,8 +1,11 @@
-// Stands in for the fused GEMM, with the real tile order and gate.
+// Stands in for the fused GEMM, with the real tile order, gate and counting.
 #include <unistd.h>
 
 #include <array>
 #include <chrono>
+#include <cstring>
+#include <map>
+#include <optional>
 
 #include "aten.h"
 #include "emulator.h"
@@ -16,7 +19,8 @@ namespace h100 = emulator::h100;
 using emulator::Matrix;
 using emulator::Work;
 
-constexpr int kClusters = h100::kMultiprocessors / 2;
+constexpr int kClusters = h100::kMultiprocessors / kClusterBlocks;
+constexpr char kName[] = "the fused GEMM";
 
 struct Host {
   uint32_t acquire(const uint32_t* flag) { return __atomic_load_n(flag, __ATOMIC_ACQUIRE); }
@@ -30,99 +34,200 @@ struct Host {
   }
 };
 
-Matrix matrix(const void* start, int64_t rows, int64_t columns, int64_t stride) {
-  return {static_cast<uint16_t*>(const_cast<void*>(start)), rows, columns, stride};
+Matrix matrix(const void* start, int64_t rows, int64_t columns) {
+  return {static_cast<uint16_t*>(const_cast<void*>(start)), rows, columns, columns};
 }
 
-// At most a tile's side of rows.
-Matrix tile_rows(const Matrix& whole, int tile) {
-  const int64_t first = int64_t{tile} * kTile;
-  return {whole.start + first * whole.stride, std::min<int64_t>(kTile, whole.rows - first), whole.columns,
-          whole.stride};
+Matrix columns_of(Matrix whole, int64_t first, int64_t most) {
+  if (whole.start) whole.start += first * whole.column_stride;
+  whole.columns = std::min(most, whole.columns - first);
+  return whole;
 }
 
-Matrix tile_columns(const Matrix& whole, int tile) {
-  if (!whole.start) return whole;
-  const int64_t first = int64_t{tile} * kTile;
-  return {whole.start + first, whole.rows, std::min<int64_t>(kTile, whole.columns - first), whole.stride};
-}
-
-void touch(Work& work, const Matrix& matrix, bool writes) {
+void touch(Work& work, Matrix matrix, bool writes) {
+  if (matrix.column_stride != 1) matrix = {matrix.start, matrix.columns, matrix.rows, matrix.column_stride};
   const size_t row_bytes = matrix.columns * sizeof(*matrix.start);
   if (matrix.stride == matrix.columns) return work.touches(matrix.start, matrix.rows * row_bytes, writes);
   for (int64_t row = 0; row < matrix.rows; ++row)
     work.touches(matrix.start + row * matrix.stride, row_bytes, writes);
 }
 
-// On the modelled clock a tile waits for the shard of its first row.
-void after_arrival(Work& work, const Shards& shards, Tile tile) {
-  const int shard = tile.row * kTile / shards.rows;
-  if (shard == shards.rank) return;
-  const int rows = std::min((tile.row + 1) * kTile - shard * shards.rows, shards.rows);
-  const int piece =
-      std::lower_bound(shards.piece_ends, shards.piece_ends + shards.pieces, rows) - shards.piece_ends;
-  work.after_flag(shards.flags + shard * shards.flag_stride, shards.before[shard] + piece + 1);
-}
-
-// By its end the GEMM has seen each peer's last piece land, so what was written before that flag is no race.
-void after_all_arrivals(Work& work, const Shards& shards) {
-  const int last =
-      std::lower_bound(shards.piece_ends, shards.piece_ends + shards.pieces, shards.rows) - shards.piece_ends;
-  for (int shard = 0; shard < shards.ranks; ++shard) {
-    if (shard == shards.rank) continue;
-    const uint32_t* flag = shards.flags + shard * shards.flag_stride;
-    work.after_flag(flag, shards.before[shard] + last + 1);
-    work.reads(flag, sizeof(*flag));
+class StandIn {
+ public:
+  StandIn(const Gemm& gemm, bool float16, Major major, void* stream)
+      : gemm_(gemm), shards_(gemm.shards), float16_(float16), major_(major), stream_(stream) {
+    int64_t staying = 0;
+    for (int i = 0; i < gemm.count; ++i) staying += gemm.weights[i].features;
+    tile_seconds_ = h100::tile(kTileRows, gemm.tile_columns, gemm.gathers ? gemm.width : staying);
+    const double tokens = shards_.ranks * shards_.tokens();
+    bytes_ = 2 * (tokens * (gemm.width * (gemm.kept ? 2 : 1) + staying) + gemm.width * staying);
+    work_.emplace(stream, kName);
+    start_ = work_->ready;
+    idle_.fill(start_ + h100::kLaunch);
   }
-}
+
+  void gather() {
+    Gate gate;
+    Host host;
+    for_each_turn([&](const Tile& tile) {
+      gate.wait(shards_, gemm_.arrivals, tile.shard, tile.end - 1, host);
+      if (tile.shard != shards_.rank) after_piece(tile.shard, shards_.piece_of(tile.end - 1));
+      int i = 0, column = tile.column;
+      for (; column >= gemm_.tiles_across(gemm_.weights[i].features); ++i)
+        column -= gemm_.tiles_across(gemm_.weights[i].features);
+      const Gemm::Weight& weight = gemm_.weights[i];
+      multiply(by_sample(weight.activation, weight.features, tile), {{shard_rows(tile), right(weight)}},
+               matrix(weight.bias, 1, weight.features), column);
+      if (gemm_.kept && tile.column == 0 && !emulator::times_only()) {
+        const Matrix kept = by_sample(gemm_.kept, gemm_.width, tile);
+        std::memcpy(kept.start, shard_rows(tile).start, kept.rows * kept.columns * sizeof(*kept.start));
+      }
+    });
+    for (int shard = 0; shard < shards_.ranks; ++shard) {
+      touch(*work_, shard_rows({0, shard, 0, 0, 0, 0, shards_.tokens()}), /*writes=*/false);
+      if (shard != shards_.rank) work_->reads(flag_of(shard), sizeof(uint32_t));
+    }
+    touch_operands();
+    touch(*work_, matrix(gemm_.kept, shards_.ranks * shards_.tokens(), gemm_.width), /*writes=*/true);
+    work_->ready = start_;
+    end_work(/*last=*/true);
+  }
+
+  // The race check sees each stretch between two counters' ends as a kernel of its own.
+  void scatter() {
+    std::map<int, int> left;
+    for (int turn = 0; turn < order_.size(); ++turn) {
+      for (int block = 0; block < kClusterBlocks; ++block)
+        for_each_counter(shards_, order_.at(shards_, turn, block), [&](int at) { ++left[at]; });
+    }
+    const std::map<int, int> growth = left;
+    std::vector<int> complete;
+    for_each_turn(
+        [&](const Tile& tile) {
+          std::vector<std::pair<Matrix, Matrix>> pairs;
+          for (int i = 0; i < gemm_.count; ++i) {
+            const Gemm::Weight& weight = gemm_.weights[i];
+            pairs.emplace_back(by_sample(weight.activation, weight.features, tile), right(weight));
+          }
+          multiply(shard_rows(tile), pairs, {}, tile.column);
+          if (tile.column + 1 == gemm_.columns()) touch(*work_, shard_rows(tile), /*writes=*/true);
+          for_each_counter(shards_, tile, [&](int at) {
+            if (--left[at] == 0) complete.push_back(at);
+          });
+        },
+        [&] {
+          if (complete.empty()) return;
+          end_work(/*last=*/false);
+          for (int at : std::exchange(complete, {}))
+            work_->raise_flag(gemm_.counters + at, gemm_.counters[at] + growth.at(at));
+          work_.emplace(stream_, kName);
+        });
+    touch_operands();
+    end_work(/*last=*/true);
+  }
+
+ private:
+  // A cluster's turn starts once it is idle, and all that its tiles waited for has landed.
+  void for_each_turn(
+      const std::function<void(const Tile&)>& body, const std::function<void()>& then = [] {}) {
+    for (; turns_ < order_.size(); then()) {
+      for (int block = 0; block < kClusterBlocks; ++block) {
+        if (const Tile tile = order_.at(shards_, turns_, block); tile.end > 0) body(tile);
+      }
+      double& idle = idle_[turns_++ % kClusters];
+      idle = std::max(idle, gemm_.gathers ? work_->ready : 0) + tile_seconds_;
+    }
+  }
+
+  // No sooner than the memory can move the bytes of the tiles so far.
+  void end_work(bool last) {
+    const double moved = start_ + h100::memory_bound(last ? bytes_ : bytes_ * turns_ / order_.size());
+    work_->seconds = std::max(std::max(std::ranges::max(idle_), moved) - work_->ready, 0.0);
+  }
+
+  const uint32_t* flag_of(int shard) const {
+    return gemm_.arrivals.flags + shard * gemm_.arrivals.flag_stride;
+  }
+  void after_piece(int shard, int piece) {
+    if (std::exchange(seen_, {shard, piece}) != std::pair(shard, piece))
+      work_->after_flag(flag_of(shard), gemm_.arrivals.before[shard] + piece + 1);
+  }
+
+  Matrix rows_at(const void* tensor, int64_t features, int64_t first, const Tile& tile) const {
+    return matrix(static_cast<const uint16_t*>(tensor) + first * features, tile.end - tile.begin, features);
+  }
+  Matrix by_sample(const void* tensor, int64_t features, const Tile& tile) const {
+    return rows_at(tensor, features,
+                   (tile.sample * shards_.ranks + tile.shard) * shards_.rows + tile.row * kTileRows, tile);
+  }
+  // Of what travels.
+  Matrix shard_rows(const Tile& tile) const {
+    if (gemm_.gathers && tile.shard == shards_.rank) return rows_at(gemm_.own, gemm_.width, tile.begin, tile);
+    return rows_at(gemm_.by_rank, gemm_.width, tile.shard * shards_.tokens() + tile.begin, tile);
+  }
+  Matrix right(const Gemm::Weight& weight) const {
+    Matrix whole = gemm_.gathers ? matrix(weight.data, gemm_.width, weight.features)
+                                 : matrix(weight.data, weight.features, gemm_.width);
+    whole.stride = major_ == Major::kN ? weight.stride : 1;
+    whole.column_stride = major_ == Major::kN ? 1 : weight.stride;
+    return whole;
+  }
+
+  void multiply(const Matrix& out, std::vector<std::pair<Matrix, Matrix>> pairs, const Matrix& bias,
+                int column) const {
+    if (emulator::times_only()) return;
+    const auto cut = [&](const Matrix& whole) {
+      return columns_of(whole, column * gemm_.tile_columns, gemm_.tile_columns);
+    };
+    for (auto& [a, b] : pairs) b = cut(b);
+    emulator::multiply(cut(out), pairs, cut(bias), float16_);
+  }
+
+  void touch_operands() {
+    for (int i = 0; i < gemm_.count; ++i) {
+      const Gemm::Weight& weight = gemm_.weights[i];
+      touch(*work_, right(weight), /*writes=*/false);
+      touch(*work_, matrix(weight.bias, 1, weight.features), /*writes=*/false);
+      touch(*work_, matrix(weight.activation, shards_.ranks * shards_.tokens(), weight.features),
+            gemm_.gathers);
+    }
+  }
+
+  const Gemm& gemm_;
+  const Shards& shards_;
+  const bool float16_;
+  const Major major_;
+  void* const stream_;
+  const TileOrder order_ = {shards_, gemm_.gathers, gemm_.columns()};
+  std::optional<Work> work_;
+  std::array<double, kClusters> idle_;
+  std::pair<int, int> seen_ = {-1, 0};
+  double tile_seconds_, bytes_, start_;
+  int turns_ = 0;
+};
 
 }  // namespace
 
-template <cuda::Dtype>
+template <cuda::Dtype, Major>
 const char* load(int* clusters) {
   *clusters = 2;
   return nullptr;
 }
 
-template <cuda::Dtype kDtype>
+template <cuda::Dtype kDtype, Major kMajor>
 const char* launch(const Gemm& gemm, int /*clusters*/, int /*device*/, void* stream) {
-  const int64_t rows = int64_t{gemm.shards.ranks} * gemm.shards.rows;
-  const Matrix a = matrix(gemm.a, rows, gemm.depth, gemm.a_stride);
-  const Matrix weight = matrix(gemm.weight, gemm.columns, gemm.depth, gemm.weight_stride);
-  const Matrix bias = matrix(gemm.bias, 1, gemm.columns, gemm.columns);
-  const Matrix out = matrix(gemm.out, rows, gemm.columns, gemm.out_stride);
-
-  Work work(stream, "the fused GEMM");
-  const double start = work.ready,
-               tile_seconds = 2.0 * kTile * kTile * gemm.depth / (h100::kFlops / kClusters);
-  std::array<double, kClusters> idle;
-  idle.fill(start);
-  const TileOrder order(gemm.shards, gemm.columns);
-  Gate gate;
-  Host host;
-  for (int index = 0; index < order.size(); ++index) {
-    const Tile tile = order[index];
-    gate.wait(gemm.shards, tile, host);
-    after_arrival(work, gemm.shards, tile);
-    idle[index % kClusters] = std::max(idle[index % kClusters], work.ready) + tile_seconds;
-    if (emulator::times_only()) continue;
-    emulator::linear(tile_columns(tile_rows(out, tile.row), tile.column), tile_rows(a, tile.row),
-                     tile_rows(weight, tile.column), tile_columns(bias, tile.column),
-                     kDtype == cuda::Dtype::kFloat16);
-  }
-
-  after_all_arrivals(work, gemm.shards);
-  for (const Matrix& input : {a, weight, bias}) touch(work, input, /*writes=*/false);
-  touch(work, out, /*writes=*/true);
-  work.ready = start;
-  work.seconds =
-      std::max(h100::kLaunch + std::ranges::max(idle) - start, h100::memory_bound(work.touched_bytes()));
+  StandIn kernel(gemm, kDtype == cuda::Dtype::kFloat16, kMajor, stream);
+  gemm.gathers ? kernel.gather() : kernel.scatter();
   return nullptr;
 }
 
-template const char* load<cuda::Dtype::kFloat16>(int*);
-template const char* load<cuda::Dtype::kBFloat16>(int*);
-template const char* launch<cuda::Dtype::kFloat16>(const Gemm&, int, int, void*);
-template const char* launch<cuda::Dtype::kBFloat16>(const Gemm&, int, int, void*);
+#define INSTANTIATE(dtype, major)                                    \
+  template const char* load<cuda::Dtype::dtype, Major::major>(int*); \
+  template const char* launch<cuda::Dtype::dtype, Major::major>(const Gemm&, int, int, void*)
+
+INSTANTIATE(kFloat16, kK);
+INSTANTIATE(kFloat16, kN);
+INSTANTIATE(kBFloat16, kK);
+INSTANTIATE(kBFloat16, kN);
 
 }  // namespace fusedtp::fused

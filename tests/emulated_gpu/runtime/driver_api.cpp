@@ -20,6 +20,8 @@ using Imported = std::set<Handle>;
 
 constexpr int kNvmlSuccess = 0, kNvmlNotSupported = 3;
 
+bool refuses_memory = false;
+
 }  // namespace
 
 extern "C" {
@@ -74,7 +76,12 @@ CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp*
   return CUDA_SUCCESS;
 }
 
+void emulated_refuse_shareable_memory(bool on) {
+  refuses_memory = on;
+}
+
 CUresult cuMemCreate(Handle* handle, size_t bytes, const CUmemAllocationProp*, unsigned long long) {
+  if (refuses_memory) return CUDA_ERROR_OUT_OF_MEMORY;
   *handle = memfd_create("emulated-gpu", MFD_CLOEXEC);
   return ftruncate(*handle, bytes) ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
 }
@@ -132,6 +139,17 @@ CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr at, cuuint32_t value,
   Work work(stream, "cuStreamWriteValue32", Work::kCopy);
   work.seconds = h100::kFlag;
   work.raise_flag(reinterpret_cast<uint32_t*>(at), value);
+  return CUDA_SUCCESS;
+}
+
+// Work runs when it is enqueued, so a value that is not there by now is not on its way.
+CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr at, cuuint32_t value, unsigned comparison) {
+  Work work(stream, "cuStreamWaitValue32", Work::kCopy);
+  const auto* counter = reinterpret_cast<const uint32_t*>(at);
+  if (comparison != CU_STREAM_WAIT_VALUE_GEQ) return CUDA_ERROR_NOT_SUPPORTED;
+  if (*counter != value) fail("a stream waits for %u, but the kernels so far count to %u", value, *counter);
+  work.after_flag(counter, value);
+  work.seconds = h100::kFlag;
   return CUDA_SUCCESS;
 }
 

@@ -20,6 +20,8 @@ namespace {
 constexpr int kMultiprocessors = 4, kComputeCapability = 9;
 constexpr size_t kMemoryBytes = size_t{80} << 30;
 
+bool pretends_to_capture = false;
+
 Event& event_of(cudaEvent_t handle) {
   return *reinterpret_cast<Event*>(handle);
 }
@@ -244,8 +246,13 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  *status = cudaStreamCaptureStatusNone;
+  *status = pretends_to_capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   return cudaSuccess;
+}
+
+// Nothing is captured: streams only say so, and work runs as ever.
+void emulated_pretend_capture(bool on) {
+  pretends_to_capture = on;
 }
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,

@@ -7,8 +7,12 @@ using namespace fusedtp;
 
 constexpr cuda::Context kContext = {nullptr, 1};
 
-extern "C" const char* await_flag(uint32_t* flag, int64_t value, int64_t peer, int64_t timeout_ms) {
-  return cuda::await_flag({flag, uint32_t(value), int(peer), timeout_ms}, kContext);
+// Flag i is that of rank 3 + i.
+extern "C" const char* await_flags(uint32_t* flags, const int64_t* values, int64_t count,
+                                   int64_t timeout_ms) {
+  cuda::AwaitFlags all = {{}, int(count), timeout_ms};
+  for (int i = 0; i < count; ++i) all.waits[i] = {flags + i, uint32_t(values[i]), 3 + i};
+  return cuda::await_flags(all, kContext);
 }
 
 extern "C" const char* sum_bfloat16(void* out, void** terms, int64_t count, void* bias, int64_t numel,
