@@ -10,15 +10,13 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import fusedtp as tp
 from bench import fused, grids, layer, linear, link, norm, timeline, training, tuner
-from bench.harness import Bench
+from bench.harness import Bench, peer_group
 from fusedtp import _launch
 from fusedtp._launch import say
 from fusedtp._native import C
@@ -53,15 +51,6 @@ SUITES = {
 }
 
 
-@functools.cache
-def _peer_group(device: str) -> dist.ProcessGroup:
-    """The default group's transport is settled at its first use, and the suites on GPUs share that group."""
-    group: Any = dist.new_group()
-    with mock.patch.dict(os.environ, FUSEDTP_TRANSPORT="peer"):
-        C.transport_facts(group.group_name, device)
-    return group
-
-
 def run_suite(name: str, options: argparse.Namespace) -> None:
     on_gpu = options.device == "cuda"
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
@@ -86,7 +75,7 @@ def run_suite(name: str, options: argparse.Namespace) -> None:
     say(f"\n== {progress} {name}: {setting['hardware']}, {dtype}, torch {torch.__version__}")
     torch.manual_seed(dist.get_rank())
     try:
-        bench.group = _peer_group(str(device)) if on_gpu and SUITES[name].transport == "peer" else dist.group.WORLD
+        bench.group = peer_group(str(device)) if on_gpu and SUITES[name].transport == "peer" else dist.group.WORLD
     except (ValueError, RuntimeError) as error:  # on every rank alike
         say(f"skipped: {str(error).splitlines()[0]}")
     else:

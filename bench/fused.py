@@ -1,19 +1,50 @@
-"""The fused gather-GEMM on one GPU: beside cuBLAS with its flags set, and while a copy stream plays the peers."""
+"""The fused GEMMs on one GPU: beside cuBLAS with no peer to wait for, and while a copy stream plays the peers."""
 
 from __future__ import annotations
 
+import importlib
+from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import _SymmetricMemory
 
-from bench.harness import OURS, Balance, Bench, Call
-from fusedtp import _build
+from bench.harness import OURS, Balance, Bench, Call, peer_group
+from fusedtp import _build, functional
 from fusedtp._launch import say
 
 RANKS, RANK, TIMEOUT_MS = 8, 3, 10_000
 MOST_SLOWDOWN, LEAST_HIDDEN = 0.05, 0.85
+WIDE, NARROW = 256, 128
+
+
+class Shape(NamedTuple):
+    """A linear on one of 8 ranks. Its forward and its input gradient are a gather-GEMM and a GEMM-scatter."""
+
+    samples: int
+    length: int
+    hidden: int
+    widths: tuple[int, ...]
+    column: bool
+
+    def __str__(self) -> str:
+        kind, widths = "column" if self.column else "row", " + ".join(map(str, self.widths))
+        return f"{kind} linear, {self.samples} x {self.length} tokens, {self.hidden} and {widths} features"
+
+
+SHAPES = [
+    Shape(4, 2048, 4096, (1792, 1792), column=True),
+    Shape(1, 8192, 8192, (3584,), column=False),
+    Shape(1, 4096, 12288, (6144,), column=True),
+    # Unfavourable: narrow outputs, a shallow product, few tokens, and samples that do not fill a tile.
+    Shape(1, 8192, 4096, (512, 128, 128), column=True),
+    Shape(1, 8192, 4096, (512,), column=False),
+    Shape(1, 1024, 4096, (1792,), column=False),
+    Shape(16, 512, 4096, (1792,), column=False),
+]
 
 
 class _Peers:
@@ -44,25 +75,83 @@ class _Peers:
 
     def overlapped(self) -> Tensor:
         self._send()
-        return _fused(self.a, self.weight, self.flags, self.rounds - 1)
+        return _gather(self.a, [self.weight.T], self.flags, self.rounds - 1, 1, WIDE)[0]
 
 
-def _fused(a: Tensor, weight: Tensor, flags: Tensor, before: int) -> Tensor:
-    return torch.ops.fusedtp.flagged_gemm(a, weight, None, flags, RANK, [len(a) // RANKS], [before] * RANKS, TIMEOUT_MS)
+def _gather(
+    a: Tensor, weights: list[Tensor], flags: Tensor, before: int, samples: int, tile: int, keep: bool = False
+) -> list[Tensor]:
+    shards, ends, biases = a.view(RANKS, samples, -1, a.size(1)), [len(a) // RANKS], [None] * len(weights)
+    outs = torch.ops.fusedtp.flagged_gemm(
+        shards, weights, biases, flags, RANK, ends, [before] * RANKS, TIMEOUT_MS, tile, keep
+    )
+    return [out.flatten(0, 2) for out in outs[: len(weights)]]
 
 
-def _flags_set(bench: Bench, a: Tensor, weight: Tensor, shape: str) -> None:
-    flags = torch.ones(RANKS, dtype=torch.int32, device=a.device)
-    calls: dict[str, Call] = {"cuBLAS": partial(torch.mm, a, weight.T), OURS: partial(_fused, a, weight, flags, 0)}
-    try:
-        theirs = partial(torch.ops.symm_mem._async_input_mm, a, weight.T, flags.view(torch.uint32), RANK)
-        theirs()
-        calls["torch's _async_input_mm"] = theirs
-    except (AttributeError, RuntimeError) as error:  # it is private, and not in every build
-        say(f"skipped: torch's _async_input_mm: {str(error).splitlines()[0]}")
-    seconds = bench.compare("fused GEMM, flags set", shape, calls)["seconds"]
+def _beside_cublas(
+    bench: Bench, title: str, shape: Shape, rivals: dict[str, Call], ours: Callable[[int], Any], **parts: Call
+) -> None:
+    """The headline is the faster tile, which the cost model is there to pick."""
+    tiles = {tile: partial(ours, tile) for tile in (WIDE, NARROW)}
+    best, other = sorted(tiles, key=lambda tile: bench.median(tiles[tile], 3))
+    calls = rivals | {OURS: tiles[best], f"{OURS}, {other} columns": tiles[other]}
+    seconds = bench.compare(title, str(shape), calls, parts=parts)["seconds"]
     met = seconds[OURS] <= (1 + MOST_SLOWDOWN) * seconds["cuBLAS"]
     say(f"  goal, within {MOST_SLOWDOWN:.0%} of cuBLAS: {'met' if met else 'MISSED'}")
+
+
+def _operands(bench: Bench, shape: Shape, features: int) -> tuple[Tensor, Tensor]:
+    """Tokens, and the joined weight as [hidden, widths]. Every shard and sample has the same tokens, so that
+    their order does not matter."""
+    tokens = bench.randn(shape.length // RANKS, features).repeat(RANKS * shape.samples, 1)
+    weight = bench.randn(shape.hidden, sum(shape.widths), scale=features**-0.5)
+    return tokens, weight.T.contiguous().T if shape.column else weight
+
+
+def _gather_with_flags_set(bench: Bench, shape: Shape) -> None:
+    a, joined = _operands(bench, shape, shape.hidden)
+    flags, widths = torch.ones(RANKS, dtype=torch.int32, device=a.device), list(shape.widths)
+    rivals: dict[str, Call] = {"cuBLAS": lambda: (a @ joined).split(widths, 1)}
+    try:
+        theirs = partial(torch.ops.symm_mem._async_input_mm, a, joined, flags.view(torch.uint32), RANK)
+        theirs()
+        rivals["torch's _async_input_mm"] = lambda: theirs().split(widths, 1)
+    except (AttributeError, RuntimeError) as error:  # it is private, and not in every build
+        say(f"skipped: torch's _async_input_mm: {str(error).splitlines()[0]}")
+    ours = partial(_gather, a, list(joined.split(widths, 1)), flags, 0, shape.samples)
+    keeping = {f"{OURS}, keeping its input": partial(ours, WIDE, keep=True)}
+    _beside_cublas(bench, "gather-GEMM, flags set", shape, rivals, ours, **keeping)
+
+
+def _scatter(bench: Bench, shape: Shape) -> None:
+    a, joined = _operands(bench, shape, sum(shape.widths))
+    ins = [part.contiguous().view(shape.samples, RANKS, -1, part.size(1)) for part in a.split(list(shape.widths), 1)]
+    weights, counters = (
+        list(joined.T.split(list(shape.widths))),
+        torch.zeros(RANKS - 1, dtype=torch.int32, device=a.device),
+    )
+
+    def ours(tile: int) -> Tensor:
+        return torch.ops.fusedtp.counted_gemm(ins, weights, counters, RANK, [len(a) // RANKS], tile)[0].flatten(0, 2)
+
+    _beside_cublas(bench, "GEMM-scatter, counting", shape, {"cuBLAS": partial(torch.mm, a, joined.T)}, ours)
+
+
+def _across_ranks(bench: Bench, group: dist.ProcessGroup, shape: Shape) -> None:
+    """The whole forward operation, on the job's ranks, beside torch's own on symmetric memory."""
+    ranks = group.size()
+    if shape.column:
+        x = bench.randn(shape.samples, shape.length // ranks, shape.hidden)
+        weights = [bench.randn(width, shape.hidden, scale=shape.hidden**-0.5) for width in shape.widths]
+        ours: Call = partial(functional.all_gather_matmul, x, weights, group=group, dim=1)
+        rights = [weight.T for weight in weights]
+        theirs: Call = lambda: torch.ops.symm_mem.fused_all_gather_matmul(x, rights, 1, group.group_name)[1]  # noqa: E731
+    else:
+        x = bench.randn(shape.samples, shape.length // ranks * ranks, shape.widths[0])
+        weight = bench.randn(shape.hidden, shape.widths[0], scale=shape.widths[0] ** -0.5)
+        ours = partial(functional.matmul_reduce_scatter, x, weight, group=group, dim=1)
+        theirs = partial(torch.ops.symm_mem.fused_matmul_reduce_scatter, x, weight.T, "sum", 1, group.group_name)
+    bench.compare("forward on peer memory", str(shape), {"torch's symmetric memory": theirs, OURS: ours})
 
 
 def _overlap(bench: Bench, a: Tensor, weight: Tensor, shape: str) -> None:
@@ -86,10 +175,21 @@ def kernel(bench: Bench) -> None:
     if bench.dtype == torch.float32:
         say("skipped: the fused GEMM needs bfloat16 or float16")
         return
+    for shape in bench.shapes([], SHAPES):
+        _gather_with_flags_set(bench, shape)
+        _scatter(bench, shape)
     # The host's link is several times slower than NVLink, so only a wide weight gives enough work to hide it.
-    narrow = [(8192, 8192, 3584), (4096, 12288, 6144), (16384, 4096, 1792)]
-    wide = [(8192, 4096, 28672), (4096, 8192, 28672)]
-    for measure, shapes in ((_flags_set, narrow), (_overlap, wide)):
-        for rows, depth, columns in bench.shapes([], shapes):
-            a, weight = bench.randn(rows, depth), bench.randn(columns, depth, scale=depth**-0.5)
-            measure(bench, a, weight, f"{rows} x {depth} x {columns} in {RANKS} shards")
+    for rows, depth, columns in bench.shapes([], [(8192, 4096, 28672), (4096, 8192, 28672)]):
+        a, weight = bench.randn(rows, depth), bench.randn(columns, depth, scale=depth**-0.5)
+        _overlap(bench, a, weight, f"{rows} x {depth} x {columns} in {RANKS} shards")
+    if bench.modelled or not 1 < dist.get_world_size() <= torch.cuda.device_count():
+        say("skipped: torch's symmetric-memory operators need two or more real GPUs, a rank on each")
+        return
+    try:
+        group = peer_group(str(bench.device))
+    except (ValueError, RuntimeError) as error:  # on every rank alike
+        say(f"skipped: {str(error).splitlines()[0]}")
+        return
+    importlib.import_module("torch.distributed._symmetric_memory")  # defines them
+    for shape in bench.shapes([], SHAPES):
+        _across_ranks(bench, group, shape)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,12 +16,22 @@ from torch import Tensor
 
 from bench import link
 from fusedtp._launch import say
+from fusedtp._native import C
 from fusedtp.tuning import _timing
 
 Call = _timing.Call
 Samples = dict[str, list[float]]
 OURS = "fusedtp"
 BALANCE_TOLERANCE, ATTEMPTS = 0.1, 3
+
+
+@functools.cache
+def peer_group(device: str) -> dist.ProcessGroup:
+    """The default group's transport is settled at its first use, and the suites on GPUs share that group."""
+    group: Any = dist.new_group()
+    with mock.patch.dict(os.environ, FUSEDTP_TRANSPORT="peer"):
+        C.transport_facts(group.group_name, device)
+    return group
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from bench.contenders import all_gather_flat, reduce_scatter_flat
 from bench.harness import OURS, Bench, Call
 from fusedtp import functional
 from fusedtp._launch import say
+from fusedtp._native import C
 
 # The hidden width, then the whole widths of q, of k and v, and of the MLP.
 MODELS = {"8B": (4096, 4096, 1024, 14336), "70B": (8192, 8192, 1024, 28672), "small": (512, 512, 128, 1792)}
@@ -27,15 +28,15 @@ class Case(NamedTuple):
     model: str
     batch: int
     length: int
-    floor: float = LEAST
-    goal: float = 1
+    over_nccl: tuple[float, float] = (LEAST, 1)  # the floor and the goal
+    on_peer_memory: tuple[float, float] = (LEAST, 1)
 
 
 GPU_CASES = [
-    Case("8B", 1, 8192, 1.0, 1.1),
-    Case("8B", 1, 1024, 0.93, 1.0),
-    Case("8B", 4, 2048, 0.97, 1.1),
-    Case("70B", 1, 8192, 1.03, 1.1),
+    Case("8B", 1, 8192, (1.0, 1.1), (1.12, 1.2)),
+    Case("8B", 1, 1024, (0.93, 1.0), (0.93, 1.0)),
+    Case("8B", 4, 2048, (0.97, 1.1), (1.10, 1.2)),
+    Case("70B", 1, 8192, (1.03, 1.1), (1.12, 1.2)),
 ]
 
 
@@ -115,6 +116,12 @@ def _in_turn(linears: Sequence[dict[str, Call]], name: str) -> list[Tensor]:
     return [result for calls in linears for result in calls[name]()]
 
 
+def _fused_flops(call: Call) -> int:
+    before = C.fused_flops()
+    call()
+    return C.fused_flops() - before
+
+
 def layer(bench: Bench) -> None:
     ranks = dist.get_world_size()
     for case in bench.shapes([Case("small", 1, 2048), Case("small", 4, 512)], GPU_CASES):
@@ -126,7 +133,12 @@ def layer(bench: Bench) -> None:
         shape = f"{case.model}, {case.batch} x {case.length} tokens"
         row = bench.compare("a layer's linears, forward and backward", shape, calls)
         if bench.on_gpu:
-            targets = {"floor": case.floor, "goal": case.goal} if ranks == 8 else {"floor": LEAST}
-            row |= targets
+            assert bench.group
+            over_nccl = C.transport_facts(bench.group.group_name, str(bench.device)).collectives
+            floor, goal = case.over_nccl if over_nccl else case.on_peer_memory
+            targets = {"floor": floor, "goal": goal} if ranks == 8 else {"floor": LEAST}
+            flops = 6 * case.batch * case.length * hidden * (2 * q + 2 * kv + 3 * mlp)
+            row |= targets | {"fused_share": _fused_flops(calls[OURS]) / flops}
+            say(f"  in fused kernels: {row['fused_share']:.0%} of the FLOPs")
             for name, target in targets.items():
                 say(f"  {name}, {target}x stock: {'met' if row['speed_up']['stock'] >= target else 'MISSED'}")
