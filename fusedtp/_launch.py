@@ -9,9 +9,10 @@ import os
 import platform
 import re
 import signal
+import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn
@@ -24,6 +25,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from fusedtp.grid._meshes import join_job
 
 _PR_SET_PDEATHSIG = 1
+_OF_TORCHRUN = r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_|TORCHELASTIC_"
 _REPORTED = 2  # the exit status of a rank that has said why
 
 
@@ -131,3 +133,18 @@ def run(
             for process in context.processes:
                 process.kill()
                 process.join()
+
+
+def try_apart(arguments: Sequence[str], seconds: float, quiet: bool = False, **settings: str) -> str:
+    """Runs `python -m` in a new process, which starts ranks of its own: a wait that times out on a GPU takes its
+    process with it. Returns what went wrong, or nothing."""
+    environment = {name: value for name, value in os.environ.items() if not re.match(_OF_TORCHRUN, name)} | settings
+    pipes: Any = {"stdout": subprocess.PIPE if quiet else None, "stderr": subprocess.PIPE}
+    try:
+        done = subprocess.run(
+            [sys.executable, "-m", *arguments], env=environment, errors="replace", timeout=seconds, **pipes
+        )
+    except subprocess.TimeoutExpired:
+        return f"It did not finish in {seconds:.0f} s."
+    words = ((done.stdout or "") + done.stderr).strip()[-1500:]
+    return f"It ended with status {done.returncode}:\n{words}" if done.returncode else ""

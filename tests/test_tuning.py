@@ -18,11 +18,11 @@ from fusedtp._launch import hardware
 from fusedtp._native import C
 from fusedtp.functional import all_gather_matmul
 from fusedtp.tuning import _file, _probes, _tuner
-from fusedtp.tuning._file import Choice, Machine, Nodes, Problem, Setup
+from fusedtp.tuning._file import Choice, Machine, Nodes, Problem, Setup, Verdict
 
 from harness import DEVICE, from_all, on_grids, on_ranks, randn, same
 
-FIXTURES = {version: Path(__file__).parent / "fixtures" / f"tuning-format-{version}.json" for version in (1, 2)}
+FIXTURES = {version: Path(__file__).parent / "fixtures" / f"tuning-format-{version}.json" for version in (1, 2, 3)}
 FAST_LINK = Machine(flops=1e10, bandwidth=1e15, latency=0, launch=1e-6, idle_rows=0, handling=0, streaming=0)
 PROBLEM = Problem("gather", ranks=2, tokens=200, travelling=6, staying=4)
 
@@ -79,8 +79,8 @@ def test_a_damaged_or_foreign_file_is_reported_and_ignored(group, tmp_path):
     faults = {
         "is damaged": text[: len(text) // 2],
         "expected pieces to be an integer from 0 to 64, got 700": text.replace('"pieces": 7', '"pieces": 700'),
-        "expected form to be one of whole, sliced, ring, got 'Ring'": text.replace('"ring"', '"Ring"'),
-        "has format 3": text.replace('"format": 2', '"format": 3'),
+        "expected form to be one of whole, sliced, ring, fused, got 'Ring'": text.replace('"ring"', '"Ring"'),
+        "has format 4": text.replace('"format": 3', '"format": 4'),
         "is for 2 ranks of Other": text.replace('"hardware": "', '"hardware": "Other '),
         "cannot be read": None,
     }
@@ -147,12 +147,35 @@ def test_a_format_1_choice_keeps_the_form_that_it_was_timed_in(tmp_path, schedul
     assert _file.read(tmp_path / "file")[0].choices[0].form == form
 
 
-def test_format_2_opens_and_is_what_is_written(tmp_path):
+def test_format_2_opens_and_loses_nothing(tmp_path):
     (setup,) = _file.read(FIXTURES[2])
     assert (setup.nccl_max_ctas, setup.machine.pair_bandwidth, setup.machine.multiprocessors) == (16, 8e10, 132)
     assert [str(choice) for choice in setup.choices] == ["sliced 4 on two streams", "ring 1", "whole"]
     _file.store(tmp_path / "file", setup)
-    assert json.loads((tmp_path / "file").read_text()) == json.loads(FIXTURES[2].read_text())
+    (stored,) = json.loads(FIXTURES[2].read_text())["setups"]
+    assert json.loads((tmp_path / "file").read_text())["setups"] == [stored | {"peer": None}]
+
+
+def test_format_3_opens_and_is_what_is_written(tmp_path):
+    passed, failed = _file.read(FIXTURES[3])
+    assert [str(choice) for choice in passed.peer.forward + passed.peer.backward] == ["fused 1", "ring 2", "fused 2"]
+    assert failed.peer == Verdict("It did not finish in 600 s.")
+    for setup in (passed, failed):
+        _file.store(tmp_path / "file", setup)
+    assert json.loads((tmp_path / "file").read_text()) == json.loads(FIXTURES[3].read_text())
+
+
+def test_a_verdict_lasts_until_its_problem_is_tried_again_or_one_fails(tmp_path):
+    path, (setup, other) = tmp_path / "file", _file.read(FIXTURES[3])
+    for each in (other, setup, dataclasses.replace(setup, peer=None)):
+        _file.store(path, each)
+    assert _file.read(path) == [other, setup]
+
+    new, lost = Choice(PROBLEM, 1, "ring"), setup.peer.forward[0].problem
+    _file.store_verdict(path, setup, Verdict(forward=(new,)), {("forward", lost), ("forward", PROBLEM)})
+    assert _file.read(path)[1].peer == Verdict("", (new,), setup.peer.backward)
+    _file.store_verdict(path, setup, Verdict("wrong"))
+    assert _file.read(path) == [other, dataclasses.replace(setup, peer=Verdict("wrong"))]
 
 
 def test_a_run_with_no_layers_keeps_the_cap_and_its_link_rates(tmp_path):
@@ -194,8 +217,8 @@ def test_a_grid_takes_the_tuned_cap_on_nccls_blocks(group, tmp_path):
 
 
 def test_what_is_off_by_default_needs_a_clear_win():
-    assert _tuner._challenge({"off": [1, 2, 1], "on": [0.99, 1.98, 0.5]}) == "off"
-    assert _tuner._challenge({"off": [1, 2, 1], "on": [0.95, 1.9, 1.5], "other": [1, 2, 1]}) == "on"
+    assert _tuner.challenge({"off": [1, 2, 1], "on": [0.99, 1.98, 0.5]}) == "off"
+    assert _tuner.challenge({"off": [1, 2, 1], "on": [0.95, 1.9, 1.5], "other": [1, 2, 1]}) == "on"
 
 
 @on_grids("1d-3", "1d-2-whole", "2d-4", "3d-1x2x2")

@@ -5,9 +5,8 @@ from __future__ import annotations
 import argparse
 import copy
 import functools
+import itertools
 import os
-import subprocess
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -45,23 +44,12 @@ def _start(options: argparse.Namespace) -> None:
 
 
 def _try_peer(options: argparse.Namespace) -> str:
-    """In new processes, since a wait that times out on a GPU takes its process with it."""
     if "RANK" in os.environ:
         return "not tried under torchrun. To try it, run this check again with FUSEDTP_TRANSPORT=peer."
-    command = [sys.executable, "-m", "fusedtp", "check", *(["--ranks", str(options.ranks)] if options.ranks else [])]
-    try:
-        done = subprocess.run(
-            command,
-            env=os.environ | {"FUSEDTP_TRANSPORT": "peer"},
-            capture_output=True,
-            text=True,
-            timeout=PEER_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        return f"did not finish in {PEER_SECONDS} s. Leave it off."
-    if done.returncode:
-        return "FAILED. Leave it off. Its last words:\n" + (done.stdout + done.stderr)[-1500:]
-    return "passed. Turn it on with FUSEDTP_TRANSPORT=peer."
+    arguments = ["fusedtp", "check", *(["--ranks", str(options.ranks)] if options.ranks else [])]
+    if failure := _launch.try_apart(arguments, PEER_SECONDS, quiet=True, FUSEDTP_TRANSPORT="peer"):
+        return f"FAILED. Leave it off. {failure}"
+    return "passed. `python -m fusedtp tune` turns it on where it is faster, and FUSEDTP_TRANSPORT=peer everywhere."
 
 
 def _random(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -107,7 +95,7 @@ def _block(grid: tp.Grid, dtype: torch.dtype) -> Pairs:
     return [(actual, expected)] + [(a.grad.full_tensor(), b.grad) for a, b in parameters]
 
 
-def _cases(device: torch.device) -> Iterator[tuple[str, Case]]:
+def function_cases(device: torch.device) -> Iterator[tuple[str, Case]]:
     ranks = dist.get_world_size()
     x, weight, bias = (3, 40 * ranks + 1, 24 * ranks), (16 * ranks + 3, 24 * ranks), (16 * ranks + 3,)
     column, row = [(x, 1), (weight, 0), (bias, 0)], [(x, 2), (weight, 1), (bias, None)]
@@ -129,8 +117,25 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Case]]:
             case(functional.matmul_all_reduce, F.linear, row, None, pieces=pieces),
         )
     even = [((256 * ranks, x[2]), 0), *column[1:]]
-    aligned = [((256 * ranks, 64), 0), ((128 * ranks, 64), 0)]  # as the fused kernel needs
-    yield "all_gather_matmul, aligned", case(functional.all_gather_matmul, F.linear, aligned, 1, pieces=2)
+    # As the fused kernels need: even shards, and features in multiples of 8.
+    batch, widths = (2, 160 * ranks, 72), (264, 8, 136)
+    shared = [(batch, 1), *[((width * ranks, 72), 0) for width in widths]]
+
+    def products(ys: Sequence[Tensor]) -> Tensor:
+        return torch.cat([y.unflatten(2, (-1, width)) for y, width in zip(ys, widths, strict=True)], 3)
+
+    def ours(shard: Tensor, *weights: Tensor, group: None) -> Tensor:
+        return products(functional.all_gather_matmul(shard, weights, group=group, dim=1, pieces=2))
+
+    def dense(whole: Tensor, *weights: Tensor) -> Tensor:
+        return products([F.linear(whole, weight) for weight in weights])
+
+    yield "all_gather_matmul, aligned, 3 weights", case(ours, dense, shared, 2)
+    aligned = [((*batch[:2], 72 * ranks), 2), ((264, 72 * ranks), 1), ((264,), None)]
+    yield (
+        "matmul_reduce_scatter, aligned",
+        case(functional.matmul_reduce_scatter, F.linear, aligned, 1, dim=1, pieces=2),
+    )
     yield (
         "all_gather_matmul, even, regather",
         case(functional.all_gather_matmul, F.linear, even, 1, even=True, regather=True),
@@ -151,8 +156,10 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Case]]:
 
     yield "all_gather, reduce_scatter", case(there_and_back, lambda whole: whole * ranks, [(x, 1)], 0)
 
+
+def _grid_cases() -> Iterator[tuple[str, Case]]:
     schemes: dict[str, Any] = {"1d, whole activations": ("1d", {"sequence_parallel": False})}
-    for scheme, options in grids_for(ranks):
+    for scheme, options in grids_for(dist.get_world_size()):
         schemes.setdefault(scheme, (scheme, options))
     for scheme, options in schemes.values():
         yield f"norm + MLP on {spell(scheme, options)}", functools.partial(_block, tp.Grid(scheme, **options))
@@ -161,6 +168,14 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Case]]:
 def _error(pairs: Pairs) -> float:
     shares = [(a.double() - b).abs().max() / b.abs().max() for a, b in pairs if b.numel()]
     return torch.stack(shares).nan_to_num(float("inf")).max().item() if shares else 0.0
+
+
+def measure(case: Case, device: torch.device) -> tuple[list[float], bool]:
+    """The worst rank's error in each dtype, and whether all are small enough."""
+    errors = torch.tensor([_error(case(dtype)) for dtype in TOLERANCES], device=device)
+    dist.all_reduce(errors, dist.ReduceOp.MAX)
+    worst = errors.tolist()
+    return worst, all(error <= limit for error, limit in zip(worst, TOLERANCES.values(), strict=True))
 
 
 def _check() -> None:
@@ -178,12 +193,10 @@ def _check() -> None:
 
     torch.manual_seed(0)
     failures = 0
-    for name, case in _cases(grid.device):
-        errors = torch.tensor([_error(case(dtype)) for dtype in TOLERANCES], device=grid.device)
-        dist.all_reduce(errors, dist.ReduceOp.MAX)
-        passed = all(error <= limit for error, limit in zip(errors.tolist(), TOLERANCES.values(), strict=True))
+    for name, case in itertools.chain(function_cases(grid.device), _grid_cases()):
+        errors, passed = measure(case, grid.device)
         failures += not passed
-        say(f"{name:52}" + "".join(f"{error:10.1e}" for error in errors.tolist()) + ("  pass" if passed else "  FAIL"))
+        say(f"{name:52}" + "".join(f"{error:10.1e}" for error in errors) + ("  pass" if passed else "  FAIL"))
     say(f"\nFAIL: {failures} checks are off" if failures else "\nPASS")
     if failures:
         raise SystemExit(1)

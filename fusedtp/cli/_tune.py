@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import os
-import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from fusedtp import _launch
-from fusedtp.cli import _options
+from fusedtp.cli import _options, _tune_peer
 from fusedtp.grid._grid import SCHEMES, Grid
-from fusedtp.tuning import _config, _file, _probes, _tuner
+from fusedtp.tuning import _config, _file, _probes, _timing, _tuner
 
 _CAP = "FUSEDTP_NCCL_MAX_CTAS"
 Winners = dict[_file.Problem, tuple[_tuner.Trial, _file.Choice]]
@@ -39,6 +38,12 @@ def register(commands: Any) -> None:
     parser.add_argument("--shape", type=_options.count, nargs=3, metavar=("X", "Y", "Z"), help="for --grid 3d")
     parser.add_argument("--sequence-parallel", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--repeats", type=_options.count, default=5, help="timed rounds in the first heat (default: 5)")
+    parser.add_argument(
+        "--peer",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="on one host's GPUs, also check and time peer memory and the fused kernels",
+    )
     parser.add_argument("--out", type=Path, help="default: FUSEDTP_TUNING, or ~/.config/fusedtp/tuning.json")
     _launch.add_options(parser)
     parser.set_defaults(command=_start)
@@ -50,7 +55,10 @@ def _start(options: argparse.Namespace) -> None:
         linears += _config.read(options.config).linears() if options.config else []
     except ValueError as error:
         raise SystemExit(f"tune: {error}") from None
-    _launch.run(_tune, options, _tuner.both_ways(linears), ranks=options.ranks, device=options.device)
+    linears, path = _tuner.both_ways(linears), options.out or _file.default_path()
+    _launch.run(_tune, options, linears, ranks=options.ranks, device=options.device)
+    if options.peer and path and linears and os.environ.get("RANK", "0") == "0":
+        _tune_peer.judge(options, linears, path)
 
 
 def _on_rank_0(action: Callable[[], None]) -> None:
@@ -81,11 +89,6 @@ def _grid(options: argparse.Namespace) -> Grid:
         _launch.stop(f"tune: {error}")
 
 
-def _times(seconds: dict[Any, float]) -> str:
-    times = ", ".join(f"{str(name).replace(' ', '~')}:~{value * 1e3:.3g}" for name, value in seconds.items())
-    return textwrap.fill(times, 110, initial_indent="      ms  ", subsequent_indent=" " * 10).replace("~", " ")
-
-
 def _with_best_cap(options: argparse.Namespace, grid: Grid, setup: _file.Setup, winners: Winners) -> _file.Setup:
     """A cap is fixed when a communicator is made, so each gets a grid of its own."""
     grids = {0: grid}
@@ -95,7 +98,7 @@ def _with_best_cap(options: argparse.Namespace, grid: Grid, setup: _file.Setup, 
     del os.environ[_CAP]
     cap, seconds = _tuner.race_caps(setup, list(winners.values()), grids, options.repeats)
     by_name = {str(blocks or "none"): value for blocks, value in seconds.items()}
-    _launch.say(f"The cap on NCCL's blocks: {cap or 'none'}\n{_times(by_name)}")
+    _launch.say(f"The cap on NCCL's blocks: {cap or 'none'}\n{_timing.table(by_name)}")
     if not cap:
         return setup
     if grid.scheme == "1d":  # the others' probes use the job's own group, which has no cap
@@ -134,7 +137,7 @@ def _tune(options: argparse.Namespace, linears: list[tuple[bool, int, int]]) -> 
                 continue
             choice, seconds = trial.race(setup, options.repeats)
             winners[trial.problem] = trial, choice
-            _launch.say(f"{heading}: {choice}\n{_times(seconds)}")
+            _launch.say(f"{heading}: {choice}\n{_timing.table(seconds)}")
         if winners and machine.pair_bandwidth and not os.environ.get(_CAP):
             setup = _with_best_cap(options, grid, setup, winners)
     except ArithmeticError as error:

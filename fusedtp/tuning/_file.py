@@ -7,17 +7,18 @@ import functools
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from fusedtp._launch import hardware
 from fusedtp._native import C
 
-FORMAT = 2
+FORMAT = 3
 FORMS = tuple(C.Form.__members__)
 DTYPES = ("float64", "float32", "bfloat16", "float16")
 
@@ -122,6 +123,19 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """On peer memory, for a setup over NCCL: the choices that were right and faster. A problem's best comes first."""
+
+    failure: str = ""  # why it did not pass
+    forward: tuple[Choice, ...] = ()
+    backward: tuple[Choice, ...] = ()
+
+    def __post_init__(self) -> None:
+        _expect(self, "failure", type(self.failure) is str, "a str")
+        _expect(self, "failure", not (self.failure and self.forward + self.backward), "empty beside choices")
+
+
+@dataclass(frozen=True)
 class Setup:
     """What holds for one kind of group, and one dtype."""
 
@@ -134,6 +148,7 @@ class Setup:
     nodes: Nodes
     choices: tuple[Choice, ...] = ()
     nccl_max_ctas: int = 0  # 0: no cap
+    peer: Verdict | None = None
 
     def __post_init__(self) -> None:
         _counts(self, "ranks")
@@ -156,10 +171,23 @@ def place(device: str, transport: str, ranks: int, one_host: bool) -> str:
     return f"{ranks} ranks of {device} over {transport} on {'one host' if one_host else 'several hosts'}"
 
 
-def native(setups: Sequence[Setup]) -> Any:
+def _peer_choices(setups: Sequence[Setup], direction: str, fused: bool) -> list[Any]:
+    best: dict[tuple[Problem, int], Any] = {}
+    for setup in reversed(setups):
+        for choice in getattr(setup.peer, direction, ()):
+            if fused or choice.form != "fused":
+                best.setdefault((choice.problem, setup.element_size), choice.native(setup.element_size))
+    return list(best.values())
+
+
+def native(setups: Sequence[Setup], whole_job: bool = True) -> Any:
+    """A verdict's fused kernels serve only a group that is the whole job: see the deadlock in docs/limits.md."""
     rates = [C.Rates(setup.element_size, setup.machine.native()) for setup in setups]
     choices = [choice.native(setup.element_size) for setup in setups for choice in setup.choices]
-    return C.Tuning(rates, choices, setups[-1].nccl_max_ctas if setups else 0)
+    tuning = C.Tuning(rates, choices, setups[-1].nccl_max_ctas if setups else 0)
+    tuning.peer_forward = _peer_choices(setups, "forward", whole_job)
+    tuning.peer_backward = _peer_choices(setups, "backward", whole_job)
+    return tuning
 
 
 def default_path() -> Path | None:
@@ -182,11 +210,17 @@ def _form_in_format_1(setup: dict[str, Any], choice: dict[str, Any]) -> str:
     )
 
 
+def _choices(entries: list[Any]) -> tuple[Choice, ...]:
+    return tuple(Choice(**choice | {"problem": Problem(**choice["problem"])}) for choice in entries)
+
+
 def _setup(fields: dict[str, Any], version: int) -> Setup:
     for choice in fields["choices"] if version == 1 else ():
         choice["form"] = _form_in_format_1(fields, choice)
-    choices = tuple(Choice(**choice | {"problem": Problem(**choice["problem"])}) for choice in fields["choices"])
-    parts: Any = {"machine": Machine(**fields["machine"]), "nodes": Nodes(**fields["nodes"]), "choices": choices}
+    parts: Any = {"machine": Machine(**fields["machine"]), "nodes": Nodes(**fields["nodes"])}
+    parts["choices"] = _choices(fields["choices"])
+    if (peer := fields.get("peer")) is not None:
+        parts["peer"] = Verdict(**peer | {name: _choices(peer[name]) for name in ("forward", "backward")})
     return Setup(**fields | parts)
 
 
@@ -194,7 +228,7 @@ def read(path: Path) -> list[Setup]:
     """Raises ValueError with the cause, whatever is wrong."""
     try:
         content = json.loads(path.read_bytes())
-        if (version := content["format"]) in (1, FORMAT):
+        if (version := content["format"]) in (1, 2, FORMAT):
             return [_setup(fields, version) for fields in content["setups"]]
     except OSError as error:
         raise ValueError(f"the tuning file {path} cannot be read: {error.strerror}") from None
@@ -202,7 +236,7 @@ def read(path: Path) -> list[Setup]:
         raise ValueError(f"the tuning file {path} is damaged: it lacks the key {error}") from None
     except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"the tuning file {path} is damaged: {error}") from None
-    raise ValueError(f"the tuning file {path} has format {version!r}, but this release reads formats 1 and {FORMAT}")
+    raise ValueError(f"the tuning file {path} has format {version!r}, but this release reads formats 1 to {FORMAT}")
 
 
 def _with_links_of(capped: Setup, setup: Setup) -> Setup:
@@ -212,18 +246,9 @@ def _with_links_of(capped: Setup, setup: Setup) -> Setup:
     return dataclasses.replace(setup, machine=machine, nodes=capped.nodes, nccl_max_ctas=capped.nccl_max_ctas)
 
 
-def store(path: Path, setup: Setup) -> None:
-    """Adds to what the file holds. It is replaced in one step, so a job that starts meanwhile reads a whole one."""
-    path, setups, choices = path.resolve(), [], {}
-    for other in read(path) if path.exists() else []:
-        if (other.place, other.dtype) == (setup.place, setup.dtype):
-            choices = {choice.problem: choice for choice in other.choices}
-            if other.nccl_max_ctas and not setup.choices:  # a run with no layers has tried no cap
-                setup = _with_links_of(other, setup)
-        else:
-            setups.append(other)
-    choices |= {choice.problem: choice for choice in setup.choices}
-    setups.append(dataclasses.replace(setup, choices=tuple(choices.values())))
+def _write(path: Path, setups: Sequence[Setup]) -> None:
+    """The file is replaced in one step, so a job that starts meanwhile reads a whole one."""
+    path = path.resolve()
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         content = {"format": FORMAT, "setups": [dataclasses.asdict(setup) for setup in setups]}
@@ -231,6 +256,41 @@ def store(path: Path, setup: Setup) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def store(path: Path, setup: Setup) -> None:
+    """Adds to what the file holds. The setup comes last."""
+    setups, choices = [], {}
+    for other in read(path) if path.exists() else []:
+        if (other.place, other.dtype) == (setup.place, setup.dtype):
+            choices = {choice.problem: choice for choice in other.choices}
+            if other.nccl_max_ctas and not setup.choices:  # a run with no layers has tried no cap
+                setup = _with_links_of(other, setup)
+            setup = dataclasses.replace(setup, peer=setup.peer or other.peer)
+        else:
+            setups.append(other)
+    choices |= {choice.problem: choice for choice in setup.choices}
+    _write(path, [*setups, dataclasses.replace(setup, choices=tuple(choices.values()))])
+
+
+def store_verdict(path: Path, setup: Setup, verdict: Verdict, tried: Collection[tuple[str, Problem]] = ()) -> None:
+    """What an earlier verdict says of other problems stays, unless this one is a failure. `tried` has a direction
+    with each problem."""
+
+    def merged(earlier: Verdict | None) -> Verdict:
+        if earlier is None or verdict.failure:
+            return verdict
+        forward, backward = (
+            tuple(choice for choice in getattr(earlier, name) if (name, choice.problem) not in tried)
+            for name in ("forward", "backward")
+        )
+        return Verdict("", forward + verdict.forward, backward + verdict.backward)
+
+    def updated(other: Setup) -> Setup:
+        same = (other.place, other.dtype) == (setup.place, setup.dtype)
+        return dataclasses.replace(other, peer=merged(other.peer)) if same else other
+
+    _write(path, list(map(updated, read(path))))
 
 
 @functools.cache
@@ -253,7 +313,7 @@ def _for_team(facts: Any, device: str) -> Any:
     if not (fitting := [setup for setup in setups if setup.place == here]):
         found = "; ".join(dict.fromkeys(setup.place for setup in setups)) or "nothing"
         _report(f"the tuning file {path} is for {found}, but this group is {here}")
-    return native(fitting)
+    return native(fitting, whole_job=facts.size == dist.get_world_size())
 
 
 def connect() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+import textwrap
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -55,3 +56,8 @@ def samples(
 
 def median(call: Call, device: torch.device, repeats: int, burst: int | None = None) -> float:
     return statistics.median(samples({"": call}, device, repeats, burst)[""])
+
+
+def table(seconds: Mapping[Any, float]) -> str:
+    times = ", ".join(f"{str(name).replace(' ', '~')}:~{value * 1e3:.3g}" for name, value in seconds.items())
+    return textwrap.fill(times, 110, initial_indent="      ms  ", subsequent_indent=" " * 10).replace("~", " ")

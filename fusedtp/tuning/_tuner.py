@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fusedtp._native import C
 from fusedtp.grid._grid import Grid
-from fusedtp.grid._layout import Pace
+from fusedtp.grid._layout import Layout, Pace
 from fusedtp.models._hooks import padded_batch
 from fusedtp.nn._linear import ColumnLinear, RowLinear
 from fusedtp.tuning import _file, _timing
@@ -47,7 +47,7 @@ def _shares(seconds: Mapping[Name, Sequence[float]]) -> dict[Name, float]:
     return {name: statistics.median(map(operator.truediv, values, typical)) for name, values in seconds.items()}
 
 
-def _challenge(seconds: Mapping[Name, Sequence[float]]) -> Name:
+def challenge(seconds: Mapping[Name, Sequence[float]]) -> Name:
     """The first stands, unless another clearly wins."""
     shares = _shares(seconds)
     default, best = next(iter(shares)), min(shares, key=shares.__getitem__)
@@ -71,34 +71,46 @@ class Trial:
         source, target = (grid.outer, grid.inner) if column else (grid.inner, grid.outer)
         self.layer = (ColumnLinear if column else RowLinear).from_dense(dense, grid)
         self.x, self.expected = source.split(whole), target.split(F.linear(whole, dense.weight))
+        self._keep_for_backward(dense, whole, source, target)
 
         self.problem: Problem | None = None  # stays None for a layer that sends no activation in forward
         if grid._team.lattice.live("y", "z", "col") and (grid.sequence_parallel or not column):
             self.layer(self.x)
             self.problem = Problem.of(C.last_choice().problem)
 
-    def run(self, tuning: Any) -> Tensor:
+    def _keep_for_backward(self, dense: nn.Linear, whole: Tensor, source: Layout, target: Layout) -> None:
+        """This class runs none."""
+
+    def _follow(self, tuning: Any) -> None:
         if _in_use.get(self.grid._team.group) is not tuning:  # a new one starts with no choice cached
             use(self.grid, tuning)
+
+    def run(self, tuning: Any) -> Tensor:
+        self._follow(tuning)
         with torch.enable_grad():  # training keeps the gathered input, which can change the path
             return self.layer(self.x).detach()
 
     def candidates(self) -> list[Choice]:
         assert self.problem
         forms = ["sliced"] if self.problem.schedule == "summa" else ["sliced", "ring"]
+        if (
+            self.grid.device.type == "cuda"
+            and not C.transport_facts(self.grid._team.name, str(self.grid.device)).collectives
+        ):
+            forms += ["fused"] * (self.grid.scheme == "1d")
         pipelined = [Choice(self.problem, n, form) for form in forms for n in C.CANDIDATES[1 + (form == "sliced") :]]
         return [Choice(self.problem, 0, "whole"), *pipelined]
 
     def call(self, setup: Setup, choice: Choice) -> _timing.Call:
         """Holds the choice against dense first."""
         call = partial(self.run, _file.native([dataclasses.replace(setup, choices=(choice,))]))
-        self.check(choice, call())
+        self.check(choice, call(), self.expected)
         return call
 
-    def check(self, choice: Choice, actual: Tensor) -> None:
+    def check(self, choice: Choice, actual: Tensor, expected: Tensor) -> None:
         error = torch.zeros(2, dtype=torch.float64, device=actual.device)
         if actual.numel():
-            error[0], error[1] = (actual - self.expected).abs().max(), self.expected.abs().max()
+            error[0], error[1] = (actual - expected).abs().max(), expected.abs().max()
         dist.all_reduce(error.nan_to_num_(float("inf")), dist.ReduceOp.MAX)
         if not (share := (error[0] / error[1]).item()) <= TOLERANCES[actual.dtype]:
             raise ArithmeticError(
@@ -124,7 +136,7 @@ class Trial:
             on_two = [dataclasses.replace(choice, streams=2) for choice in left[0] if choice.pieces]
             calls |= {choice: self.call(setup, choice) for choice in on_two}
             final = _timing.samples(calls, self.grid.device, repeats << len(HEATS) - 1)
-            winner, seconds = _challenge(final), seconds | final
+            winner, seconds = challenge(final), seconds | final
         return winner, {choice: statistics.median(values) for choice, values in seconds.items()}
 
     def on(self, grid: Grid) -> Trial:
@@ -146,7 +158,7 @@ def race_caps(
 
     calls = {cap: all_on(grid) for cap, grid in grids.items()}
     seconds = _timing.samples(calls, grids[0].device, repeats << len(HEATS) - 1)
-    return _challenge(seconds), {cap: statistics.median(values) for cap, values in seconds.items()}
+    return challenge(seconds), {cap: statistics.median(values) for cap, values in seconds.items()}
 
 
 def both_ways(linears: Sequence[tuple[bool, int, int]]) -> list[tuple[bool, int, int]]:

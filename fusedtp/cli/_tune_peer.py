@@ -1,0 +1,89 @@
+"""The second half of `tune` on GPUs: its verdict on peer memory, reached in processes of their own."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fusedtp import _launch
+from fusedtp.cli import _check
+from fusedtp.grid._grid import Grid
+from fusedtp.grid._meshes import device_of
+from fusedtp.tuning import _file, _timing
+from fusedtp.tuning._peer_trial import NCCL, PeerTrial
+
+WAIT_SECONDS = 60  # for a peer
+SECONDS_EACH = 120  # for the checks, and for each layer
+
+
+def judge(options: argparse.Namespace, linears: list[tuple[bool, int, int]], path: Path) -> None:
+    """For the setup that was just stored. One process calls this, once its ranks are done."""
+    setup = _file.read(path)[-1]
+    if not setup.transport.startswith("nccl"):
+        return
+    if options.grid != "1d" or not setup.one_host or setup.ranks > torch.cuda.device_count():
+        print("Peer memory: not tried. It is for a 1D grid on one host, whose GPUs one process sees, a rank on each.")
+        return
+    print("Peer memory: checking it against dense, and timing it beside NCCL", flush=True)
+    torch.cuda.empty_cache()
+    task = {name: getattr(options, name) for name in ("batch", "length", "sequence_parallel", "repeats")}
+    arguments = [__name__, json.dumps(task | {"ranks": setup.ranks, "linears": linears})]
+    settings = {"FUSEDTP_TUNING": str(path), "FUSEDTP_FORM": "auto"}
+    if failure := _launch.try_apart(arguments, SECONDS_EACH * (1 + len(linears)), quiet=False, **settings):
+        _file.store_verdict(path, setup, _file.Verdict(failure))
+        print(f"Peer memory: FAILED, so operations stay on NCCL. {failure}")
+
+
+def _check_functions() -> None:
+    """Small shapes of every kind, in every dtype, on the job's own group."""
+    os.environ["FUSEDTP_TRANSPORT"] = "peer"
+    torch.manual_seed(0)
+    group: Any = dist.group.WORLD
+    device = device_of(group, "cuda")
+    for name, case in _check.function_cases(device):
+        errors, passed = _check.measure(case, device)
+        if not passed:
+            _launch.stop(f"tune: {name} is off from dense on peer memory, by {max(errors):.1e} of its largest value")
+    os.environ["FUSEDTP_TRANSPORT"] = "auto"
+
+
+def _judge(task: dict[str, Any]) -> None:
+    path = Path(os.environ["FUSEDTP_TUNING"])
+    setup = dataclasses.replace(_file.read(path)[-1], peer=None)
+    os.environ["FUSEDTP_TUNING"] = "off"
+    _check_functions()
+    if setup.nccl_max_ctas:
+        os.environ.setdefault("FUSEDTP_NCCL_MAX_CTAS", str(setup.nccl_max_ctas))
+    grid = Grid(sequence_parallel=task["sequence_parallel"])
+    won: dict[str, Any] = {"forward": (), "backward": ()}
+    tried = set()
+    for index, (column, k, n) in enumerate(task["linears"], 1):
+        trial = PeerTrial(grid, column, (task["batch"], task["length"], k), n, getattr(torch, setup.dtype))
+        for direction, problem in trial.problems(setup).items():
+            if (direction, problem) in tried:
+                continue
+            tried.add((direction, problem))
+            try:
+                choices, seconds = trial.wins(setup, direction, problem, task["repeats"])
+            except ArithmeticError as error:
+                _launch.stop(str(error))
+            won[direction] += tuple(choices)
+            heading = f"[{index}/{len(task['linears'])}] {trial.label}, {direction}"
+            _launch.say(f"{heading}: {choices[0] if choices else NCCL}\n{_timing.table(seconds)}")
+    if dist.get_rank() == 0:
+        _file.store_verdict(path, setup, _file.Verdict(**won), tried)
+    count = sum(len({choice.problem for choice in choices}) for choices in won.values())
+    _launch.say(f"Peer memory: passed, and will serve {count} of {len(tried)} operations.")
+
+
+if __name__ == "__main__":
+    _task = json.loads(sys.argv[1])
+    _launch.run(_judge, _task, ranks=_task["ranks"], device="cuda", timeout=WAIT_SECONDS)
