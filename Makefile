@@ -36,8 +36,8 @@ test-direct: build
 
 test-emulated: build
 	$(EMULATED) $(BOTH) $(ARGS)
-	for form in whole sliced ring; do \
-		FUSEDTP_FORM=$$form $(EMULATED) --transport c10d --ranks 2-4 \
+	for pair in whole:c10d sliced:c10d ring:c10d ring:peer fused:peer; do \
+		FUSEDTP_FORM=$${pair%:*} $(EMULATED) --transport $${pair#*:} --ranks 2-4 \
 			$(patsubst %,tests/test_%.py,functional layers properties memory) $(ARGS) || exit; \
 	done
 

@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 
 STAGES=(smoke bench peer forms suite) # the most informative first
 # In seconds. With the build, a stage ends within 9 minutes, and all of them within 25.
-declare -A LIMITS=([build]=180 [smoke]=280 [bench]=230 [peer]=200 [forms]=220 [suite]=340)
+declare -A LIMITS=([build]=180 [smoke]=280 [bench]=230 [peer]=250 [forms]=220 [suite]=340)
 
 smoke() {
   step check 90 env FUSEDTP_TRANSPORT=c10d "$python" -m fusedtp check --ranks "$ranks"
@@ -33,6 +33,7 @@ bench() {
 peer() {
   step check 60 env FUSEDTP_TRANSPORT=peer "$python" -m fusedtp check --ranks "$ranks"
   tests fused-kernel 70 tests/test_fused_gemm.py
+  tests fused-form 90 --transport peer tests/test_{fused_form,tune_peer}.py
   tests 2d-and-3d 70 --transport peer --ranks 4 tests/test_{layers,peer}.py -k 'smoke or test_peer.py'
   tests 1d 120 --transport peer --ranks 2-3 tests/test_{functional,peer}.py
 }
@@ -46,7 +47,7 @@ forms() {
 }
 
 suite() {
-  local rest=(-m "not smoke and $ON_GPU" --transport c10d --ignore tests/test_peer.py --ignore tests/test_fused_gemm.py)
+  local rest=(-m "not smoke and $ON_GPU" --transport c10d --ignore=tests/test_{peer,fused_gemm,fused_form,tune_peer}.py)
   tests 4-ranks 150 "${rest[@]}" --ranks 4
   tests 2-ranks 120 "${rest[@]}" --ranks 0-2
   tests 3-ranks 90 "${rest[@]}" --ranks 3

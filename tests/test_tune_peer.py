@@ -27,7 +27,7 @@ two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two G
 @pytest.mark.cpu
 def test_a_process_apart_reports_its_end_and_forgets_torchrun(tmp_path, monkeypatch):
     (tmp_path / "program.py").write_text(
-        "import os, sys, time; time.sleep(int(sys.argv[1])); sys.exit(os.environ.get('RANK') or os.environ.get('WORDS'))"
+        "import os, sys, time; time.sleep(int(sys.argv[1])); sys.exit(os.getenv('RANK') or os.getenv('WORDS'))"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("RANK", "3")
