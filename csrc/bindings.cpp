@@ -133,6 +133,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("build_facts", &build_facts);
   module.def("bytes_sent", [] { return bytes_sent().load(); });
   module.def("fused_flops", [] { return fused_flops().load(); });
+  module.def("has_fused_gemm", [](const std::string& device) { return has_fused_gemm(c10::Device(device)); });
   module.def("share_headers", &share_headers);
   record<Transport::Facts>(module, "TransportFacts")
       .def_readonly("name", &Transport::Facts::name)

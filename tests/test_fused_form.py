@@ -214,12 +214,13 @@ def test_auto_follows_rank_0s_verdict_and_nothing_else(group, tmp_path):
         assert C.last_choice().pieces == 2 and not on_nccl()
         for other in (
             {"rows": 300},
-            {"batch": 16, "rows": 16},
             {"widths": (32,)},
             {"dtype": torch.float32},
             {"pieces": 2},
         ):
             assert column(fresh, **other) == 0 and on_nccl()
+        assert column(fresh, batch=16, rows=16) == 0  # too short for the kernel's tiles
+        assert C.last_choice().form.name == "ring" and not on_nccl()
         assert row(fresh) == 0 and on_nccl()  # the same problems, in the other directions
     for changed in (
         {"FUSEDTP_TRANSPORT": "c10d"},
@@ -231,6 +232,18 @@ def test_auto_follows_rank_0s_verdict_and_nothing_else(group, tmp_path):
             assert column(fresh) == 0 and on_nccl()
     with group_with(**verdict_for(tmp_path, group.size(), failure="It was wrong.")) as fresh:
         assert column(fresh) == 0 and on_nccl()
+
+
+@needs_kernel
+@on_ranks(2)
+def test_a_measured_loss_outranks_a_win_nearby(group, tmp_path):
+    settings = verdict_for(tmp_path, 2)
+    path = tmp_path / str(dist.get_rank())
+    lost = [(Choice(Problem(schedule, 2, 480, 72, 24), 0, "whole"),) for schedule in ("gather", "scatter")]
+    _file.store_verdict(path, _file.read(path)[0], Verdict("", *lost))
+    with group_with(**settings) as fresh:
+        assert column(fresh) == 2 / 3
+        assert column(fresh, rows=120) == 0 and on_nccl()
 
 
 @needs_kernel

@@ -48,8 +48,8 @@ def test_tune_stores_a_verdict_and_a_failure_takes_it_back(tmp_path, monkeypatch
     assert done.returncode == 0 and "Peer memory: passed" in done.stdout, done.stdout + done.stderr
     (setup,) = _file.read(path)
     for direction in ("forward", "backward"):
-        assert (f", {direction}: ring" in done.stdout or f", {direction}: fused" in done.stdout) == bool(
-            getattr(setup.peer, direction)
+        assert (f", {direction}: ring" in done.stdout or f", {direction}: fused" in done.stdout) == any(
+            choice.pieces for choice in getattr(setup.peer, direction)
         )
 
     monkeypatch.setenv("FUSEDTP_MULTI_HOST", "1")  # the new processes find no peer memory
@@ -74,7 +74,9 @@ def test_each_direction_is_held_against_dense_before_it_is_timed(group, sequence
             for direction, problem in problems.items():
                 winners, seconds = trial.wins(SETUP, direction, problem, repeats=1)
                 assert (
-                    len(set(from_all(tuple(winners)))) == 1 and {NCCL, *winners} <= seconds.keys() and len(seconds) > 3
+                    len(set(from_all(tuple(winners)))) == 1
+                    and {NCCL, *(each for each in winners if each.pieces)} <= seconds.keys()
+                    and len(seconds) > 3
                 )
                 for expected in [trial.expected] if direction == "forward" else trial.expected_gradients:
                     right = expected.clone()

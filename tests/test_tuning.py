@@ -177,6 +177,10 @@ def test_a_verdict_lasts_until_its_problem_is_tried_again_or_one_fails(tmp_path)
     _file.store_verdict(path, setup, Verdict("wrong"))
     assert _file.read(path) == [other, dataclasses.replace(setup, peer=Verdict("wrong"))]
 
+    _file.store(path, dataclasses.replace(setup, dtype="float16"))
+    _file.store_verdict(path, setup, Verdict("hung"))
+    assert [each.peer for each in _file.read(path)] == [other.peer, Verdict("hung"), Verdict("hung")]
+
 
 def test_a_run_with_no_layers_keeps_the_cap_and_its_link_rates(tmp_path):
     (capped,) = _file.read(FIXTURES[2])

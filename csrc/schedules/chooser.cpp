@@ -7,12 +7,19 @@ namespace fusedtp {
 
 // A choice is found by its number of tokens. The fused kernel pads each sample of each shard to whole tiles,
 // so its time does not carry over to many short samples.
-const Choice* Chooser::fitting(const std::vector<Choice>& choices) const {
+bool Chooser::fits(const Choice& choice) const {
   constexpr double kMostPadded = 1.25;
-  const Choice* found = exact && !pieces ? nearest_choice(choices, work.problem) : nullptr;
-  if (!found || found->form != Form::kFused) return found;
   const int64_t padded = (work.rows + fused::kTileRows - 1) / fused::kTileRows * fused::kTileRows;
-  return work.fusable && padded <= kMostPadded * work.rows ? found : nullptr;
+  return choice.form != Form::kFused || (work.fusable && padded <= kMostPadded * work.rows);
+}
+
+// A problem may have several choices, the best first.
+const Choice* Chooser::fitting(const std::vector<Choice>& choices) const {
+  const Choice* nearest = exact && !pieces ? nearest_choice(choices, work.problem) : nullptr;
+  if (!nearest) return nullptr;
+  const auto found = std::ranges::find_if(
+      choices, [&](const Choice& choice) { return choice.problem == nearest->problem && fits(choice); });
+  return found == choices.end() ? nullptr : &*found;
 }
 
 const Choice* Chooser::tuned(const Machine& machine) const {
@@ -53,7 +60,8 @@ Options Chooser::options(const Machine& machine) const {
   if (!is_free()) return options;
   if (!machine.copy_engines) {
     options.verdict = fitting(work.backward ? tuning.peer_backward : tuning.peer_forward);
-    if (options.verdict) options.other = decide(with_copy_engines(machine), options.verdict);
+    if (options.verdict && options.verdict->form != Form::kWhole)
+      options.other = decide(with_copy_engines(machine), options.verdict);
   } else if (!given) {
     const Machine nccl = with_nccl(machine, work.problem);
     const Decided collective = decide(nccl, nullptr);

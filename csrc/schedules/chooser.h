@@ -28,6 +28,7 @@ struct Chooser {
 
  private:
   bool is_free() const { return !pieces && !form && work.one_group; }
+  bool fits(const Choice& choice) const;
   const Choice* fitting(const std::vector<Choice>& choices) const;
   const Choice* tuned(const Machine& machine) const;
   Workload on(const Machine& machine) const;

@@ -91,7 +91,7 @@ int64_t room_for_verdict(const Tuning& tuning) {
   for (const auto* choices : {&tuning.peer_forward, &tuning.peer_backward}) {
     for (Choice choice : *choices) {
       choice.problem.tokens *= kTokenReach;
-      room = std::max(room, pair_bytes(Workload(choice.problem)));
+      if (choice.form != Form::kWhole) room = std::max(room, pair_bytes(Workload(choice.problem)));
     }
   }
   return room;
@@ -148,8 +148,9 @@ Decision Pieces::choose(const Workload& own, Transport& first, Transport& second
       "fusedtp: FUSEDTP_FORM=fused needs FUSEDTP_TRANSPORT=peer, Hopper GPUs and a build with "
       "nvidia-cutlass, got ",
       team->facts().name, " on ", like.device().type());
-  work.fusable = own.fusable && problem.staying % 8 == 0 && (on_peer_memory || has_verdict) &&
-                 has_kernel(*state, *team, like.device());
+  // Asked at the first operation, fusable or not: a later one may be under graph capture.
+  work.fusable = (on_peer_memory || has_verdict) && has_kernel(*state, *team, like.device()) && own.fusable &&
+                 problem.staying % 8 == 0;
 
   auto key = std::tuple(work, own.widths, staying > 0, count);
   auto found = state->decisions.find(key);

@@ -29,7 +29,8 @@ struct Tuning {
   std::vector<Rates> rates;
   std::vector<Choice> choices;
   int64_t nccl_max_ctas = 0;  // 0: no cap
-  // The verdict of `tune` on an NCCL group: the operations that were right and faster on peer memory.
+  // The verdict of `tune` on an NCCL group: the choices that were right and faster on peer memory, the best
+  // first. The whole form stands for NCCL.
   std::vector<Choice> peer_forward = {}, peer_backward = {};
 
   // For `like`'s device and dtype, on a transport like `team`'s.

@@ -82,17 +82,29 @@ def _function(
     return [(actual, _own(expected, output_dim))] + [(shard.grad, _own(whole.grad, dim)) for shard, whole, dim in grads]
 
 
-def _block(grid: tp.Grid, dtype: torch.dtype) -> Pairs:
-    dense: Any = nn.Sequential(nn.LayerNorm(48), nn.Linear(48, 80), nn.GELU(), nn.Linear(80, 48)).to(grid.device, dtype)
-    kinds: Any = (tp.LayerNorm, tp.ColumnLinear, None, tp.RowLinear)
+def _layers(grid: tp.Grid, dense: Any, kinds: Sequence[Any], shape: Sequence[int], dtype: torch.dtype) -> Pairs:
+    dense = dense.to(grid.device, dtype)
     ours = nn.Sequential(*[kind.from_dense(m, grid) if kind else m for kind, m in zip(kinds, dense, strict=True)])
     dense = copy.deepcopy(dense).double()
-    x, upstream = _random((5, 19, 48), dtype, grid.device), _random((5, 19, 48), dtype, grid.device)
-    expected, actual = dense(x), grid.outer.gather(ours(grid.outer.split(x.to(dtype))))
+    x, upstream = _random(shape, dtype, grid.device).requires_grad_(), _random(shape, dtype, grid.device)
+    narrow = x.detach().to(dtype).requires_grad_()
+    expected, actual = dense(x), grid.outer.gather(ours(grid.outer.split(narrow)))
     expected.backward(upstream)
     actual.backward(upstream.to(dtype))
     parameters: Any = zip(ours.parameters(), dense.parameters(), strict=True)
-    return [(actual, expected)] + [(a.grad.full_tensor(), b.grad) for a, b in parameters]
+    ends: Any = [(actual, expected), (narrow.grad, x.grad)]
+    return ends + [(a.grad.full_tensor(), b.grad) for a, b in parameters]
+
+
+def _block(grid: tp.Grid, dtype: torch.dtype) -> Pairs:
+    dense = nn.Sequential(nn.LayerNorm(48), nn.Linear(48, 80), nn.GELU(), nn.Linear(80, 48))
+    return _layers(grid, dense, (tp.LayerNorm, tp.ColumnLinear, None, tp.RowLinear), (5, 19, 48), dtype)
+
+
+def _wide_norm(grid: tp.Grid, width: int, dtype: torch.dtype) -> Pairs:
+    """On Hopper, a cluster of blocks takes each such row in backward."""
+    shape = (1, 3 * dist.get_world_size(), width)
+    return _layers(grid, nn.Sequential(nn.LayerNorm(width)), [tp.LayerNorm], shape, dtype)
 
 
 def function_cases(device: torch.device) -> Iterator[tuple[str, Case]]:
@@ -119,16 +131,16 @@ def function_cases(device: torch.device) -> Iterator[tuple[str, Case]]:
     even = [((256 * ranks, x[2]), 0), *column[1:]]
     # As the fused kernels need: even shards, and features in multiples of 8.
     batch, widths = (2, 160 * ranks, 72), (264, 8, 136)
-    shared = [(batch, 1), *[((width * ranks, 72), 0) for width in widths]]
+    shared = [(batch, 1), *[((width * ranks, *rest), 0) for rest in ((72,), ()) for width in widths]]
 
     def products(ys: Sequence[Tensor]) -> Tensor:
         return torch.cat([y.unflatten(2, (-1, width)) for y, width in zip(ys, widths, strict=True)], 3)
 
-    def ours(shard: Tensor, *weights: Tensor, group: None) -> Tensor:
-        return products(functional.all_gather_matmul(shard, weights, group=group, dim=1, pieces=2))
+    def ours(shard: Tensor, *affine: Tensor, group: None) -> Tensor:
+        return products(functional.all_gather_matmul(shard, affine[:3], affine[3:], group=group, dim=1, pieces=2))
 
-    def dense(whole: Tensor, *weights: Tensor) -> Tensor:
-        return products([F.linear(whole, weight) for weight in weights])
+    def dense(whole: Tensor, *affine: Tensor) -> Tensor:
+        return products([F.linear(whole, *affine[index::3]) for index in range(3)])
 
     yield "all_gather_matmul, aligned, 3 weights", case(ours, dense, shared, 2)
     aligned = [((*batch[:2], 72 * ranks), 2), ((264, 72 * ranks), 1), ((264,), None)]
@@ -157,7 +169,9 @@ def function_cases(device: torch.device) -> Iterator[tuple[str, Case]]:
     yield "all_gather, reduce_scatter", case(there_and_back, lambda whole: whole * ranks, [(x, 1)], 0)
 
 
-def _grid_cases() -> Iterator[tuple[str, Case]]:
+def _grid_cases(line: tp.Grid) -> Iterator[tuple[str, Case]]:
+    for width in (8200, 16384):
+        yield f"LayerNorm of {width} columns", functools.partial(_wide_norm, line, width)
     schemes: dict[str, Any] = {"1d, whole activations": ("1d", {"sequence_parallel": False})}
     for scheme, options in grids_for(dist.get_world_size()):
         schemes.setdefault(scheme, (scheme, options))
@@ -193,7 +207,7 @@ def _check() -> None:
 
     torch.manual_seed(0)
     failures = 0
-    for name, case in itertools.chain(function_cases(grid.device), _grid_cases()):
+    for name, case in itertools.chain(function_cases(grid.device), _grid_cases(grid)):
         errors, passed = measure(case, grid.device)
         failures += not passed
         say(f"{name:52}" + "".join(f"{error:10.1e}" for error in errors) + ("  pass" if passed else "  FAIL"))

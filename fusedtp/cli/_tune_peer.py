@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from fusedtp import _launch
+from fusedtp._native import C
 from fusedtp.cli import _check
 from fusedtp.grid._grid import Grid
 from fusedtp.grid._meshes import device_of
@@ -22,6 +23,7 @@ from fusedtp.tuning._peer_trial import NCCL, PeerTrial
 
 WAIT_SECONDS = 60  # for a peer
 SECONDS_EACH = 120  # for the checks, and for each layer
+MATMULS_EACH = 200  # on top of that, for each layer and repeat
 
 
 def judge(options: argparse.Namespace, linears: list[tuple[bool, int, int]], path: Path) -> None:
@@ -37,7 +39,9 @@ def judge(options: argparse.Namespace, linears: list[tuple[bool, int, int]], pat
     task = {name: getattr(options, name) for name in ("batch", "length", "sequence_parallel", "repeats")}
     arguments = [__name__, json.dumps(task | {"ranks": setup.ranks, "linears": linears})]
     settings = {"FUSEDTP_TUNING": str(path), "FUSEDTP_FORM": "auto"}
-    if failure := _launch.try_apart(arguments, SECONDS_EACH * (1 + len(linears)), quiet=False, **settings):
+    matmuls = sum(2 * options.batch * options.length * k * n for _, k, n in linears) / setup.machine.flops
+    seconds = SECONDS_EACH * (1 + len(linears)) + MATMULS_EACH * options.repeats * matmuls
+    if failure := _launch.try_apart(arguments, seconds, quiet=False, **settings):
         _file.store_verdict(path, setup, _file.Verdict(failure))
         print(f"Peer memory: FAILED, so operations stay on NCCL. {failure}")
 
@@ -48,11 +52,16 @@ def _check_functions() -> None:
     torch.manual_seed(0)
     group: Any = dist.group.WORLD
     device = device_of(group, "cuda")
+    has_kernel = torch.tensor(C.has_fused_gemm(str(device)), dtype=torch.int32, device=device)
+    dist.all_reduce(has_kernel, dist.ReduceOp.MIN)
+    os.environ["FUSEDTP_FORM"] = "fused" if has_kernel else "ring"
     for name, case in _check.function_cases(device):
         errors, passed = _check.measure(case, device)
         if not passed:
             _launch.stop(f"tune: {name} is off from dense on peer memory, by {max(errors):.1e} of its largest value")
-    os.environ["FUSEDTP_TRANSPORT"] = "auto"
+    if has_kernel and not C.fused_flops():
+        _launch.stop("tune: no check ran on the fused kernels")
+    os.environ.update(FUSEDTP_TRANSPORT="auto", FUSEDTP_FORM="auto")
 
 
 def _judge(task: dict[str, Any]) -> None:
@@ -77,13 +86,14 @@ def _judge(task: dict[str, Any]) -> None:
                 _launch.stop(str(error))
             won[direction] += tuple(choices)
             heading = f"[{index}/{len(task['linears'])}] {trial.label}, {direction}"
-            _launch.say(f"{heading}: {choices[0] if choices else NCCL}\n{_timing.table(seconds)}")
+            _launch.say(f"{heading}: {choices[0] if choices[0].pieces else NCCL}\n{_timing.table(seconds)}")
     if dist.get_rank() == 0:
         _file.store_verdict(path, setup, _file.Verdict(**won), tried)
-    count = sum(len({choice.problem for choice in choices}) for choices in won.values())
+    count = sum(len({choice.problem for choice in choices if choice.pieces}) for choices in won.values())
     _launch.say(f"Peer memory: passed, and will serve {count} of {len(tried)} operations.")
 
 
 if __name__ == "__main__":
+    _launch.die_with_parent()
     _task = json.loads(sys.argv[1])
     _launch.run(_judge, _task, ranks=_task["ranks"], device="cuda", timeout=WAIT_SECONDS)

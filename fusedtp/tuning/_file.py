@@ -124,7 +124,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class Verdict:
-    """On peer memory, for a setup over NCCL: the choices that were right and faster. A problem's best comes first."""
+    """On peer memory, for a setup over NCCL: the choices that were right and faster. A problem's best comes first.
+    The whole form says that NCCL won, so that a win at a nearby number of tokens is not taken for this one's."""
 
     failure: str = ""  # why it did not pass
     forward: tuple[Choice, ...] = ()
@@ -172,12 +173,13 @@ def place(device: str, transport: str, ranks: int, one_host: bool) -> str:
 
 
 def _peer_choices(setups: Sequence[Setup], direction: str, fused: bool) -> list[Any]:
-    best: dict[tuple[Problem, int], Any] = {}
-    for setup in reversed(setups):
-        for choice in getattr(setup.peer, direction, ()):
-            if fused or choice.form != "fused":
-                best.setdefault((choice.problem, setup.element_size), choice.native(setup.element_size))
-    return list(best.values())
+    ranked: dict[tuple[Problem, int], list[Choice]] = {}
+    for setup in setups:  # of two dtypes of one size, the later has the word
+        choices = getattr(setup.peer, direction, ())
+        for problem in dict.fromkeys(choice.problem for choice in choices):
+            allowed = [each for each in choices if each.problem == problem and (fused or each.form != "fused")]
+            ranked[problem, setup.element_size] = allowed or [Choice(problem, 0, "whole")]
+    return [choice.native(size) for (_, size), choices in ranked.items() for choice in choices]
 
 
 def native(setups: Sequence[Setup], whole_job: bool = True) -> Any:
@@ -274,8 +276,8 @@ def store(path: Path, setup: Setup) -> None:
 
 
 def store_verdict(path: Path, setup: Setup, verdict: Verdict, tried: Collection[tuple[str, Problem]] = ()) -> None:
-    """What an earlier verdict says of other problems stays, unless this one is a failure. `tried` has a direction
-    with each problem."""
+    """What an earlier verdict says of other problems stays, unless this one is a failure, which holds for every
+    dtype. `tried` has a direction with each problem."""
 
     def merged(earlier: Verdict | None) -> Verdict:
         if earlier is None or verdict.failure:
@@ -287,7 +289,7 @@ def store_verdict(path: Path, setup: Setup, verdict: Verdict, tried: Collection[
         return Verdict("", forward + verdict.forward, backward + verdict.backward)
 
     def updated(other: Setup) -> Setup:
-        same = (other.place, other.dtype) == (setup.place, setup.dtype)
+        same = other.place == setup.place and (verdict.failure or other.dtype == setup.dtype)
         return dataclasses.replace(other, peer=merged(other.peer)) if same else other
 
     _write(path, list(map(updated, read(path))))

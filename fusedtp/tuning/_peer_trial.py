@@ -50,7 +50,7 @@ class PeerTrial(_tuner.Trial):
         )
 
     def _holds(self, tuning: Any, direction: str, choice: Choice) -> bool:
-        """Raises if it is wrong. False if the operation does not come in this form."""
+        """Raises if it is wrong. False if the operation does not go to peer memory in this form."""
         for factor in FACTORS:
             x, y = self._step(tuning, factor)
             pairs = [(y.detach(), self.expected * factor)]
@@ -61,9 +61,7 @@ class PeerTrial(_tuner.Trial):
                     (dw.full_tensor(), self.expected_gradients[1] * factor**2),
                 ]
             if not C.last_transport().startswith("symmetric"):
-                if choice.form == "fused":
-                    return False
-                raise ArithmeticError("tune: peer memory cannot be had")
+                return False
             for actual, expected in pairs:
                 self.check(choice, actual, expected)
         return True
@@ -90,4 +88,4 @@ class PeerTrial(_tuner.Trial):
         piecewise = {name: values for name, values in seconds.items() if name == NCCL or name.form != "fused"}
         winners = dict.fromkeys(map(_tuner.challenge, (seconds, piecewise)))
         medians = {name: statistics.median(values) for name, values in seconds.items()}
-        return [name for name in winners if name != NCCL], medians
+        return [name for name in winners if name != NCCL] or [Choice(problem, 0, "whole")], medians
