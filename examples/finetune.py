@@ -22,7 +22,8 @@ from torch import Tensor
 import fusedtp as tp
 from fusedtp import _launch
 
-TOLERANCE = 1e-3  # of the loss and of the gradient norm, relative: float32 sums in another order
+# Of the loss and of the gradient norm, relative: sums in another order, and in bfloat16 other roundings.
+TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}
 
 
 def load(name: str, text: str) -> tuple[Any, Tensor]:
@@ -34,8 +35,9 @@ def load(name: str, text: str) -> tuple[Any, Tensor]:
     return model, torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids)
 
 
-def step(model: Any, optimizer: torch.optim.Optimizer, ids: Tensor) -> tuple[float, float]:
-    loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+def step(model: Any, optimizer: torch.optim.Optimizer, ids: Tensor, dtype: str) -> tuple[float, float]:
+    with torch.autocast(ids.device.type, torch.bfloat16, enabled=dtype == "bfloat16"):
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
     loss.backward()
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
@@ -65,13 +67,13 @@ def train(options: argparse.Namespace, text: str) -> None:
             f"{'step':>7}{'seconds':>9}{'loss':>11}{'grad norm':>11}"
             + f"{'dense loss':>12}{'dense norm':>12}" * options.dense
         )
-    worst = 0.0
+    worst, tolerance = 0.0, TOLERANCES[options.dtype]
     for index in range(options.steps):
         ids, start = batches[index % len(batches)], time.perf_counter()
-        ours = step(model, optimizer, ids)
+        ours = step(model, optimizer, ids, options.dtype)
         line = f"{f'{index + 1}/{options.steps}':>7}{time.perf_counter() - start:9.2f}{ours[0]:11.6f}{ours[1]:11.6f}"
         if dense_optimizer:
-            theirs = step(dense, dense_optimizer, ids)
+            theirs = step(dense, dense_optimizer, ids, options.dtype)
             line += f"{theirs[0]:12.6f}{theirs[1]:12.6f}"
             worst = max(worst, (torch.tensor(ours) / torch.tensor(theirs) - 1).abs().nan_to_num(1).max().item())
         if first:
@@ -79,9 +81,9 @@ def train(options: argparse.Namespace, text: str) -> None:
         dist.barrier()
     if dense:
         print(
-            f"{'They match' if worst <= TOLERANCE else 'They DIFFER'}: the largest relative difference is {worst:.1e}."
+            f"{'They match' if worst <= tolerance else 'They DIFFER'}: the largest relative difference is {worst:.1e}."
         )
-    if worst > TOLERANCE:
+    if worst > tolerance:
         raise SystemExit(1)
 
 
@@ -95,6 +97,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--length", type=int, default=96)
     parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--dtype", default="float32", choices=TOLERANCES, help="bfloat16 is by autocast")
     parser.add_argument("--dense", action=argparse.BooleanOptionalAction, default=True, help="train a dense copy too")
     _launch.add_options(parser)
     options = parser.parse_args()
