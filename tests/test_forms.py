@@ -78,7 +78,7 @@ def test_a_bad_form_is_refused_on_every_rank(group):
 
 @on_ranks(3)
 def test_slices_of_the_lengths_that_the_cost_model_picks(group):
-    with group_with() as fresh:
+    with group_with(FUSEDTP_TRANSPORT="c10d") as fresh:  # copy engines take no slices
         tune(fresh, SLOW_GPU)
         for shape in [(1, 3 * 700, 8), (1, 3 * 700 - 2, 8), (3, 3 * 300, 8), (11, 3 * 130, 8)]:
             all_gather_matmul(own(randn(*shape), 1), randn(300, 8), group=fresh, dim=1)

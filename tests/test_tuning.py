@@ -46,6 +46,10 @@ def tuned_by(path, form="auto"):
     dist.destroy_process_group(fresh)
 
 
+def has_copy_engines(group):
+    return C.transport_facts(group.group_name, DEVICE).name == "symmetric memory"
+
+
 def pieces_taken(group, tokens=200, out=4):
     x, weight = randn(tokens, 6), randn(out, 6)
     same(all_gather_matmul(x.chunk(2)[group.rank()], weight, group=group), F.linear(x, weight))
@@ -57,8 +61,9 @@ def test_all_ranks_follow_rank_0s_file(group, tmp_path):
     path = tmp_path / str(group.rank())
     _file.store(path, setup_for(group, pieces=(7, 3)[group.rank()]))
     with tuned_by(path) as (fresh, reports):
-        assert [pieces_taken(fresh, tokens) for tokens in (200, 180, 240, 150, 300)] == [7, 7, 7, 0, 0]
-        assert pieces_taken(fresh, out=5) == 0 and not reports
+        untuned = int(has_copy_engines(fresh))  # there a ring multiplies straight out of the buffer
+        assert [pieces_taken(fresh, tokens) for tokens in (200, 180, 240, 150, 300)] == [7, 7, 7, untuned, untuned]
+        assert pieces_taken(fresh, out=5) == untuned and not reports
     with tuned_by(path if group.rank() else "off") as (fresh, reports):
         assert pieces_taken(fresh) == 0 and not reports
 
@@ -68,7 +73,11 @@ def test_measured_rates_steer_the_shapes_that_were_not_tuned(group, tmp_path):
     path = tmp_path / str(group.rank())
     _file.store(path, setup_for(group, Machine(1e6, 5e5, 0, 0, 0, 0, 0)))
     with tuned_by(path) as (fresh, _):
-        assert pieces_taken(fresh) >= 4
+        if has_copy_engines(fresh):  # so slow a link loses to NCCL's
+            pieces_taken(fresh)
+            assert C.last_transport().startswith("nccl")
+        else:
+            assert pieces_taken(fresh) >= 4
 
 
 @on_ranks(2)
@@ -175,11 +184,11 @@ def test_a_verdict_lasts_until_its_problem_is_tried_again_or_one_fails(tmp_path)
     _file.store_verdict(path, setup, Verdict(forward=(new,)), {("forward", lost), ("forward", PROBLEM)})
     assert _file.read(path)[1].peer == Verdict("", (new,), setup.peer.backward)
     _file.store_verdict(path, setup, Verdict("wrong"))
-    assert _file.read(path) == [other, dataclasses.replace(setup, peer=Verdict("wrong"))]
+    assert _file.read(path) == [dataclasses.replace(each, peer=Verdict("wrong")) for each in (other, setup)]
 
-    _file.store(path, dataclasses.replace(setup, dtype="float16"))
+    _file.store(path, dataclasses.replace(setup, ranks=4))
     _file.store_verdict(path, setup, Verdict("hung"))
-    assert [each.peer for each in _file.read(path)] == [other.peer, Verdict("hung"), Verdict("hung")]
+    assert [each.peer for each in _file.read(path)] == [Verdict("hung"), Verdict("hung"), setup.peer]
 
 
 def test_a_run_with_no_layers_keeps_the_cap_and_its_link_rates(tmp_path):
@@ -231,7 +240,9 @@ def test_a_tuned_choice_serves_forward_and_the_mirror_layers_backward(grid):
     row = _tuner.Trial(grid, False, (3, 10, 12), 8, torch.float64)
     choice, seconds = row.race(setup, repeats=1)
     assert len(set(from_all(choice))) == 1 and choice in seconds
-    assert {each.form for each in seconds} == {"whole", "sliced"} | ({"ring"} if not grid._summa else set())
+    forms = ["whole", "sliced"] + ["ring"] * (not grid._summa)
+    forms += ["fused"] * (grid.scheme == "1d" and has_copy_engines(grid._team.group))
+    assert {each.form for each in seconds} == set(forms)
     assert any(each.streams == 2 for each in seconds) == (DEVICE == "cuda" and grid.scheme == "1d")
 
     forced = _file.native([dataclasses.replace(setup, choices=(Choice(row.problem, 9, "sliced"),))])
