@@ -1,4 +1,4 @@
-# The one definition of the native build. fusedtp/_build.py finds torch and nvcc, and passes them in.
+# The one definition of the native build. fusedtp/native/builder.py finds torch and nvcc, and passes them in.
 cmake_minimum_required(VERSION 3.26)
 project(fusedtp LANGUAGES CXX)
 

@@ -9,7 +9,7 @@ TOOL = $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'
 BOTH = --transport c10d --transport peer
 EMULATED = EMULATED_PYTHON=$(PYTHON) tests/emulated_gpu/run $(PYTHON) -m pytest --gpu \
 	-m 'not cpu and not soak and not install'
-CAN_EMULATE = $(PYTHON) -c 'import sys, torch; from fusedtp._native import C; \
+CAN_EMULATE = $(PYTHON) -c 'import sys, torch; from fusedtp.native import C; \
 	sys.exit("nvcc" not in C.build_facts() or torch.cuda.is_available())'
 
 .PHONY: build demo test test-direct test-emulated test-emulated-slice test-install soak lint format bench compat gpu-check

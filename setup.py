@@ -16,7 +16,7 @@ HAS_TORCH = importlib.util.find_spec("torch") is not None
 
 
 def compile_extension(package: Path) -> None:
-    spec = importlib.util.spec_from_file_location("fusedtp_build", ROOT / "fusedtp" / "_build.py")
+    spec = importlib.util.spec_from_file_location("fusedtp_build", ROOT / "fusedtp" / "native" / "builder.py")
     assert spec and spec.loader
     builder = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(builder)

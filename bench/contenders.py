@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench.harness import Call
+from fusedtp import _compat
 
 all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_flat = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -83,7 +83,7 @@ def symmetric_memory(kind: str, x: Tensor, weight: Tensor) -> dict[str, Call]:
     """PyTorch's fused operators, on GPUs that each hold one rank."""
     if not x.is_cuda or not 1 < dist.get_world_size() <= torch.cuda.device_count():
         return {}
-    importlib.import_module("torch.distributed._symmetric_memory")  # defines the operators
+    _compat.symmetric_memory()  # defines the operators
 
     return {"symmetric memory": functools.partial(_symmetric, kind, x, weight)}
 

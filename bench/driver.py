@@ -15,11 +15,11 @@ import torch
 import torch.distributed as dist
 
 import fusedtp as tp
-from bench import fused, grids, layer, linear, link, norm, timeline, training, tuner
+from bench import fused, grids, host, layer, linear, link, norm, timeline, training, tuner
 from bench.harness import Bench, peer_group
-from fusedtp import _launch
-from fusedtp._launch import say
-from fusedtp._native import C
+from fusedtp.cli import launch
+from fusedtp.cli.launch import say
+from fusedtp.native import C
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ SUITES = {
     "traffic": Suite(grids.traffic, cpu_ranks=8),
     "training": Suite(training.step, cpu_ranks=3),
     "training-link": Suite(functools.partial(training.step, balanced=True), cpu_ranks=3),
+    "step": Suite(training.three_layers),
+    "host": Suite(host.host, transport="peer"),
     "norm": Suite(norm.norms),
     "tuner": Suite(tuner.choices),
 }
@@ -56,10 +58,10 @@ def run_suite(name: str, options: argparse.Namespace) -> None:
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     dtype = getattr(torch, options.dtype or ("bfloat16" if on_gpu else "float32"))
     bench = Bench(device, dtype, options.link == "emulated", 3 if options.quick else options.repeats, options.quick)
-    emulated_gpu = _launch.hardware(device).startswith("Emulated")
+    emulated_gpu = launch.hardware(device).startswith("Emulated")
     bench.modelled = emulated_gpu and os.environ.get("EMULATED_H100", "0") != "0"
     setting = {
-        "hardware": "Modelled H100 (no measurement)" if bench.modelled else _launch.hardware(device),
+        "hardware": "Modelled H100 (no measurement)" if bench.modelled else launch.hardware(device),
         "cores": len(os.sched_getaffinity(0)),
         "gpus": torch.cuda.device_count(),
         "link": options.link,
@@ -95,7 +97,7 @@ def run_suites(names: list[str], options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)} (default: all)")
-    _launch.add_options(parser)
+    launch.add_options(parser)
     parser.add_argument("--link", choices=("emulated", "real"), help="default: emulated for CPU ranks started here")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16 on GPUs")
     parser.add_argument("--repeats", type=int, default=15)
@@ -104,7 +106,7 @@ def main() -> None:
     options = parser.parse_args()
     names = options.suites = list(dict.fromkeys(options.suites or SUITES))
     torchrun = "RANK" in os.environ
-    options.device = options.device or _launch.default_device()
+    options.device = options.device or launch.default_device()
     options.link = options.link or ("real" if torchrun or options.device == "cuda" else "emulated")
     if unknown := [name for name in names if name not in SUITES]:
         parser.error(f"expected suites among {', '.join(SUITES)}, got {', '.join(unknown)}")
@@ -119,11 +121,11 @@ def main() -> None:
         os.environ["FUSEDTP_TUNING"] = "off"  # it was measured on another link
 
     if torchrun or options.device == "cuda":
-        _launch.run(run_suites, names, options, ranks=options.ranks, device=options.device)
+        launch.run(run_suites, names, options, ranks=options.ranks, device=options.device)
     else:
         for name in names:
             os.environ["FUSEDTP_TRANSPORT"] = SUITES[name].transport
-            _launch.run(run_suite, name, options, ranks=options.ranks or SUITES[name].cpu_ranks, device="cpu")
+            launch.run(run_suite, name, options, ranks=options.ranks or SUITES[name].cpu_ranks, device="cpu")
     if os.environ.get("RANK", "0") == "0":
         print(f"\nThe results are in {options.out}")
         if importlib.util.find_spec("matplotlib"):

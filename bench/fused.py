@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _SymmetricMemory
 
 from bench.harness import OURS, Balance, Bench, Call, peer_group
-from fusedtp import _build, functional
-from fusedtp._launch import say
+from fusedtp import _compat, functional
+from fusedtp.cli.launch import say
+from fusedtp.native import builder
 
 RANKS, RANK, TIMEOUT_MS = 8, 3, 10_000
 MOST_SLOWDOWN, LEAST_HIDDEN = 0.05, 0.85
@@ -63,7 +62,7 @@ class _Peers:
         with torch.cuda.stream(self.stream):
             for shard in [(RANK - step) % RANKS for step in range(1, RANKS)]:
                 self.shards[shard].copy_(self.sources[shard], non_blocking=True)
-                _SymmetricMemory.stream_write_value32(self.flags.view(torch.uint32), shard, self.rounds)
+                _compat.symmetric_memory().stream_write_value32(self.flags.view(torch.uint32), shard, self.rounds)
 
     def transfer(self) -> None:
         self._send()
@@ -113,7 +112,7 @@ def _gather_with_flags_set(bench: Bench, shape: Shape) -> None:
     flags, widths = torch.ones(RANKS, dtype=torch.int32, device=a.device), list(shape.widths)
     rivals: dict[str, Call] = {"cuBLAS": lambda: (a @ joined).split(widths, 1)}
     try:
-        theirs = partial(torch.ops.symm_mem._async_input_mm, a, joined, flags.view(torch.uint32), RANK)
+        theirs = partial(_compat.async_input_mm, a, joined, flags.view(torch.uint32), RANK)
         theirs()
         rivals["torch's _async_input_mm"] = lambda: theirs().split(widths, 1)
     except (AttributeError, RuntimeError) as error:  # it is private, and not in every build
@@ -169,7 +168,7 @@ def kernel(bench: Bench) -> None:
     if not bench.on_gpu or torch.cuda.get_device_capability()[0] != 9:
         say("skipped: the fused GEMM needs a Hopper GPU")
         return
-    if not _build.find_or_build().stem.endswith("-cutlass"):
+    if not builder.find_or_build().stem.endswith("-cutlass"):
         say("skipped: the fused GEMM needs CUTLASS: pip install nvidia-cutlass")
         return
     if bench.dtype == torch.float32:
@@ -190,6 +189,6 @@ def kernel(bench: Bench) -> None:
     except (ValueError, RuntimeError) as error:  # on every rank alike
         say(f"skipped: {str(error).splitlines()[0]}")
         return
-    importlib.import_module("torch.distributed._symmetric_memory")  # defines them
+    _compat.symmetric_memory()  # defines them
     for shape in bench.shapes([], SHAPES):
         _across_ranks(bench, group, shape)

@@ -15,11 +15,11 @@ import fusedtp as tp
 from bench import contenders
 from bench.harness import OURS, Balance, Bench
 from fusedtp import functional
-from fusedtp._launch import say
-from fusedtp._native import C
-from fusedtp.grid._grid import grids_for
-from fusedtp.nn._module import local
-from fusedtp.tuning._planner import linear_elements
+from fusedtp.cli.launch import say
+from fusedtp.grid import grids_for, scheme_of
+from fusedtp.native import C
+from fusedtp.nn.module import local
+from fusedtp.tuning.planner import linear_elements
 
 
 def _broadcast_loop(grid: tp.Grid, a: Tensor, b: Tensor, multiply: bool = True) -> Tensor:
@@ -64,7 +64,7 @@ class _Blocking3d:
     """The 3D column linear, forward and backward, with one blocking collective after another."""
 
     def __init__(self, grid: tp.Grid, x: Tensor, weight: Tensor, upstream: Tensor) -> None:
-        self.groups, self.tensors = grid._team.axis_groups, (x.detach(), weight.detach(), upstream)
+        self.groups, self.tensors = scheme_of(grid).comm.axis_groups, (x.detach(), weight.detach(), upstream)
         self.partials: dict[str, Tensor] = {}
 
     def gather(self, shard: Tensor, axis: str, dim: int) -> Tensor:
@@ -168,7 +168,7 @@ def traffic(bench: Bench) -> None:
         measured = measure_mlp(grid, batch, length, hidden, inner, bench.dtype)
         formula = {
             name: round(count * bench.dtype.itemsize)
-            for name, count in mlp_formulas(grid._sizes, batch * length, hidden, inner).items()
+            for name, count in mlp_formulas(scheme_of(grid).sizes, batch * length, hidden, inner).items()
         }
         say(f"  {grid!s:40}" + "".join(f"{measured[name]:12}{formula[name]:12}" for name in formula))
         bench.rows.append({"benchmark": "traffic", "grid": str(grid), "measured": measured, "formula": formula})

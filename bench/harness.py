@@ -15,11 +15,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bench import link
-from fusedtp._launch import say
-from fusedtp._native import C
-from fusedtp.tuning import _timing
+from fusedtp.cli.launch import say
+from fusedtp.native import C
+from fusedtp.tuning import timing
 
-Call = _timing.Call
+Call = timing.Call
 Samples = dict[str, list[float]]
 OURS = "fusedtp"
 BALANCE_TOLERANCE, ATTEMPTS = 0.1, 3
@@ -71,10 +71,10 @@ class Bench:
     def time(self, calls: Mapping[str, Call], burst: int | None = None, repeats: int | None = None) -> Samples:
         if self.modelled:  # that clock has no noise
             repeats, burst = 2, 1
-        return _timing.samples(calls, self.device, repeats or self.repeats, burst)
+        return timing.samples(calls, self.device, repeats or self.repeats, burst)
 
     def median(self, call: Call, repeats: int) -> float:
-        return _timing.median(call, self.device, repeats)
+        return timing.median(call, self.device, repeats)
 
     def verify(self, calls: Mapping[str, Call]) -> None:
         """Every contender must return what the first does: a tensor, or a list of them."""

@@ -14,8 +14,8 @@ from torch import Tensor
 from bench.contenders import all_gather_flat, reduce_scatter_flat
 from bench.harness import OURS, Bench, Call
 from fusedtp import functional
-from fusedtp._launch import say
-from fusedtp._native import C
+from fusedtp.cli.launch import say
+from fusedtp.native import C
 
 # The hidden width, then the whole widths of q, of k and v, and of the MLP.
 MODELS = {"8B": (4096, 4096, 1024, 14336), "70B": (8192, 8192, 1024, 28672), "small": (512, 512, 128, 1792)}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bench.harness import OURS, Bench, Call
 from fusedtp import functional
-from fusedtp._launch import say
+from fusedtp.cli.launch import say
 
 EPS = 1e-5
 PASSES = 5  # what any norm must move: x and y in forward; x, dy and dx in backward

@@ -16,8 +16,8 @@ from torch.profiler import ProfilerActivity, profile
 from bench import link
 from bench.harness import OURS, Bench, Call
 from bench.linear import Problem, shapes
-from fusedtp._launch import say
-from fusedtp.tuning._timing import settle
+from fusedtp.cli.launch import say
+from fusedtp.tuning.timing import settle
 
 Spans = list[tuple[int, int]]  # in nanoseconds of the wall clock
 SAMPLE_SECONDS = 0.002

@@ -18,8 +18,8 @@ import fusedtp as tp
 from bench import contenders
 from bench.harness import OURS, Balance, Bench
 from bench.memory import peak_bytes
-from fusedtp._launch import say
-from fusedtp.nn._module import local
+from fusedtp.cli.launch import say
+from fusedtp.nn.module import local
 
 # The published sizes, with random weights, so that nothing is downloaded.
 FIELDS = (
@@ -85,6 +85,33 @@ def _balance(bench: Bench, layer: Any, tokens: int) -> Balance:
         4 * shard.nbytes * ranks * (ranks - 1),
         matmuls=0,
     )
+
+
+def _backward(model: Any, ids: Tensor, context: Any) -> Tensor:
+    model.zero_grad()
+    with context():
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+    return loss.detach().full_tensor() if hasattr(loss, "full_tensor") else loss.detach()
+
+
+def three_layers(bench: Bench) -> None:
+    """Forward and backward of a model so shallow that its two ends count."""
+    if not bench.emulated:
+        return say("skipped: this needs the emulated link")
+    import transformers
+
+    sizes, grid = dict(zip(FIELDS, (3, 512, 1376, 8, 8, 2048), strict=True)), tp.Grid()
+    torch.manual_seed(0)
+    dense = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, tie_word_embeddings=True)).to(bench.dtype)
+    ids = torch.randint(sizes["vocab_size"], (2, 512))
+    ours = tp.parallelize(copy.deepcopy(dense), grid, gather_logits=False)
+    calls = {
+        "DTensor": partial(_backward, _with_dtensor(dense, grid.mesh), ids, dtensor.loss_parallel),
+        OURS: partial(_backward, ours, ids, contextlib.nullcontext),
+    }
+    balance = _balance(bench, ours.model.layers[0], ids.numel())
+    bench.compare("3 layers, forward and backward", "2 x 512 tokens", calls, balance=balance, targets={"DTensor": 1.4})
 
 
 def step(bench: Bench, balanced: bool = False) -> None:

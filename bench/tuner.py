@@ -12,8 +12,9 @@ import fusedtp as tp
 from bench import link
 from bench.harness import Bench
 from bench.linear import GPU_LAYERS
-from fusedtp._launch import say
-from fusedtp.tuning import _file, _planner, _probes, _tuner
+from fusedtp.cli.launch import say
+from fusedtp.grid import scheme_of
+from fusedtp.tuning import file, planner, probes, tuner
 
 RATES = (100e6, 250e6, 600e6)  # bytes a second, for all ranks together
 # batch, sequence, hidden, inner
@@ -27,11 +28,11 @@ def _one(bench: Bench, grid: tp.Grid, linear: tuple[bool, int, int], batch: int,
     """A second race names the best candidate. The least of many noisy times is too low, so the gap between the two
     winners comes from a third measurement, of those two alone."""
     column, k, n = linear
-    trial, repeats = _tuner.Trial(grid, column, (batch, length, k), n, bench.dtype), 1 if bench.quick else TUNER_REPEATS
-    setup = _probes.measure(grid, bench.dtype, 1)
+    trial, repeats = tuner.Trial(grid, column, (batch, length, k), n, bench.dtype), 1 if bench.quick else TUNER_REPEATS
+    setup = probes.measure(grid, bench.dtype, 1)
     tuned, best = (trial.race(setup, repeats)[0] for _ in range(2))
-    setup = _probes.measure(grid, bench.dtype, repeats)  # just before it is needed, as a host's speed drifts
-    cluster = _planner.Cluster(grid._sizes, setup.machine, setup.nodes, bench.dtype.itemsize)
+    setup = probes.measure(grid, bench.dtype, repeats)  # just before it is needed, as a host's speed drifts
+    cluster = planner.Cluster(scheme_of(grid).sizes, setup.machine, setup.nodes, bench.dtype.itemsize)
     predicted = cluster.forward_seconds(column, batch * length, k, n)
 
     samples = bench.time(
@@ -59,9 +60,9 @@ def choices(bench: Bench) -> None:
         say(f"\n{heading:44}{'tuned':26}{'best':26}        ms   behind  predicted")
         with link.limited(rate):
             for batch, length, hidden, inner in shapes:
-                for linear in _tuner.both_ways([(True, hidden, inner)]):
+                for linear in tuner.both_ways([(True, hidden, inner)]):
                     bench.rows.append(_one(bench, grid, linear, batch, length) | {"link_bytes_per_second": rate})
-    _tuner.use(grid, _file.native([]))  # the suites that follow may share this group
+    tuner.use(grid, file.native([]))  # the suites that follow may share this group
     gaps, errors = [row["behind"] for row in bench.rows], [abs(row["prediction_error"]) for row in bench.rows]
     for title, values, limit in (("Tuned choices", gaps, TUNED_WITHIN), ("Predictions", errors, PREDICTED_WITHIN)):
         within = sum(value <= limit for value in values)

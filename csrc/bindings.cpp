@@ -1,5 +1,4 @@
 // What Python needs besides the operators: build facts, counters, the header exchange and the cost model.
-#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/headeronly/version.h>
@@ -110,10 +109,6 @@ void bind_tuning(py::module_& module) {
   module.def("tuned_nccl_max_ctas", &tuned_nccl_max_ctas, py::call_guard<py::gil_scoped_release>());
   module.def("last_choice", [] { return last_choice(); });
   module.def("last_transport", [] { return last_transport(); });
-  module.def("set_tuning_source", [](std::function<Tuning(Transport::Facts, std::string)> source) {
-    set_tuning_source(
-        [=](const Transport::Facts& facts, c10::Device device) { return source(facts, device.str()); });
-  });
   module.def(
       "use_tuning",
       [](const std::string& group, const std::string& device, Tuning tuning) {
@@ -127,6 +122,11 @@ Transport::Facts transport_facts(const std::string& group, const std::string& de
 }
 
 }  // namespace
+
+Tuning stored_tuning(const Transport::Facts& facts, c10::Device device) {
+  const py::gil_scoped_acquire acquire;
+  return py::module_::import("fusedtp.tuning.file").attr("for_group")(facts, device.str()).cast<Tuning>();
+}
 
 PYBIND11_MODULE(_C, module) {
   module.attr("MOST_PIECES") = Pieces::kMost;

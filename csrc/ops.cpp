@@ -1,5 +1,5 @@
 // The operators. Each takes group names and explicit sizes, waits for its own transfers, and returns new
-// tensors. An empty group name means one rank. Gradients are wired up in fusedtp/ops/_autograd.py.
+// tensors. An empty group name means one rank. Gradients are wired up in fusedtp/_core/autograd.py.
 #include <ATen/ATen.h>
 #include <torch/library.h>
 
@@ -35,19 +35,19 @@ std::shared_ptr<Transport> find(const std::string& group, const at::Tensor& like
   return transport && transport->size() > 1 ? transport : nullptr;
 }
 
-Leg leg(const std::string& group, int64_t dim, at::IntArrayRef sizes, const at::Tensor& like) {
-  Leg leg = {find(group, like), dim, sizes.vec()};
+Partition partition(const std::string& group, int64_t dim, at::IntArrayRef sizes, const at::Tensor& like) {
+  Partition partition = {find(group, like), dim, sizes.vec()};
   TORCH_CHECK_VALUE(
-      !leg.splits() || (0 <= dim && dim < like.dim() && std::ssize(sizes) == leg.transport->size()),
+      !partition.splits() || (0 <= dim && dim < like.dim() && std::ssize(sizes) == partition.transport->size()),
       "fusedtp: expected a dimension of the tensor and one size for each rank, got ", dim, " and ", sizes);
-  return leg;
+  return partition;
 }
 
-// The groups are the three legs' and the whole team's.
+// The groups are the three partitions' and the whole team's.
 LinearPlan linear_plan(const Names& groups, at::IntArrayRef dims, std::array<at::IntArrayRef, 3> sizes,
                        Pieces pieces, const at::Tensor& activation, const at::Tensor& weight) {
-  return {leg(groups.at(0), dims.at(0), sizes[0], activation),
-          leg(groups.at(1), dims.at(1), sizes[1], activation), leg(groups.at(2), 1, sizes[2], weight),
+  return {partition(groups.at(0), dims.at(0), sizes[0], activation),
+          partition(groups.at(1), dims.at(1), sizes[1], activation), partition(groups.at(2), 1, sizes[2], weight),
           pieces};
 }
 
@@ -126,7 +126,7 @@ std::tuple<at::Tensor, at::Tensor> norm_op(const at::Tensor& x, const Optional& 
                                            at::IntArrayRef widths) {
   const Scope scope(x);
   return norm_forward(x, or_undefined(weight), or_undefined(bias), eps, centred,
-                      leg(group, x.dim() - 1, widths, x));
+                      partition(group, x.dim() - 1, widths, x));
 }
 
 Tensors norm_backward_op(const at::Tensor& dy, const at::Tensor& x, const Optional& weight,
@@ -134,12 +134,12 @@ Tensors norm_backward_op(const at::Tensor& dy, const at::Tensor& x, const Option
                          std::string group, at::IntArrayRef widths) {
   const Scope scope(x);
   return norm_backward(dy, x, or_undefined(weight), or_undefined(bias), saved, centred,
-                       leg(group, x.dim() - 1, widths, x), needs);
+                       partition(group, x.dim() - 1, widths, x), needs);
 }
 
 at::Tensor all_gather_op(const at::Tensor& x, std::string group, int64_t dim, at::IntArrayRef sizes) {
   const Scope scope(x);
-  const Leg in = leg(group, dim, sizes, x);
+  const Partition in = partition(group, dim, sizes, x);
   if (!in.splits()) return x.clone(at::MemoryFormat::Contiguous);
   const std::vector<int64_t> shape = in.whole_shape(x.sizes());
   return Gather(*in.transport, x, in.split(shape)).finish().view(shape);
@@ -147,7 +147,7 @@ at::Tensor all_gather_op(const at::Tensor& x, std::string group, int64_t dim, at
 
 at::Tensor reduce_scatter_op(const at::Tensor& x, std::string group, int64_t dim, at::IntArrayRef sizes) {
   const Scope scope(x);
-  const Leg out = leg(group, dim, sizes, x);
+  const Partition out = partition(group, dim, sizes, x);
   if (!out.splits()) return x.clone(at::MemoryFormat::Contiguous);
   const Split split = out.split(x.sizes());
   SlicedScatter scatter(*out.transport, split, x.options());

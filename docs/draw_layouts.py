@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from fusedtp.grid._blocks import Axes, Lattice
+from fusedtp._core.sharding import Axes, Topology
 
 COLOURS = ["#8dd3c7", "#ffe9a0", "#bebada", "#fb9f94", "#80b1d3", "#fdb462", "#b3de69", "#fccde5"]
 SIDE, GAP, LEFT, TOP = 128, 36, 120, 56
@@ -23,10 +23,10 @@ CUBE: list[tuple[Axes, Axes, Axes]] = [
     (("z",), (), ("y", "x")),
 ]
 SCHEMES = [
-    ("1d, 2 ranks", Lattice(("y",), (2,)), CUBE),
-    ("2d, 2 x 2", Lattice(("row", "col"), (2, 2)), SUMMA),
-    ("2.5d, 2 x 2 x 2", Lattice(("depth", "row", "col"), (2, 2, 2)), SUMMA),
-    ("3d, 2 x 2 x 2", Lattice(("x", "y", "z"), (2, 2, 2)), CUBE),
+    ("1d, 2 ranks", Topology(("y",), (2,)), CUBE),
+    ("2d, 2 x 2", Topology(("row", "col"), (2, 2)), SUMMA),
+    ("2.5d, 2 x 2 x 2", Topology(("depth", "row", "col"), (2, 2, 2)), SUMMA),
+    ("3d, 2 x 2 x 2", Topology(("x", "y", "z"), (2, 2, 2)), CUBE),
 ]
 
 
@@ -34,12 +34,12 @@ def text(x: float, y: float, words: str) -> str:
     return f'<text x="{x}" y="{y + 4}">{words}</text>'
 
 
-def panel(left: int, top: int, lattice: Lattice, batch: Axes, sequence: Axes, features: Axes) -> list[str]:
+def panel(left: int, top: int, topology: Topology, batch: Axes, sequence: Axes, features: Axes) -> list[str]:
     owners: dict[tuple[int, int, int, int], list[int]] = {}
-    for rank in range(lattice.size(*lattice.names)):
-        (y, height), (x, width) = lattice.spans(batch, SIDE, rank)[0], lattice.spans(features, SIDE, rank)[0]
-        sample = SIDE // 2 if lattice.live(*sequence) else height
-        offset, length = lattice.spans(sequence, sample, rank)[0]
+    for rank in range(topology.size(*topology.names)):
+        (y, height), (x, width) = topology.spans(batch, SIDE, rank)[0], topology.spans(features, SIDE, rank)[0]
+        sample = SIDE // 2 if topology.live(*sequence) else height
+        offset, length = topology.spans(sequence, sample, rank)[0]
         for start in range(y, y + height, sample):
             owners.setdefault((left + x, top + start + offset, width, length), []).append(rank)
     shapes = []
@@ -60,10 +60,10 @@ def main() -> None:
     ]
     for column, lines in enumerate(COLUMNS):
         parts += [text(LEFT + column * step + SIDE / 2, 18 + 18 * index, line) for index, line in enumerate(lines)]
-    for row, (name, lattice, shardings) in enumerate(SCHEMES):
+    for row, (name, topology, shardings) in enumerate(SCHEMES):
         parts.append(text(LEFT / 2, TOP + row * step + SIDE / 2, name))
         for column, sharding in enumerate(shardings):
-            parts += panel(LEFT + column * step, TOP + row * step, lattice, *sharding)
+            parts += panel(LEFT + column * step, TOP + row * step, topology, *sharding)
     Path(__file__).with_name("layouts.svg").write_text("\n".join([*parts, "</svg>\n"]))
 
 

@@ -16,11 +16,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fusedtp.grid._blocks import chunk_sizes
-from fusedtp.grid._grid import Grid
-from fusedtp.grid._headers import Describe, agree, by_rank
-from fusedtp.ops import _autograd, _checks
-from fusedtp.ops._autograd import COPIED, Leg, LinearPlan
+from fusedtp._core import autograd, checks
+from fusedtp._core.autograd import COPIED, LinearPlan, Partition
+from fusedtp._core.headers import Describe, agree, by_rank
+from fusedtp._core.schemes import Summa, summa_plan
+from fusedtp._core.sharding import chunk_sizes
+from fusedtp.grid import Grid, scheme_of
 
 __all__ = [
     "all_gather",
@@ -47,8 +48,8 @@ def _sizes(op: str, group: dist.ProcessGroup, even: bool, describe: Describe) ->
     return [list(describe()[1])] * group.size() if even else agree(group, op, describe)
 
 
-def _leg(group: dist.ProcessGroup, dim: int = COPIED, sizes: Sequence[int] = ()) -> Leg:
-    return Leg(group.group_name, dim, sizes) if group.size() > 1 else Leg()
+def _partition(group: dist.ProcessGroup, dim: int = COPIED, sizes: Sequence[int] = ()) -> Partition:
+    return Partition(group.group_name, dim, sizes) if group.size() > 1 else Partition()
 
 
 def _shape_without(x: Tensor, dim: int) -> list[Any]:
@@ -58,19 +59,19 @@ def _shape_without(x: Tensor, dim: int) -> list[Any]:
 def _describe(op: str, group: dist.ProcessGroup, x: Tensor, *parameters: Tensor | None) -> dict[str, Any]:
     if x.is_cuda and not torch.compiler.is_compiling() and group.bound_device_id not in (None, x.device):
         raise ValueError(f"{op}: expected tensors on the group's device {group.bound_device_id}, got {x.device}")
-    return {"dtype": x.dtype, "device": x.device.type, "requires_grad": _checks.gradients([x, *parameters])}
+    return {"dtype": x.dtype, "device": x.device.type, "requires_grad": checks.gradients([x, *parameters])}
 
 
 def _check_linear(op: str, x: Tensor, weight: Any, bias: Any, *, features: bool = True) -> None:
-    _checks.tensor(op, "weight", weight)
-    _checks.alike(op, "weight", weight, x)
+    checks.tensor(op, "weight", weight)
+    checks.alike(op, "weight", weight, x)
     if weight.dim() != 2 or (features and weight.shape[1] != x.shape[-1]):
         raise ValueError(
             f"{op}: expected weight of shape [out, {x.shape[-1]}] for x {list(x.shape)}, got {list(weight.shape)}"
         )
     if bias is not None:
-        _checks.tensor(op, "bias", bias)
-        _checks.alike(op, "bias", bias, x)
+        checks.tensor(op, "bias", bias)
+        checks.alike(op, "bias", bias, x)
         if bias.shape != weight.shape[:1]:
             raise ValueError(f"{op}: expected bias of shape [{weight.shape[0]}], got {list(bias.shape)}")
 
@@ -116,15 +117,15 @@ def all_gather_matmul(
     saved, and backward gathers it again.
     """
     op, several = "all_gather_matmul", isinstance(weight, list | tuple)
-    group, x = _resolve(op, group), _checks.autocast(x)
-    weights = [_checks.autocast(w) for w in (weight if several else [weight])]
+    group, x = _resolve(op, group), checks.autocast(x)
+    weights = [checks.autocast(w) for w in (weight if several else [weight])]
     listed = [None] * len(weights) if bias is None else bias if several and isinstance(bias, list | tuple) else [bias]
-    biases = [_checks.autocast(b) for b in listed]
+    biases = [checks.autocast(b) for b in listed]
 
     def describe() -> tuple[dict[str, Any], list[int]]:
-        _checks.tensor(op, "x", x, least_dims=1)
-        _checks.pieces(op, pieces)
-        split = _checks.dimension(op, dim, x)
+        checks.tensor(op, "x", x, least_dims=1)
+        checks.pieces(op, pieces)
+        split = checks.dimension(op, dim, x)
         if not weights or len(biases) != len(weights):
             raise ValueError(
                 f"{op}: expected one or more weights and as many biases, got {len(weights)} and {len(biases)}"
@@ -143,8 +144,8 @@ def all_gather_matmul(
     if dim == x.dim() - 1 and sum(sizes) != weights[0].shape[1]:
         raise ValueError(f"{op}: expected weight with the {sum(sizes)} gathered features, got {weights[0].shape[1]}")
     width = 0 if even else max(row[1] for row in table)  # `even` promises nothing about the weights
-    plan = LinearPlan(input=_leg(group, dim, sizes), regather=regather, pieces=pieces, features=(0, width))
-    outputs = _autograd.linear(plan, x, weights, biases)
+    plan = LinearPlan(input=_partition(group, dim, sizes), regather=regather, pieces=pieces, features=(0, width))
+    outputs = list(plan.run(x, weights, biases))
     return outputs if several else outputs[0]
 
 
@@ -159,24 +160,24 @@ def _matmul_sum(
     pieces: int | None,
 ) -> Tensor:
     group = _resolve(op, group)
-    x, weight, bias = _checks.autocast(x), _checks.autocast(weight), _checks.autocast(bias)
+    x, weight, bias = checks.autocast(x), checks.autocast(weight), checks.autocast(bias)
 
     def describe() -> tuple[dict[str, Any], list[int]]:
-        _checks.tensor(op, "x", x, least_dims=1)
-        _checks.pieces(op, pieces)
+        checks.tensor(op, "x", x, least_dims=1)
+        checks.pieces(op, pieces)
         _check_linear(op, x, weight, bias)
         shared = {"x's shape": _shape_without(x, x.dim() - 1), "the weight's output features": weight.shape[0]}
-        split = None if dim is None else _checks.dimension(op, dim, x)
+        split = None if dim is None else checks.dimension(op, dim, x)
         return shared | {**_describe(op, group, x, weight, bias), "dim": split, "pieces": pieces}, [x.shape[-1]]
 
     table = _sizes(op, group, even, describe)
     if dim is None:
-        leg = _leg(group)
+        partition = _partition(group)
     else:
         size = [*x.shape[:-1], weight.shape[0]][dim]
-        leg = _leg(group, dim % x.dim(), chunk_sizes(size, group.size()))
-    plan = LinearPlan(output=leg, pieces=pieces, features=(0 if even else max(row[0] for row in table), 0))
-    return _autograd.linear(plan, x, [weight], [bias])[0]
+        partition = _partition(group, dim % x.dim(), chunk_sizes(size, group.size()))
+    plan = LinearPlan(output=partition, pieces=pieces, features=(0 if even else max(row[0] for row in table), 0))
+    return plan.run(x, [weight], [bias])[0]
 
 
 def matmul_reduce_scatter(
@@ -217,33 +218,35 @@ def summa_matmul(
     Both operands and the result are matrices whose rows are chunked over the grid's rows, and whose columns over
     its columns. On a grid with `even=True`, every dimension must divide evenly.
     """
-    op, a, b = "summa_matmul", _checks.autocast(a), _checks.autocast(b)
-    if not isinstance(grid, Grid) or not grid._summa:
+    op, a, b = "summa_matmul", checks.autocast(a), checks.autocast(b)
+    if not isinstance(grid, Grid) or not isinstance(scheme_of(grid), Summa):
         raise ValueError(f"{op}: expected grid to be a 2d or 2.5d Grid, got {grid!r}")
-    team, q = grid._team, grid._team.lattice.size("col")
+    comm = scheme_of(grid).comm
+    q = comm.topology.size("col")
 
     def describe() -> tuple[dict[str, Any], list[int]]:
-        _checks.pieces(op, pieces)
+        checks.pieces(op, pieces)
         for name, matrix in (("a", a), ("b", b)):
-            _checks.tensor(op, name, matrix)
+            checks.tensor(op, name, matrix)
             if matrix.dim() != 2:
                 raise ValueError(f"{op}: expected {name} to be a matrix, got shape {list(matrix.shape)}")
-        _checks.alike(op, "b", b, a)
+        checks.alike(op, "b", b, a)
         if transpose_a and transpose_b:
             raise ValueError(f"{op}: expected at most one of transpose_a and transpose_b, got both")
-        return {**_describe(op, team.group, a, b), "transposes": [transpose_a, transpose_b], "pieces": pieces}, [
+        return {**_describe(op, comm.group, a, b), "transposes": [transpose_a, transpose_b], "pieces": pieces}, [
             *a.shape,
             *b.shape,
         ]
 
-    table = _sizes(op, team.group, grid.even, describe)
+    table = _sizes(op, comm.group, grid.even, describe)
     layers = [
         _whole_matrices(op, table[start : start + q * q], q, transpose_a, transpose_b)
         for start in range(0, len(table), q * q)
     ]
-    m, k, n = layers[team.place("depth")]
+    m, k, n = layers[comm.place("depth")]
     form = 2 if transpose_a else int(transpose_b)
-    return _autograd.summa(team.summa_plan(form, (k, n, m)[form], layers[0], pieces, weight=False), a, b)
+    plan = summa_plan(comm, form, layers[0], pieces, weight=False, steps=chunk_sizes((k, n, m)[form], q))
+    return plan.run(a, [b], [None])[0]
 
 
 def _whole_matrices(op: str, blocks: list[list[int]], q: int, transpose_a: bool, transpose_b: bool) -> list[int]:
@@ -266,14 +269,14 @@ def _norm(
     group = _resolve(op, group)
 
     def describe() -> tuple[dict[str, Any], list[int]]:
-        _checks.tensor(op, "x", x, least_dims=1)
-        _checks.norm_arguments(op, x, weight, bias, eps)
+        checks.tensor(op, "x", x, least_dims=1)
+        checks.norm_arguments(op, x, weight, bias, eps)
         return {"x's shape": _shape_without(x, x.dim() - 1), "eps": eps, **_describe(op, group, x, weight, bias)}, [
             x.shape[-1]
         ]
 
     widths = [row[0] for row in _sizes(op, group, even, describe)]
-    return _autograd.norm(x, weight, bias, eps, op == "layer_norm", _leg(group, x.dim() - 1, widths))
+    return autograd.norm(x, weight, bias, eps, op == "layer_norm", _partition(group, x.dim() - 1, widths))
 
 
 def layer_norm(
@@ -302,13 +305,11 @@ def all_gather(x: Tensor, dim: int, *, group: Group, even: bool = False) -> Tens
     group = _resolve(op, group)
 
     def describe() -> tuple[dict[str, Any], list[int]]:
-        _checks.tensor(op, "x", x, least_dims=1, floating=False)
-        return {"x's shape": _shape_without(x, _checks.dimension(op, dim, x)), **_describe(op, group, x)}, [
-            x.shape[dim]
-        ]
+        checks.tensor(op, "x", x, least_dims=1, floating=False)
+        return {"x's shape": _shape_without(x, checks.dimension(op, dim, x)), **_describe(op, group, x)}, [x.shape[dim]]
 
     sizes = [row[0] for row in _sizes(op, group, even, describe)]
-    return _autograd.AllGather.apply(x, _leg(group, dim % x.dim(), sizes))
+    return autograd.AllGather.apply(x, _partition(group, dim % x.dim(), sizes))
 
 
 def reduce_scatter(x: Tensor, dim: int, *, group: Group, even: bool = False) -> Tensor:
@@ -317,8 +318,8 @@ def reduce_scatter(x: Tensor, dim: int, *, group: Group, even: bool = False) -> 
     group = _resolve(op, group)
 
     def describe() -> tuple[dict[str, Any], list[int]]:
-        _checks.tensor(op, "x", x, least_dims=1)
-        return {"x's shape": list(x.shape), "dim": _checks.dimension(op, dim, x), **_describe(op, group, x)}, []
+        checks.tensor(op, "x", x, least_dims=1)
+        return {"x's shape": list(x.shape), "dim": checks.dimension(op, dim, x), **_describe(op, group, x)}, []
 
     _sizes(op, group, even, describe)
-    return _autograd.ReduceScatter.apply(x, _leg(group, dim % x.dim(), chunk_sizes(x.shape[dim], group.size())))
+    return autograd.ReduceScatter.apply(x, _partition(group, dim % x.dim(), chunk_sizes(x.shape[dim], group.size())))

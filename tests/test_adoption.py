@@ -69,10 +69,6 @@ def test_stock_norms_under_sequence_parallelism(grid):
 
 
 @on_grids("1d-2")
-def test_a_layout_that_cannot_be_inferred_is_refused_and_can_be_stated(grid):
-    def wrap(module, x):
-        return checkpoint(module, x, use_reentrant=True)
-
-    with pytest.raises(RuntimeError, match=r"'before\.weight'.*Copied"):
-        compare(*swapped(grid, {}, wrap))
-    compare(*swapped(grid, {"before": tp.plan.Copied("outer")}, wrap))
+def test_a_leftover_alone_in_a_reentrant_checkpoint(grid):
+    for plan in ({}, {"before": tp.plan.Copied("outer")}):
+        compare(*swapped(grid, plan, lambda module, x: checkpoint(module, x, use_reentrant=True)))

@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 
-from fusedtp import _build
+from fusedtp.native import builder
 
 pytestmark = pytest.mark.cpu
 
@@ -24,20 +24,20 @@ def test_ranks_share_one_build_and_another_torch_gets_its_own(cache, monkeypatch
 
     def compile_into(folder, work):
         time.sleep(0.2)
-        builds.append(folder / _build.binary_name(_build._usable_kinds()[0]))
+        builds.append(folder / builder.binary_name(builder._usable_kinds()[0]))
         builds[-1].touch()
         return builds[-1]
 
-    monkeypatch.setattr(_build, "compile_into", compile_into)
+    monkeypatch.setattr(builder, "compile_into", compile_into)
     found = []
-    threads = [threading.Thread(target=lambda: found.append(_build.find_or_build())) for _ in range(4)]
+    threads = [threading.Thread(target=lambda: found.append(builder.find_or_build())) for _ in range(4)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
     assert found == builds * 4
     monkeypatch.setattr(torch, "__version__", "2.99.0")
-    assert _build.find_or_build() == builds[1] != builds[0]
+    assert builder.find_or_build() == builds[1] != builds[0]
 
 
 def test_installing_cutlass_asks_for_another_binary(cache, tmp_path, monkeypatch):
@@ -47,29 +47,29 @@ def test_installing_cutlass_asks_for_another_binary(cache, tmp_path, monkeypatch
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delenv("FUSEDTP_CUDA", raising=False)
     monkeypatch.delenv("FUSEDTP_CUTLASS", raising=False)
-    monkeypatch.setattr(_build, "PACKAGE", tmp_path)
-    monkeypatch.setattr(_build, "_find_nvcc", lambda: "nvcc")
-    monkeypatch.setattr(_build, "compile_into", lambda folder, work: "a new build")
+    monkeypatch.setattr(builder, "PACKAGE", tmp_path)
+    monkeypatch.setattr(builder, "_find_nvcc", lambda: "nvcc")
+    monkeypatch.setattr(builder, "compile_into", lambda folder, work: "a new build")
     cache.mkdir()
-    (plain := cache / _build.binary_name("cuda")).touch()
-    assert _build.find_or_build() == plain
+    (plain := cache / builder.binary_name("cuda")).touch()
+    assert builder.find_or_build() == plain
     header.write_text("#define CUTLASS_MAJOR 3\n#define CUTLASS_MINOR 9\n#define CUTLASS_PATCH 0\n")
-    assert _build.find_or_build() == plain
+    assert builder.find_or_build() == plain
     header.write_text("#define CUTLASS_MAJOR 4\n#define CUTLASS_MINOR 2\n#define CUTLASS_PATCH 1\n")
-    assert _build.find_or_build() == "a new build"
+    assert builder.find_or_build() == "a new build"
     monkeypatch.setenv("FUSEDTP_CUTLASS", "0")
-    assert _build.find_or_build() == plain
+    assert builder.find_or_build() == plain
     monkeypatch.delenv("FUSEDTP_CUTLASS")
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;10.0")
-    assert _build.find_cutlass() is None
+    assert builder.find_cutlass() is None
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;9.0+PTX")
-    assert _build.find_cutlass() == _build.Cutlass(header.parents[1], "4.2.1")
+    assert builder.find_cutlass() == builder.Cutlass(header.parents[1], "4.2.1")
 
 
 def test_a_missing_compiler_names_the_fix(cache, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(_build.BuildError, match=r"'no-such-compiler' was not found.*apt install g\+\+"):
-        _build.find_or_build()
+    with pytest.raises(builder.BuildError, match=r"'no-such-compiler' was not found.*apt install g\+\+"):
+        builder.find_or_build()
 
 
 def test_a_mismatched_cuda_names_the_fix(cache, tmp_path, monkeypatch):
@@ -80,8 +80,8 @@ def test_a_mismatched_cuda_names_the_fix(cache, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     monkeypatch.delenv("FUSEDTP_CUDA", raising=False)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    with pytest.raises(_build.BuildError, match=r"CUDA 13\.0, but .* is CUDA 11\.8\. Set CUDA_HOME"):
-        _build.find_or_build()
+    with pytest.raises(builder.BuildError, match=r"CUDA 13\.0, but .* is CUDA 11\.8\. Set CUDA_HOME"):
+        builder.find_or_build()
 
 
 @pytest.mark.parametrize(("folder", "named"), [("lib", True), ("lib64", False)])
@@ -89,7 +89,7 @@ def test_the_linker_is_told_where_a_wheel_keeps_the_runtime(tmp_path, monkeypatc
     (tmp_path / folder).mkdir()
     (tmp_path / folder / "libcudart_static.a").touch()
     monkeypatch.setenv("CUDAFLAGS", "-lineinfo")
-    settings = _build._configuration(_build.Toolkit(tmp_path / "bin" / "nvcc", (13, 0)), None)
+    settings = builder._configuration(builder.Toolkit(tmp_path / "bin" / "nvcc", (13, 0)), None)
     assert (f'-DCMAKE_CUDA_FLAGS=-L"{tmp_path / folder}" -lineinfo' in settings) == named
 
 
@@ -106,13 +106,13 @@ def test_the_linker_is_told_where_a_wheel_keeps_the_runtime(tmp_path, monkeypatc
 def test_default_architectures(monkeypatch, machine, cuda, expected):
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
     monkeypatch.setattr(platform, "machine", lambda: machine)
-    assert _build.architectures(_build.Toolkit(None, cuda)) == expected.split()
+    assert builder.architectures(builder.Toolkit(None, cuda)) == expected.split()
 
 
 def test_chosen_architectures(monkeypatch):
-    toolkit = _build.Toolkit(None, (12, 4))
+    toolkit = builder.Toolkit(None, (12, 4))
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.6 9.0a;10.0+PTX")
-    assert _build.architectures(toolkit) == ["86-real", "90a-real", "100"]
+    assert builder.architectures(toolkit) == ["86-real", "90a-real", "100"]
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Hopper")
-    with pytest.raises(_build.BuildError, match="'Hopper'"):
-        _build.architectures(toolkit)
+    with pytest.raises(builder.BuildError, match="'Hopper'"):
+        builder.architectures(toolkit)

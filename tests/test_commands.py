@@ -17,7 +17,7 @@ import torch.multiprocessing
 
 from fusedtp import functional
 from fusedtp.cli import _check
-from fusedtp.tuning import _file
+from fusedtp.tuning import file
 
 from harness import DEVICE, on_ranks, pool
 
@@ -75,18 +75,18 @@ LEAVING = """
 import sys, weakref
 import torch.distributed as dist
 import fusedtp as tp
-from fusedtp import _launch
+from fusedtp.cli import launch
 
 def work(stops):
     grid = tp.Grid()
     (tp.ColumnLinear(4, 4, grid=grid).weight * 2).full_tensor()
     if stops:
-        _launch.stop("stopped")
+        launch.stop("stopped")
 
-_launch.join_local(0, 1, sys.argv[1], "cpu", 60)
+launch.join_local(0, 1, sys.argv[1], "cpu", 60)
 group = weakref.ref(dist.group.WORLD)
 try:
-    _launch._run_and_leave(work, (sys.argv[2] == "True",))
+    launch._run_and_leave(work, (sys.argv[2] == "True",))
 except SystemExit as error:
     print("status", error.code)
 print("group:", group())
@@ -145,7 +145,7 @@ def test_tune_then_plan(run, tmp_path):
     config.write_text('{"model_type": "gpt2", "n_embd": 32, "n_head": 4, "n_layer": 1, "vocab_size": 9}')
     workload = ["--config", config, "--length", 33]
     assert "[8/8]" in run("-m", "fusedtp", "tune", *workload, "--linear", 8, 16, "--repeats", 1, "--out", path)
-    assert len(_file.read(path)[0].choices) == 8
+    assert len(file.read(path)[0].choices) == 8
     assert "measured on 2 ranks" in run("-m", "fusedtp", "plan", *workload, "--ranks", 2, "--tuning", path)
     refusal = run("-m", "fusedtp", "tune", "--out", config, succeeds=False)
     assert refusal.count("Nothing was stored") == 1 and "gpt2" in config.read_text()

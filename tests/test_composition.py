@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedtp as tp
 from fusedtp import functional
-from fusedtp._native import C
+from fusedtp.native import C
 
 from harness import DEVICE, emulator, from_all, on_grids, on_ranks, randn, same, same_gradients, whole
 from harness.models import batch, tiny, twins

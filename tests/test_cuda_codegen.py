@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
-from fusedtp import _build
+from fusedtp.native import builder
 
 from harness.compiling import CSRC
 
-TOOLKIT = _build.find_toolkit()
+TOOLKIT = builder.find_toolkit()
 pytestmark = [pytest.mark.cpu, pytest.mark.background, pytest.mark.skipif(TOOLKIT is None, reason="needs nvcc")]
 
 KERNELS = CSRC / "kernels" / "cuda"
@@ -31,7 +31,7 @@ WITH_AND_WITHOUT_BIAS = {"norm_sums_kernel", "norm_cluster_kernel"}
 
 def architectures():
     """The oldest first."""
-    return [name.removesuffix("-real") for name in _build.architectures(TOOLKIT)] if TOOLKIT else []
+    return [name.removesuffix("-real") for name in builder.architectures(TOOLKIT)] if TOOLKIT else []
 
 
 def cases():

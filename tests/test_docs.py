@@ -1,6 +1,7 @@
 """The manual's examples run, its commands parse, and its links lead somewhere."""
 
 import contextlib
+import copy
 import re
 import shlex
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import nn
 import fusedtp as tp
 from fusedtp.cli import make_parser
 
-from harness import DEVICE, from_all, on_ranks, same
+from harness import DEVICE, from_all, on_grids, on_ranks, same
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -87,3 +88,22 @@ def test_links_and_make_targets_exist(page):
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
     for target in re.findall(r"`make ([\w-]+)", page.read_text()):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+
+
+@pytest.mark.once
+@on_grids("1d-2", "2d-4")
+def test_the_ways_round_torchs_limits(grid):
+    from harness import networks
+
+    names = {"torch": torch}
+    exec(blocks(ROOT / "docs" / "limits.md", "python")[0], names)
+    dense = networks.Network(lambda m, o, x: m.head(o.gather(m.mlp(o.split(x)))), head=nn.Linear(8, 1))
+    model = networks.converted(dense, grid, {"head": tp.plan.Head()})
+    optimizers = names["Adafactor"](model.parameters()), torch.optim.Adafactor(dense.parameters())
+    for _ in range(3):
+        networks.compare(model, dense)
+        expected = nn.utils.clip_grad_norm_(dense.parameters(), 0.1, torch.inf)
+        same(names["clip_largest_gradient_"](model.parameters(), 0.1), expected)
+        for each, optimizer in zip((model, dense), optimizers):
+            optimizer.step()
+            each.zero_grad()

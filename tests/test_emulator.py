@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _SymmetricMemory
 
-from fusedtp import _native
+from fusedtp import native
 from fusedtp.functional import all_gather_matmul, layer_norm, matmul_reduce_scatter, reduce_scatter
 
 from harness import emulator, on_ranks, pool, randn
@@ -128,7 +128,7 @@ def test_the_sum_declares_its_bytes(group, dtype):
     check_writes("sum_pieces_kernel", lambda: reduce_scatter(x, 0, group=group))
 
 
-needs_fused_gemm = pytest.mark.skipif("cutlass" not in Path(_native.C.__file__).name, reason="needs nvidia-cutlass")
+needs_fused_gemm = pytest.mark.skipif("cutlass" not in Path(native.C.__file__).name, reason="needs nvidia-cutlass")
 
 
 @needs_fused_gemm

@@ -7,7 +7,7 @@ import transformer
 import vit
 
 from bench import grids
-from fusedtp.grid._layout import Pace
+from fusedtp.grid import scheme_of, variant
 
 from harness import DEVICE, on_grids
 
@@ -25,7 +25,7 @@ def test_examples_train_with_the_dense_losses(grid, name):
 @pytest.mark.once
 @on_grids()
 def test_traffic_and_saved_activations_follow_the_formulas(grid):
-    even = grid._with_pace(Pace(even=True))  # headers would count as traffic
+    even = variant(grid, even=True)  # headers would count as traffic
     sizes = (6, 12, 36) if DEVICE == "cpu" else (18, 180, 216)  # on NCCL a small sum sends more, to save a round
-    formulas = grids.mlp_formulas(grid._sizes, 12 * sizes[0], *sizes[1:])
+    formulas = grids.mlp_formulas(scheme_of(grid).sizes, 12 * sizes[0], *sizes[1:])
     assert grids.measure_mlp(even, 12, *sizes, torch.float32) == {name: 4 * count for name, count in formulas.items()}

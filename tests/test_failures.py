@@ -15,10 +15,9 @@ import torch
 import torch.distributed as dist
 
 import fusedtp as tp
-from fusedtp._launch import die_with_parent, join_local
+from fusedtp._core import autograd, headers
+from fusedtp.cli.launch import die_with_parent, join_local
 from fusedtp.functional import all_gather
-from fusedtp.grid import _headers
-from fusedtp.ops import _autograd
 
 from harness import on_ranks, pool, raises_everywhere, same
 
@@ -37,7 +36,7 @@ def victim_or_witness(rank, rendezvous, transport, fate, even, reports):
     for group in (dist.group.WORLD, *grid.mesh.get_all_groups()):
         group.set_timeout(timedelta(seconds=TIMEOUT))
     if rank == 0:  # after the headers, in the middle of the operation
-        _autograd.summa_linear = lambda *_: os.kill(os.getpid(), fate)
+        autograd.SummaPlan.run = lambda *_: os.kill(os.getpid(), fate)
         layer(x)
 
     seconds = []
@@ -73,7 +72,7 @@ def test_the_others_raise_and_later_calls_fail_at_once(tmp_path, transport, fate
 
 @on_ranks(2)
 def test_a_peers_sizes_are_checked_before_anything_is_allocated(group):
-    x, write = torch.ones(3, 2), _headers._write
+    x, write = torch.ones(3, 2), headers._write
 
     def forged(sizes):
         return lambda op, describe: write(op, lambda: (describe()[0], sizes))
@@ -83,7 +82,7 @@ def test_a_peers_sizes_are_checked_before_anything_is_allocated(group):
     faults.append((lambda *_: bytes(range(256)) * 4, "rank 1 sent a damaged header"))
     faults.append((forged([]), "as many sizes from every rank"))
     for fault, message in faults:
-        with mock.patch.object(_headers, "_write", fault if group.rank() else write):
+        with mock.patch.object(headers, "_write", fault if group.rank() else write):
             raises_everywhere(ValueError, message, lambda: all_gather(x, 0, group=group))
         same(all_gather(x, 0, group=group), torch.ones(6, 2))
 

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from fusedtp._core import headers
 from fusedtp.functional import all_gather, all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter, reduce_scatter
-from fusedtp.grid import _headers
 
 from harness import DEVICE, from_all, leaf, on_ranks, own, raises_everywhere, randn, same
 from harness.linears import all_three
@@ -190,5 +190,5 @@ def test_a_gather_moves_any_dtype(group):
 
 @on_ranks(3)
 def test_the_host_channel_that_an_nccl_group_gets(group):
-    host = _headers._private_gloo(group)
-    assert _headers.agree(host, "test", lambda: ({}, [group.rank()])) == [[0], [1], [2]]
+    host = headers._private_gloo(group)
+    assert headers.agree(host, "test", lambda: ({}, [group.rank()])) == [[0], [1], [2]]

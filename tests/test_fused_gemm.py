@@ -11,12 +11,12 @@ import pytest
 import torch
 from torch._C._distributed_c10d import _SymmetricMemory
 
-from fusedtp import _build
+from fusedtp.native import builder
 
 from harness import DEVICE, emulator
 from harness.compiling import CSRC, NATIVE, compile_cached
 
-BINARY = _build.find_or_build()
+BINARY = builder.find_or_build()
 BUILT = BINARY.stem.endswith("-cutlass")
 ORDER = CSRC / "kernels" / "fused" / "tile_order.h"
 CHECKS = NATIVE / "tile_order_checks.cpp"
@@ -92,14 +92,14 @@ def test_the_built_kernels_neither_spill_nor_serialise():
 
 @pytest.mark.cpu
 @pytest.mark.background
-@pytest.mark.skipif(not BUILT or _build.find_toolkit() is None, reason="needs nvcc and nvidia-cutlass")
+@pytest.mark.skipif(not BUILT or builder.find_toolkit() is None, reason="needs nvcc and nvidia-cutlass")
 @pytest.mark.parametrize(
     ("fault", "expected"),
     [("NOTHING", set()), ("ASSERT", {"serialised wgmma"}), ("ARRAY", {"local memory"})],
 )
 def test_a_planted_slowdown_is_caught(fault, expected, tmp_path):
     options = ["-gencode=arch=compute_90a,code=sm_90a", "-cubin", "-Xptxas=-v", f"-DPLANT_{fault}"]
-    compile_ = [_build.find_toolkit().nvcc, *options, NATIVE / "small_wgmma.cu", "-o", tmp_path / "kernel"]
+    compile_ = [builder.find_toolkit().nvcc, *options, NATIVE / "small_wgmma.cu", "-o", tmp_path / "kernel"]
     subprocess.run(["sh", ORDER.with_name("keep_report.sh"), *compile_], check=True)
     assert slowdowns((tmp_path / "kernel.ptxas").read_text()) == expected
 

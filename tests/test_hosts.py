@@ -16,10 +16,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fusedtp._launch import die_with_parent
-from fusedtp._native import C
+from fusedtp._core import headers
+from fusedtp.cli.launch import die_with_parent
 from fusedtp.functional import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
-from fusedtp.grid import _headers
+from fusedtp.native import C
 
 from harness import DEVICE, on_ranks
 from harness.linears import all_three, grid_over, group_with, two_layers_against_dense
@@ -86,9 +86,9 @@ def one_rank(rank, rendezvous):
             call()
             assert 1 <= (sent_over_the_network() - before) / (share * x.nbytes) < 1.2
 
-    os.environ["GLOO_SOCKET_IFNAME"], _headers.CONNECT_TIMEOUT = "lo", timedelta(seconds=2)
+    os.environ["GLOO_SOCKET_IFNAME"], headers.CONNECT_TIMEOUT = "lo", timedelta(seconds=2)
     with pytest.raises(RuntimeError, match=r"could not connect on rank.*Set GLOO_SOCKET_IFNAME.*Here it is lo"):
-        _headers._private_gloo(group)
+        headers._private_gloo(group)
     dist.barrier()
 
 

@@ -10,7 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import fusedtp as tp
 from fusedtp import plan
-from fusedtp.grid import _headers
+from fusedtp._core import headers
 
 from harness import DEVICE, from_all, on_grids, raises_everywhere, randn, same, same_gradients
 from harness.models import batch, compare_step, images, tiny, train_together, transformers, twins
@@ -128,9 +128,9 @@ def test_generation(grid, family):
 @on_grids(*SMALL)
 def test_one_header_a_forward_pass_while_batches_divide(grid):
     model, shared = twins(tiny("llama"), grid, gather_logits=False)[0], []
-    write = _headers._write
+    write = headers._write
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_headers, "_write", lambda op, describe: shared.append(op) or write(op, describe))
+        patch.setattr(headers, "_write", lambda op, describe: shared.append(op) or write(op, describe))
         model.generate(batch(1, 3)["input_ids"], max_new_tokens=2)  # uneven, but it leaves nothing to recompute
         shared.clear()
         model(**batch(4, 6)).loss.backward()

@@ -11,9 +11,10 @@ import torch.distributed as dist
 
 import fusedtp as tp
 from bench.memory import peak_bytes
-from fusedtp._launch import die_with_parent
+from fusedtp._core import communicator
+from fusedtp.cli.launch import die_with_parent
 from fusedtp.functional import all_gather, all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter, reduce_scatter
-from fusedtp.grid import _team
+from fusedtp.grid import scheme_of
 
 from harness import emulator, from_all, on_ranks, own, pool, randn, same
 from harness.linears import all_three, group_with
@@ -45,7 +46,7 @@ def test_setting_up_opens_no_connection_for_sends(group):
 @on_ranks(2)
 def test_a_rank_never_holds_a_whole_parameter_on_its_gpu(group):
     grid, dense = tp.Grid(), torch.nn.Linear(256, 1024, bias=False)
-    with mock.patch.object(_team, "_BROADCAST_BYTES", 50_000):
+    with mock.patch.object(communicator, "_BROADCAST_BYTES", 50_000):
         peak, layer = peak_bytes(lambda: tp.ColumnLinear.from_dense(dense, grid), "cuda")
     assert peak < 0.75 * dense.weight.nbytes
     same(layer.weight, dense.weight)
@@ -106,7 +107,7 @@ def bound_to_the_other_device(rank, rendezvous):
     layer = tp.ColumnLinear(4, 4, grid=grid)
     layer(x).sum().backward()
     assert grid.device == layer.weight.grad.device == bound
-    assert grid._team.group._get_backend(bound).options.is_high_priority_stream
+    assert scheme_of(grid).comm.group._get_backend(bound).options.is_high_priority_stream
     assert from_all(bound.index) == [1, 0]
     dist.destroy_process_group()
 

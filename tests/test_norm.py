@@ -11,9 +11,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusedtp import _build
-from fusedtp._native import C
 from fusedtp.functional import layer_norm, rms_norm
+from fusedtp.native import C, builder
 
 from harness import DEVICE, emulator, leaf, on_ranks, own, raises_everywhere, randn, same, strict
 
@@ -186,7 +185,7 @@ x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="about AVX2")
 def test_avx2_is_in_its_own_kernels_and_nowhere_else():
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         assert C.build_facts()["cpu kernels"] == "AVX2"
-    listing = subprocess.check_output(["objdump", "-dC", "--no-show-raw-insn", _build.find_or_build()], text=True)
+    listing = subprocess.check_output(["objdump", "-dC", "--no-show-raw-insn", builder.find_or_build()], text=True)
     functions = dict(re.findall(r"^[0-9a-f]+ <(.+)>:\n((?:.+\n)+)", listing, re.MULTILINE))
     ours = {name: code for name, code in functions.items() if not name.startswith(("libcudart", "cuda", "__cuda"))}
     with_avx = [name for name, code in ours.items() if re.search(r":\tv(?!erw|err)", code)]
@@ -199,11 +198,11 @@ def test_avx2_is_in_its_own_kernels_and_nowhere_else():
 @pytest.mark.background
 def test_without_avx2():
     script = """
-import torch, fusedtp._native as native, fusedtp.ops._autograd as autograd
+import torch, fusedtp.native as native, fusedtp._core.autograd as autograd
 assert native.C.build_facts()["cpu kernels"] == "DEFAULT"
 for dtype in (torch.float32, torch.bfloat16):
     x, g = torch.randn(9, 75).to(dtype).requires_grad_(), torch.randn(9, 75).to(dtype)
-    ours, dense = autograd.norm(x, None, None, 1e-5, True, autograd.Leg()), torch.layer_norm(x.double(), (75,))
+    ours, dense = autograd.norm(x, None, None, 1e-5, True, autograd.Partition()), torch.layer_norm(x.double(), (75,))
     torch.testing.assert_close(ours, dense.to(dtype))
     torch.testing.assert_close(*[torch.autograd.grad(y, x, g.to(y.dtype)) for y in (ours, dense)])
 """

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from fusedtp._native import C
 from fusedtp.functional import all_gather, all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
+from fusedtp.native import C
 
 from harness import DEVICE, emulator, leaf, on_ranks, own, raises_everywhere, randn, same
 from harness.compiling import CSRC, NATIVE, compile_cached
@@ -136,7 +136,7 @@ def private_and_mapped_bytes():
     private = int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) << 10
     lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/#" in line]
     spans = [line.split()[0].split("-") for line in lines]
-    return private + sum(int(end, 16) - int(start, 16) for start, end in spans)
+    return private, sum(int(end, 16) - int(start, 16) for start, end in spans)
 
 
 @pytest.mark.cpu
@@ -172,9 +172,10 @@ def test_random_sizes_and_delays(group, count):
                 assert torch.equal(matmul_reduce_scatter(own(x, 2), own(weight, 1), dim=1, **options), own(exact, 1))
             else:
                 assert torch.equal(matmul_all_reduce(own(x, 2), own(weight, 1), **options), exact)
-        grown = private_and_mapped_bytes() - settled
-        print(f"memory grew by {grown / 2**20:.1f} MiB")
-        assert count < 1000 or grown < 8 << 20
+        private_bytes, mapped = private_and_mapped_bytes()
+        assert mapped == settled[1] > 0 and private_bytes - settled[0] < 8 << 20
+        all_gather(torch.ones(1 << 20), 0, group=fresh)  # the same measure sees a buffer that does grow
+        assert private_and_mapped_bytes()[1] > mapped
 
 
 def under_thread_sanitizer(include, ranks, exchanges):

@@ -5,11 +5,11 @@ import json
 
 import pytest
 
-from fusedtp._native import C
 from fusedtp.cli import make_parser
-from fusedtp.tuning import _config
-from fusedtp.tuning._file import Machine, Nodes, Problem
-from fusedtp.tuning._planner import Cluster, predict_step
+from fusedtp.native import C
+from fusedtp.tuning import config
+from fusedtp.tuning.file import Machine, Nodes, Problem
+from fusedtp.tuning.planner import Cluster, predict_step
 
 pytestmark = pytest.mark.cpu
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
@@ -91,7 +91,7 @@ def test_a_slight_predicted_gain_is_not_taken():
 
 
 def test_with_free_links_every_grid_takes_the_dense_flops_over_its_ranks():
-    model = _config.Sizes(3, 64, 256, heads=8, kv_heads=8, head_dim=8, vocabulary=128, gated=True, tied=False)
+    model = config.Sizes(3, 64, 256, heads=8, kv_heads=8, head_dim=8, vocabulary=128, gated=True, tied=False)
     weights, tokens = 3 * (4 * 64 * 64 + 3 * 64 * 256) + 64 * 128, 8 * 32
     flops = 6 * tokens * weights + 3 * 7 * tokens * 32 * 64
     for axes in ({"y": 8}, {"depth": 2, "row": 2, "col": 2}, {"x": 2, "y": 2, "z": 2}, {"x": 4, "y": 1, "z": 2}):

@@ -7,10 +7,13 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fusedtp as tp
+from fusedtp.grid import scheme_of
 
-from harness import ALL_GRIDS, DEVICE, randn, whole
+from harness import ALL_GRIDS, DEVICE, on_grids, randn, whole
+from harness.networks import Network, compare, converted
 
 # Of the largest dense value: a few roundings in each of the network's layers.
 ROUNDINGS = 16
@@ -70,9 +73,72 @@ def one_example(grid, seed):
 def test_random_networks_equal_dense(grid, examples):
     # On three axes, DTensor takes a second to plan for each new shape of parameter.
     for index in range(examples // (5 if grid.mesh.ndim == 3 else 1)):
-        seed = 1000 * grid._team.group.size() + index
+        seed = 1000 * scheme_of(grid).comm.group.size() + index
         try:
             one_example(grid, seed)
+        except Exception as error:
+            error.add_note(f"with seed {seed} on {grid}")
+            raise
+
+
+def random_program(draw, steps, depth=0):
+    """A function of a shard, a whole tensor and a number that all ranks hold, which returns three such."""
+
+    def checkpointed():
+        inner, reentrant = random_program(draw, 3, depth + 1), draw.random() < 0.5
+
+        def run(m, o, *values):
+            if not any(value.requires_grad for value in values):  # a reentrant one would give no gradients
+                return inner(m, o, *values)
+            return checkpoint(lambda *v: tuple(t + 0 for t in inner(m, o, *v)), *values, use_reentrant=reentrant)
+
+        return run
+
+    choices = [
+        lambda m, o, h, w, n: (h + m.mlp(h), w, n),
+        lambda m, o, h, w, n: (m.blocks[1](m.blocks[0](h)), w, n),
+        lambda m, o, h, w, n: (h * m.gain, w, n),
+        lambda m, o, h, w, n: (m.act(h), w, n),
+        lambda m, o, h, w, n: (h, m.act(w) * m.gain, n),
+        lambda m, o, h, w, n: (h, w, n.cos() + m.gain.square().sum()),
+        lambda m, o, h, w, n: (h * n.sin(), w, n),
+        lambda m, o, h, w, n: (h, w * n.sin(), n),
+        lambda m, o, h, w, n: (h - w.mean(), w, n),
+        lambda m, o, h, w, n: (h + o.split(w).sin(), w, n),
+        lambda m, o, h, w, n: (h, w.sin() + o.gather(h), n),
+        lambda m, o, h, w, n: (h, w, o.sum(h.sin().sum(), features=True) / 50),
+    ]
+    program = [checkpointed() if depth < 2 and draw.random() < 0.15 else draw.choice(choices) for _ in range(steps)]
+
+    def run(m, o, *values):
+        for step in program:
+            values = step(m, o, *values)
+        return values
+
+    return run
+
+
+@pytest.mark.once
+@on_grids("1d-2", "1d-3-whole", "2d-4", "3d-1x2x2")
+@pytest.mark.parametrize("examples", [40, pytest.param(600, marks=pytest.mark.soak)])
+def test_random_mixtures_of_shards_and_whole_tensors_equal_dense(grid, examples):
+    for seed in range(examples):
+        draw = random.Random(seed)
+        torch.manual_seed(seed)
+        program = random_program(draw, draw.randint(2, 9))
+
+        def function(m, o, x):
+            h, w, n = program(m, o, o.split(x), x, x.mean())
+            return o.gather(h.tanh()) + w * n * m.last
+
+        block = Network(lambda m, o, x: m.mlp(x).tanh() * m.gain)
+        extras = {"act": nn.PReLU(), "blocks": nn.ModuleList([block] * 2), "last": nn.Parameter(torch.ones(()))}
+        dense = Network(function, **extras)
+        for part in (dense.up, dense.down, dense.gain, dense.act, block):
+            part.requires_grad_(draw.random() < 0.7)
+        try:
+            model = converted(dense, grid, {"blocks.*.up": tp.plan.Column(), "blocks.*.down": tp.plan.Row()})
+            compare(model, dense, (draw.randint(1, 4), draw.randint(1, 6), 8), tolerance=1e-8)
         except Exception as error:
             error.add_note(f"with seed {seed} on {grid}")
             raise

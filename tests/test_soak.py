@@ -10,8 +10,9 @@ import transformer
 from test_layers import mlp
 
 from bench.memory import peak_bytes
-from fusedtp.grid import _debug
-from fusedtp.tuning import _timing
+from fusedtp._core import debug
+from fusedtp.grid import scheme_of
+from fusedtp.tuning import timing
 
 from harness import DEVICE, held_bytes, on_grids, randn
 
@@ -41,9 +42,9 @@ def test_two_thousand_steps_keep_memory_flat_and_copies_equal(grid):
         print(f"{grid}: memory grew by {grown / 2**20:.1f} MiB in the last {STEPS * 3 // 4} steps")
     assert grown < 8 << 20 and sum(losses[-50:]) < sum(losses[:50]) / 10
 
-    tensors = {name: (p.to_local(), sum(grid._sharding(p), ())) for name, p in model.named_parameters()}
+    tensors = {name: (p.to_local(), sum(scheme_of(grid).sharding_of(p), ())) for name, p in model.named_parameters()}
     assert any(len(split) < grid.mesh.ndim for _, split in tensors.values())
-    assert _debug._differing(grid, "soak", tensors) is None
+    assert debug._differing(grid, "soak", tensors) is None
 
 
 test_two_thousand_steps_keep_memory_flat_and_copies_equal.seconds = 900
@@ -59,7 +60,7 @@ def test_ten_times_the_tokens_take_at_most_eleven_times_the_time_and_memory(grid
         return lambda: torch.autograd.grad(model(x).sum(), [x, *model.parameters()])
 
     calls = {length: step_on(length) for length in (32, 320)}
-    few, many = (min(values) for values in _timing.samples(calls, grid.device, 15).values())
+    few, many = (min(values) for values in timing.samples(calls, grid.device, 15).values())
     small, large = (peak_bytes(call, DEVICE)[0] for call in calls.values())
     if dist.get_rank() == 0:
         print(f"{grid}: {many / few:.1f} times the time, {large / small:.1f} times the memory")

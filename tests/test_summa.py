@@ -8,11 +8,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from fusedtp._core.autograd import LinearPlan
+from fusedtp._core.communicator import Communicator
+from fusedtp._core.schemes import summa_plan
+from fusedtp._core.sharding import Topology
 from fusedtp.functional import summa_matmul
-from fusedtp.grid._blocks import Lattice
-from fusedtp.grid._team import Team
-from fusedtp.ops import _autograd
-from fusedtp.ops._autograd import LinearPlan
+from fusedtp.grid import scheme_of
 
 from harness import DEVICE, block, leaf, on_grids, raises_everywhere, randn, same, strict
 
@@ -42,7 +43,7 @@ def check_product(multiply, dense, q, rank):
 @on_grids("2d-1", "2d-4", "2d-9", "2.5d-2x2x2")
 @pytest.mark.parametrize("pieces", [None, 3])
 def test_equal_to_dense(grid, pieces):
-    q, rank = grid._sizes["col"], dist.get_rank()
+    q, rank = scheme_of(grid).sizes["col"], dist.get_rank()
     torch.manual_seed(rank // (q * q))  # each layer of depth has its own matrices
     for form, sizes in itertools.product(range(3), [(12, 18, 6), (7, 5, 11), (1, 2, 1), (0, 3, 2), (4, 0, 4)]):
         dense = operands(form, *sizes, lambda *shape: randn(*shape, grad=True))
@@ -66,22 +67,22 @@ def test_bad_input(grid):
     raises_everywhere(ValueError, "2d or 2.5d Grid", lambda: summa_matmul(a, a, grid=None))
 
 
-def strict_teams(sizes, body):
+def strict_grid(sizes, body):
     sizes = {axis: size for axis, size in sizes.items() if size > 1}
-    lattice, ranks = Lattice(tuple(sizes), tuple(sizes.values())), math.prod(sizes.values())
-    numbers = torch.arange(ranks).view(lattice.sizes)
+    topology, ranks = Topology(tuple(sizes), tuple(sizes.values())), math.prod(sizes.values())
+    numbers = torch.arange(ranks).view(topology.sizes)
     lines = {axis: numbers.movedim(i, -1).reshape(-1, sizes[axis]).tolist() for i, axis in enumerate(sizes)}
-    return strict.run(ranks, lambda rank, groups: body(Team(lattice, groups.pop("all"), groups)), lines)
+    return strict.run(ranks, lambda rank, groups: body(Communicator(topology, groups.pop("all"), groups)), lines)
 
 
 def cpu_randn(*shape):
     return torch.randn(shape, dtype=torch.float64, requires_grad=True)
 
 
-def part(team, tensor, sharding):
+def part(comm, tensor, sharding):
     for dim, axes in enumerate(sharding):
         for axis in axes:
-            tensor = block(tensor, dim, team.lattice.size(axis), team.place(axis))
+            tensor = block(tensor, dim, comm.topology.size(axis), comm.place(axis))
     return tensor
 
 
@@ -91,16 +92,16 @@ def check_strict_linear(sizes, shape, out, shardings, apply):
     upstream = torch.randn_like(y)
     y.backward(upstream)
 
-    def body(team):
-        shards = [leaf(part(team, t, s)) for t, s in zip((x, weight), shardings)]
-        ours = apply(team, *shards)
-        ours.backward(part(team, upstream, shardings[2]))
+    def body(comm):
+        shards = [leaf(part(comm, t, s)) for t, s in zip((x, weight), shardings)]
+        ours = apply(comm, *shards)
+        ours.backward(part(comm, upstream, shardings[2]))
         for mine, dense, sharding in zip((shards[0].grad, shards[1].grad, ours), (x.grad, weight.grad, y), shardings):
-            same(mine, part(team, dense, sharding))
-        whole = team.route(ours.detach(), y.shape, shardings[2], ((),) * y.dim())
+            same(mine, part(comm, dense, sharding))
+        whole = comm.redistribute(ours.detach(), y.shape, shardings[2], ((),) * y.dim())
         same(whole, y)
 
-    strict_teams(sizes, body)
+    strict_grid(sizes, body)
 
 
 soak = pytest.mark.soak
@@ -117,14 +118,14 @@ def test_summa_under_nccls_rules(depth, q, pieces):
         for form in range(3):
             dense = operands(form, m, k, n, cpu_randn)
 
-            def body(team):
-                plan = team.summa_plan(form, (k, n, m)[form], (m, k, n), pieces, weight=False)
-                check_product(lambda a, b: _autograd.summa(plan, a, b), dense, q, team.rank)
+            def body(comm):
+                plan = summa_plan(comm, form, (m, k, n), pieces, weight=False)
+                check_product(lambda a, b: plan.run(a, [b], [None])[0], dense, q, comm.rank)
 
-            strict_teams(sizes, body)
+            strict_grid(sizes, body)
 
-        def linear(team, x, weight):
-            return _autograd.summa_linear(team.summa_plan(0, k, (m, k, n), pieces, weight=True), x, [weight], [None])[0]
+        def linear(comm, x, weight):
+            return summa_plan(comm, 0, (m, k, n), pieces, weight=True).run(x, [weight], [None])[0]
 
         tokens = (("depth", "row"), ("col",))
         check_strict_linear(sizes, (m, k), n, (tokens, (("col",), ("row",)), tokens), linear)
@@ -141,11 +142,11 @@ def test_3d_under_nccls_rules(shape, pieces):
     for (batch, length, k), column in itertools.product([(16, 12, 16), (5, 7, 11), (1, 1, 2)], (True, False)):
         first, second = "zy" if column else "yz"
 
-        def linear(team, x, weight):
-            legs = team.leg("y", 1, length), team.leg("z", 0, team.extent(("x",), batch))
-            over_x = team.leg("x", 1, team.extent((first,), k))
-            plan = LinearPlan(*legs[:: 1 if column else -1], over_x, pieces == 1, pieces, team=team.name)
-            return _autograd.linear(plan, x, [weight], [None])[0]
+        def linear(comm, x, weight):
+            legs = comm.partition("y", 1, length), comm.partition("z", 0, comm.extent(("x",), batch))
+            over_x = comm.partition("x", 1, comm.extent((first,), k))
+            plan = LinearPlan(*legs[:: 1 if column else -1], over_x, pieces == 1, pieces, everyone=comm.name)
+            return plan.run(x, [weight], [None])[0]
 
         shardings = [outer, ((second,), (first, "x")), inner][:: 1 if column else -1]
         check_strict_linear(dict(zip("xyz", shape)), (batch, length, k), 9, shardings, linear)
@@ -153,11 +154,11 @@ def test_3d_under_nccls_rules(shape, pieces):
 
 @pytest.mark.cpu
 def test_the_first_matmul_of_summa_waits_for_one_sliver_at_most():
-    def body(team):
+    def body(comm):
         for _ in range(2):
             strict.backend().take_log()
-            _autograd.summa(team.summa_plan(0, 16, (128, 16, 16), 4, weight=False), torch.ones(64, 8), torch.ones(8, 8))
+            summa_plan(comm, 0, (128, 16, 16), 4, weight=False).run(torch.ones(64, 8), [torch.ones(8, 8)], [None])
         log = strict.backend().take_log()
         return [size for kind, size in itertools.takewhile(lambda event: event[0] != "gemm", log) if kind == "wait"]
 
-    assert strict_teams({"row": 2, "col": 2}, body) == [[], [8 * 8 * 4], [8 * 8 * 4], []]
+    assert strict_grid({"row": 2, "col": 2}, body) == [[], [8 * 8 * 4], [8 * 8 * 4], []]

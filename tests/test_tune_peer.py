@@ -12,15 +12,14 @@ import torch
 import torch.distributed as dist
 
 import fusedtp as tp
-from fusedtp import _launch
-from fusedtp.cli import _tune_peer
-from fusedtp.tuning import _file
-from fusedtp.tuning._peer_trial import NCCL, PeerTrial
+from fusedtp.cli import _tune_peer, launch
+from fusedtp.tuning import file
+from fusedtp.tuning.peer_trial import NCCL, PeerTrial
 
 from harness import from_all, on_ranks
 
 FIXTURE = Path(__file__).parent / "fixtures" / "tuning-format-3.json"
-SETUP = dataclasses.replace(_file.read(FIXTURE)[0], peer=None)
+SETUP = dataclasses.replace(file.read(FIXTURE)[0], peer=None)
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
@@ -31,9 +30,9 @@ def test_a_process_apart_reports_its_end_and_forgets_torchrun(tmp_path, monkeypa
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("RANK", "3")
-    assert _launch.try_apart(["program", "0"], 60) == ""
-    assert _launch.try_apart(["program", "0"], 60, WORDS="no memory") == "It ended with status 1:\nno memory"
-    assert _launch.try_apart(["program", "60"], 1) == "It did not finish in 1 s."
+    assert launch.try_apart(["program", "0"], 60) == ""
+    assert launch.try_apart(["program", "0"], 60, WORDS="no memory") == "It ended with status 1:\nno memory"
+    assert launch.try_apart(["program", "60"], 1) == "It did not finish in 1 s."
 
 
 @pytest.mark.gpu
@@ -46,7 +45,7 @@ def test_tune_stores_a_verdict_and_a_failure_takes_it_back(tmp_path, monkeypatch
         [*command, "--repeats", "1", "--out", path], env=os.environ | settings, capture_output=True, text=True
     )
     assert done.returncode == 0 and "Peer memory: passed" in done.stdout, done.stdout + done.stderr
-    (setup,) = _file.read(path)
+    (setup,) = file.read(path)
     for direction in ("forward", "backward"):
         assert (f", {direction}: ring" in done.stdout or f", {direction}: fused" in done.stdout) == any(
             choice.pieces for choice in getattr(setup.peer, direction)
@@ -55,7 +54,7 @@ def test_tune_stores_a_verdict_and_a_failure_takes_it_back(tmp_path, monkeypatch
     monkeypatch.setenv("FUSEDTP_MULTI_HOST", "1")  # the new processes find no peer memory
     options = argparse.Namespace(grid="1d", batch=1, length=256, sequence_parallel=True, repeats=1)
     _tune_peer.judge(options, [(True, 64, 128)], path)
-    (failed,) = _file.read(path)
+    (failed,) = file.read(path)
     assert "more than one host" in failed.peer.failure and failed.choices == setup.choices
 
 

@@ -14,11 +14,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import fusedtp as tp
-from fusedtp._launch import hardware
-from fusedtp._native import C
+from fusedtp.cli.launch import hardware
 from fusedtp.functional import all_gather_matmul
-from fusedtp.tuning import _file, _probes, _tuner
-from fusedtp.tuning._file import Choice, Machine, Nodes, Problem, Setup, Verdict
+from fusedtp.grid import scheme_of
+from fusedtp.native import C
+from fusedtp.tuning import file, probes, tuner
+from fusedtp.tuning.file import Choice, Machine, Nodes, Problem, Setup, Verdict
 
 from harness import DEVICE, from_all, on_grids, on_ranks, randn, same
 
@@ -59,7 +60,7 @@ def pieces_taken(group, tokens=200, out=4):
 @on_ranks(2)
 def test_all_ranks_follow_rank_0s_file(group, tmp_path):
     path = tmp_path / str(group.rank())
-    _file.store(path, setup_for(group, pieces=(7, 3)[group.rank()]))
+    file.store(path, setup_for(group, pieces=(7, 3)[group.rank()]))
     with tuned_by(path) as (fresh, reports):
         untuned = int(has_copy_engines(fresh))  # there a ring multiplies straight out of the buffer
         assert [pieces_taken(fresh, tokens) for tokens in (200, 180, 240, 150, 300)] == [7, 7, 7, untuned, untuned]
@@ -71,7 +72,7 @@ def test_all_ranks_follow_rank_0s_file(group, tmp_path):
 @on_ranks(2)
 def test_measured_rates_steer_the_shapes_that_were_not_tuned(group, tmp_path):
     path = tmp_path / str(group.rank())
-    _file.store(path, setup_for(group, Machine(1e6, 5e5, 0, 0, 0, 0, 0)))
+    file.store(path, setup_for(group, Machine(1e6, 5e5, 0, 0, 0, 0, 0)))
     with tuned_by(path) as (fresh, _):
         if has_copy_engines(fresh):  # so slow a link loses to NCCL's
             pieces_taken(fresh)
@@ -83,7 +84,7 @@ def test_measured_rates_steer_the_shapes_that_were_not_tuned(group, tmp_path):
 @on_ranks(2)
 def test_a_damaged_or_foreign_file_is_reported_and_ignored(group, tmp_path):
     good = tmp_path / str(group.rank())
-    _file.store(good, setup_for(group, pieces=7))
+    file.store(good, setup_for(group, pieces=7))
     text = good.read_text()
     faults = {
         "is damaged": text[: len(text) // 2],
@@ -117,7 +118,7 @@ def test_any_wrong_field_is_named_as_damage(tmp_path, version):
     for _ in mutants(content):
         (tmp_path / "file").write_text(json.dumps(content))
         with pytest.raises(ValueError, match=r"is damaged|has format"):
-            _file.read(tmp_path / "file")
+            file.read(tmp_path / "file")
         count += 1
     assert count > 60
 
@@ -126,14 +127,14 @@ def test_any_wrong_field_is_named_as_damage(tmp_path, version):
 def test_format_1_opens_and_grows_without_loss(tmp_path, encoding):
     path = tmp_path / "tuning.json"
     path.write_text(FIXTURES[1].read_text(), encoding)
-    (old,) = _file.read(path)
+    (old,) = file.read(path)
     assert (old.dtype, old.nodes.ranks_each, old.machine.flops) == ("float32", 2, 1e11)
     assert old.choices[0] == Choice(Problem("gather", 2, 1024, 512, 512), 4, "ring")
     other = dataclasses.replace(old, hardware="another", choices=())
     newer = (Choice(old.choices[0].problem, 5, "sliced", streams=2), Choice(PROBLEM, 1, "ring"))
-    _file.store(path, other)
-    _file.store(path, dataclasses.replace(old, choices=newer))
-    assert _file.read(path) == [other, dataclasses.replace(old, choices=(newer[0], old.choices[1], newer[1]))]
+    file.store(path, other)
+    file.store(path, dataclasses.replace(old, choices=newer))
+    assert file.read(path) == [other, dataclasses.replace(old, choices=(newer[0], old.choices[1], newer[1]))]
 
 
 @pytest.mark.parametrize(
@@ -153,51 +154,51 @@ def test_a_format_1_choice_keeps_the_form_that_it_was_timed_in(tmp_path, schedul
     choice = content["setups"][0]["choices"][0]
     choice["pieces"], choice["problem"]["schedule"] = pieces, schedule
     (tmp_path / "file").write_text(json.dumps(content))
-    assert _file.read(tmp_path / "file")[0].choices[0].form == form
+    assert file.read(tmp_path / "file")[0].choices[0].form == form
 
 
 def test_format_2_opens_and_loses_nothing(tmp_path):
-    (setup,) = _file.read(FIXTURES[2])
+    (setup,) = file.read(FIXTURES[2])
     assert (setup.nccl_max_ctas, setup.machine.pair_bandwidth, setup.machine.multiprocessors) == (16, 8e10, 132)
     assert [str(choice) for choice in setup.choices] == ["sliced 4 on two streams", "ring 1", "whole"]
-    _file.store(tmp_path / "file", setup)
+    file.store(tmp_path / "file", setup)
     (stored,) = json.loads(FIXTURES[2].read_text())["setups"]
     assert json.loads((tmp_path / "file").read_text())["setups"] == [stored | {"peer": None}]
 
 
 def test_format_3_opens_and_is_what_is_written(tmp_path):
-    passed, failed = _file.read(FIXTURES[3])
+    passed, failed = file.read(FIXTURES[3])
     assert [str(choice) for choice in passed.peer.forward + passed.peer.backward] == ["fused 1", "ring 2", "fused 2"]
     assert failed.peer == Verdict("It did not finish in 600 s.")
     for setup in (passed, failed):
-        _file.store(tmp_path / "file", setup)
+        file.store(tmp_path / "file", setup)
     assert json.loads((tmp_path / "file").read_text()) == json.loads(FIXTURES[3].read_text())
 
 
 def test_a_verdict_lasts_until_its_problem_is_tried_again_or_one_fails(tmp_path):
-    path, (setup, other) = tmp_path / "file", _file.read(FIXTURES[3])
+    path, (setup, other) = tmp_path / "file", file.read(FIXTURES[3])
     for each in (other, setup, dataclasses.replace(setup, peer=None)):
-        _file.store(path, each)
-    assert _file.read(path) == [other, setup]
+        file.store(path, each)
+    assert file.read(path) == [other, setup]
 
     new, lost = Choice(PROBLEM, 1, "ring"), setup.peer.forward[0].problem
-    _file.store_verdict(path, setup, Verdict(forward=(new,)), {("forward", lost), ("forward", PROBLEM)})
-    assert _file.read(path)[1].peer == Verdict("", (new,), setup.peer.backward)
-    _file.store_verdict(path, setup, Verdict("wrong"))
-    assert _file.read(path) == [dataclasses.replace(each, peer=Verdict("wrong")) for each in (other, setup)]
+    file.store_verdict(path, setup, Verdict(forward=(new,)), {("forward", lost), ("forward", PROBLEM)})
+    assert file.read(path)[1].peer == Verdict("", (new,), setup.peer.backward)
+    file.store_verdict(path, setup, Verdict("wrong"))
+    assert file.read(path) == [dataclasses.replace(each, peer=Verdict("wrong")) for each in (other, setup)]
 
-    _file.store(path, dataclasses.replace(setup, ranks=4))
-    _file.store_verdict(path, setup, Verdict("hung"))
-    assert [each.peer for each in _file.read(path)] == [Verdict("hung"), Verdict("hung"), setup.peer]
+    file.store(path, dataclasses.replace(setup, ranks=4))
+    file.store_verdict(path, setup, Verdict("hung"))
+    assert [each.peer for each in file.read(path)] == [Verdict("hung"), Verdict("hung"), setup.peer]
 
 
 def test_a_run_with_no_layers_keeps_the_cap_and_its_link_rates(tmp_path):
-    (capped,) = _file.read(FIXTURES[2])
-    _file.store(tmp_path / "file", capped)
+    (capped,) = file.read(FIXTURES[2])
+    file.store(tmp_path / "file", capped)
     uncapped = dataclasses.replace(capped.machine, flops=1e15, bandwidth=9e11, pair_bandwidth=9e11)
-    _file.store(tmp_path / "file", dataclasses.replace(capped, machine=uncapped, nccl_max_ctas=0, choices=()))
+    file.store(tmp_path / "file", dataclasses.replace(capped, machine=uncapped, nccl_max_ctas=0, choices=()))
     expected = dataclasses.replace(capped, machine=dataclasses.replace(capped.machine, flops=1e15))
-    assert list(_file.read(tmp_path / "file")) == [expected]
+    assert list(file.read(tmp_path / "file")) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -205,13 +206,13 @@ def test_a_run_with_no_layers_keeps_the_cap_and_its_link_rates(tmp_path):
     [(2, 0, 48), (8, -(2**31), 48), (8, 16, 32), (8, 8, 16), (16, 0, 32), (64, 64, 16), (9, 0, 32), (5, 16, 32)],
 )
 def test_the_peer_probe_earns_no_extra_channels(ranks, cap, mib):
-    assert _probes._peer_probe_bytes(ranks, cap) == mib << 20
+    assert probes._peer_probe_bytes(ranks, cap) == mib << 20
 
 
 @on_ranks(2)
 def test_a_forced_form_sets_aside_a_tuned_choice_of_another(group, tmp_path):
     path = tmp_path / str(group.rank())
-    _file.store(path, setup_for(group, pieces=7, form="sliced"))
+    file.store(path, setup_for(group, pieces=7, form="sliced"))
     for form, pieces in (("auto", 7), ("sliced", 7), ("ring", 1), ("whole", 0)):
         with tuned_by(path, form) as (fresh, _):
             assert pieces_taken(fresh) == pieces and C.last_choice().form.name == form.replace("auto", "sliced")
@@ -222,57 +223,57 @@ def test_a_forced_form_sets_aside_a_tuned_choice_of_another(group, tmp_path):
 @on_ranks(2)
 def test_a_grid_takes_the_tuned_cap_on_nccls_blocks(group, tmp_path):
     path = tmp_path / str(group.rank())
-    _file.store(path, dataclasses.replace(setup_for(group), nccl_max_ctas=(12, 5)[group.rank()]))
+    file.store(path, dataclasses.replace(setup_for(group), nccl_max_ctas=(12, 5)[group.rank()]))
     for cap, expected in (("", 12), ("7", 7)):
         with mock.patch.dict(os.environ, FUSEDTP_TUNING=str(path), FUSEDTP_NCCL_MAX_CTAS=cap):
             grid = tp.Grid()
-        assert grid._team.group._get_backend(grid.device).options.config.max_ctas == expected
+        assert scheme_of(grid).comm.group._get_backend(grid.device).options.config.max_ctas == expected
 
 
 def test_what_is_off_by_default_needs_a_clear_win():
-    assert _tuner.challenge({"off": [1, 2, 1], "on": [0.99, 1.98, 0.5]}) == "off"
-    assert _tuner.challenge({"off": [1, 2, 1], "on": [0.95, 1.9, 1.5], "other": [1, 2, 1]}) == "on"
+    assert tuner.challenge({"off": [1, 2, 1], "on": [0.99, 1.98, 0.5]}) == "off"
+    assert tuner.challenge({"off": [1, 2, 1], "on": [0.95, 1.9, 1.5], "other": [1, 2, 1]}) == "on"
 
 
 @on_grids("1d-3", "1d-2-whole", "2d-4", "3d-1x2x2")
 def test_a_tuned_choice_serves_forward_and_the_mirror_layers_backward(grid):
-    setup = setup_for(grid._team.group)
-    row = _tuner.Trial(grid, False, (3, 10, 12), 8, torch.float64)
+    setup = setup_for(scheme_of(grid).comm.group)
+    row = tuner.Trial(grid, False, (3, 10, 12), 8, torch.float64)
     choice, seconds = row.race(setup, repeats=1)
     assert len(set(from_all(choice))) == 1 and choice in seconds
-    forms = ["whole", "sliced"] + ["ring"] * (not grid._summa)
-    forms += ["fused"] * (grid.scheme == "1d" and has_copy_engines(grid._team.group))
+    forms = ["whole", "sliced"] + ["ring"] * (grid.scheme != "2d")
+    forms += ["fused"] * (grid.scheme == "1d" and has_copy_engines(scheme_of(grid).comm.group))
     assert {each.form for each in seconds} == set(forms)
     assert any(each.streams == 2 for each in seconds) == (DEVICE == "cuda" and grid.scheme == "1d")
 
-    forced = _file.native([dataclasses.replace(setup, choices=(Choice(row.problem, 9, "sliced"),))])
+    forced = file.native([dataclasses.replace(setup, choices=(Choice(row.problem, 9, "sliced"),))])
     same(row.run(forced), row.expected)
     assert C.last_choice().pieces == 9
-    if not grid._summa:  # SUMMA's backward keeps its forward's slices
-        column = _tuner.Trial(grid, True, (3, 10, 8), 12, torch.float64)
+    if grid.scheme != "2d":  # SUMMA's backward keeps its forward's slices
+        column = tuner.Trial(grid, True, (3, 10, 8), 12, torch.float64)
         with torch.autograd.set_multithreading_enabled(False):
             column.layer(column.x.requires_grad_()).sum().backward()
         assert C.last_choice().pieces == 9
-    _tuner.use(grid, _file.native([]))
+    tuner.use(grid, file.native([]))
 
 
 @on_ranks(4)
 def test_a_batch_of_one_is_tuned_as_a_model_pads_it(group):
     for grid in (tp.Grid("2d"), tp.Grid("3d", shape=(2, 2, 1))):
-        assert _tuner.Trial(grid, True, (1, 6, 8), 4, torch.float64).problem.tokens == 6
+        assert tuner.Trial(grid, True, (1, 6, 8), 4, torch.float64).problem.tokens == 6
 
 
 @on_grids("1d-2")
 def test_a_wrong_candidate_stops_the_tuner(grid):
-    trial = _tuner.Trial(grid, True, (1, 8, 4), 4, torch.float64)
+    trial = tuner.Trial(grid, True, (1, 8, 4), 4, torch.float64)
     trial.expected[0, 0, 0] += 1e-9 * dist.get_rank()
     with pytest.raises(ArithmeticError, match="off from dense"):
-        trial.race(setup_for(grid._team.group), repeats=1)
-    _tuner.use(grid, _file.native([]))
+        trial.race(setup_for(scheme_of(grid).comm.group), repeats=1)
+    tuner.use(grid, file.native([]))
 
 
 @pytest.mark.cpu
 @on_ranks(4)
 def test_links_are_measured_inside_and_between_hosts(group):
-    nodes = _probes._nodes([[0, 1], [2, 3]], torch.device(DEVICE), 1, overall=1.5)
+    nodes = probes._nodes([[0, 1], [2, 3]], torch.device(DEVICE), 1, overall=1.5)
     assert nodes.ranks_each == 2 and nodes.inside > 2 and nodes.between > 2 and len(set(from_all(nodes))) == 1

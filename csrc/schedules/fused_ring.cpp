@@ -7,15 +7,15 @@
 namespace fusedtp {
 namespace {
 
-Tiling tiling_of(const Leg& leg, at::IntArrayRef whole, const Decision& decision, double taper) {
-  const Box shard = leg.split(whole).shard(0);
+Tiling tiling_of(const Partition& partition, at::IntArrayRef whole, const Decision& decision, double taper) {
+  const Box shard = partition.split(whole).shard(0);
   std::vector<int64_t> ends;
   int64_t end = 0;
   for (const Piece& piece : cut(shard, decision.how.pieces, taper)) {
     for (const Box& box : piece) end += box.tokens();
     if (!piece.empty()) ends.push_back(end);
   }
-  return {leg.transport->rank(), leg.transport->size(), shard.extent(0), shard.extent(1), ends,
+  return {partition.transport->rank(), partition.transport->size(), shard.extent(0), shard.extent(1), ends,
           decision.tile_columns};
 }
 
@@ -43,11 +43,11 @@ at::Tensor as_shards(const PeerMemoryExchange::Landing& landing, const at::Tenso
 }  // namespace
 
 std::vector<at::Tensor> fused_gather_matmul(const at::Tensor& shard, at::TensorList weights,
-                                            at::TensorList biases, const Leg& leg, const Decision& decision,
+                                            at::TensorList biases, const Partition& partition, const Decision& decision,
                                             bool keep) {
-  Transport& transport = *leg.transport;
-  std::vector<int64_t> shape = leg.whole_shape(shard.sizes());
-  const Tiling tiling = tiling_of(leg, shape, decision, gather_taper(transport.size()));
+  Transport& transport = *partition.transport;
+  std::vector<int64_t> shape = partition.whole_shape(shard.sizes());
+  const Tiling tiling = tiling_of(partition, shape, decision, gather_taper(transport.size()));
   const at::Tensor kept = keep ? allocate(shape, shard.options()) : at::Tensor();
   std::vector<at::Tensor> outputs;
   for (const at::Tensor& weight : weights) {
@@ -67,13 +67,13 @@ std::vector<at::Tensor> fused_gather_matmul(const at::Tensor& shard, at::TensorL
   return outputs;
 }
 
-FusedScatter::FusedScatter(at::TensorList ins, at::TensorList weights, const Leg& leg,
+FusedScatter::FusedScatter(at::TensorList ins, at::TensorList weights, const Partition& partition,
                            const Decision& decision)
-    : shape_(ins[0].sizes().vec()), rank_(leg.transport->rank()) {
-  Transport& transport = *leg.transport;
+    : shape_(ins[0].sizes().vec()), rank_(partition.transport->rank()) {
+  Transport& transport = *partition.transport;
   shape_.back() = weights[0].size(1);
-  const Tiling tiling = tiling_of(leg, shape_, decision, scatter_taper(transport.size()));
-  shape_ = leg.shard_shape(shape_);
+  const Tiling tiling = tiling_of(partition, shape_, decision, scatter_taper(transport.size()));
+  shape_ = partition.shard_shape(shape_);
   own_terms_ = allocate({transport.size(), tiling.shards.tokens(), shape_.back()}, ins[0].options());
 
   exchange_ = transport.open(own_terms_.nbytes() / transport.size());

@@ -1,6 +1,6 @@
 // The linear layer of the 1D and 3D schemes: y = sum over ranks of gather(x) @ gather(weight)^T + bias.
 //
-//   layer                         input leg      output leg     weight leg
+//   layer                         input          output         weight
 //   gather-matmul                 splits         -              -
 //   matmul-scatter                -              splits         -
 //   column, whole activations     copies         -              -
@@ -14,12 +14,12 @@
 namespace fusedtp {
 
 struct LinearPlan {
-  Leg input, output, weight;
+  Partition input, output, weight;
   Pieces pieces;
 };
 
 // Returns one output for each weight, then the gathered input if `keep_gathered`. Several weights need a
-// plan with an input leg alone. A bias may be undefined.
+// plan with an input partition alone. A bias may be undefined.
 std::vector<at::Tensor> linear_forward(const at::Tensor& x, at::TensorList weights, at::TensorList biases,
                                        const LinearPlan& plan, bool keep_gathered);
 

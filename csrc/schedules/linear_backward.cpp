@@ -114,7 +114,7 @@ std::vector<at::Tensor> backward(std::vector<at::Tensor> grads, const at::Tensor
   } else {
     grad.emplace(first_grad, plan.output);
   }
-  if (needs.weights) input.emplace(x, regather ? plan.input : Leg{});
+  if (needs.weights) input.emplace(x, regather ? plan.input : Partition{});
 
   if (pipeline) {
     const at::Tensor first = weight->get();

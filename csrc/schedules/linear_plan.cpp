@@ -8,7 +8,7 @@ namespace fusedtp {
 
 void check_plan(const LinearPlan& plan, size_t weights) {
   TORCH_CHECK_VALUE(weights == 1 || (weights > 1 && !plan.output.transport && !plan.weight.transport),
-                    "fusedtp: expected one weight, or several with an input leg alone, got ", weights);
+                    "fusedtp: expected one weight, or several with an input partition alone, got ", weights);
 }
 
 std::vector<int64_t> widths_of(at::TensorList weights) {
@@ -19,33 +19,33 @@ std::vector<int64_t> widths_of(at::TensorList weights) {
 
 Decision choose(const LinearPlan& plan, const Pieces& pieces, const at::Tensor& input, bool backward,
                 int64_t out_features, std::vector<int64_t> widths, bool weight_gradient) {
-  const Leg &in = backward ? plan.output : plan.input, &out = backward ? plan.input : plan.output;
-  const Leg& leg = out.transport ? out : in;
-  if (!leg.transport || (!out.transport && in.copies())) return {};
+  const Partition &in = backward ? plan.output : plan.input, &out = backward ? plan.input : plan.output;
+  const Partition& partition = out.transport ? out : in;
+  if (!partition.transport || (!out.transport && in.copies())) return {};
   const std::vector<int64_t> shape = in.whole_shape(input.sizes());
   const int64_t tokens = c10::multiply_integers(shape.begin(), shape.end() - 1),
                 features = out.transport ? out_features : shape.back();
   const Schedule schedule = out.copies()   ? Schedule::kAllReduce
                             : out.splits() ? Schedule::kScatter
                                            : Schedule::kGather;
-  Transport& feeder = *(in.splits() ? in : leg).transport;
-  Workload work({schedule, leg.transport->size(), tokens, features, 0,
+  Transport& feeder = *(in.splits() ? in : partition).transport;
+  Workload work({schedule, partition.transport->size(), tokens, features, 0,
                  static_cast<int64_t>(input.element_size()),
                  out.transport && in.splits() ? feeder.size() : 1});
   work.backward = backward;
-  work.one_group = !plan.weight.transport && !(in.transport && out.transport) && leg.transport == pieces.team;
-  if (leg.splits()) {
-    const Split split = folding_for(shape, {&in, &out}).split(leg.dim, leg.sizes, features);
+  work.one_group = !plan.weight.transport && !(in.transport && out.transport) && partition.transport == pieces.team;
+  if (partition.splits()) {
+    const Split split = folding_for(shape, {&in, &out}).split(partition.dim, partition.sizes, features);
     work.samples = split.widest().extent(0);
     work.rows = split.widest().extent(1);
     work.splits_tokens = split.axis() != kFeatureAxis;
     work.fusable = work.one_group && split.axis() == 1 && split.even() && input.element_size() == 2 &&
-                   leg.transport->size() <= fused::kMaxRanks && 0 < tokens && tokens <= fused::kMaxExtent &&
+                   partition.transport->size() <= fused::kMaxRanks && 0 < tokens && tokens <= fused::kMaxExtent &&
                    features > 0 && features % 8 == 0;
   }
   work.widths = std::move(widths);
   work.weight_gradient = weight_gradient;
-  return pieces.choose(work, *leg.transport, feeder, input);
+  return pieces.choose(work, *partition.transport, feeder, input);
 }
 
 }  // namespace fusedtp

@@ -16,7 +16,7 @@ Gather share_pairs(Transport& transport, const at::Tensor& pairs) {
 
 std::pair<at::Tensor, at::Tensor> norm_forward(const at::Tensor& x, const at::Tensor& weight,
                                                const at::Tensor& bias, double eps, bool centred,
-                                               const Leg& features) {
+                                               const Partition& features) {
   TORCH_CHECK_VALUE(std::ssize(features.sizes) <= cuda::kMaxNormRanks, "fusedtp::norm: expected at most ",
                     cuda::kMaxNormRanks, " ranks, got ", features.sizes.size());
   const LocalNorm norm(as_matrix(x), weight, bias, centred, features.whole_shape(x.sizes()).back());
@@ -29,7 +29,7 @@ std::pair<at::Tensor, at::Tensor> norm_forward(const at::Tensor& x, const at::Te
 
 std::vector<at::Tensor> norm_backward(const at::Tensor& dy, const at::Tensor& x, const at::Tensor& weight,
                                       const at::Tensor& bias, const at::Tensor& saved, bool centred,
-                                      const Leg& features, at::IntArrayRef needs) {
+                                      const Partition& features, at::IntArrayRef needs) {
   LocalNorm norm(as_matrix(x), weight, bias, centred, features.whole_shape(x.sizes()).back());
   norm.begin_backward(as_matrix(dy), saved, needs.at(1), needs.at(2),
                       /*one_pass=*/needs[0] && !features.splits());

@@ -6,16 +6,16 @@
 
 namespace fusedtp {
 
-Folding folding_for(at::IntArrayRef whole, std::initializer_list<const Leg*> legs) {
+Folding folding_for(at::IntArrayRef whole, std::initializer_list<const Partition*> partitions) {
   const at::IntArrayRef leading = whole.slice(0, whole.size() - 1);
   int64_t pivot = 0;
-  for (const Leg* leg : legs) {
-    if (leg->splits() && leg->dim < std::ssize(leading)) pivot = std::max(pivot, leg->dim);
+  for (const Partition* partition : partitions) {
+    if (partition->splits() && partition->dim < std::ssize(leading)) pivot = std::max(pivot, partition->dim);
   }
   return {leading, pivot};
 }
 
-std::vector<int64_t> Leg::whole_shape(at::IntArrayRef shard) const {
+std::vector<int64_t> Partition::whole_shape(at::IntArrayRef shard) const {
   std::vector<int64_t> shape = shard.vec();
   if (!splits()) return shape;
   TORCH_CHECK_VALUE(shape.at(dim) == sizes[transport->rank()], "fusedtp: expected a shard of size ",
@@ -24,17 +24,17 @@ std::vector<int64_t> Leg::whole_shape(at::IntArrayRef shard) const {
   return shape;
 }
 
-std::vector<int64_t> Leg::shard_shape(at::IntArrayRef whole) const {
+std::vector<int64_t> Partition::shard_shape(at::IntArrayRef whole) const {
   std::vector<int64_t> shape = whole.vec();
   if (splits()) shape.at(dim) = sizes[transport->rank()];
   return shape;
 }
 
-Split Leg::split(at::IntArrayRef whole) const {
+Split Partition::split(at::IntArrayRef whole) const {
   return folding_for(whole, {this}).split(dim, sizes, whole.back());
 }
 
-Pipeline::Pipeline(const at::Tensor& input, const Leg& in, const Leg& out, int64_t out_features,
+Pipeline::Pipeline(const at::Tensor& input, const Partition& in, const Partition& out, int64_t out_features,
                    const Pipelining& how, bool keep_gathered, const at::Tensor& bias)
     : whole_shape_(in.whole_shape(input.sizes())),
       result_shape_(whole_shape_),

@@ -8,7 +8,7 @@
 namespace fusedtp {
 
 // How one group of ranks shares a tensor.
-struct Leg {
+struct Partition {
   static constexpr int64_t kCopied = -1;
 
   std::shared_ptr<Transport> transport;  // none: nothing is shared
@@ -23,16 +23,16 @@ struct Leg {
   Split split(at::IntArrayRef whole) const;
 };
 
-// The folding under which all of these legs' splits of a tensor of this whole shape are blocks.
-Folding folding_for(at::IntArrayRef whole, std::initializer_list<const Leg*> legs);
+// The folding under which all of these partitions' splits of a tensor of this whole shape are blocks.
+Folding folding_for(at::IntArrayRef whole, std::initializer_list<const Partition*> partitions);
 
 class Pipeline {
  public:
   // out = in @ (some matrix), for the tokens of `box` and the output features that `box` names.
   using Tile = std::function<void(const Box& box, const at::Tensor& in, const at::Tensor& out)>;
 
-  // `input` is contiguous. `bias` is added by the sum, so it needs an `out` leg. Starts the gather.
-  Pipeline(const at::Tensor& input, const Leg& in, const Leg& out, int64_t out_features,
+  // `input` is contiguous. `bias` is added by the sum, so it needs an `out` partition. Starts the gather.
+  Pipeline(const at::Tensor& input, const Partition& in, const Partition& out, int64_t out_features,
            const Pipelining& how, bool keep_gathered, const at::Tensor& bias = {});
 
   // Any tensor with the gathered input's leading dimensions, folded so that a Tile's box indexes it.

@@ -2,18 +2,11 @@
 
 #include <bit>
 #include <cstring>
-#include <mutex>
 
 namespace fusedtp {
 namespace {
 
 constexpr int64_t kMostEntries = 1 << 16;
-
-// Never destroyed: it holds a Python object, and the interpreter is gone by then.
-struct Source {
-  std::mutex mutex;
-  std::shared_ptr<TuningSource> function;
-}& source = *new Source;
 
 template <typename Entry>
 void take_rank_0s(Entry* entries, size_t count, Transport& carrier, c10::Device device) {
@@ -115,18 +108,9 @@ Machine with_copy_engines(const Machine& machine) {
   return with_links(machine, /*nccl=*/false, 1, 1);
 }
 
-void set_tuning_source(TuningSource function) {
-  const std::lock_guard lock(source.mutex);
-  source.function = std::make_shared<TuningSource>(std::move(function));
-}
-
 Tuning shared_tuning(const Transport::Facts& facts, c10::Device device, Transport& carrier,
                      c10::Device carried_on) {
-  std::unique_lock lock(source.mutex);
-  const auto function = source.function;
-  lock.unlock();
-
-  Tuning tuning = function && carrier.rank() == 0 ? (*function)(facts, device) : Tuning{};
+  Tuning tuning = carrier.rank() == 0 ? stored_tuning(facts, device) : Tuning{};
   take_rank_0s(tuning.rates, carrier, carried_on);
   for (auto* choices : {&tuning.choices, &tuning.peer_forward, &tuning.peer_backward})
     take_rank_0s(*choices, carrier, carried_on);

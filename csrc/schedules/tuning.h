@@ -1,7 +1,6 @@
 // What is known about the hardware: the measurements of `tune`, or else round figures.
 #pragma once
 
-#include <functional>
 #include <optional>
 
 #include "schedules/cost_model.h"
@@ -44,11 +43,10 @@ const Choice* nearest_choice(const std::vector<Choice>& choices, const Problem& 
 Machine with_nccl(const Machine& machine, const Problem& problem);
 Machine with_copy_engines(const Machine& machine);
 
-// Asked on a team's rank 0. It must not throw.
-using TuningSource = std::function<Tuning(const Transport::Facts&, c10::Device)>;
-void set_tuning_source(TuningSource source);
+// What the tuning file has for such a group. Defined in bindings.cpp, since Python reads the file.
+Tuning stored_tuning(const Transport::Facts& facts, c10::Device device);
 
-// Collective. What rank 0's source has for a group with these facts on `device`. It travels over `carrier`,
+// Collective. What rank 0's file has for a group with these facts on `device`. It travels over `carrier`,
 // in tensors on `carried_on`.
 Tuning shared_tuning(const Transport::Facts& facts, c10::Device device, Transport& carrier,
                      c10::Device carried_on);

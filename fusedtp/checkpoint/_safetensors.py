@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from fusedtp.checkpoint._full import fill, own_state
+from fusedtp.checkpoint.full import fill, own_state
+from fusedtp.hf import compat as hf
 
 # Buffers that older releases of Transformers saved.
 _OBSOLETE = [r"attn\.(masked_)?bias$", r"rotary_emb\.inv_freq$"]
@@ -25,25 +25,10 @@ def files_in(path: Path) -> list[Path]:
     return [single] if (single := path / "model.safetensors").is_file() else []
 
 
-def _renamer(model: Any) -> Callable[[str], str]:
-    """A file may spell its keys as an older Transformers did, or with no prefix for the base model."""
-    if not hasattr(model, "base_model_prefix"):
-        return str
-    from transformers import conversion_mapping, core_model_loading
-
-    mapping, state = conversion_mapping.get_model_conversion_mapping(model), own_state(model)
-    renamings = [step for step in mapping if isinstance(step, core_model_loading.WeightRenaming)]
-    return lambda key: (
-        key
-        if key in state
-        else core_model_loading.rename_source_key(key, renamings, [], model.base_model_prefix, state)[0]
-    )
-
-
 def load(files: list[Path], model: nn.Module) -> None:
     import safetensors
 
-    rename = _renamer(model)
+    rename = hf.key_renamer(model, own_state(model))
     slices: dict[str, Any] = {}
     with contextlib.ExitStack() as stack:
         for file in files:
@@ -52,7 +37,7 @@ def load(files: list[Path], model: nn.Module) -> None:
             except safetensors.SafetensorError as error:
                 raise ValueError(f"load: {file} is truncated or damaged: {error}") from None
             slices |= {rename(key): opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
-        patterns = [*_OBSOLETE, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
+        patterns = [*_OBSOLETE, *hf.ignored_keys(model)]
         spare = [key for key in slices if any(re.search(pattern, key) for pattern in patterns)]
         shapes = {key: part.get_shape() for key, part in slices.items()}
         fill(f"load: {files[0].parent}", model, shapes, lambda key, block: slices[key][block or ...], spare)

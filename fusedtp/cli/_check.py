@@ -16,13 +16,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fusedtp as tp
-from fusedtp import _launch, functional
-from fusedtp._launch import say
-from fusedtp._native import C
-from fusedtp.grid._blocks import chunk
-from fusedtp.grid._grid import grids_for, spell
-from fusedtp.grid._headers import host_group
-from fusedtp.tuning._tuner import TOLERANCES
+from fusedtp import functional
+from fusedtp._core.headers import host_group
+from fusedtp._core.sharding import chunk
+from fusedtp.cli import launch
+from fusedtp.cli.launch import say
+from fusedtp.grid import grids_for, scheme_of, spell
+from fusedtp.native import C
+from fusedtp.tuning.tuner import TOLERANCES
 
 Pairs = list[tuple[Tensor, Tensor]]  # ours, and the dense result
 Case = Callable[[torch.dtype], Pairs]
@@ -32,13 +33,13 @@ PEER_SECONDS = 60
 
 def register(commands: Any) -> None:
     parser = commands.add_parser("check", help="hold every operation against dense, on this hardware")
-    _launch.add_options(parser)
+    launch.add_options(parser)
     parser.set_defaults(command=_start)
 
 
 def _start(options: argparse.Namespace) -> None:
-    _launch.run(_check, ranks=options.ranks, device=options.device, timeout=120)
-    on_gpus = (options.device or _launch.default_device()) == "cuda"
+    launch.run(_check, ranks=options.ranks, device=options.device, timeout=120)
+    on_gpus = (options.device or launch.default_device()) == "cuda"
     if on_gpus and os.environ.get("FUSEDTP_TRANSPORT", "auto") == "auto" and os.environ.get("RANK", "0") == "0":
         print(f"\nThe peer transport: {_try_peer(options)}")
 
@@ -47,7 +48,7 @@ def _try_peer(options: argparse.Namespace) -> str:
     if "RANK" in os.environ:
         return "not tried under torchrun. To try it, run this check again with FUSEDTP_TRANSPORT=peer."
     arguments = ["fusedtp", "check", *(["--ranks", str(options.ranks)] if options.ranks else [])]
-    if failure := _launch.try_apart(arguments, PEER_SECONDS, quiet=True, FUSEDTP_TRANSPORT="peer"):
+    if failure := launch.try_apart(arguments, PEER_SECONDS, quiet=True, FUSEDTP_TRANSPORT="peer"):
         return f"FAILED. Leave it off. {failure}"
     return "passed. `python -m fusedtp tune` turns it on where it is faster, and FUSEDTP_TRANSPORT=peer everywhere."
 
@@ -199,9 +200,9 @@ def _check() -> None:
         f"fusedtp {tp.__version__}, built with "
         + ", ".join(f"{name} {value}" for name, value in C.build_facts().items())
     )
-    say(f"{world.size()} ranks on {_launch.hardware(grid.device)}")
+    say(f"{world.size()} ranks on {launch.hardware(grid.device)}")
     headers = C.transport_facts(host_group(world).group_name, "cpu").name
-    transport = C.transport_facts(grid._team.group.group_name, str(grid.device)).name
+    transport = C.transport_facts(scheme_of(grid).comm.group.group_name, str(grid.device)).name
     say(f"path: native schedules over {transport}; headers over {headers}\n")
     say(f"{'largest relative error':52}" + "".join(f"{str(dtype)[6:]:>10}" for dtype in TOLERANCES))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 
-from fusedtp.tuning._file import DTYPES
+from fusedtp.tuning.file import DTYPES
 
 
 def count(text: str) -> int:

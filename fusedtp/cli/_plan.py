@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from fusedtp.cli import _options
-from fusedtp.grid._grid import axis_sizes, grids_for, spell
-from fusedtp.tuning import _config, _file, _planner
-from fusedtp.tuning._file import Machine, Nodes
+from fusedtp.grid import axis_sizes, grids_for, spell
+from fusedtp.tuning import config, file, planner
+from fusedtp.tuning.file import Machine, Nodes
 
 # Without a measurement, the small costs are taken to be a Hopper GPU's.
 SMALL_COSTS: dict[str, Any] = {"latency": 1.5e-5, "launch": 5e-6, "idle_rows": 128, "handling": 0, "streaming": 0}
@@ -46,11 +46,11 @@ def _start(options: argparse.Namespace) -> None:
         raise SystemExit("plan: no grid fits")
 
 
-def _measured(options: argparse.Namespace) -> _file.Setup:
-    path = options.tuning or _file.default_path()
+def _measured(options: argparse.Namespace) -> file.Setup:
+    path = options.tuning or file.default_path()
     if path is None or not (options.tuning or path.exists()):
         raise ValueError("expected the hardware. Run `python -m fusedtp tune`, or pass --tflops and --inside.")
-    setups = [setup for setup in _file.read(path) if options.dtype in (None, setup.dtype)]
+    setups = [setup for setup in file.read(path) if options.dtype in (None, setup.dtype)]
     if not setups:
         raise ValueError(f"expected a measurement in {options.dtype or 'any dtype'}, but {path} has none")
     return min(reversed(setups), key=lambda setup: abs(setup.ranks - options.ranks))  # of equals, the latest
@@ -80,15 +80,15 @@ def _hardware(options: argparse.Namespace) -> tuple[str, str, Machine, Nodes]:
 
 
 def _report(options: argparse.Namespace) -> dict[str, Any]:
-    model, (source, dtype, machine, nodes) = _config.read(options.config), _hardware(options)
+    model, (source, dtype, machine, nodes) = config.read(options.config), _hardware(options)
     predicted, left_out = [], {}
     for scheme, extras in grids_for(options.ranks):
         name, axes = spell(scheme, extras), axis_sizes(scheme, options.ranks, **extras)
-        if (parts := _planner.head_parts(axes)) > model.heads:
+        if (parts := planner.head_parts(axes)) > model.heads:
             left_out[name] = f"it splits the {model.heads} heads {parts} ways"
             continue
-        cluster = _planner.Cluster(axes, machine, nodes, getattr(torch, dtype).itemsize)
-        step = _planner.predict_step(cluster, model, options.batch, options.length)
+        cluster = planner.Cluster(axes, machine, nodes, getattr(torch, dtype).itemsize)
+        step = planner.predict_step(cluster, model, options.batch, options.length)
         if options.memory and step.memory_bytes > options.memory * 2**30:
             left_out[name] = f"it needs {step.memory_bytes / 2**30:.1f} GiB a rank"
         else:

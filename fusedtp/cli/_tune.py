@@ -12,13 +12,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fusedtp import _launch
-from fusedtp.cli import _options, _tune_peer
-from fusedtp.grid._grid import SCHEMES, Grid
-from fusedtp.tuning import _config, _file, _probes, _timing, _tuner
+from fusedtp.cli import _options, _tune_peer, launch
+from fusedtp.grid import SCHEMES, Grid
+from fusedtp.tuning import config, file, probes, timing, tuner
 
 _CAP = "FUSEDTP_NCCL_MAX_CTAS"
-Winners = dict[_file.Problem, tuple[_tuner.Trial, _file.Choice]]
+Winners = dict[file.Problem, tuple[tuner.Trial, file.Choice]]
 
 
 def register(commands: Any) -> None:
@@ -45,18 +44,18 @@ def register(commands: Any) -> None:
         help="on one host's GPUs, also check and time peer memory and the fused kernels",
     )
     parser.add_argument("--out", type=Path, help="default: FUSEDTP_TUNING, or ~/.config/fusedtp/tuning.json")
-    _launch.add_options(parser)
+    launch.add_options(parser)
     parser.set_defaults(command=_start)
 
 
 def _start(options: argparse.Namespace) -> None:
     linears = [(True, hidden, inner) for hidden, inner in options.linear]
     try:
-        linears += _config.read(options.config).linears() if options.config else []
+        linears += config.read(options.config).linears() if options.config else []
     except ValueError as error:
         raise SystemExit(f"tune: {error}") from None
-    linears, path = _tuner.both_ways(linears), options.out or _file.default_path()
-    _launch.run(_tune, options, linears, ranks=options.ranks, device=options.device)
+    linears, path = tuner.both_ways(linears), options.out or file.default_path()
+    launch.run(_tune, options, linears, ranks=options.ranks, device=options.device)
     if options.peer and path and linears and os.environ.get("RANK", "0") == "0":
         _tune_peer.judge(options, linears, path)
 
@@ -71,7 +70,7 @@ def _on_rank_0(action: Callable[[], None]) -> None:
         problem = [f"tune: {error}. Nothing was stored. Remove the file, or name another with --out."]
     dist.broadcast_object_list(problem)
     if problem[0]:
-        _launch.stop(problem[0])
+        launch.stop(problem[0])
 
 
 def _prepare(path: Path) -> None:
@@ -79,70 +78,70 @@ def _prepare(path: Path) -> None:
     if not os.access(path.parent, os.W_OK):
         raise PermissionError(f"the folder of {path} is not writable")
     if path.exists():
-        _file.read(path)
+        file.read(path)
 
 
 def _grid(options: argparse.Namespace) -> Grid:
     try:
         return Grid(options.grid, depth=options.depth, shape=options.shape, sequence_parallel=options.sequence_parallel)
     except ValueError as error:
-        _launch.stop(f"tune: {error}")
+        launch.stop(f"tune: {error}")
 
 
-def _with_best_cap(options: argparse.Namespace, grid: Grid, setup: _file.Setup, winners: Winners) -> _file.Setup:
+def _with_best_cap(options: argparse.Namespace, grid: Grid, setup: file.Setup, winners: Winners) -> file.Setup:
     """A cap is fixed when a communicator is made, so each gets a grid of its own."""
     grids = {0: grid}
-    for cap in _tuner.NCCL_MAX_CTAS:
+    for cap in tuner.NCCL_MAX_CTAS:
         os.environ[_CAP] = str(cap)
         grids[cap] = _grid(options)
     del os.environ[_CAP]
-    cap, seconds = _tuner.race_caps(setup, list(winners.values()), grids, options.repeats)
+    cap, seconds = tuner.race_caps(setup, list(winners.values()), grids, options.repeats)
     by_name = {str(blocks or "none"): value for blocks, value in seconds.items()}
-    _launch.say(f"The cap on NCCL's blocks: {cap or 'none'}\n{_timing.table(by_name)}")
+    launch.say(f"The cap on NCCL's blocks: {cap or 'none'}\n{timing.table(by_name)}")
     if not cap:
         return setup
     if grid.scheme == "1d":  # the others' probes use the job's own group, which has no cap
-        setup = _probes.measure(grids[cap], getattr(torch, setup.dtype), options.repeats)
+        setup = probes.measure(grids[cap], getattr(torch, setup.dtype), options.repeats)
     machine = dataclasses.replace(setup.machine, nccl_multiprocessors=cap)
     return dataclasses.replace(setup, machine=machine, nccl_max_ctas=cap)
 
 
 def _tune(options: argparse.Namespace, linears: list[tuple[bool, int, int]]) -> None:
-    path = options.out or _file.default_path()
+    path = options.out or file.default_path()
     if path is None:
-        _launch.stop("tune: FUSEDTP_TUNING is off, so name the file with --out")
+        launch.stop("tune: FUSEDTP_TUNING is off, so name the file with --out")
     if dist.get_world_size() == 1:
-        _launch.stop("tune: expected 2 or more ranks, got 1, which has no link to measure")
+        launch.stop("tune: expected 2 or more ranks, got 1, which has no link to measure")
     _on_rank_0(lambda: _prepare(path.resolve()))
-    in_use = path == _file.default_path()
+    in_use = path == file.default_path()
     os.environ["FUSEDTP_TUNING"] = "off"  # an earlier run's cap must not shape the grid
     grid = _grid(options)
     dtype = getattr(torch, options.dtype or ("bfloat16" if grid.device.type == "cuda" else "float32"))
 
-    _launch.say(f"Measuring the matmuls and the links of {grid}")
-    setup = _probes.measure(grid, dtype, options.repeats)
+    launch.say(f"Measuring the matmuls and the links of {grid}")
+    setup = probes.measure(grid, dtype, options.repeats)
     machine = setup.machine
-    _launch.say(
+    launch.say(
         f"{setup.place}: {machine.flops / 1e12:.3g} TFLOP/s in {setup.dtype}, {machine.bandwidth / 1e9:.3g} GB/s out "
         f"of a rank, {machine.latency * 1e6:.0f} us a message"
     )
-    _tuner.use(grid, _file.native([setup]))
+    tuner.use(grid, file.native([setup]))
     winners: Winners = {}
     try:
         for index, (column, k, n) in enumerate(linears, 1):
-            trial = _tuner.Trial(grid, column, (options.batch, options.length, k), n, dtype)
+            trial = tuner.Trial(grid, column, (options.batch, options.length, k), n, dtype)
             heading = f"[{index}/{len(linears)}] {trial.label}"
             if trial.problem is None or trial.problem in winners:
-                _launch.say(f"{heading}: {'as above' if trial.problem else 'nothing to choose'}")
+                launch.say(f"{heading}: {'as above' if trial.problem else 'nothing to choose'}")
                 continue
             choice, seconds = trial.race(setup, options.repeats)
             winners[trial.problem] = trial, choice
-            _launch.say(f"{heading}: {choice}\n{_timing.table(seconds)}")
+            launch.say(f"{heading}: {choice}\n{timing.table(seconds)}")
         if winners and machine.pair_bandwidth and not os.environ.get(_CAP):
             setup = _with_best_cap(options, grid, setup, winners)
     except ArithmeticError as error:
-        _launch.stop(f"{error}. Nothing was stored.")
+        launch.stop(f"{error}. Nothing was stored.")
 
     choices = tuple(choice for _, choice in winners.values())
-    _on_rank_0(lambda: _file.store(path, dataclasses.replace(setup, choices=choices)))
-    _launch.say(f"Stored in {path}." + ("" if in_use else f" To use it: FUSEDTP_TUNING={path}"))
+    _on_rank_0(lambda: file.store(path, dataclasses.replace(setup, choices=choices)))
+    launch.say(f"Stored in {path}." + ("" if in_use else f" To use it: FUSEDTP_TUNING={path}"))

@@ -13,13 +13,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fusedtp import _launch
-from fusedtp._native import C
-from fusedtp.cli import _check
-from fusedtp.grid._grid import Grid
-from fusedtp.grid._meshes import device_of
-from fusedtp.tuning import _file, _timing
-from fusedtp.tuning._peer_trial import NCCL, PeerTrial
+from fusedtp._core.meshes import device_of
+from fusedtp.cli import _check, launch
+from fusedtp.grid import Grid
+from fusedtp.native import C
+from fusedtp.tuning import file, timing
+from fusedtp.tuning.peer_trial import NCCL, PeerTrial
 
 WAIT_SECONDS = 60  # for a peer
 SECONDS_EACH = 120  # for the checks, and for each layer
@@ -28,7 +27,7 @@ MATMULS_EACH = 200  # on top of that, for each layer and repeat
 
 def judge(options: argparse.Namespace, linears: list[tuple[bool, int, int]], path: Path) -> None:
     """For the setup that was just stored. One process calls this, once its ranks are done."""
-    setup = _file.read(path)[-1]
+    setup = file.read(path)[-1]
     if not setup.transport.startswith("nccl"):
         return
     if options.grid != "1d" or not setup.one_host or setup.ranks > torch.cuda.device_count():
@@ -41,8 +40,8 @@ def judge(options: argparse.Namespace, linears: list[tuple[bool, int, int]], pat
     settings = {"FUSEDTP_TUNING": str(path), "FUSEDTP_FORM": "auto"}
     matmuls = sum(2 * options.batch * options.length * k * n for _, k, n in linears) / setup.machine.flops
     seconds = SECONDS_EACH * (1 + len(linears)) + MATMULS_EACH * options.repeats * matmuls
-    if failure := _launch.try_apart(arguments, seconds, quiet=False, **settings):
-        _file.store_verdict(path, setup, _file.Verdict(failure))
+    if failure := launch.try_apart(arguments, seconds, quiet=False, **settings):
+        file.store_verdict(path, setup, file.Verdict(failure))
         print(f"Peer memory: FAILED, so operations stay on NCCL. {failure}")
 
 
@@ -58,15 +57,15 @@ def _check_functions() -> None:
     for name, case in _check.function_cases(device):
         errors, passed = _check.measure(case, device)
         if not passed:
-            _launch.stop(f"tune: {name} is off from dense on peer memory, by {max(errors):.1e} of its largest value")
+            launch.stop(f"tune: {name} is off from dense on peer memory, by {max(errors):.1e} of its largest value")
     if has_kernel and not C.fused_flops():
-        _launch.stop("tune: no check ran on the fused kernels")
+        launch.stop("tune: no check ran on the fused kernels")
     os.environ.update(FUSEDTP_TRANSPORT="auto", FUSEDTP_FORM="auto")
 
 
 def _judge(task: dict[str, Any]) -> None:
     path = Path(os.environ["FUSEDTP_TUNING"])
-    setup = dataclasses.replace(_file.read(path)[-1], peer=None)
+    setup = dataclasses.replace(file.read(path)[-1], peer=None)
     os.environ["FUSEDTP_TUNING"] = "off"
     _check_functions()
     if setup.nccl_max_ctas:
@@ -83,17 +82,17 @@ def _judge(task: dict[str, Any]) -> None:
             try:
                 choices, seconds = trial.wins(setup, direction, problem, task["repeats"])
             except ArithmeticError as error:
-                _launch.stop(str(error))
+                launch.stop(str(error))
             won[direction] += tuple(choices)
             heading = f"[{index}/{len(task['linears'])}] {trial.label}, {direction}"
-            _launch.say(f"{heading}: {choices[0] if choices[0].pieces else NCCL}\n{_timing.table(seconds)}")
+            launch.say(f"{heading}: {choices[0] if choices[0].pieces else NCCL}\n{timing.table(seconds)}")
     if dist.get_rank() == 0:
-        _file.store_verdict(path, setup, _file.Verdict(**won), tried)
+        file.store_verdict(path, setup, file.Verdict(**won), tried)
     count = sum(len({choice.problem for choice in choices if choice.pieces}) for choices in won.values())
-    _launch.say(f"Peer memory: passed, and will serve {count} of {len(tried)} operations.")
+    launch.say(f"Peer memory: passed, and will serve {count} of {len(tried)} operations.")
 
 
 if __name__ == "__main__":
-    _launch.die_with_parent()
+    launch.die_with_parent()
     _task = json.loads(sys.argv[1])
-    _launch.run(_judge, _task, ranks=_task["ranks"], device="cuda", timeout=WAIT_SECONDS)
+    launch.run(_judge, _task, ranks=_task["ranks"], device="cuda", timeout=WAIT_SECONDS)

@@ -19,8 +19,8 @@ PROJECT = HERE.parents[1]
 ON_HOST = PROJECT / "tests" / "native" / "cuda_on_host"
 TORCH = Path(torch.__file__).parent
 
-sys.path.append(str(PROJECT / "fusedtp"))  # importing the package would load the extension
-import _build  # noqa: E402
+sys.path.append(str(PROJECT / "fusedtp" / "native"))  # importing the package would load the extension
+import builder  # noqa: E402
 
 RULES = """\
 rule compile
@@ -45,7 +45,7 @@ def find_headers() -> tuple[Path, Path]:
         )
     if os.environ.get("FUSEDTP_CUDA") == "0":
         sys.exit("emulated-gpu: needs the extension's CUDA build, which FUSEDTP_CUDA=0 turns off.")
-    toolkit = _build.find_toolkit()
+    toolkit = builder.find_toolkit()
     if toolkit is None:
         sys.exit("emulated-gpu: nvcc was not found. Put it on PATH or set CUDA_HOME.")
     if toolkit.version < (13, 0):
@@ -125,23 +125,23 @@ def ninja_file(cuda: Path, nccl: Path, extension: Path, real_objects: list[Path]
 def build(folder: Path) -> None:
     cuda, nccl = find_headers()
     check_declarations(PROJECT / "csrc/kernels/cuda", HERE / "kernels")
-    binary = _build.find_or_build()
-    if binary.parent == _build.PACKAGE:
+    binary = builder.find_or_build()
+    if binary.parent == builder.PACKAGE:
         sys.exit(f"emulated-gpu: {binary} would be loaded in place of the emulator's extension. Remove it.")
-    with _build._locked(binary.parent / f"{_build._target()}.lock"):  # no build may change the objects meanwhile
+    with builder._locked(binary.parent / f"{builder._target()}.lock"):  # no build may change the objects meanwhile
         if not objects_of(binary):
-            binary = _build.compile_into(binary.parent, binary.parent)
+            binary = builder.compile_into(binary.parent, binary.parent)
         if not (objects := objects_of(binary)):
             sys.exit(f"emulated-gpu: found no build tree with the objects of {binary}.")
-        extension = binary.relative_to(_build.cache_folder())
+        extension = binary.relative_to(builder.cache_folder())
         (folder / "build.ninja").write_text(ninja_file(cuda, nccl, extension, [path.resolve() for path in objects]))
         jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
-        if subprocess.run([_build._tool("ninja"), "-j", jobs], cwd=folder, stdout=sys.stderr, check=False).returncode:
+        if subprocess.run([builder._tool("ninja"), "-j", jobs], cwd=folder, stdout=sys.stderr, check=False).returncode:
             sys.exit("emulated-gpu: the build failed.")
 
 
 if __name__ == "__main__":
     try:
         build(Path(sys.argv[1]))
-    except _build.BuildError as error:
+    except builder.BuildError as error:
         sys.exit(str(error))

@@ -10,7 +10,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from fusedtp._launch import die_with_parent
+from fusedtp.cli.launch import die_with_parent
 
 
 def _step_back():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from fusedtp import _build
+from fusedtp.native import builder
 
 NATIVE = Path(__file__).parents[1] / "native"
 CSRC = Path(__file__).parents[2] / "csrc"
@@ -18,7 +18,7 @@ CSRC = Path(__file__).parents[2] / "csrc"
 def compile_cached(name, arguments, depends_on):
     contents = [path.read_bytes() for path in sorted(depends_on)]
     digest = hashlib.sha256(repr((arguments, contents, torch.__version__)).encode()).hexdigest()[:12]
-    binary = _build.cache_folder() / "tests" / f"{name}-{digest}.so"
+    binary = builder.cache_folder() / "tests" / f"{name}-{digest}.so"
     binary.parent.mkdir(parents=True, exist_ok=True)
     with binary.with_suffix(".lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # tests in other processes may want the same binary

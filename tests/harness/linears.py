@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusedtp as tp
-from fusedtp._native import C
 from fusedtp.functional import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
+from fusedtp.grid import scheme_of
+from fusedtp.native import C
 
 from harness import DEVICE, leaf, own, randn, same, same_gradients
 
@@ -54,7 +55,7 @@ def all_three(group, shape, dim, **options):
 def grid_over(group, *arguments, **options):
     """A grid whose settings are read through `group`, and not through the default group, which has long had its."""
     grid = tp.Grid(*arguments, **options)
-    grid._team.name = group.group_name
+    scheme_of(grid).comm.name = group.group_name
     return grid
 
 

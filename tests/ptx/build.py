@@ -27,16 +27,16 @@ def link(entry, target):
 
     Returns the library and the target's PTX modules. Skips the test if the build lacks them.
     """
-    from fusedtp import _build  # only here, since importing it builds the extension
+    from fusedtp.native import builder  # only here, since importing it builds the extension
 
     from harness.compiling import compile_cached
 
-    binary, toolkit = _build.find_or_build(), _build.find_toolkit()
+    binary, toolkit = builder.find_or_build(), builder.find_toolkit()
     if toolkit is None or binary.stem.endswith("-cpu"):
         pytest.skip("needs nvcc and a CUDA build")
     if target == "fused_gemm" and not binary.stem.endswith("-cutlass"):
         pytest.skip("needs a build with nvidia-cutlass")
-    if target == "cuda_kernels" and not any(name.startswith("90") for name in _build.architectures(toolkit)):
+    if target == "cuda_kernels" and not any(name.startswith("90") for name in builder.architectures(toolkit)):
         pytest.skip("needs a build for architecture 9.0")
 
     root = toolkit.nvcc.parents[1]
@@ -44,11 +44,11 @@ def link(entry, target):
     sources = [HERE / "runtime.cpp", HERE / "entries" / entry]
     # The process has the real runtime and the real extension too, and no symbol may bind to those.
     options = ["-shared", "-fPIC", "-Wall", "-pthread", "-Wl,--no-undefined,-Bsymbolic,--exclude-libs,ALL", f"-I{CSRC}"]
-    cache = _build.cache_folder() if binary.parent == _build.PACKAGE else binary.parent
-    with _build._locked(cache / f"{_build._target()}.lock"):  # no build may change the tree meanwhile
+    cache = builder.cache_folder() if binary.parent == builder.PACKAGE else binary.parent
+    with builder._locked(cache / f"{builder._target()}.lock"):  # no build may change the tree meanwhile
         modules = []
         if target:
-            tree = _tree_of(binary, cache) or _tree_of(_build.compile_into(cache, cache), cache)
+            tree = _tree_of(binary, cache) or _tree_of(builder.compile_into(cache, cache), cache)
             kept = tree / "CMakeFiles" / f"{target}.dir" / FOLDERS[target].relative_to(CSRC.parent)
             modules = [(kept / f"{source.name}.o.ptx").read_text() for source in sorted(FOLDERS[target].glob("*.cu"))]
             sources.append(tree / f"lib{target}.a")

@@ -1,0 +1,173 @@
+"""Every private name of torch that we use. Each is in torch 2.11 to 2.16, unless its comment says otherwise."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch._C._distributed_c10d import _register_process_group, _resolve_process_group
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.nn.modules import module as _modules
+from torch.utils._pytree import tree_leaves
+
+# Tensors and autograd
+
+assert_async = torch._assert_async
+disable_compiler = torch._disable_dynamo  # unlike torch.compiler.disable, it imports nothing until it is called
+no_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+without_storage: Any = Tensor._make_wrapper_subclass
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def recomputing() -> bool:
+    """Hooks and backward formulas run without gradients. So does a Function's forward, but without forward-mode too."""
+    return in_backward() and (torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled())
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    return issubclass(getattr(node, "_forward_cls", object), torch.utils.checkpoint.CheckpointFunction)
+
+
+def wrap_recomputation(node: Any, wrapper: Callable[..., Any]) -> None:
+    """A reentrant checkpoint's backward will call `wrapper(function, *inputs)`."""
+    function = node.run_function
+    node.run_function = lambda *inputs: wrapper(function, *inputs)
+
+
+def gradient_hooks(tensor: Tensor) -> tuple[Any, Any]:
+    """The tables of `register_hook` and of `register_post_accumulate_grad_hook`. Either may be None."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+# DTensor. Its `to_local` and `from_local` take longer than a small matmul.
+
+
+def unwrap(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Not differentiable. The local tensors, and what `wrap` needs. Other values pass through."""
+    return (
+        [value._local_tensor if type(value) is DTensor else value for value in values],
+        [value._spec if type(value) is DTensor else None for value in values],
+    )
+
+
+def wrap(grads: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
+    """The gradients of what `unwrap` was given."""
+    results = list(grads)
+    for index, spec in enumerate(specs):
+        if spec is not None and (grad := grads[index]) is not None:
+            if grad.dtype != spec.tensor_meta.dtype:
+                grad = grad.to(spec.tensor_meta.dtype)
+            results[index] = DTensor.__new__(DTensor, grad.contiguous(), spec, requires_grad=False)
+    return results
+
+
+def kinds(parameters: Sequence[Any]) -> tuple[Any, ...]:
+    """Changes with any shape, placement, dtype, device or `requires_grad`, while `unwrap`'s specs are kept alive."""
+    return tuple(
+        [(id(p._spec), p.requires_grad, p._local_tensor.device) if type(p) is DTensor else type(p) for p in parameters]
+    )
+
+
+def offsets_of(tensor: DTensor) -> Sequence[int]:
+    return compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
+
+
+# Modules
+
+WRAPPED_NAMES = ("_checkpoint_wrapped_module", "_orig_mod")  # what a wrapper adds to the names below it
+COMPILED_PREFIX = "_orig_mod."
+MODULE_STATE = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+
+
+def hook_state(module: nn.Module) -> dict[str, Any]:
+    """The attributes that hold its hooks, of every kind."""
+    return {name: value for name, value in vars(module).items() if name in MODULE_STATE and "hook" in name}
+
+
+def call_hooks(module: nn.Module) -> list[Any]:
+    """Those that would see its inputs, its outputs or their gradients, the global ones too."""
+    own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    shared = _modules._global_forward_pre_hooks, _modules._global_forward_hooks, _modules._global_backward_hooks
+    return [hook for table in (*own, *shared, _modules._global_backward_pre_hooks) if table for hook in table.values()]
+
+
+def copy_buffers(source: nn.Module, target: nn.Module) -> None:
+    for name, buffer in source._buffers.items():
+        if not hasattr(target, name):
+            target.register_buffer(name, buffer, name not in source._non_persistent_buffers_set)
+
+
+def parameter_table(module: nn.Module, replacement: Any = None) -> Any:
+    """The dict in which attribute access finds its parameters."""
+    if replacement is not None:
+        module._parameters = replacement
+    return module._parameters
+
+
+# Process groups and meshes
+
+resolve_group: Callable[[Any], dist.ProcessGroup] = _resolve_process_group
+default_store = dist.distributed_c10d._get_default_store
+
+
+def devices_of(group: dist.ProcessGroup) -> list[torch.device]:
+    return group._device_types
+
+
+def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    return group._get_backend(device)
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    return backend_of(group, group._device_types[0]).options._timeout
+
+
+def set_timeout(options: Any, timeout: timedelta | None) -> None:
+    options._timeout = timeout
+
+
+def gloo_group(name: Any, store: dist.Store, backend: Any) -> dist.ProcessGroup:
+    """A group that the operators can find by name, made without the rest of the job."""
+    group, gloo = dist.ProcessGroup(store, backend.rank(), backend.size()), dist.ProcessGroup.BackendType.GLOO
+    group._register_backend(torch.device("cpu"), gloo, backend)
+    group._set_default_backend(gloo)
+    group._set_group_name(name)
+    _register_process_group(name, group)
+    return group
+
+
+def unflatten(mesh: DeviceMesh, sizes: tuple[int, ...], names: tuple[str, ...], options: Any = None) -> DeviceMesh:
+    return mesh._unflatten(0, sizes, names, options)
+
+
+def root_of(mesh: DeviceMesh) -> DeviceMesh:
+    return mesh._get_root_mesh()
+
+
+def forget_groups(mesh: DeviceMesh) -> None:
+    getattr(mesh, "_pg_registry", {}).clear()  # not in every version
+
+
+def symmetric_memory() -> Any:
+    """For the benchmarks' rivals. This also defines the operators in `torch.ops.symm_mem`."""
+    return importlib.import_module("torch.distributed._symmetric_memory")._SymmetricMemory
+
+
+def async_input_mm(*arguments: Any) -> Tensor:
+    return torch.ops.symm_mem._async_input_mm(*arguments)

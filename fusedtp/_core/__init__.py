@@ -1,0 +1,1 @@
+"""Grids, layouts, headers and the gradients of the native operators. Private."""

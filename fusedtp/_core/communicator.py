@@ -1,0 +1,162 @@
+"""The differentiable collectives of a grid's ranks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fusedtp import _compat
+from fusedtp._core.autograd import Partition, first_order, joined, operands
+from fusedtp._core.sharding import Axes, Cut, Ragged, Sharding, Span, Topology, chunk_sizes
+from fusedtp.native import ops
+
+_cached_route = functools.lru_cache(maxsize=1024)(Topology.route)
+_BROADCAST_BYTES = 64 << 20  # what a rank holds of a parameter besides its own block
+
+
+def _broadcast(dense: Tensor, group: dist.ProcessGroup) -> None:
+    if dense.numel() and group.size() > 1:
+        dist.broadcast(dense.view(-1).view(torch.uint8), group=group, group_src=0)
+
+
+class Communicator:
+    """`group` holds all the ranks of `topology`, in its order. `axis_groups` has this rank's line along each axis."""
+
+    def __init__(self, topology: Topology, group: dist.ProcessGroup, axis_groups: dict[str, dist.ProcessGroup]) -> None:
+        self.topology, self.group, self.rank, self.axis_groups = topology, group, group.rank(), axis_groups
+        self.name: str = group.group_name if group.size() > 1 else ""
+        self.axis_names: dict[str, str] = {axis: line.group_name for axis, line in axis_groups.items()}
+        self.buckets: Any = None  # those of the running forward pass: see buckets.py
+        self.sources = 0  # how many were made: see partial.py
+
+    def place(self, axis: str) -> int:
+        return self.topology.place(self.rank, axis)
+
+    def span(self, cut: Axes, size: int) -> Span:
+        return self.topology.spans(cut, size, self.rank)[0]
+
+    def extent(self, cut: Cut, size: int) -> int:
+        return self.topology.extent(cut, size, self.rank)
+
+    def partition(self, axis: str, dim: int, size: int) -> Partition:
+        """`size` in chunks along `axis`."""
+        parts = self.topology.size(axis)
+        return Partition(self.axis_names[axis], dim, chunk_sizes(size, parts)) if parts > 1 else Partition()
+
+    def all_reduce(self, x: Tensor, axes: Axes) -> Tensor:
+        """The sum over `axes`, for a result that all ranks use alike."""
+        if x.requires_grad and torch.is_grad_enabled():
+            return _AllReduce.apply(x, self, axes)
+        if not axes:
+            return x.clone(memory_format=torch.contiguous_format)
+        dtype = x.dtype
+        if len(axes) > 1 and x.is_floating_point():
+            x = x.to(torch.promote_types(dtype, torch.float32))  # so that half types are rounded once
+        for axis in axes:
+            x = ops.all_reduce.default(x, self.axis_names[axis])
+        return x.to(dtype)
+
+    def redistribute(
+        self, x: Tensor, shape: Sequence[int], old: Sharding, new: Sharding, partial: Axes = (), diverges: Axes = ()
+    ) -> Tensor:
+        """Re-shards a tensor of whole shape `shape`, adding up its terms over the `partial` axes.
+
+        Copies of the result are taken to be used alike, so each has the whole gradient. Along the
+        `diverges` axes they are used differently, and backward adds their gradients.
+        """
+        if x.requires_grad and torch.is_grad_enabled():
+            return _Redistribute.apply(x, self, list(shape), old, new, partial, diverges)
+        if partial and old == new and not any([isinstance(cut, Ragged) for cut in old]):
+            return self.all_reduce(x, partial)
+        plan = Topology.route if torch.compiler.is_compiling() else _cached_route
+        return ops.route.default(x, self.name, *plan(self.topology, self.rank, tuple(shape), old, new, partial))
+
+    def copied(self, tensors: Sequence[Any], axes: Axes, owner: Any = None) -> Sequence[Any]:
+        """Local tensors, for uses that differ along `axes`. Backward sums all their gradients together, and with
+        those of their bucket if `owner` has one. Each gradient gets memory of its own: a DTensor would hide from
+        autograd that two are views of one another, and clipping would then scale twice."""
+        if self.buckets and not torch.compiler.is_compiling() and (found := self.buckets.find(owner, tensors, axes)):
+            return found
+        tensors = operands(tensors)
+        live = [t for t in tensors if t is not None and t.requires_grad and torch.is_grad_enabled()]
+        outputs = list(_Copied.apply(self, axes, *live)) if live else []
+        idle = _compat.unwrap(tensors)[0]
+        return [
+            outputs.pop(0) if outputs and t is not None and t.requires_grad else idle[i] for i, t in enumerate(tensors)
+        ]
+
+    def from_rank_0(self, dense: Tensor, sharding: Sequence[Axes], device: torch.device) -> Tensor:
+        """This rank's block of rank 0's tensor. The others' give the shape alone.
+
+        Set-up broadcasts, since sends would open NCCL connections, which keep gigabytes, for this one use."""
+        if dense.dim() == 0:
+            return self.from_rank_0(dense.detach()[None], [()], device)[0].clone()
+        shard = dense.new_empty(self.topology.local_shape(tuple(sharding), dense.shape, self.rank), device=device)
+        step = max(_BROADCAST_BYTES * len(dense) // max(dense.nbytes, 1), 1)
+        for index, rows in enumerate(dense.detach().split(step)):
+            block = rows.new_empty(rows.shape, device=device)
+            _broadcast(block.copy_(rows) if self.rank == 0 else block, self.group)
+            self.keep_own(shard, sharding, dense.shape, block, index * step)
+        return shard
+
+    def keep_own(self, shard: Tensor, sharding: Sequence[Axes], shape: Sequence[int], rows: Tensor, start: int) -> None:
+        """Copies into `shard` its part of these rows of the whole tensor."""
+        (first, count), *others = [self.span(axes, size) for axes, size in zip(sharding, shape, strict=True)]
+        low, high = max(start, first), min(start + len(rows), first + count)
+        if low < high:
+            columns = [slice(at, at + length) for at, length in others]
+            shard[low - first : high - first] = rows[low - start : high - start, *columns]
+
+    def equalize(self, shard: Tensor, sharding: Sequence[Axes]) -> None:
+        """Overwrites each copy of a block with the first."""
+        dense = shard.contiguous()
+        for axis in self.topology.names:
+            if not any([axis in axes for axes in sharding]):
+                _broadcast(dense, self.axis_groups[axis])
+        shard.copy_(dense)
+
+
+class _AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, comm: Communicator, axes: Axes) -> Tensor:
+        return comm.all_reduce(x.detach(), axes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad, None, None
+
+
+class _Redistribute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, comm: Communicator, shape: list[int], *how: Any) -> Tensor:
+        old, new, partial, diverges = how
+        ctx.comm, ctx.back = comm, (shape, new, old, diverges)
+        return comm.redistribute(x.detach(), shape, old, new, partial)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.comm.redistribute(grad, *ctx.back), None, None, None, None, None, None
+
+
+class _Copied(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, comm: Communicator, axes: Axes, *parameters: Tensor) -> tuple[Tensor, ...]:
+        tensors, ctx.specs = _compat.unwrap(parameters)
+        ctx.comm, ctx.axes = comm, axes
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)  # a bucket's unused parameters get none
+        return tuple([tensor.view_as(tensor) for tensor in tensors])
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        flat = [grad.reshape(-1) for grad in grads if grad is not None]
+        parts = list(ctx.comm.all_reduce(joined(flat), ctx.axes).split([len(each) for each in flat])) if flat else []
+        sums = [None if grad is None else parts.pop(0).view(grad.shape).to(grad.dtype) for grad in grads]
+        return None, None, *_compat.wrap(sums, ctx.specs)

@@ -1,0 +1,153 @@
+"""Before data moves, ranks compare a small header on the host. It gives them each other's sizes, and turns
+a mismatch, or one rank's bad argument, into the same error on every rank."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import secrets
+import weakref
+import zlib
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fusedtp import _compat
+from fusedtp._compat import timeout_of
+from fusedtp.native import C
+
+HEADER_BYTES = 1020  # and 4 for their checksum
+LARGEST_SIZE = 1 << 48
+CONNECT_TIMEOUT = timedelta(seconds=60)
+
+# Validates the arguments. Returns the fields that all ranks must share, and this rank's own sizes.
+Describe = Callable[[], tuple[dict[str, Any], Sequence[int]]]
+
+_ERRORS: dict[str, type[Exception]] = {kind.__name__: kind for kind in (ValueError, TypeError, IndexError)}
+_host_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
+_encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
+
+
+def _reaches_cpus(group: dist.ProcessGroup) -> bool:
+    return torch.device("cpu") in _compat.devices_of(group)
+
+
+def host_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """The same ranks, reachable without a GPU. NCCL has no such channel, so one is made on first use."""
+    if group not in _host_groups:
+        if _reaches_cpus(group):
+            return group
+        _host_groups[group] = _private_gloo(group)
+    return _host_groups[group]
+
+
+def _from_all(group: dist.ProcessGroup, value: int) -> list[int]:
+    """Over the group's own backend. No rank returns before all have called."""
+    device = "cpu" if _reaches_cpus(group) else group.bound_device_id or _compat.devices_of(group)[0]
+    values = torch.empty(group.size(), dtype=torch.int64, device=device)
+    dist.all_gather(list(values.split(1)), values.new_tensor([value]), group=group)
+    return values.tolist()
+
+
+def _connect(group: dist.ProcessGroup, store: dist.Store) -> Any:
+    """One rank's failure leaves those that it should have called waiting, so all wait briefly, and compare notes."""
+    backend, cause = None, ""
+    try:
+        backend = dist.ProcessGroupGloo(store, group.rank(), group.size(), min(timeout_of(group), CONNECT_TIMEOUT))
+    except RuntimeError as error:
+        cause = f" On this rank: {error}"
+    if failed := [rank for rank, connected in enumerate(_from_all(group, backend is not None)) if not connected]:
+        raise RuntimeError(
+            f"fusedtp: ranks compare shapes over Gloo, which could not connect on {name_ranks(failed)}. Set "
+            "GLOO_SOCKET_IFNAME to a network interface on which the hosts reach each other, as NCCL_SOCKET_IFNAME "
+            f"does for NCCL. Here it is {os.environ.get('GLOO_SOCKET_IFNAME') or 'not set'}.{cause}"
+        )
+    return backend
+
+
+def _private_gloo(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    # new_group() would need every rank of the job. A key of its own in the job's store needs the members alone.
+    # The group's name will not do for that key: it can differ between ranks.
+    prefix = f"fusedtp/host/{_from_all(group, secrets.randbits(63))[0]}"
+    store = dist.PrefixStore(prefix, _compat.default_store())
+    host = _compat.gloo_group(prefix, store, _connect(group, store))
+    host.set_timeout(timeout_of(group))
+    return host
+
+
+def by_rank(values: Sequence[Any]) -> str:
+    """'6 on rank 0, 8 on ranks 1, 2'"""
+    ranks: dict[str, list[int]] = {}
+    for rank, value in enumerate(values):
+        ranks.setdefault(str(value), []).append(rank)
+    return "; ".join(f"{value} on {name_ranks(found)}" for value, found in ranks.items())
+
+
+def name_ranks(ranks: list[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
+
+
+def _write(op: str, describe: Describe) -> bytes:
+    try:
+        shared, sizes = describe()
+        text = _encode([{"the operation": op, **shared}, list(sizes), None])
+        if len(text) > HEADER_BYTES:
+            raise ValueError(f"{op}: the arguments take more than {HEADER_BYTES} bytes to describe")
+    except (ValueError, TypeError, IndexError) as error:
+        message = str(error).encode("ascii", "replace").decode()
+        while len(text := _encode([{}, [], [type(error).__name__, message]])) > HEADER_BYTES:
+            message = message[:-64]
+    return _sealed(text.encode().ljust(HEADER_BYTES))
+
+
+def _sealed(body: bytes) -> bytes:
+    return body + zlib.crc32(body).to_bytes(4)
+
+
+def _read(op: str, rank: int, record: bytes) -> tuple[dict[str, Any], list[int], Any]:
+    """Nothing is allocated from a peer's sizes until they have passed here."""
+    try:
+        shared, sizes, error = json.loads(record[:HEADER_BYTES])
+        sound = all(type(size) is int and 0 <= size < LARGEST_SIZE for size in sizes)
+        if sound and isinstance(shared, dict) and record == _sealed(record[:HEADER_BYTES]):
+            return shared, sizes, error
+    except (ValueError, TypeError):
+        pass
+    raise ValueError(f"{op}: rank {rank} sent a damaged header: {record[:HEADER_BYTES].strip()[:120]!r}")
+
+
+def agree(group: dist.ProcessGroup, op: str, describe: Describe) -> list[list[int]]:
+    """Every rank's sizes, once all have been found to ask for the same thing."""
+    if group.size() == 1:
+        return [list(describe()[1])]
+    if torch.compiler.is_compiling():
+        return _outside_graph(group, op, describe)
+    return _compare(op, *C.share_headers(host_group(group).group_name, _write(op, describe)))
+
+
+_outside_graph = _compat.disable_compiler(agree)
+
+
+@functools.lru_cache(maxsize=256)
+def _compare(op: str, *records: bytes) -> list[list[int]]:
+    parsed = {record: _read(op, records.index(record), record) for record in dict.fromkeys(records)}
+    headers = [parsed[record] for record in records]
+
+    for _, _, error in headers:
+        if error:
+            ranks = [rank for rank, header in enumerate(headers) if header[2] == error]
+            raise _ERRORS.get(error[0], ValueError)(f"{error[1]} (on {name_ranks(ranks)})")
+    first = headers[0][0]
+    if any(shared != first for shared, _, _ in parsed.values()):
+        for field in dict.fromkeys(field for shared, _, _ in headers for field in shared):
+            values = [shared.get(field) for shared, _, _ in headers]
+            if any(value != values[0] for value in values):
+                raise ValueError(f"{first.get('the operation')}: ranks disagree on {field}: {by_rank(values)}")
+    table = [sizes for _, sizes, _ in headers]
+    if len(set(map(len, table))) > 1:
+        raise ValueError(f"{op}: expected as many sizes from every rank, got {by_rank(table)}")
+    return table

@@ -1,0 +1,141 @@
+"""How an activation is spread over a grid. `grid.Layout` is the public face of this."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fusedtp._core import checks, debug, partial
+from fusedtp._core.headers import agree, by_rank
+from fusedtp._core.sharding import Axes, Cut, Sharding, Topology, cut_sections
+
+if TYPE_CHECKING:
+    from fusedtp._core.schemes import Scheme
+
+Features = tuple[int, Cut] | Callable[[int], Cut]  # how many there are and their cut, or the cut of any number
+
+
+class LayoutSpec:
+    """The axes that split the batch, the sequence and the features."""
+
+    def __init__(self, scheme: Scheme, name: str, batch: Axes, sequence: Axes, features: Axes) -> None:
+        self.scheme, self.comm, self.name = scheme, scheme.comm, name
+        self.batch, self.sequence, self.features = batch, sequence, features
+        self.tokens = batch + sequence
+        self.axes = self.tokens + features
+
+    def __repr__(self) -> str:
+        parts = zip("BSF", (self.batch, self.sequence, self.features), strict=True)
+        return f"the {self.name} layout [{', '.join(f'{n}:' + ','.join(axes) if axes else n for n, axes in parts)}]"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> LayoutSpec:
+        return self
+
+    def sharding(self, dims: int, cut: Cut | None = None) -> Sharding:
+        last = self.features if cut is None else cut
+        return (self.tokens, last)[2 - dims :] if dims <= 2 else (self.batch, self.sequence, *[()] * (dims - 3), last)
+
+    def cut(self, op: str, size: int, sections: int | Sequence[int] | None, head_dim: int | None) -> Cut:
+        return cut_sections(op, self.comm.topology, self.features, size, sections, head_dim)
+
+    def enter(
+        self,
+        op: str,
+        x: Tensor,
+        features: Features | None = None,
+        check: Callable[[], dict[str, Any]] = dict,
+        *,
+        least_dims: int = 1,
+        floating: bool = True,
+    ) -> list[int]:
+        """Checks that `x` is in this layout, and returns its whole shape. `check` validates more arguments, and returns
+        what the ranks must agree on."""
+        comm, scheme, stated = self.comm, self.scheme, features if isinstance(features, tuple) else None
+
+        def describe() -> tuple[dict[str, Any], Sequence[int]]:
+            checks.tensor(op, "the input", x, least_dims=least_dims, floating=floating)
+            if x.device.type not in (scheme.device.type, "meta"):
+                raise ValueError(f"{op}: expected the input on the grid's device {scheme.device}, got {x.device}")
+            shared = {"dtype": x.dtype, "the number of dimensions": x.dim(), "requires_grad": checks.gradients([x])}
+            return shared | check(), x.shape
+
+        # The promise of even=True is about tokens. Features that no module has announced may still be uneven.
+        if scheme.even and (torch.compiler.is_compiling() or ((stated or not self.features) and not scheme.debug)):
+            describe()
+            cuts: Any = self.sharding(x.dim())
+            shape = [size * comm.topology.size(*axes) for size, axes in zip(x.shape, cuts, strict=True)]
+            if stated:
+                shape[-1], expected = stated[0], comm.extent(stated[1], stated[0])
+                if x.shape[-1] != expected:
+                    raise self._misfit(op, f"{stated[0]} features, {expected} on this rank", f"shape {list(x.shape)}")
+        else:
+            shapes = tuple(map(tuple, agree(comm.group, op, describe)))
+            shape = list(_whole_shape(comm.topology, self.sharding(x.dim()), shapes))
+            shape[-1], cut = stated or (shape[-1], features(shape[-1]) if callable(features) else None)
+            if shapes != (fitting := _local_shapes(comm.topology, self.sharding(x.dim(), cut), tuple(shape))):
+                raise self._misfit(op, f"shapes {by_rank(list(map(list, fitting)))}", by_rank(list(map(list, shapes))))
+        if self.name == "whole":
+            debug.check_batch(scheme, op, {"the input": x})
+        self.consume(x)
+        return shape
+
+    def _misfit(self, op: str, expected: str, actual: str) -> ValueError:
+        if self.name == "whole":
+            return ValueError(f"{op}: expected the same whole tensor on every rank, got {actual}")
+        other = self.scheme.inner if self.name == "outer" else self.scheme.outer
+        return ValueError(
+            f"{op}: expected an input in {self} ({expected}), got {actual}. Is it in {other}, or still whole?"
+        )
+
+    def consume(self, x: Tensor) -> None:
+        if not torch.compiler.is_compiling() and self.comm.sources != self.scheme.earlier_sources:
+            partial.consumed(self.comm, x, self.axes)
+
+    def leave(self, y: Any, axes: Axes | None = None) -> Tensor:
+        """Labels a result as being in this layout, or as varying along `axes` alone."""
+        if not torch.compiler.is_compiling():
+            axes = self.axes if axes is None else axes
+            if y.grad_fn is not None:
+                y.grad_fn.metadata[partial.LABEL] = self.comm, axes, None
+            if not self.scheme.trusted and len(axes) < len(self.comm.topology.names):
+                self.comm.sources += 1
+        return y
+
+    def divides(self, shape: Sequence[int]) -> bool:
+        cuts: Any = self.sharding(len(shape))[:-1]
+        return all([size % self.comm.topology.size(*axes) == 0 for size, axes in zip(shape, cuts, strict=False)])
+
+    def receive(
+        self, op: str, x: Tensor, shape: Sequence[int], old: Sharding, partial: Axes = (), cut: Cut | None = None
+    ) -> Tensor:
+        """Moves a tensor of any sharding into this layout."""
+        if not self.divides(shape):
+            self.scheme.saw_uneven(op, shape, self)
+        if partial and not self.axes:  # every rank wants it all, which an all-reduce does with less traffic
+            x, partial = self.comm.all_reduce(x, partial), ()
+            if not any(old):
+                return self.leave(x)
+        return self.leave(self.comm.redistribute(x, shape, old, self.sharding(len(shape), cut), partial))
+
+    def gather(self, x: Tensor, shape: Sequence[int], cut: Cut | None = None) -> Tensor:
+        return self.scheme.whole.receive("gather", x, shape, self.sharding(len(shape), cut))
+
+
+@functools.lru_cache(maxsize=256)
+def _whole_shape(topology: Topology, sharding: Any, shapes: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
+    """Adds up each dimension over one line of ranks through rank 0."""
+
+    def line(axes: Axes) -> list[int]:
+        others = [axis for axis in topology.names if axis not in axes]
+        return [rank for rank in range(len(shapes)) if not any(topology.place(rank, axis) for axis in others)]
+
+    return tuple(sum(shapes[rank][dim] for rank in line(axes)) for dim, axes in enumerate(sharding))
+
+
+@functools.lru_cache(maxsize=256)
+def _local_shapes(topology: Topology, sharding: Sharding, shape: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(topology.local_shape(sharding, shape, rank)) for rank in range(topology.size(*topology.names)))

@@ -1,0 +1,64 @@
+"""A whole tensor that is put together only if its values are read.
+
+Transformers takes positions and masks from the shape of the embeddings, and slices the last hidden state, so both must
+look whole. Our first layer and our head ask for the parts instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedtp import _compat
+from fusedtp._core.layout import LayoutSpec
+from fusedtp._core.sharding import Axes, Sharding
+
+
+class LazyWhole(Tensor):
+    whole: LayoutSpec
+    part: Tensor  # this rank's block in `sharding`, and its term along the `partial` axes
+    sharding: Sharding
+    partial: Axes
+    value: Tensor | None = None
+
+    __torch_function__ = _compat.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        def read(x: Any) -> Any:
+            if isinstance(x, cls) and x.value is None:
+                x.value = x.whole.receive("gather", x.part.detach(), x.shape, x.sharding, x.partial)
+            return x.value if isinstance(x, cls) else list(map(read, x)) if type(x) is list else x
+
+        return function(*map(read, args), **{name: read(x) for name, x in (kwargs or {}).items()})
+
+    def __getitem__(self, index: Any) -> Tensor:
+        slices = index if isinstance(index, tuple) else (index,)
+        if all(type(s) is slice and s.indices(n) == (0, n, 1) for s, n in zip(slices, self.shape, strict=False)):
+            return self
+        return super().__getitem__(index)
+
+
+def lazy_whole(whole: LayoutSpec, part: Tensor, shape: Sequence[int], sharding: Sharding, partial: Axes = ()) -> Tensor:
+    result = _Lazy.apply(part, whole, shape, sharding)
+    result.whole, result.part, result.sharding, result.partial = whole, part, sharding, partial
+    return whole.leave(result)
+
+
+def unread(x: Any) -> bool:
+    """Once read, it may also have been written to."""
+    return type(x) is LazyWhole and x.value is None
+
+
+class _Lazy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, whole: LayoutSpec, shape: Sequence[int], sharding: Sharding) -> Tensor:
+        ctx.comm, ctx.back = whole.comm, (shape, whole.sharding(len(shape)), sharding)
+        return _compat.without_storage(LazyWhole, shape, dtype=part.dtype, device=part.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.comm.redistribute(grad, *ctx.back), None, None, None

@@ -1,0 +1,165 @@
+"""What a scheme decides: the layouts, how weights are stored, and the plan of a linear. No layer asks which it is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from fusedtp._core import checks, meshes
+from fusedtp._core.autograd import LinearPlan, Partition, SummaPlan
+from fusedtp._core.communicator import Communicator
+from fusedtp._core.headers import agree
+from fusedtp._core.layout import LayoutSpec
+from fusedtp._core.sharding import Axes, Cut, Ragged, Topology, chunk_sizes
+
+
+class Product(NamedTuple):
+    """Linears of one kind on one input, whose whole shape is `shape`."""
+
+    column: bool
+    shape: Sequence[int]
+    in_cut: Cut
+    out_features: int  # of them all
+    regather: bool
+    pieces: int | None
+    whole_input: bool
+
+
+class Scheme:
+    outer: LayoutSpec
+    inner: LayoutSpec
+    column_weight: tuple[Axes, Axes]
+    row_weight: tuple[Axes, Axes]
+    bias_axes: Axes  # over which a linear's schedule leaves its bias's gradient unsummed
+    takes_whole = False  # a column linear's schedule can start from a whole input
+
+    # A parallelized model has a copy of the scheme, with these changed. All its activations come from one split, so
+    # while that divides evenly, its layers need no headers.
+    in_model = False
+    trusted = False  # the model's code is known not to mix whole tensors with shards
+    earlier_sources = 0  # those from before its forward pass
+    batch = 0  # of the running forward pass, before padding
+    will_backward = stays_uneven = False
+
+    def __init__(
+        self, mesh: DeviceMesh, sizes: dict[str, int], sequence_parallel: bool, even: bool, debug: bool
+    ) -> None:
+        self.device = meshes.device_of(mesh.get_group(), mesh.device_type)
+        self.sizes, self.sequence_parallel, self.even, self.debug = sizes, sequence_parallel, even, debug
+        names = tuple(axis for axis, size in sizes.items() if size > 1)
+        topology = Topology(names, tuple(sizes[axis] for axis in names))
+        # DTensor nests shards in the order of its mesh. Only this one makes "in: z, x" and "in: y, x" plain Shards.
+        self.mesh_axes = topology.live("depth", "row", "col", "y", "z", "x")
+        self.feature_table: tuple[Axes, Axes] = ((), topology.live("row", "col", "y", "z", "x"))
+        self.comm, self.mesh = meshes.build(mesh, topology, self.mesh_axes)
+        self.lay_out()
+
+    def lay_out(self) -> None:
+        self.whole = LayoutSpec(self, "whole", (), (), ())
+
+    def plan(self, product: Product) -> LinearPlan | SummaPlan:
+        raise NotImplementedError
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Scheme:
+        return self  # a copy of a module lives on the same ranks
+
+    def begin_forward(self) -> None:
+        self.will_backward, self.even = torch.is_grad_enabled(), not self.stays_uneven
+        if self.trusted and not torch.compiler.is_compiling():
+            self.earlier_sources = self.comm.sources
+
+    def saw_uneven(self, op: str, shape: Sequence[int], layout: LayoutSpec) -> None:
+        """Called wherever such a tensor takes on a layout, since later layers may rely on equal blocks."""
+        if self.even and not self.in_model:
+            raise ValueError(f"{op}: even=True expects tokens that divide evenly in {layout}, got shape {list(shape)}")
+        # Backward may recompute this batch's layers at any later time, after even batches too.
+        self.even, self.stays_uneven = False, self.stays_uneven or self.will_backward
+
+    def padded(self, batch: int) -> int:
+        """An empty block of the batch would break a model's `view(..., -1, head_dim)`."""
+        parts = self.comm.topology.size(*self.inner.batch)
+        return (batch + parts - 1) // parts * parts
+
+    def parameter(self, local: Tensor, shape: Sequence[int], sharding: Sequence[Axes], trains: bool) -> nn.Parameter:
+        dims = {axis: dim for dim, axes in enumerate(sharding) for axis in axes}
+        places: list[Placement] = [Shard(dims[axis]) if axis in dims else Replicate() for axis in self.mesh_axes]
+        dense = torch.empty(tuple(shape), device="meta")
+        value = DTensor.from_local(local, self.mesh, places or [Replicate()], shape=dense.shape, stride=dense.stride())
+        return nn.Parameter(value, trains)
+
+    def sharding_of(self, parameter: DTensor) -> tuple[Axes, ...]:
+        pairs = list(zip(self.mesh_axes, parameter.placements, strict=False))
+        return tuple([tuple([axis for axis, p in pairs if p.is_shard(dim)]) for dim in range(parameter.dim())])
+
+    def distribute(self, op: str, name: str, dense: Tensor, sharding: tuple[Axes, ...]) -> nn.Parameter:
+        """A parameter that holds rank 0's values, once all ranks are found to hold a tensor of this kind."""
+
+        def describe() -> tuple[dict[str, Any], list[int]]:
+            checks.tensor(op, name, dense, floating=False)
+            return {name: [list(dense.shape), dense.dtype, "meta" if dense.is_meta else "stored"]}, []
+
+        agree(self.comm.group, op, describe)
+        if dense.is_meta:
+            local = dense.new_empty(self.comm.topology.local_shape(sharding, dense.shape, self.comm.rank))
+        else:
+            local = self.comm.from_rank_0(dense, sharding, self.device)
+        return self.parameter(local, dense.shape, sharding, dense.requires_grad)
+
+
+class GatherScatter(Scheme):
+    """1D and 3D: a linear's input is gathered along one axis, and its output is scattered along the other."""
+
+    def lay_out(self) -> None:
+        super().lay_out()
+        live = self.comm.topology.live
+        self.outer = LayoutSpec(self, "outer", live("x"), live("y") if self.sequence_parallel else (), live("z"))
+        self.inner = LayoutSpec(self, "inner", live("x", "z"), (), live("y"))
+        self.column_weight, self.row_weight = (live("y"), live("z", "x")), (live("z"), live("y", "x"))
+        self.bias_axes, self.takes_whole = live("x"), self.comm.topology.names == ("y",)
+
+    def plan(self, product: Product) -> LinearPlan:
+        comm, shape, size = self.comm, product.shape, self.comm.topology.size
+        block = comm.extent(comm.topology.live("x"), shape[0])
+        over_y = comm.partition("y", 1, shape[1]) if len(shape) > 2 else comm.partition("y", 0, block)
+        if product.whole_input or not self.sequence_parallel:
+            over_y = Partition(over_y.group)
+        over_z, over_x = comm.partition("z", 0, block), Partition()
+        if not isinstance(product.in_cut, Ragged):  # or the layer has fetched what the schedule would gather
+            over_x = comm.partition("x", 1, comm.extent(product.in_cut, shape[-1]))
+        (first, k), (second, n) = [(over_y, "z"), (over_z, "y")][:: 1 if product.column else -1]
+        widths = max(shape[-1] // size(k), 1), max(product.out_features // size(n), 1)
+        return LinearPlan(first, second, over_x, product.regather, product.pieces, widths, comm.name)
+
+
+class Summa(Scheme):
+    """2D and 2.5D."""
+
+    def lay_out(self) -> None:
+        super().lay_out()
+        live = self.comm.topology.live
+        self.outer = LayoutSpec(self, "outer", live("depth", "row"), (), live("col"))
+        self.inner = LayoutSpec(self, "inner", live("depth", "row"), (), live("col"))
+        self.column_weight = self.row_weight = (live("col"), live("row"))
+        self.bias_axes = self.outer.tokens
+
+    def plan(self, product: Product) -> SummaPlan:
+        *tokens, k = product.shape
+        whole = math.prod(tokens) // self.comm.topology.size("depth"), k, product.out_features
+        steps = [spans[0][1] for spans in product.in_cut.spans] if isinstance(product.in_cut, Ragged) else None
+        return summa_plan(self.comm, 0, whole, product.pieces, weight=True, steps=steps)
+
+
+def summa_plan(
+    comm: Communicator, form: int, whole: Sequence[int], pieces: int | None, *, weight: bool, steps: Any = None
+) -> SummaPlan:
+    """`whole` is one layer's (m, k, n). `steps` are the panels' sizes, if they are not plain chunks."""
+    q, (m, k, n) = comm.topology.size("col"), whole
+    groups = [comm.axis_names.get(axis, "") for axis in ("col", "row", "depth" if weight else "")] + [comm.name]
+    steps, scale = steps or chunk_sizes((k, n, m)[form], q), [(size + q - 1) // q for size in whole]
+    return SummaPlan(groups, form, steps, weight, -1 if pieces is None else pieces, scale)

@@ -1,0 +1,112 @@
+"""Puts the parameters that no entry converted on the grid's mesh, as copies.
+
+One plain Parameter among DTensors would make stock clipping and foreach optimizers raise. A module's own
+code expects plain tensors, so during its forward the attribute is shadowed by the local tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from fusedtp import _compat
+from fusedtp._core import partial
+from fusedtp._core.schemes import Scheme
+from fusedtp._core.sharding import Axes
+
+
+class Leftover(NamedTuple):
+    owner: nn.Module
+    attribute: str
+    name: str
+    axes: Axes | None  # that split the activations it meets; None if the autograd graph must tell
+    caller: nn.Module  # whose forward reads it
+
+    def local(self, scheme: Scheme, parameter: Tensor) -> Tensor:
+        if self.axes is None:
+            return partial.source(scheme.comm, self.name, parameter)
+        return scheme.comm.copied([parameter], self.axes, self.owner)[0]
+
+
+def find(model: nn.Module, stated: Mapping[nn.Module, Axes], replaced: Any, axes: Axes | None) -> list[Leftover]:
+    """`stated` holds the plan's Copied entries."""
+    found: dict[tuple[nn.Module, str, nn.Module], Leftover] = {}
+
+    def visit(module: nn.Module, path: str, caller: nn.Module, axes: Axes | None) -> None:
+        axes = stated.get(module, axes)
+        # Containers are never called, and neither is the output projection inside torch's attention.
+        if not (isinstance(module, nn.ParameterList | nn.ParameterDict) or isinstance(caller, nn.MultiheadAttention)):
+            caller = module
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            if isinstance(parameter, DTensor) or module in replaced:
+                continue
+            item = found.setdefault((module, name, caller), Leftover(module, name, path + name, axes, caller))
+            if item.axes != axes:
+                raise ValueError(f"parallelize: expected one layout for {path + name!r}, under each of its names")
+        for name, child in module.named_children():
+            visit(child, f"{path}{name}.", caller, axes)
+
+    visit(model, "", model, axes)
+    return list(found.values())
+
+
+def shadow(scheme: Scheme, model: nn.Module, leftovers: Sequence[Leftover]) -> None:
+    """Unless the scheme is trusted, any module may read any of them, and any code may be recomputed."""
+    by_caller: dict[nn.Module, list[Leftover]] = {}
+    for item in leftovers:
+        by_caller.setdefault(item.caller, []).append(item)
+    if not scheme.trusted:
+        by_caller[model] = list(leftovers)
+        for owner in {item.owner for item in leftovers}:
+            table = _Recomputing(_compat.parameter_table(owner))
+            table.scheme, table.leftovers = scheme, {item.attribute: item for item in leftovers if item.owner is owner}
+            _compat.parameter_table(owner, table)
+    running: list[list[Any]] = []
+    for caller, items in by_caller.items():
+        _Shadow(scheme, caller, items, running)
+
+
+class _Shadow:
+    def __init__(self, scheme: Scheme, module: nn.Module, leftovers: Sequence[Leftover], running: list[Any]) -> None:
+        self.scheme, self.leftovers, self.running = scheme, leftovers, running  # a stack, of what each call has hidden
+        module.register_forward_pre_hook(self.enter)
+        module.register_forward_hook(self.leave, always_call=True)
+
+    def enter(self, module: nn.Module, args: Any) -> None:
+        self.running.append((self, [item.owner.__dict__.get(item.attribute) for item in self.leftovers]))
+        for item in self.leftovers:
+            if isinstance(parameter := _compat.parameter_table(item.owner).get(item.attribute), DTensor):
+                item.owner.__dict__[item.attribute] = item.local(self.scheme, parameter)
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if not self.running or self.running[-1][0] is not self:  # an earlier hook has raised
+            return
+        for item, value in zip(self.leftovers, self.running.pop()[1], strict=True):
+            if value is None:
+                item.owner.__dict__.pop(item.attribute, None)
+            else:
+                item.owner.__dict__[item.attribute] = value
+        if not (self.scheme.trusted or torch.compiler.is_compiling()) and torch.is_grad_enabled():
+            last = not self.running and not _compat.in_backward()
+            # A module may also keep a result, such as an auxiliary loss, in an attribute.
+            owners = module.modules() if last else [module]
+            kept = [value for m in owners for name, value in vars(m).items() if name not in _compat.MODULE_STATE]
+            partial.returned(self.scheme.comm, _compat.tensors_in([output, kept]), last=last)
+
+
+class _Recomputing(dict[str, Any]):
+    """A module's table of parameters. A checkpointed function may read one in backward, when no hook has run."""
+
+    scheme: Scheme
+    leftovers: dict[str, Leftover]
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        if torch.compiler.is_compiling() or not _compat.recomputing():
+            return value
+        ours = isinstance(value, DTensor) and name in self.leftovers
+        return self.leftovers[name].local(self.scheme, value) if ours else value

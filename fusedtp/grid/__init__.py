@@ -1,1 +1,0 @@
-"""Who holds what: ranks, layouts, and the moves and checks between them. Private."""

@@ -1,0 +1,1 @@
+"""All that knows Transformers or PEFT. Private."""

@@ -1,0 +1,93 @@
+"""What Transformers does with a language model's logits: the loss, and generation."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusedtp._core import checks, random
+from fusedtp._core.headers import agree
+from fusedtp._core.schemes import Scheme
+from fusedtp.hf import compat
+from fusedtp.nn.classifier import WholeHead
+from fusedtp.nn.loss import token_losses
+
+
+def generates(model: Any) -> bool:
+    return isinstance(model, compat.pretrained_model()) and model.can_generate() and not model.config.is_encoder_decoder
+
+
+def adapt(model: Any, scheme: Scheme, head: Any, gather_logits: bool) -> None:
+    if not gather_logits:
+        head.gathers = False
+        if generates(model):
+            model.loss_function = ShardedLoss(head)
+    if callable(getattr(model, "generate", None)) and not isinstance(model.generate, nn.Module):
+        Generate(model, scheme, head)
+
+
+class ShardedLoss:
+    """Stands in for Transformers' causal language-model loss, on logits in the inner layout."""
+
+    def __init__(self, head: WholeHead) -> None:
+        self.head = head
+
+    def __call__(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int | None = None,
+        num_items_in_batch: Any = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **unused: Any,
+    ) -> Tensor:
+        scheme, shape = self.head.scheme, self.head.logits_shape
+        target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
+        target = target.to(logits.device)
+        if list(target.shape) != shape[:-1]:
+            raise ValueError(f"the loss: expected labels of shape {shape[:-1]}, got {list(target.shape)}")
+        checks.indices("the loss", "labels", target, shape[-1], ignore_index)
+        losses, weights = token_losses(scheme, logits, shape, target, None, ignore_index, 0)
+        return (losses.sum() / (weights.sum() if num_items_in_batch is None else num_items_in_batch)).float()
+
+
+def _refuse_beams(*args: Any) -> NoReturn:
+    raise ValueError(
+        "generate: beam search reorders the batch, and this grid splits the KV cache by batch. "
+        "Expected num_beams=1, use_cache=False or a 1d grid."
+    )
+
+
+class Generate:
+    """The model's own `generate`, with whole logits, and with every rank sampling the same tokens."""
+
+    def __init__(self, model: Any, scheme: Scheme, head: WholeHead | None) -> None:
+        self.inner, self.scheme, self.head = model.generate, scheme, head
+        model.generate = self
+        if scheme.inner.batch:
+            compat.set_cache_reordering(model, _refuse_beams)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        generator = random.default_generator(self.scheme.device)
+        own = zlib.crc32(generator.get_state().numpy().tobytes())
+        states = agree(self.scheme.comm.group, "generate", lambda: ({}, [own]))
+        apart = any(state != states[0] for state in states)
+        if apart:
+            torch.rand((), device=self.scheme.device)  # so that the next call gets another seed
+            resume = generator.get_state()
+            generator.manual_seed(states[0][0])
+        sharded = self.head if self.head is not None and not self.head.gathers else None
+        try:
+            if sharded is not None:
+                sharded.gathers = True
+            return self.inner(*args, **kwargs)
+        finally:
+            if sharded is not None:
+                sharded.gathers = False
+            if apart:
+                generator.set_state(resume)

@@ -1,0 +1,23 @@
+"""Loads the extension, building it first if need be. Private."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any
+
+import torch
+
+from fusedtp.native import builder
+
+
+def _load() -> Any:
+    spec = importlib.util.spec_from_file_location("fusedtp._C", builder.find_or_build())
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+C = _load()
+ops = torch.ops.fusedtp
+importlib.import_module("fusedtp.native.shapes")  # needs the operators

@@ -1,0 +1,94 @@
+"""Output heads."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusedtp._core import checks, lazy
+from fusedtp.grid import Grid
+from fusedtp.nn import dense
+from fusedtp.nn.linear import ColumnLinear, enter, project
+from fusedtp.nn.module import Device, GridModule, Initializer, local, uniform
+
+
+class Classifier(GridModule):
+    """`nn.Linear` from the outer layout to whole logits on every rank, for few classes. It ties to `Embedding`."""
+
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        grid: Grid,
+        weight_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+    ) -> None:
+        super().__init__(grid)
+        self.in_features, self.out_features, self._initializers = in_features, out_features, (weight_init, bias_init)
+        self.weight = self._empty((out_features, in_features), self.scheme.feature_table, device, dtype)
+        self.register_parameter("bias", self._empty((out_features,), ((),), device, dtype) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for parameter, initializer in zip((self.weight, self.bias), self._initializers, strict=True):
+            self._fill(parameter, initializer, uniform(self.in_features))
+
+    @classmethod
+    def from_dense(cls, module: nn.Linear, grid: Grid, **options: Any) -> Self:
+        dense.expect(f"{cls.__name__}.from_dense", module, nn.Linear)
+        layer = cls(module.in_features, module.out_features, module.bias is not None, "meta", grid=grid, **options)
+        return layer._take(module)
+
+    def forward(self, x: Tensor) -> Tensor:
+        comm, outer, x = self.scheme.comm, self.scheme.outer, checks.autocast(x)
+        size = (self.out_features, self.in_features)
+
+        def check() -> dict[str, Any]:
+            self._check_stored("weight", size, self.scheme.feature_table)
+            self._check_stored("bias", size[:1], ((),))
+            self._check_input(x)
+            return {"the layer": [*size, checks.gradients([self.weight, self.bias])]}
+
+        shape = outer.enter("Classifier", x, (self.in_features, outer.features), check=check, least_dims=2)
+        weight = comm.redistribute(
+            local(self.weight), size, self.scheme.feature_table, ((), outer.features), diverges=outer.tokens
+        )
+        source, whole = outer.sharding(x.dim(), ()), ((),) * x.dim()
+        logits = comm.redistribute(
+            F.linear(x, weight), [*shape[:-1], self.out_features], source, whole, partial=outer.features
+        )
+        return self.scheme.whole.leave(logits if self.bias is None else logits + checks.autocast(local(self.bias)))
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, grid={self.grid}"
+
+
+class VocabClassifier(ColumnLinear):
+    """`nn.Linear` from the outer layout to logits in the inner one. It ties to `VocabEmbedding`."""
+
+    _is_table = True
+
+
+class WholeHead(VocabClassifier):
+    """Takes a whole input. That tells every size, so no header is needed even where the tokens do not divide."""
+
+    gathers = True
+
+    def forward(self, x: Any) -> Tensor:
+        scheme, part = self.scheme, checks.autocast(x.part) if lazy.unread(x) and not x.partial else None
+        x = checks.autocast(x) if part is None else lazy.lazy_whole(scheme.whole, part, x.shape, x.sharding)
+        shape, whole = enter([self], x, scheme.whole), part is None and scheme.takes_whole
+        if part is None:
+            old, new = scheme.whole.sharding(x.dim()), scheme.outer.sharding(x.dim())
+            part = x if whole else scheme.comm.redistribute(x, shape, old, new)
+        logits, self.logits_shape = project([self], part, shape, whole)[0], [*shape[:-1], self.out_features]
+        return scheme.inner.gather(logits, self.logits_shape) if self.gathers else logits

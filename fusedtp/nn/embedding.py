@@ -1,0 +1,113 @@
+"""Embeddings, from whole ids to the outer layout."""
+
+from __future__ import annotations
+
+from typing import Any, Self, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from fusedtp._core import checks, lazy
+from fusedtp._core.sharding import Axes
+from fusedtp.grid import Grid
+from fusedtp.native import ops
+from fusedtp.nn import dense
+from fusedtp.nn.batch_of_one import BatchOfOne
+from fusedtp.nn.lookup import Options, look_up
+from fusedtp.nn.module import Device, GridModule, Initializer, local
+
+
+class Embedding(GridModule):
+    """`nn.Embedding` with the table split by features. It ties to `Classifier`. `sparse` is refused."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        grid: Grid,
+        weight_init: Initializer | None = None,
+    ) -> None:
+        super().__init__(grid)
+        op, shape = type(self).__name__, (num_embeddings, embedding_dim)
+        checked = Options.checked(op, num_embeddings, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+        self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, checked.padding_idx
+        self.max_norm, self.norm_type, self.scale_grad_by_freq = max_norm, norm_type, scale_grad_by_freq
+        self._initializer, self.target = weight_init, self.scheme.outer
+        self.lazy = [False]  # whether a whole result may be put together on demand
+        self.weight = self._empty(shape, self._stored(), device if _weight is None else "meta", dtype)
+        if _weight is None:
+            self.reset_parameters()
+        elif _weight.shape != shape:
+            raise ValueError(f"{op}: expected _weight of shape {list(shape)}, got {list(_weight.shape)}")
+        else:
+            self.weight = self.scheme.distribute(op, "weight", _weight, self._stored())
+        self.weight.requires_grad_(not _freeze)
+
+    def _stored(self) -> tuple[Axes, Axes]:
+        return self.scheme.feature_table
+
+    def reset_parameters(self) -> None:
+        self._fill(
+            self.weight, self._initializer, nn.init.normal_, in_blocks=self._stored() is self.scheme.column_weight
+        )
+        first, rows = self.scheme.comm.span(self._stored()[0], self.num_embeddings)
+        if self.padding_idx is not None and 0 <= self.padding_idx - first < rows:
+            with torch.no_grad():
+                local(self.weight)[self.padding_idx - first] = 0
+
+    @classmethod
+    def from_dense(cls, module: nn.Embedding, grid: Grid, **options: Any) -> Self:
+        dense.expect(f"{cls.__name__}.from_dense", module, nn.Embedding)
+        m = module
+        sizes = m.num_embeddings, m.embedding_dim, m.padding_idx, m.max_norm, m.norm_type, m.scale_grad_by_freq
+        return cls(*sizes, m.sparse, device="meta", grid=grid, **options)._take(module)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """Each rank looks all the ids up in its own block, and the blocks then move to their places."""
+        op, comm, target = type(self).__name__, self.scheme.comm, self.target
+        row_axes, feature_axes = self._stored()
+
+        def check() -> dict[str, Any]:
+            self._check_stored("weight", (self.num_embeddings, self.embedding_dim), self._stored())
+            checks.indices(op, "ids", ids, self.num_embeddings)
+            return {"the layer": [self.num_embeddings, self.embedding_dim, checks.gradients([self.weight])]}
+
+        shape = [*self.scheme.whole.enter(op, ids, check=check, floating=False), self.embedding_dim]
+        whole: tuple[Axes, ...] = ((),) * ids.dim()
+
+        def stack_features(part: Tensor) -> Tensor:
+            for axis in feature_axes:
+                part = ops.all_gather(part, *comm.partition(axis, ids.dim(), part.shape[-1] * comm.topology.size(axis)))
+            return part
+
+        options = Options(self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq)
+        block = look_up(
+            cast(DTensor, self.weight), comm.span(row_axes, self.num_embeddings)[0], ids, options, stack_features
+        )
+        source = (*whole, feature_axes)
+        if self.lazy[0]:
+            return lazy.lazy_whole(target, block, shape, source, row_axes)
+        result = target.receive(op, block, shape, source, row_axes)
+        one = ids.dim() > 1 and shape[0] == 1 and target.batch and not torch.compiler.is_compiling()
+        return BatchOfOne.of(result, target, len(shape), fresh=True) if one else result
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, padding_idx={self.padding_idx}, grid={self.grid}"
+
+
+class VocabEmbedding(Embedding):
+    """`nn.Embedding` with the table split by rows too, as a `ColumnLinear`'s weight. It ties to `VocabClassifier`."""
+
+    def _stored(self) -> tuple[Axes, Axes]:
+        return self.scheme.column_weight

@@ -1,0 +1,144 @@
+"""What every layer shares: its grid, its plans, and parameters that are DTensors of the dense shape."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from fusedtp import _compat
+from fusedtp._core import checks
+from fusedtp._core.debug import WatchCopies
+from fusedtp._core.layout import LayoutSpec
+from fusedtp._core.sharding import Axes
+from fusedtp.grid import Grid, scheme_of
+from fusedtp.nn import dense
+
+Initializer = Callable[[Tensor], Any]
+Device = torch.device | str | None
+Plan = TypeVar("Plan")
+
+# A multiple of 16, so that drawing in blocks gives the numbers that one call on the CPU would.
+_BLOCK_ROWS = 1024
+_MOST_PLANS = 64
+
+
+def local(parameter: Any) -> Any:
+    return None if parameter is None else parameter.to_local()
+
+
+def uniform(fan_in: int) -> Initializer:
+    """torch's default for the weight and the bias of a linear or a convolution."""
+    bound = 1 / math.sqrt(fan_in) if fan_in else 0
+    return lambda tensor: tensor.uniform_(-bound, bound)
+
+
+class _Plans(dict[Any, Any]):
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Plans:
+        return _Plans()
+
+
+class GridModule(nn.Module):
+    copied_over: Axes = ()  # if its parameters' gradients are summed over these axes, they may join a bucket
+
+    def __init__(self, grid: Grid) -> None:
+        super().__init__()
+        if not isinstance(grid, Grid):
+            raise TypeError(f"{type(self).__name__}: expected grid to be a fusedtp.Grid, got {type(grid).__name__}")
+        self.grid, self.scheme, self._plans = grid, scheme_of(grid), _Plans()
+        if self.scheme.debug:
+            WatchCopies(self.scheme, self)
+
+    def _planned(
+        self,
+        layout: LayoutSpec,
+        x: Tensor,
+        parameters: Sequence[Any],
+        options: Any,
+        enter: Callable[[], list[int]],
+        make: Callable[[list[int]], Plan],
+    ) -> Plan:
+        """`make(enter())`, kept by all that their checks and choices depend on. Where ranks exchange headers, `enter`
+        runs each time, since only the header tells the whole shape."""
+        scheme = self.scheme
+        if torch.compiler.is_compiling() or not isinstance(x, Tensor):
+            return make(enter())
+        shape = None if scheme.even and not scheme.debug else enter()
+        key = (layout, shape and tuple(shape), type(x), x.shape, x.dtype, x.device, options, _compat.kinds(parameters))
+        key += (torch.is_autocast_enabled(scheme.device.type),)  # type: ignore[assignment]
+        if key not in self._plans:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            self._plans[key] = make(shape or enter()), _compat.unwrap(parameters)[1]
+        elif shape is None:
+            layout.consume(x)
+        return self._plans[key][0]
+
+    def _empty(
+        self, shape: Sequence[int], sharding: tuple[Axes, ...], device: Device, dtype: torch.dtype | None
+    ) -> nn.Parameter:
+        name, scheme = type(self).__name__, self.scheme
+        if not all(isinstance(size, int) and size >= 0 for size in shape):
+            raise ValueError(f"{name}: expected sizes of 0 or more, got {list(shape)}")
+        if device is None:
+            device = "meta" if torch.get_default_device().type == "meta" else scheme.device
+        if torch.device(device).type not in ("meta", scheme.device.type):
+            raise ValueError(f"{name}: expected device to be the grid's ({scheme.device}) or 'meta', got {device}")
+        local_shape = scheme.comm.topology.local_shape(sharding, shape, scheme.comm.rank)
+        return scheme.parameter(torch.empty(local_shape, device=device, dtype=dtype), shape, sharding, True)
+
+    @torch.no_grad()
+    def _fill(
+        self, parameter: Any, initializer: Initializer | None, default: Initializer, *, in_blocks: bool = False
+    ) -> None:
+        """Draws the dense tensor and keeps this rank's part, so that one seed gives one model on every grid.
+
+        `default` treats all elements alike, so on a CPU, or with `in_blocks`, it is drawn a few rows at a time.
+        """
+        if parameter is None or parameter.is_meta:
+            return
+        comm, shard, shape = self.scheme.comm, local(parameter), parameter.shape
+        sharding, streams = self.scheme.sharding_of(parameter), initializer is None and (shard.is_cpu or in_blocks)
+        edges = [*range(0, max(shape[0] - _BLOCK_ROWS, 1), _BLOCK_ROWS), shape[0]] if streams else [0, shape[0]]
+        for start, stop in itertools.pairwise(edges):
+            block = shard.new_empty((stop - start, *shape[1:]))
+            (initializer or default)(block)
+            comm.keep_own(shard, sharding, shape, block, start)
+        comm.equalize(shard, sharding)  # copies must start out equal even if the ranks were seeded differently
+
+    def _check_stored(self, name: str, shape: Sequence[int], sharding: tuple[Axes, ...]) -> None:
+        """Tying assigns parameters from outside, so their placement cannot be taken for granted."""
+        p = getattr(self, name)
+        if p is not None and not isinstance(p, DTensor):
+            raise TypeError(
+                f"{type(self).__name__}: expected its {name} to be a DTensor, got a plain tensor. Tie it to another "
+                "fusedtp layer's parameter, or fill it with load_full_state_dict()."
+            )
+        if p is not None and (p.shape != tuple(shape) or self.scheme.sharding_of(p) != sharding):
+            raise ValueError(
+                f"{type(self).__name__}: expected a {name} of shape {list(shape)} split over {sharding}, got "
+                f"{list(p.shape)} with {p.placements}. It may be tied to the wrong kind of layer."
+            )
+
+    def _check_input(self, x: Tensor) -> None:
+        """`x` has been through autocast."""
+        op = type(self).__name__
+        for name in ("weight", "bias"):
+            if (parameter := getattr(self, name)) is not None:
+                checks.same_device(op, name, parameter, x)
+                if checks.autocast_dtype(parameter) != x.dtype:
+                    raise TypeError(f"{op}: expected an input of the {name}'s dtype {parameter.dtype}, got {x.dtype}")
+
+    def _take(self, module: nn.Module) -> Any:
+        """Replaces its parameters with rank 0's values of the dense module's, and keeps what else that one carries."""
+        op = f"{type(self).__name__}.from_dense"
+        for name, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
+            sharding = self.scheme.sharding_of(getattr(self, name))
+            setattr(self, name, dense.with_hooks_of(tensor, self.scheme.distribute(op, name, tensor, sharding)))
+        dense.carry_over(module, self)
+        return self

@@ -1,1 +1,0 @@
-"""The native operators with their gradients, shapes and argument checks. Private."""
