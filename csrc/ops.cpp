@@ -37,9 +37,10 @@ std::shared_ptr<Transport> find(const std::string& group, const at::Tensor& like
 
 Partition partition(const std::string& group, int64_t dim, at::IntArrayRef sizes, const at::Tensor& like) {
   Partition partition = {find(group, like), dim, sizes.vec()};
-  TORCH_CHECK_VALUE(
-      !partition.splits() || (0 <= dim && dim < like.dim() && std::ssize(sizes) == partition.transport->size()),
-      "fusedtp: expected a dimension of the tensor and one size for each rank, got ", dim, " and ", sizes);
+  TORCH_CHECK_VALUE(!partition.splits() ||
+                        (0 <= dim && dim < like.dim() && std::ssize(sizes) == partition.transport->size()),
+                    "fusedtp: expected a dimension of the tensor and one size for each rank, got ", dim,
+                    " and ", sizes);
   return partition;
 }
 
@@ -47,8 +48,8 @@ Partition partition(const std::string& group, int64_t dim, at::IntArrayRef sizes
 LinearPlan linear_plan(const Names& groups, at::IntArrayRef dims, std::array<at::IntArrayRef, 3> sizes,
                        Pieces pieces, const at::Tensor& activation, const at::Tensor& weight) {
   return {partition(groups.at(0), dims.at(0), sizes[0], activation),
-          partition(groups.at(1), dims.at(1), sizes[1], activation), partition(groups.at(2), 1, sizes[2], weight),
-          pieces};
+          partition(groups.at(1), dims.at(1), sizes[1], activation),
+          partition(groups.at(2), 1, sizes[2], weight), pieces};
 }
 
 Tensors linear_op(const at::Tensor& x, at::TensorList weights, const OptionalTensors& biases,

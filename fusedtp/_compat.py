@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves
 
 assert_async = torch._assert_async
 disable_compiler = torch._disable_dynamo  # unlike torch.compiler.disable, it imports nothing until it is called
+no_dispatch_modes = torch._C._DisableTorchDispatch
 no_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_storage: Any = Tensor._make_wrapper_subclass
@@ -38,6 +39,12 @@ def in_backward() -> bool:
 def recomputing() -> bool:
     """Hooks and backward formulas run without gradients. So does a Function's forward, but without forward-mode too."""
     return in_backward() and (torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled())
+
+
+def in_selective_checkpoint() -> bool:
+    """Its recomputation must repeat every operator of the forward pass."""
+    modes = torch._C._len_torch_dispatch_stack()
+    return bool(modes) and torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def is_reentrant_checkpoint(node: Any) -> bool:
@@ -105,6 +112,15 @@ def call_hooks(module: nn.Module) -> list[Any]:
     own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     shared = _modules._global_forward_pre_hooks, _modules._global_forward_hooks, _modules._global_backward_hooks
     return [hook for table in (*own, *shared, _modules._global_backward_pre_hooks) if table for hook in table.values()]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def tables(module: nn.Module) -> tuple[Any, Any, Any]:
+    """The dicts of its parameters, buffers and children."""
+    return module._parameters, module._buffers, module._modules
 
 
 def copy_buffers(source: nn.Module, target: nn.Module) -> None:

@@ -1,7 +1,6 @@
 """The manual's examples run, its commands parse, and its links lead somewhere."""
 
 import contextlib
-import copy
 import re
 import shlex
 from pathlib import Path

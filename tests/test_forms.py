@@ -159,7 +159,7 @@ def test_weights_that_share_a_gather_share_a_gemm(group, shape, widths, pieces):
 
             if pieces == 0 and dim == 1:
                 assert (forward, backward) == (1, 2 if frozen is None else len(widths))
-            results = actual + [t.grad for t in parameters[0] if t.requires_grad]
+            results = [*actual, *(t.grad for t in parameters[0] if t.requires_grad)]
             assert all(t.untyped_storage().nbytes() == t.nbytes for t in results)
             assert all(t.is_contiguous() for t in actual)
             for a, b in zip(actual, expected):

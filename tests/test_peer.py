@@ -146,10 +146,10 @@ def private_and_mapped_bytes():
 def test_random_sizes_and_delays(group, count):
     shared, private, ranks = random.Random(0), random.Random(group.rank() + 1), group.size()
     with new_group("peer") as fresh:
-        for _ in range(2):  # the largest message, once for each buffer
-            all_gather(torch.ones(3, 50 * max(40, 8 * ranks) // ranks + 1, 40), 1, group=fresh)
         for index in range(count):
-            if index == count // 4:
+            if index % (count // 4) == 0:  # the same calls again
+                shared.seed(0)
+            if index == count // 2:
                 settled = private_and_mapped_bytes()
             batch, rows, k, n = (
                 shared.randint(1, 3),

@@ -4,7 +4,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import fusedtp as tp
 from fusedtp._core import headers
@@ -58,6 +60,7 @@ def transfers(step):
 @on_grids("1d-2", "1d-2-even")
 def test_the_ends_stay_split_and_the_norms_share_one_sum(grid):
     (model, _), ids = twins(tiny("qwen3"), grid, gather_logits=False), batch()["input_ids"]
+    model(ids).logits.sum().backward()  # which shows the parameters that are used
     # The embedding's scatter and its backward.
     assert transfers(lambda: model(ids).logits.sum().backward()) == (1, 2)
     model.model.register_forward_hook(lambda *_: None)
@@ -86,6 +89,36 @@ def test_hooks_and_direct_calls_get_whole_tensors(grid):
     for call in (lambda m: m.model.embed_tokens(ids), lambda m: m.model(ids).last_hidden_state):
         assert type(call(model)) is torch.Tensor
         same(call(model), call(dense))
+
+
+@on_grids("1d-2")
+def test_wrappers_at_the_ends_get_whole_tensors(grid):
+    model, dense = twins(tiny("llama"), grid)
+    model.model.norm = checkpoint_wrapper(model.model.norm, CheckpointImpl.REENTRANT)
+    dense.model.norm = checkpoint_wrapper(dense.model.norm, CheckpointImpl.REENTRANT)
+    seen = []
+    for each in (model, dense):
+        each.model.layers[0] = checkpoint_wrapper(each.model.layers[0])
+        if dist.get_rank() == 0:
+            each.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0].norm()))
+    compare_step(model, dense, batch() | {"use_cache": False})
+    assert dist.get_rank() or seen[0] == seen[1]
+
+
+@on_grids("1d-2")
+@pytest.mark.parametrize("kind", ["reentrant", "selective"])
+def test_gradient_hooks_run_once_under_recomputation(grid, kind):
+    dense, options = tiny("llama"), {"use_reentrant": kind == "reentrant"}
+    if kind == "selective":
+        options["context_fn"] = lambda: create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+    dense.gradient_checkpointing_enable(options)
+    model, dense = twins(dense, grid)
+    for each in (model, dense):
+        each.model.layers[1].input_layernorm.weight.register_post_accumulate_grad_hook(
+            lambda p: [p.grad.div_(2), None][1]
+        )
+    for size in ((4, 6), (4, 6), (3, 5), (4, 6)):
+        compare_step(model, dense, batch(*size) | {"use_cache": False})
 
 
 @on_grids(*GRIDS)
@@ -151,7 +184,7 @@ def test_fully_shard_gets_every_gradient(group, units, recompute):
 def test_a_parallelized_model_compiles(grid):
     torch._dynamo.reset()
     model, dense = twins(tiny("qwen3"), grid)
-    for layer in model.model.layers[1:]:
+    for layer in model.model.layers:
         layer.compile(backend="aot_eager", fullgraph=True)
     compare_step(model, dense, batch() | {"use_cache": False})
     model, dense = twins(tiny("llama", num_hidden_layers=1), grid)

@@ -43,8 +43,8 @@ at::Tensor as_shards(const PeerMemoryExchange::Landing& landing, const at::Tenso
 }  // namespace
 
 std::vector<at::Tensor> fused_gather_matmul(const at::Tensor& shard, at::TensorList weights,
-                                            at::TensorList biases, const Partition& partition, const Decision& decision,
-                                            bool keep) {
+                                            at::TensorList biases, const Partition& partition,
+                                            const Decision& decision, bool keep) {
   Transport& transport = *partition.transport;
   std::vector<int64_t> shape = partition.whole_shape(shard.sizes());
   const Tiling tiling = tiling_of(partition, shape, decision, gather_taper(transport.size()));

@@ -12,14 +12,15 @@ namespace fusedtp {
 
 // gather(shard) @ weights[i] + biases[i] for each weight, and then the gathered tensor if `keep`.
 std::vector<at::Tensor> fused_gather_matmul(const at::Tensor& shard, at::TensorList weights,
-                                            at::TensorList biases, const Partition& partition, const Decision& decision,
-                                            bool keep);
+                                            at::TensorList biases, const Partition& partition,
+                                            const Decision& decision, bool keep);
 
 // This rank's shard of the sum, over the ranks and the weights, of ins[i] @ weights[i].
 class FusedScatter {
  public:
   // Launches the GEMM. Its pieces travel under whatever comes before finish().
-  FusedScatter(at::TensorList ins, at::TensorList weights, const Partition& partition, const Decision& decision);
+  FusedScatter(at::TensorList ins, at::TensorList weights, const Partition& partition,
+               const Decision& decision);
 
   at::Tensor finish(const at::Tensor& bias = {});
 

@@ -33,15 +33,16 @@ Decision choose(const LinearPlan& plan, const Pieces& pieces, const at::Tensor& 
                  static_cast<int64_t>(input.element_size()),
                  out.transport && in.splits() ? feeder.size() : 1});
   work.backward = backward;
-  work.one_group = !plan.weight.transport && !(in.transport && out.transport) && partition.transport == pieces.team;
+  work.one_group =
+      !plan.weight.transport && !(in.transport && out.transport) && partition.transport == pieces.team;
   if (partition.splits()) {
     const Split split = folding_for(shape, {&in, &out}).split(partition.dim, partition.sizes, features);
     work.samples = split.widest().extent(0);
     work.rows = split.widest().extent(1);
     work.splits_tokens = split.axis() != kFeatureAxis;
     work.fusable = work.one_group && split.axis() == 1 && split.even() && input.element_size() == 2 &&
-                   partition.transport->size() <= fused::kMaxRanks && 0 < tokens && tokens <= fused::kMaxExtent &&
-                   features > 0 && features % 8 == 0;
+                   partition.transport->size() <= fused::kMaxRanks && 0 < tokens &&
+                   tokens <= fused::kMaxExtent && features > 0 && features % 8 == 0;
   }
   work.widths = std::move(widths);
   work.weight_gradient = weight_gradient;

@@ -30,7 +30,8 @@ inline Pipelining piecewise(const Pipelining& how) {
 // A tensor that may still be on its way. Its gather starts at construction.
 class Arriving {
  public:
-  Arriving(const at::Tensor& shard, const Partition& partition) : value_(shard), shape_(partition.whole_shape(shard.sizes())) {
+  Arriving(const at::Tensor& shard, const Partition& partition)
+      : value_(shard), shape_(partition.whole_shape(shard.sizes())) {
     if (partition.splits()) gather_.emplace(*partition.transport, shard, partition.split(shape_));
   }
 

@@ -42,7 +42,7 @@ class SharedFlag {
   }
 
  private:
-  static constexpr std::chrono::microseconds kSpin{1000};
+  static constexpr std::chrono::microseconds kSpin{100};
   static constexpr timespec kNap = {0, 100'000'000};
 
   std::atomic<uint32_t> value_, sleeping_;

@@ -2,6 +2,7 @@
 
 The first of them that a forward pass uses makes one autograd node for all, so that node runs after the last of their
 gradients. FSDP reads a unit's gradients as soon as its inputs have theirs, so no bucket spans two units.
+Torch calls a parameter's hooks even if that node gives it nothing, so a bucket takes only what the last pass used.
 """
 
 from __future__ import annotations
@@ -34,6 +35,8 @@ class Buckets:
         self.modules, self.classes = list(model.modules()), ()  # type: list[nn.Module], tuple[type, ...]
         self.units: dict[nn.Module, list[nn.Module]] = {}
         self.views: dict[int, tuple[Tensor, Tensor, Axes]] = {}
+        self.used: set[nn.Module] = set()
+        self.expected: set[nn.Module] = set()
 
     def open(self, comm: Communicator) -> None:
         if self.classes != (classes := tuple(map(type, self.modules))):  # fully_shard changes a module's class
@@ -44,6 +47,8 @@ class Buckets:
     def close(self) -> None:
         self.comm.buckets, self.views = self.outer, {}
         del self.comm, self.outer
+        if torch.is_grad_enabled():
+            self.expected, self.used = self.used, set()
 
     def _group(self, module: nn.Module, unit: list[nn.Module], boundary: Any) -> None:
         unit = [] if isinstance(module, boundary) else unit
@@ -54,8 +59,9 @@ class Buckets:
             self._group(child, unit, boundary)
 
     def find(self, owner: nn.Module | None, parameters: Sequence[Any], axes: Axes) -> list[Any] | None:
-        if owner not in self.units or not torch.is_grad_enabled():
+        if owner not in self.units or not torch.is_grad_enabled() or _compat.in_selective_checkpoint():
             return None
+        self.used.add(owner)
         if owner in self.waiting:
             self._fill(self.units[owner])
         found = [self.views.get(id(p), (p, None, None)) if p is not None else (p, p, axes) for p in parameters]
@@ -65,7 +71,7 @@ class Buckets:
         buckets: dict[tuple[Axes, torch.dtype], dict[int, Tensor]] = {}
         for module in unit:
             del self.waiting[module]
-            for p in _compat.parameter_table(module).values():
+            for p in _compat.parameter_table(module).values() if module in self.expected else ():
                 if isinstance(p, DTensor) and p.requires_grad and p.numel() <= _LARGEST:
                     buckets.setdefault((self.members[module], p.dtype), {})[id(p)] = p
         for (axes, _), bucket in buckets.items():

@@ -126,7 +126,9 @@ def agree(group: dist.ProcessGroup, op: str, describe: Describe) -> list[list[in
         return [list(describe()[1])]
     if torch.compiler.is_compiling():
         return _outside_graph(group, op, describe)
-    return _compare(op, *C.share_headers(host_group(group).group_name, _write(op, describe)))
+    header = _write(op, describe)
+    with _compat.no_dispatch_modes():  # a selective checkpoint would expect this exchange in its recomputation too
+        return _compare(op, *C.share_headers(host_group(group).group_name, header))
 
 
 _outside_graph = _compat.disable_compiler(agree)

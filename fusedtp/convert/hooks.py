@@ -30,8 +30,8 @@ class ModelForward(Around):
     Each of its `ends` is a switch that leaves a whole tensor unmade, and the modules whose hooks would see that tensor.
     """
 
-    def __init__(self, scheme: Scheme, module: nn.Module, buckets: Buckets) -> None:
-        self.scheme, self.buckets, self.running = scheme, buckets, False
+    def __init__(self, scheme: Scheme, module: nn.Module, base: nn.Module, buckets: Buckets) -> None:
+        self.scheme, self.base, self.buckets, self.running = scheme, base, buckets, False
         self.ends: list[tuple[Any, Sequence[nn.Module]]] = []
         super().__init__(module)
 
@@ -49,9 +49,15 @@ class ModelForward(Around):
                 switch[0] = False
 
     def unwatched(self) -> list[int]:
-        """For each end, whether no hook of the user's would see it."""
-        hooks = [[hook for module in end for hook in _compat.call_hooks(module)] for _, end in self.ends]
-        return [int(all(isinstance(hook, _Hook) for hook in end)) for end in hooks]
+        """For each end, whether no hook, wrapper or compiled graph of the user's would see it."""
+        lists = [child for child in self.base.children() if isinstance(child, nn.ModuleList)]
+        bare = {child for parent in (self.module, self.base, *lists) for child in _compat.tables(parent)[2].values()}
+
+        def plain(module: nn.Module) -> bool:
+            ours = all([isinstance(hook, _Hook) for hook in _compat.call_hooks(module)])
+            return ours and module in bare and not _compat.is_compiled(module)
+
+        return [int(all(map(plain, end))) for _, end in self.ends]
 
 
 class Begin(_Hook):

@@ -117,7 +117,7 @@ class _Conversion:
         members = {m: m.copied_over for m in outer.modules() if isinstance(m, GridModule) and m.copied_over}
         members = {m: axes for m, axes in members.items() if m.scheme.comm is scheme.comm}
         top = hooks.ModelForward(
-            scheme, outer, Buckets(outer, members | {i.owner: i.axes for i in self.leftovers if i.axes})
+            scheme, outer, self.base, Buckets(outer, members | {i.owner: i.axes for i in self.leftovers if i.axes})
         )
         if scheme.trusted and scheme.outer.axes and not scheme.debug and families.has_stock_ends(outer, self.base):
             first, last = (

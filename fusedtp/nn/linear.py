@@ -197,6 +197,7 @@ def project(layers: Sequence[_Linear], x: Tensor, known: list[int] | None = None
     for index, layer in enumerate(layers):
         if layer._transposed or type(layer.in_cut) is Ragged or type(layer.out_cut) is Ragged:
             weights[index], biases[index] = layer._recut()
+    shared: Sequence[Any]
     if skips:
         shared = [checks.autocast(bias) for bias in scheme.comm.copied(biases, target.tokens)]
     else:
