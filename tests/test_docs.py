@@ -56,7 +56,7 @@ def test_python_examples(group, tmp_path):
     names = {"torch": torch, "tp": tp, "AutoModelForCausalLM": auto, "name": "any", "config": pretrained.config}
     names["folder_with_safetensors"] = folder / "tiny"
     with contextlib.chdir(folder), mock.patch.object(auto, "from_pretrained", lambda _: load(folder / "tiny")):
-        for page in PAGES:
+        for page in (page for page in PAGES if page.name != "trainer.md"):  # test_trainer.py runs that one
             for source in blocks(page, "python"):
                 own = {"model": OwnModel().to(DEVICE)} if "plan = {" in source else {}
                 ids = torch.arange(8, device=DEVICE).view(2, 4)
@@ -84,7 +84,9 @@ def test_links_and_make_targets_exist(page):
         target = page.parent / name if name else page
         assert target.exists(), name
         headings = re.findall(r"^#+ (.+)", target.read_text(), re.M)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
+        assert not anchor or anchor in [heading.lower().replace(" ", "-").replace("'", "") for heading in headings], (
+            anchor
+        )
     for target in re.findall(r"`make ([\w-]+)", page.read_text()):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()
 

@@ -32,7 +32,7 @@ class BlockForward(Around):
         self.layers = [child.base_layer if lora.wraps(child) else child for child in children]
         self.swap: list[Tensor] = []
         self.drew = False  # random numbers, when it last ran in training
-        for child in children:
+        for child in dict.fromkeys(children + self.layers):  # unloading an adapter puts its layer in its place
             child.register_forward_pre_hook(self.unmask, prepend=True)
         super().__init__(module)
 

@@ -19,7 +19,7 @@ from fusedtp.grid import Layout
 from fusedtp.hf import families
 
 
-class _Hook:
+class Hook:
     def __init__(self, scheme: Scheme, module: nn.Module) -> None:
         self.scheme, self.arguments = scheme, Arguments(module)
 
@@ -54,13 +54,13 @@ class ModelForward(Around):
         bare = {child for parent in (self.module, self.base, *lists) for child in _compat.tables(parent)[2].values()}
 
         def plain(module: nn.Module) -> bool:
-            ours = all([isinstance(hook, _Hook) for hook in _compat.call_hooks(module)])
+            ours = all([isinstance(hook, Hook) for hook in _compat.call_hooks(module)])
             return ours and module in bare and not _compat.is_compiled(module)
 
         return [int(all(map(plain, end))) for _, end in self.ends]
 
 
-class Begin(_Hook):
+class Begin(Hook):
     """The one header exchange of a forward pass: the ranks compare the shapes of the model's inputs."""
 
     def __init__(self, scheme: Scheme, module: nn.Module, even: bool, top: ModelForward) -> None:
@@ -105,7 +105,7 @@ def samples(tensor: Tensor, start: int, count: int) -> Tensor:
     return tensor[torch.arange(start, start + count, device=tensor.device).clamp_(max=tensor.shape[0] - 1)]
 
 
-class SplitInput(_Hook):
+class SplitInput(Hook):
     def __init__(self, scheme: Scheme, module: nn.Module) -> None:
         super().__init__(scheme, module)
         module.register_forward_pre_hook(self, with_kwargs=True)
@@ -121,7 +121,7 @@ class SplitInput(_Hook):
         return self.arguments.put(call, name, Layout(scheme.outer).split(samples(x, 0, scheme.padded(scheme.batch))))
 
 
-class GatherOutput(_Hook):
+class GatherOutput(Hook):
     def __init__(self, scheme: Scheme, module: nn.Module) -> None:
         self.scheme, self.lazy = scheme, [False]
         module.register_forward_hook(self)

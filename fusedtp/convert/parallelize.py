@@ -13,10 +13,10 @@ from fusedtp import plan as entries
 from fusedtp._core.buckets import Buckets
 from fusedtp._core.debug import WatchCopies
 from fusedtp._core.headers import agree
-from fusedtp.convert import hooks, leftovers, stale
+from fusedtp.convert import added, hooks, leftovers, stale
 from fusedtp.convert.rules import Copied, Gather, Replacement, Rule, Split, rules_for
 from fusedtp.grid import Grid, scheme_of, variant
-from fusedtp.hf import causal, families, initialize
+from fusedtp.hf import causal, families, initialize, methods, stock
 from fusedtp.nn.dense import with_hooks_of
 from fusedtp.nn.module import GridModule
 
@@ -90,6 +90,7 @@ class _Conversion:
 
     def apply(self, layers: Mapping[str, nn.Module], successors: Mapping[nn.Parameter, nn.Parameter]) -> None:
         model, scheme, outer = self.model, self.scheme, self.outer
+        methods.drop_hub_kernels(model)
         for rule in self.replacements:
             vars(layers[rule.name]).update(_compat.hook_state(rule.module))  # the same tables, so that handles work
             model.set_submodule(rule.name, layers[rule.name])
@@ -105,6 +106,9 @@ class _Conversion:
         self._open_passes(head)
         causal.adapt(outer, scheme, head, self.gather_logits)
         initialize.adapt(model, scheme, {layers[rule.name]: rule.module for rule in self.replacements})
+        stock.adapt(model)
+        methods.adapt(model, scheme)
+        added.watch(model, self.base)
         leftovers.shadow(scheme, model, self.leftovers)
         stale.watch(list(successors))
         for module in dict.fromkeys((model, outer)) if scheme.debug else ():  # a wrapper may skip `outer`'s hooks

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 
-def watch(parameters: Iterable[nn.Parameter]) -> None:
+def watch(parameters: Iterable[nn.Parameter], op: str = "parallelize") -> None:
     """The hook lasts only while one of these is alive. One that has a gradient still serves some other model."""
     alive = {id(parameter): parameter.requires_grad for parameter in parameters}
 
@@ -18,8 +18,8 @@ def watch(parameters: Iterable[nn.Parameter]) -> None:
         held = [p for group in optimizer.param_groups for p in group["params"] if alive.get(id(p))]
         if held and all(parameter.grad is None for parameter in held):
             raise RuntimeError(
-                f"{type(optimizer).__name__}.step: expected the model's parameters, got the dense ones that "
-                "parallelize has replaced. Make the optimizer after parallelize."
+                f"{type(optimizer).__name__}.step: expected the model's parameters, got those that {op} has "
+                f"replaced. Make the optimizer after {op}."
             )
 
     def forget(key: int) -> None:

@@ -63,16 +63,29 @@ def _refuse_beams(*args: Any) -> NoReturn:
     )
 
 
+def _drop_early_allocation(cache: Any) -> None:
+    """`early_initialization` is given the dense sizes. A cache that has served before keeps its memory."""
+    if not getattr(cache, "fusedtp_served", False):
+        for layer in getattr(cache, "layers", ()):
+            if getattr(layer, "supports_early_init", False) and layer.is_initialized and layer.get_seq_length() == 0:
+                layer.is_initialized = False
+    cache.fusedtp_served = True
+
+
 class Generate:
     """The model's own `generate`, with whole logits, and with every rank sampling the same tokens."""
 
     def __init__(self, model: Any, scheme: Scheme, head: WholeHead | None) -> None:
         self.inner, self.scheme, self.head = model.generate, scheme, head
         model.generate = self
+        compat.allocate_caches_late(model)
         if scheme.inner.batch:
             compat.set_cache_reordering(model, _refuse_beams)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for cache in kwargs.values():
+            if isinstance(cache, compat.cache()):
+                _drop_early_allocation(cache)
         generator = random.default_generator(self.scheme.device)
         own = zlib.crc32(generator.get_state().numpy().tobytes())
         states = agree(self.scheme.comm.group, "generate", lambda: ({}, [own]))

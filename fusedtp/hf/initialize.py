@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from fusedtp import _compat
 from fusedtp._core.schemes import Scheme
 from fusedtp.hf import compat
+from fusedtp.hf.whole import gathered, keep_block
 
 
 def adapt(model: nn.Module, scheme: Scheme, originals: Mapping[nn.Module, nn.Module]) -> None:
@@ -31,14 +32,17 @@ class _Initializer:
     """Transformers goes by a module's class. So it is shown the dense class, with whole tensors, a layer at a time."""
 
     def __init__(self, model: nn.Module, scheme: Scheme, shells: Mapping[nn.Module, nn.Module]) -> None:
-        self.inner, self.scheme, self.shells = compat.initializer_of(model), scheme, shells
+        self.inner: Any = compat.initializer_of(model)
+        self.scheme, self.shells = scheme, shells
+        if isinstance(earlier := self.inner, _Initializer):  # from the first of two conversions
+            self.inner, self.shells = earlier.inner, {**earlier.shells, **shells}
 
     @torch.no_grad()
     def __call__(self, module: nn.Module) -> None:
         assert self.inner
         own = {name: p for name, p in module.named_parameters(recurse=False) if isinstance(p, DTensor)}
         shown = copy.copy(self.shells.get(module, module)) if own else module
-        wholes = {name: nn.Parameter(_whole(parameter), False) for name, parameter in own.items()}
+        wholes = {name: nn.Parameter(gathered(parameter), False) for name, parameter in own.items()}
         if own:
             for name, whole in wholes.items():
                 vars(whole).update(vars(own[name]))  # Transformers marks what it has loaded
@@ -52,18 +56,9 @@ class _Initializer:
                 _store(self.scheme, parameter, getattr(shown, name))
 
 
-def _whole(parameter: DTensor) -> torch.Tensor:
-    if parameter.is_meta:
-        return torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-    return parameter.full_tensor().clone()
-
-
 def _store(scheme: Scheme, parameter: DTensor, whole: torch.Tensor) -> None:
     if not parameter.is_meta:
-        whole, local = scheme.comm.from_rank_0(whole, [()] * whole.dim(), scheme.device), parameter.to_local()
-        local.copy_(
-            whole[*[slice(at, at + n) for at, n in zip(_compat.offsets_of(parameter), local.shape, strict=True)]]
-        )
+        keep_block(parameter, scheme.comm.from_rank_0(whole, [()] * whole.dim(), scheme.device))
 
 
 class _OnWholeTensors(TorchFunctionMode):
@@ -79,5 +74,5 @@ class _OnWholeTensors(TorchFunctionMode):
         if not (isinstance(target, DTensor) and name.endswith("_") and not name.endswith("__")):
             return function(*args, **kwargs)
         kwargs.pop("tensor", None)
-        _store(self.scheme, target, function(_whole(target), *args[1:], **kwargs))
+        _store(self.scheme, target, function(gathered(target), *args[1:], **kwargs))
         return target

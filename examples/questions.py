@@ -1,0 +1,88 @@
+"""What sft.py and dpo.py share: their options, the model, and a tiny data set."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Callable
+from typing import Any
+
+import datasets
+import peft
+import torch
+import transformers
+
+import fusedtp as tp
+from fusedtp import _launch
+
+# A question, the right answer and a wrong one.
+QUESTIONS = [
+    ("How many ranks does a 2 by 2 grid have?", "It has four ranks.", "It has two ranks."),
+    ("Which batch does each rank of a grid get?", "They all get the same batch.", "Each gets its own batch."),
+    ("What does a column linear split?", "It splits the output features.", "It splits the input features."),
+    ("What does a row linear split?", "It splits the input features.", "It splits the output features."),
+    ("When is the optimizer made?", "After the model is parallelized.", "Before the model is loaded."),
+    ("Which ranks save the model?", "Every rank takes part.", "Only the last rank does."),
+    ("What hides the communication?", "The matmuls hide it.", "Nothing hides it."),
+    ("What does an all-gather return?", "The shards of all ranks, joined.", "The sum of all shards."),
+]
+
+
+def dataset(tokenizer: Any, right: str, wrong: str | None = None) -> Any:
+    """Conversations if the model has a chat template, or else plain text. `right` and `wrong` name the columns."""
+
+    def turn(role: str, text: str) -> Any:
+        if tokenizer.chat_template:
+            return [{"role": role, "content": text}]
+        return f"Question: {text}\nAnswer:" if role == "user" else f" {text}"
+
+    columns = {"prompt": [turn("user", row[0]) for row in QUESTIONS]}
+    for index, name in enumerate([right, wrong] if wrong else [right], 1):
+        columns[name] = [turn("assistant", row[index]) for row in QUESTIONS]
+    return datasets.Dataset.from_dict(columns)
+
+
+def load(options: argparse.Namespace) -> tuple[Any, Any]:
+    """The dense model, with its adapters if it has any, and the tokenizer."""
+    transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    if options.lora:
+        config = peft.LoraConfig(r=options.lora, target_modules="all-linear", task_type="CAUSAL_LM")
+        model = peft.get_peft_model(model, config)
+    return model, transformers.AutoTokenizer.from_pretrained(options.model)
+
+
+def arguments(options: argparse.Namespace, grid: tp.Grid) -> dict[str, Any]:
+    os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # or Accelerate gives each rank every core
+    return {
+        "output_dir": options.output or ".",
+        "use_cpu": grid.device.type == "cpu",
+        "per_device_train_batch_size": options.batch,  # for the whole grid
+        "max_steps": options.steps,
+        "learning_rate": options.lr,
+        "bf16": options.dtype == "bfloat16",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "dataloader_pin_memory": grid.device.type == "cuda",
+    }
+
+
+def main(description: str | None, train: Callable[[argparse.Namespace], None]) -> None:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    parser.add_argument("--output", help="a folder for the trained model (default: it is not saved)")
+    parser.add_argument("--grid", default="1d", choices=("1d", "2d", "2.5d", "3d"))
+    parser.add_argument("--depth", type=int, default=1, help="for --grid 2.5d")
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--batch", type=int, default=2)
+    parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="train adapters of this rank alone")
+    parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"), help="bfloat16 is by autocast")
+    _launch.add_options(parser)
+    options = parser.parse_args()
+    if min(options.steps, options.batch, options.lora + 1) < 1:
+        parser.error("expected --steps and --batch of 1 or more, and --lora of 0 or more")
+    _launch.run(train, options, ranks=options.ranks, device=options.device)

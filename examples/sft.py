@@ -1,0 +1,35 @@
+"""Supervised fine-tuning with TRL's SFTTrainer, on a few built-in questions.
+
+python examples/sft.py --model HuggingFaceTB/SmolLM2-135M-Instruct --output run
+python examples/sft.py --lora 8
+torchrun --nproc-per-node 8 examples/sft.py
+"""
+
+from __future__ import annotations
+
+import argparse
+
+import questions
+import trl
+
+import fusedtp as tp
+
+
+class SFTTrainer(tp.hf.TrainerMixin, trl.SFTTrainer):
+    pass
+
+
+def train(options: argparse.Namespace) -> None:
+    grid = tp.Grid(options.grid, depth=options.depth)
+    model, tokenizer = questions.load(options)
+    tp.parallelize(model, grid)
+    data = questions.dataset(tokenizer, right="completion")
+    arguments = trl.SFTConfig(**questions.arguments(options, grid))
+    trainer = SFTTrainer(model, args=arguments, train_dataset=data, processing_class=tokenizer)
+    trainer.train()
+    if options.output:
+        trainer.save_model()  # on every rank
+
+
+if __name__ == "__main__":
+    questions.main(__doc__, train)

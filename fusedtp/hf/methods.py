@@ -1,0 +1,32 @@
+"""Makes the methods that read or change a model's weights work on shards."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from fusedtp._core.schemes import Scheme
+from fusedtp.hf import compat
+from fusedtp.hf.merging import Merge, Unload
+from fusedtp.hf.resizing import Resize
+from fusedtp.hf.saving import Save
+
+
+def drop_hub_kernels(model: nn.Module) -> None:
+    """`from_pretrained` turns them on. Each `train()` or `eval()` would then remove the `forward`s that we set."""
+    for module in model.modules():
+        if isinstance(module, compat.pretrained_model()) and getattr(module, "use_kernels", False):
+            getattr(module, "reset_kernels", lambda: None)()
+
+
+def adapt(model: nn.Module, scheme: Scheme) -> None:
+    for path, module in model.named_modules():
+        if isinstance(module, compat.pretrained_model()):
+            Save(module, compat.pretrained_model())
+            Resize(module, model, scheme)
+        elif isinstance(module, compat.peft_model()):
+            Save(module, compat.peft_model())
+        elif isinstance(module, compat.tuner()):
+            Unload(module, "merge_and_unload")
+        elif isinstance(module, compat.tuner_layer()):
+            Merge(module, "merge", model, path)
+            Merge(module, "unmerge", model, path)

@@ -1,0 +1,146 @@
+"""`save_pretrained` on shards. The job's rank 0 collects the tensors in host memory, and runs the library's own method.
+The other ranks hold one whole tensor at a time."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from fusedtp import _compat
+from fusedtp._core.headers import agree, name_ranks
+from fusedtp.checkpoint.full import own_state
+from fusedtp.hf import compat
+from fusedtp.hf.whole import Method
+
+OP = "save_pretrained"
+PATIENCE_SECONDS = 30
+_ALL_RANKS = (
+    "rank 0 is waiting for the other ranks, which hold parts of the weights. Call it on every rank, and not "
+    "under `if rank == 0`."
+)
+
+
+class Save(Method):
+    """`kind` is the library's class, which names the arguments that a subclass only passes on."""
+
+    def __init__(self, model: Any, kind: Any) -> None:
+        super().__init__(model, OP)
+        self.names = list(inspect.signature(kind.save_pretrained).parameters)[2:]
+
+    def __call__(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        options = dict(zip(self.names, args, strict=False)) | kwargs
+        state = own_state(self.module) if options.get("state_dict") is None else options["state_dict"]
+        if not _distinct(state):
+            return self.__wrapped__(save_directory, *args, **kwargs)
+
+        def write(collected: dict[str, Any]) -> None:
+            self.__wrapped__(save_directory, **options | {"state_dict": collected})
+
+        return write_whole(OP, self.module, state, save_directory, write, options)
+
+
+def write_whole(
+    op: str,
+    model: Any,
+    state: Mapping[str, Any],
+    folder: Any,
+    write: Callable[[dict[str, Any]], None],
+    options: Mapping[str, Any],
+) -> None:
+    """Every rank calls this, and rank 0 calls `write` with whole tensors. `options` are those of `save_pretrained`."""
+    tensors, collected = _distinct(state), dict(state)  # what is not needed stays on the meta device
+    if not _will_write(op, tensors, options):
+        return
+
+    def prepare() -> list[int]:
+        os.makedirs(folder, exist_ok=True)  # Transformers only logs that a file is in the way
+        for tensor, keys in tensors:
+            collected.update(dict.fromkeys(keys, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")))
+        return _needed(model, collected, [keys[0] for _, keys in tensors], options)
+
+    failures: list[Exception] = []
+    for index in _on_rank_0(op, folder, prepare):
+        tensor, keys = tensors[index]
+        whole = tensor.detach().full_tensor()
+        if dist.get_rank() == 0 and not failures:
+            try:
+                collected.update(dict.fromkeys(keys, whole.to("cpu", copy=True).contiguous()))
+            except (RuntimeError, MemoryError) as error:  # the others are waiting in the next gather
+                failures.append(error)
+        del whole
+
+    def finish() -> None:
+        if failures:
+            raise failures[0]
+        write(collected)
+
+    _on_rank_0(op, folder, finish)
+
+
+def _needed(model: Any, state: Mapping[str, Any], keys: list[str], options: Mapping[str, Any]) -> list[int]:
+    """Which of `keys` will be written. Of a model with adapters, that is a small part."""
+    with warnings.catch_warnings(action="ignore"):  # saving will repeat them
+        saved = compat.adapter_tensors(model, dict(state), options)
+    shown = {id(value) for value in state.values()}
+    if saved is None or any(each.is_meta and id(each) not in shown for each in saved):
+        return list(range(len(keys)))
+    wanted = set(map(id, saved))
+    return [index for index, key in enumerate(keys) if id(state[key]) in wanted]
+
+
+def _distinct(state: Mapping[str, Any]) -> list[tuple[DTensor, list[str]]]:
+    """Each DTensor with its keys. Tied ones are views of one storage, also on a rank whose block is empty."""
+    found: dict[Any, tuple[DTensor, list[str]]] = {}
+    for key, value in state.items():
+        if isinstance(value, DTensor):
+            local: Tensor = _compat.unwrap([value])[0][0]
+            found.setdefault((local.untyped_storage(), local.storage_offset(), value.shape), (value, []))[1].append(key)
+    return list(found.values())
+
+
+def _will_write(op: str, tensors: list[tuple[DTensor, list[str]]], options: Mapping[str, Any]) -> bool:
+    def describe() -> tuple[dict[str, Any], list[int]]:
+        if unfilled := [keys[0] for tensor, keys in tensors if tensor.is_meta]:
+            raise ValueError(f"{op}: expected a model with values, got {unfilled[0]} on the meta device")
+        if options.get("path_initial_model_for_weight_conversion") is not None:
+            raise ValueError(
+                f"{op}: expected path_initial_model_for_weight_conversion=None, since it loads an adapter into the "
+                "model. Save without it, and convert the adapter on the dense model."
+            )
+        return {"the number of tensors": len(tensors)}, [int(options.get("is_main_process", True))]
+
+    world: Any = dist.group.WORLD
+    reminder = threading.Timer(PATIENCE_SECONDS, warnings.warn, [f"{op}: {_ALL_RANKS}"])  # they may only be late
+    if world.rank() == 0:
+        reminder.start()
+    try:
+        mains = [rank for rank, (main,) in enumerate(agree(world, op, describe)) if main]
+    finally:
+        reminder.cancel()
+    if mains and mains[0] != 0:
+        raise ValueError(f"{op}: expected is_main_process=True on rank 0, which writes, got it on {name_ranks(mains)}")
+    return bool(mains)
+
+
+def _on_rank_0(op: str, folder: Any, action: Callable[[], Any]) -> Any:
+    """Every rank gets the result, or one error. That travels as text, since not every exception can be pickled."""
+    outcome, cause = [None, None], None  # type: list[Any], Exception | None
+    if dist.get_rank() == 0:
+        try:
+            outcome[0] = action()
+        except Exception as error:
+            kind = next((kind for kind in (OSError, ValueError, TypeError) if isinstance(error, kind)), RuntimeError)
+            outcome[1], cause = kind(f"{op}: rank 0 could not write {folder}: {type(error).__name__}: {error}"), error
+    dist.broadcast_object_list(outcome, 0)
+    if outcome[1] is not None:
+        raise outcome[1] from cause
+    return outcome[0]

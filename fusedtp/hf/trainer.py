@@ -1,0 +1,175 @@
+"""Transformers' Trainer, and trainers built on it, for a parallelized model."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import nn
+from transformers.trainer import SCHEDULER_NAME
+
+from fusedtp.checkpoint.full import own_state
+from fusedtp.checkpoint.sharded import load, save
+from fusedtp.hf import trainer_checks as checks
+from fusedtp.hf.accelerator import GridAccelerator
+from fusedtp.hf.batches import SharedLoader
+from fusedtp.hf.compat import TrainerSteps
+from fusedtp.hf.replicas import Replicas, from_first
+from fusedtp.hf.saving import write_whole
+from fusedtp.hf.trainer_state import Trained, reshard
+from fusedtp.nn.dropout import Dropout
+from fusedtp.nn.embedding import Embedding
+from fusedtp.nn.norm import LayerNorm
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Stock
+else:
+    _Stock = object
+
+
+class TrainerMixin(TrainerSteps, _Stock):
+    """Makes a subclass of `transformers.Trainer` train a model from `fusedtp.parallelize`. It must come first:
+
+        class SFTTrainer(fusedtp.hf.TrainerMixin, trl.SFTTrainer): ...
+
+    A grid counts as one device: `per_device_train_batch_size` is the batch that all its ranks share. Every rank of
+    the job makes the trainer and calls each of its methods, `save_model` too.
+    """
+
+    def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
+        prefers = "DPOTrainer" in checks.of_trl(self)
+        ref_model = args[0] if prefers and args else kwargs.get("ref_model")
+        checks.check_arguments(self, model, ref_model, kwargs.get("peft_config"))
+        with _adapters_kept(model) if prefers else contextlib.nullcontext():
+            super().__init__(model, *args, **kwargs)
+        if self.compute_loss_func is not None:
+            checks.need_whole_logits(model, "compute_loss_func")
+        if getattr(self.args, "sync_ref_model", False):
+            checks.check_synchronized(model, self.ref_model)
+        if getattr(self.args, "disable_dropout", False):  # TRL knows torch's dropout alone
+            for each in filter(None, (model, getattr(self, "ref_model", None))):
+                for module in each.modules():
+                    if isinstance(module, Dropout):
+                        module.p = 0
+
+    def create_accelerator_and_postprocess(self) -> None:
+        checks.check_options(self.args, self.model)
+        super().create_accelerator_and_postprocess()
+        self.replicas = Replicas(checks.scheme_in(self.model))
+        self.accelerator: Any = GridAccelerator(self.accelerator, self.replicas)
+        gather = self.accelerator.gather_for_metrics
+        self.gather_function = functools.partial(gather, use_gather_object=self.args.eval_use_gather_object)
+
+    # Training
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        reshard(self.model)
+        checks.check_on_grid(self.model, self.replicas.grid.size())
+        checks.check_averaged(self.model, self.replicas.count)
+        return super().train(*args, **kwargs)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        if self.optimizer is None and self.optimizer_cls_and_kwargs is None:
+            checks.check_optimizer(self.args.optim)
+        return super().create_optimizer(*args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self.replicas.share_generators()
+        return super().training_step(*args, **kwargs)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, SharedLoader):
+            return dataloader.skipping(num_batches)
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return super().get_total_train_batch_size(args) // self.replicas.grid.size()
+
+    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
+        """Trainer spares `nn.LayerNorm` by its class."""
+        norms = {name for name, module in model.named_modules() if isinstance(module, LayerNorm)}
+        return [name for name in super().get_decay_parameter_names(model) if name.rpartition(".")[0] not in norms]
+
+    def floating_point_ops(self, inputs: Any) -> float:
+        """This rank's share, since Trainer adds them up. It leaves embeddings out, which it knows by their class."""
+        if not (operations := super().floating_point_ops(inputs)):
+            return 0
+        counted = self.model.num_parameters(exclude_embeddings=True)
+        tables = {
+            m.weight for m in self.model.modules() if isinstance(m, Embedding) and not isinstance(m, nn.Embedding)
+        }
+        return operations // counted * (counted - sum(table.numel() for table in tables)) / self.replicas.grid.size()
+
+    # Evaluation
+
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
+        if not prediction_loss_only:
+            checks.need_whole_logits(self.model, "compute_metrics or predict")
+        return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().evaluation_loop(*args, **kwargs)
+        reshard(self.model)
+        return output
+
+    # Saving and loading. A checkpoint is Trainer's own folder, with one from `fusedtp.save` in place of optimizer.pt.
+
+    def write_model(self, folder: str | None, stock: Callable[..., None]) -> None:
+        reshard(self.model)
+        folder = self.args.output_dir if folder is None else folder
+        write_whole("save_model", self.model, own_state(self.model), folder, functools.partial(stock, folder), {})
+
+    def write_checkpoint(self, stock: Callable[[], None]) -> None:
+        stock()
+        args, state = self.args, self.state
+        if args.save_only_model and args.load_best_model_at_end and state.best_global_step == state.global_step:
+            save(state.best_model_checkpoint, Trained(self.model, self.optimizer))
+        self.replicas.meet("Trainer: saving a checkpoint")  # the first rank writes its last file alone
+
+    def write_training_state(self, folder: str) -> None:
+        save(folder, Trained(self.model, self.optimizer), _unwrapped(self.optimizer))
+        write = functools.partial(torch.save, self.lr_scheduler.state_dict(), Path(folder, SCHEDULER_NAME))
+        from_first(self.replicas.job, "Trainer: saving the scheduler", write)
+
+    def check_checkpoint(self, folder: str) -> None:
+        """The weights are read later, with the optimizer's state."""
+        if missing := [name for name in ("fusedtp.json", SCHEDULER_NAME) if not Path(folder, name).is_file()]:
+            raise ValueError(
+                "Trainer: expected resume_from_checkpoint to be a checkpoint of a parallelized model with its "
+                f"optimizer, got {folder}, which lacks {' and '.join(missing)}. To start from its weights alone, load "
+                "them with from_pretrained."
+            )
+
+    def read_training_state(self, folder: str) -> None:
+        load(folder, Trained(self.model, self.optimizer), _unwrapped(self.optimizer))
+        self.lr_scheduler.load_state_dict(torch.load(Path(folder, SCHEDULER_NAME), weights_only=True))
+
+    def read_best_model(self) -> None:
+        load(self.state.best_model_checkpoint, Trained(self.model, self.optimizer))
+        self.replicas.meet("Trainer: loading the best model")
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """`transformers.Trainer` for a model from `fusedtp.parallelize`. See `TrainerMixin`."""
+
+
+def _unwrapped(optimizer: Any) -> torch.optim.Optimizer:
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+@contextlib.contextmanager
+def _adapters_kept(model: nn.Module) -> Iterator[None]:
+    """DPOTrainer adds the adapter "ref" and fills it. A new one would be dense, so it gets the one that is there."""
+    vars(model)["add_adapter"] = lambda *args, **kwargs: None
+    try:
+        yield
+    finally:
+        del vars(model)["add_adapter"]

@@ -1,0 +1,551 @@
+"""Trainers on a grid log what Transformers' and TRL's own log for the dense model in one process."""
+
+import argparse
+import contextlib
+import copy
+import functools
+import importlib
+import os
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import fusedtp as tp
+
+from harness import DEVICE, emulator, from_all, models, on_grids, on_ranks, raises_everywhere, same
+
+transformers = models.transformers
+pytestmark = pytest.mark.once
+OPTIONS = {
+    **{"max_steps": 4, "per_device_train_batch_size": 3, "per_device_eval_batch_size": 3, "logging_steps": 1},
+    **{"gradient_accumulation_steps": 2, "learning_rate": 1e-2, "adam_epsilon": 1e-4, "weight_decay": 0.1},
+    **{"save_strategy": "no", "disable_tqdm": True, "bf16": False, "use_cpu": DEVICE == "cpu"},
+}
+ROOT = Path(__file__).parents[1]
+TIMES = ("_runtime", "_per_second", "_preparation_time")
+
+
+def soak(*values):
+    return pytest.param(*values, marks=pytest.mark.soak)
+
+
+def isolated(test):
+    """Accelerate writes to the environment, which later tests would inherit. With CI set, TRL sends no telemetry."""
+
+    @functools.wraps(test)
+    def run(**arguments):
+        if "tmp_path" in arguments:
+            arguments["tmp_path"] = from_all(arguments["tmp_path"])[0]
+        with mock.patch.dict(os.environ, CI="1", OMP_NUM_THREADS="1"):
+            test(**arguments)
+
+    return run
+
+
+def in_one_process(run):
+    """What `run` returns on the first rank, where Accelerate is shown no job."""
+    with mock.patch.dict(os.environ, LOCAL_RANK="-1", WORLD_SIZE="1"):
+        return from_all(run() if dist.get_rank() == 0 else None)[0]
+
+
+def texts(count, length=None):
+    draw = random.Random(count)
+    rows = [[draw.randrange(2, models.VOCABULARY) for _ in range(length or draw.randint(3, 8))] for _ in range(count)]
+    return [{"input_ids": row} for row in rows]
+
+
+def collate(rows):
+    ids = torch.tensor([row["input_ids"] + [0] * (8 - len(row["input_ids"])) for row in rows])
+    return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def metrics(evaluation):
+    """Changes with the number and the order of the samples."""
+    logits, labels = torch.tensor(evaluation.predictions), torch.tensor(evaluation.label_ids)
+    places = torch.arange(1, len(labels) + 1)
+    return {"samples": len(labels), "logits": logits[:, 1, 5] @ places.to(logits), "labels": labels[:, 1] @ places}
+
+
+def trainer_for(model, folder, kind=None, rows=None, evaluated=None, **options):
+    return (kind or tp.hf.Trainer)(
+        model,
+        transformers.TrainingArguments(folder, **OPTIONS | options),
+        collate,
+        rows or texts(16),
+        evaluated or texts(7),
+        compute_metrics=metrics,
+    )
+
+
+def history(trainer):
+    return [{k: v for k, v in entry.items() if not k.endswith(TIMES)} for entry in trainer.state.log_history]
+
+
+def outcome(trainer, **options):
+    trainer.train(**options)
+    trainer.evaluate()
+    return history(trainer), tp.full_state_dict(trainer.model)
+
+
+def dense_outcome(model, folder, **options):
+    options |= {"kind": transformers.Trainer, "use_cpu": True}
+    return in_one_process(lambda: outcome(trainer_for(copy.deepcopy(model).cpu(), folder / "dense", **options)))
+
+
+def same_outcome(actual, expected, tolerance=1e-5):
+    """Transformers takes its loss in float32, whatever the model's dtype."""
+    assert any("grad_norm" in entry for entry in expected[0])
+    torch.testing.assert_close(actual[0], expected[0], rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(actual[1], expected[1], rtol=tolerance, atol=tolerance)
+
+
+def with_lora(model, **options):
+    import peft
+
+    config = peft.LoraConfig(
+        r=4, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM", **options
+    )
+    return peft.get_peft_model(model, config)
+
+
+@functools.cache
+def mesh_of(job):
+    return init_device_mesh(DEVICE, (2, job.size() // 2), mesh_dim_names=("dp", "tp"))
+
+
+def on_two_grids(model, job):
+    mesh = mesh_of(job)
+    tp.parallelize(model, tp.Grid(mesh=mesh["tp"]))
+    layers = [module for module in model.modules() if isinstance(module, transformers.GradientCheckpointingLayer)]
+    for module in (*layers, model):
+        fully_shard(module, mesh=mesh["dp"])
+    return model
+
+
+# Trainer
+
+
+@pytest.mark.parametrize(
+    ("grid", "family"),
+    [
+        *[("1d-2", "llama"), ("2d-4", "gpt2")],
+        *[soak(grid, "llama") for grid in ("one", "1d-3", "1d-2-whole", "2.5d-2x2x2", "3d-1x2x2", "3d-2x3x1")],
+    ],
+)
+@isolated
+def test_trainer_logs_what_one_dense_process_does(grid, family, tmp_path):
+    """Over two epochs that end in a short batch, with every rank seeded differently."""
+    model = models.tiny(family)
+    options = {"eval_strategy": "steps", "eval_steps": 2, "include_num_input_tokens_seen": "non_padding"}
+    expected = dense_outcome(model, tmp_path, seed=5, **options)
+    trainer = trainer_for(tp.parallelize(model, grid), tmp_path, seed=5 + dist.get_rank(), **options)
+    same_outcome(outcome(trainer), expected)
+    assert trainer.get_total_train_batch_size(trainer.args) == 6
+
+    trainer.save_model(tmp_path / "export")
+    dense = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    same(torch.tensor(trainer.predict(texts(5)).predictions), dense(**collate(texts(5))).logits, 1e-5)
+
+
+@on_grids("1d-2")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rows": Stream(texts(16)), "evaluated": Stream(texts(7)), "neftune_noise_alpha": 5 * (DEVICE == "cpu")},
+        soak({"label_smoothing_factor": 0.1, "max_grad_norm": 0, "optim": "adamw_torch"}),
+        soak({"gradient_checkpointing": True, "train_sampling_strategy": "group_by_length", "optim": "sgd"}),
+        soak({"dataloader_drop_last": True, "average_tokens_across_devices": False, "optim": "adagrad"}),
+        soak({"accelerator_config": {"use_seedable_sampler": False}, "eval_on_start": True, "optim": "rmsprop"}),
+    ],
+    ids=["streams", "smoothing", "checkpointing", "drop_last", "unseeded"],
+)
+@isolated
+def test_options(grid, options, tmp_path):
+    model = models.tiny("llama")
+    expected = dense_outcome(model, tmp_path, seed=0, **options)
+    same_outcome(outcome(trainer_for(tp.parallelize(model, grid), tmp_path, seed=dist.get_rank(), **options)), expected)
+
+
+@on_grids("1d-2")
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.gpu)])
+@isolated
+def test_mixed_precision(grid, precision, tmp_path):
+    model, seen = models.tiny("llama").float(), set()
+    expected = dense_outcome(model, tmp_path, max_steps=2)[0]
+    tp.parallelize(model, grid).model.layers[0].mlp.register_forward_hook(lambda *call: seen.add(call[2].dtype))
+    actual = outcome(trainer_for(model, tmp_path, max_steps=2, **{precision: True}))[0]
+    assert seen == {torch.bfloat16 if precision == "bf16" else torch.float16}
+    for step, name in ((0, "loss"), (0, "grad_norm"), (1, "loss"), (1, "grad_norm"), (-1, "eval_loss")):
+        assert actual[step][name] == pytest.approx(expected[step][name], rel=4 * torch.finfo(*seen).eps)
+
+
+@on_grids("1d-2")
+@isolated
+def test_a_loss_on_split_logits(grid, tmp_path):
+    model = models.tiny("llama")
+    expected = dense_outcome(model, tmp_path, prediction_loss_only=True)
+    tp.parallelize(model, grid, gather_logits=False)
+    same_outcome(outcome(trainer_for(model, tmp_path, prediction_loss_only=True)), expected)
+    raises_everywhere(ValueError, "predict expects whole logits", trainer_for(model, tmp_path).evaluate)
+    raises_everywhere(
+        ValueError, "expects whole logits", lambda: trainer_for(model, tmp_path, label_smoothing_factor=0.1)
+    )
+    arguments = transformers.TrainingArguments(tmp_path, **OPTIONS)
+    raises_everywhere(
+        ValueError, "expects whole logits", lambda: tp.hf.Trainer(model, arguments, compute_loss_func=max)
+    )
+
+
+@on_grids("1d-2")
+@isolated
+def test_ranks_share_a_batch_that_no_seed_decides_and_the_error_of_one(grid, tmp_path):
+    trainer = trainer_for(tp.parallelize(models.tiny("llama"), grid), tmp_path, remove_unused_columns=False)
+    trainer.data_collator = lambda rows: {"noise": torch.tensor(list(os.urandom(8))), "name": os.urandom(8).hex()}
+    batches = [(batch["noise"].tolist(), batch["name"]) for batch in trainer.get_train_dataloader()]
+    assert len(batches) == 6 and from_all(batches) == [batches] * 2
+    trainer.data_collator = lambda rows: rows[0]["no such column"]
+    with pytest.raises((KeyError, RuntimeError), match="no such column"):
+        trainer.train()
+
+
+# Checkpoints
+
+
+def check_resume(make, folder, **options):
+    """`make()` gives the parallelized model anew."""
+    options = {"max_steps": 6, "save_strategy": "steps", "save_steps": 3, "warmup_steps": 1, **options}
+    straight = outcome(trainer_for(make(), folder / "straight", **options))
+    torch.manual_seed(7)
+    trainer = trainer_for(make(), folder / "resumed", **options)
+    resumed = outcome(trainer, resume_from_checkpoint=folder / "straight" / "checkpoint-3")
+    assert resumed[0][:6] == straight[0][:6] and resumed[0][-1] == straight[0][-1]
+    torch.testing.assert_close(resumed[1], straight[1], rtol=0, atol=0)
+    return trainer
+
+
+@pytest.mark.parametrize(
+    ("grid", "rows"),
+    [("1d-2", texts(22)), soak("1d-2", Stream(texts(40))), soak("1d-2", texts(16)), soak("3d-1x2x2", texts(22))],
+    ids=["mid_epoch", "stream", "between_epochs", "3d"],
+)
+@isolated
+def test_three_steps_a_resume_and_three_more_equal_six(grid, rows, tmp_path):
+    model = models.tiny("gpt2", resid_pdrop=0.1, embd_pdrop=0.1, attn_pdrop=0.1 * (DEVICE == "cpu"))
+    check_resume(lambda: tp.parallelize(copy.deepcopy(model), grid), tmp_path, rows=rows)
+
+
+@on_grids("1d-2")
+@pytest.mark.parametrize("only_model", [False, soak(True)])
+@isolated
+def test_the_best_checkpoint_is_kept_and_loaded(grid, only_model, tmp_path):
+    options = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1, "max_steps": 3}
+    options |= {"load_best_model_at_end": True, "greater_is_better": True, "save_total_limit": 1}
+    model = tp.parallelize(models.tiny("llama"), grid)
+    trainer = trainer_for(model, tmp_path, evaluated=texts(16), save_only_model=only_model, **options)
+    losses = [entry["eval_loss"] for entry in outcome(trainer)[0] if "eval_loss" in entry]
+    assert losses[0] > losses[1] > losses[2] and losses[3] == losses[0]
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-1"]
+
+
+@on_grids("1d-2")
+@isolated
+def test_lora(grid, tmp_path):
+    import peft
+
+    base = models.tiny("llama")
+    model = with_lora(copy.deepcopy(base))
+    expected = dense_outcome(model, tmp_path, max_steps=6, warmup_steps=1)
+    trainer = check_resume(lambda: tp.parallelize(copy.deepcopy(model), grid), tmp_path)
+    same_outcome((history(trainer)[:6], tp.full_state_dict(trainer.model)), (expected[0][:6], expected[1]))
+
+    folder = tmp_path / "resumed" / "checkpoint-6"
+    stored = torch.distributed.checkpoint.FileSystemReader(*folder.glob("data-*")).read_metadata().state_dict_metadata
+    assert stored and all("lora_" in key for key in stored)
+    inputs = models.batch()
+    loaded = peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")  # or every rank reads onto GPU 0
+    same(loaded(**inputs).logits, trainer.model(**inputs).logits, 1e-5)
+
+
+# Data parallelism
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("source", [list, soak(Stream)])
+@isolated
+def test_two_grids_equal_one_process_with_twice_the_batch(group, source, tmp_path):
+    """The 7 evaluated samples leave one grid a short batch and the other none."""
+    model, options = models.tiny("llama"), {"rows": source(texts(24)), "evaluated": source(texts(7)), "max_steps": 3}
+    options["include_num_input_tokens_seen"] = "all"
+    expected = dense_outcome(model, tmp_path, seed=0, per_device_train_batch_size=6, **options)
+    trainer = trainer_for(on_two_grids(model, group), tmp_path, seed=group.rank(), **options)
+    trainer.evaluate()  # the optimizer must still get the sharded parameters
+    actual = outcome(trainer)
+    for logs in (actual[0], expected[0]):
+        del logs[-1]["eval_loss"]  # a mean of the batches' means
+    same_outcome(actual, expected)
+    assert trainer.accelerator.gather_for_metrics([group.rank() // 2]) == [0, 1]
+    assert trainer.accelerator.reduce(torch.tensor(1 + group.rank() // 2, device=DEVICE)) == 3
+
+
+@on_ranks(4)
+@pytest.mark.parametrize(
+    "options",
+    [soak({"train_sampling_strategy": "group_by_length"}), soak({"rows": Stream(texts(80))})],
+    ids=["map", "stream"],
+)
+@isolated
+def test_two_grids_resume(group, options, tmp_path):
+    model = models.tiny("llama", vocab_size=40, intermediate_size=24)
+    options = {"rows": texts(48), "seed": group.rank(), **options}
+    trainer = check_resume(lambda: on_two_grids(copy.deepcopy(model), group), tmp_path, **options)
+    read = [row for batch in trainer.get_train_dataloader() for row in batch["input_ids"].tolist()]
+    assert sorted({tuple(row) for rows in from_all(read) for row in rows}) == sorted(
+        map(tuple, collate(list(options["rows"]))["input_ids"].tolist())
+    )
+    dense = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "resumed" / "checkpoint-6")
+    torch.testing.assert_close(dense.state_dict(), tp.full_state_dict(trainer.model), rtol=0, atol=0)
+
+
+@on_ranks(4)
+@isolated
+def test_two_grids_refuse_to_drift_apart(group, tmp_path):
+    model = tp.parallelize(models.tiny("llama"), tp.Grid(mesh=mesh_of(group)["tp"]))
+    raises_everywhere(ValueError, "a model of its own.*fully_shard", trainer_for(model, tmp_path).train)
+    uneven = functools.partial(trainer_for, model, tmp_path, accelerator_config={"even_batches": False})
+    raises_everywhere(ValueError, "even_batches=True, got False and False", uneven)
+
+
+# TRL
+
+
+def tokenizer(words=None):
+    import tokenizers
+
+    words = ["<pad>", "<eos>", *(words or map(str, range(2, models.VOCABULARY)))]
+    inner = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: index for index, word in enumerate(words)}, "<pad>")
+    )
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", eos_token="<eos>")
+
+
+def trl_trainer(method, model, folder, options, mixed=True, **arguments):
+    import datasets
+    import trl
+
+    def rows(count, length=None):
+        words = ["".join(f"{word} " for word in row["input_ids"]) for row in texts(3 * count, length)]
+        names = ("prompt", "completion") if method == "SFT" else ("prompt", "chosen", "rejected")
+        return datasets.Dataset.from_dict({name: words[index::3] for index, name in enumerate(names)})
+
+    kind = getattr(trl, f"{method}Trainer")
+    return (type("Mixed", (tp.hf.TrainerMixin, kind), {}) if mixed else kind)(
+        model,
+        args=getattr(trl, f"{method}Config")(
+            folder, **OPTIONS | {"max_steps": 3, "pad_to_multiple_of": None} | options
+        ),
+        **{"train_dataset": rows(24), "eval_dataset": rows(6, 4), "processing_class": tokenizer(), **arguments},
+    )
+
+
+def check_trl(method, model, convert, folder, reference=None, dense_options=None, **options):
+    def run(convert, options, mixed):
+        arguments = {"ref_model": convert(copy.deepcopy(reference))} if reference else {}
+        policy = copy.deepcopy(model)
+        if mixed and method == "DPO" and not reference:
+            policy.add_adapter("ref", policy.peft_config["default"])
+        return outcome(trl_trainer(method, convert(policy), folder, options, mixed, **arguments))
+
+    dense_options = options | {"use_cpu": True, "save_strategy": "no"} | (dense_options or {})
+    expected = in_one_process(lambda: run(torch.nn.Module.cpu, dense_options, False))
+    assert {"entropy", "mean_token_accuracy", "num_tokens"} < set(expected[0][0])
+    same_outcome(run(convert, options, True), expected)
+
+
+@emulator.lacks("Triton")
+@pytest.mark.parametrize(
+    ("grid", "lora", "options"),
+    [
+        ("1d-2", False, {"save_strategy": "steps"}),
+        soak("1d-2", True, {"loss_type": "dft", "save_strategy": "steps"}),
+        soak("1d-2", False, {"packing": True, "max_length": 16, "gradient_checkpointing": False}),
+        soak("2d-4", False, {}),
+        soak("3d-1x2x2", True, {}),
+    ],
+)
+@isolated
+def test_sft(grid, lora, options, tmp_path):
+    model = with_lora(models.tiny("llama")) if lora else models.tiny("llama")
+    check_trl("SFT", model, lambda model: tp.parallelize(model, grid), tmp_path, **options)
+
+
+@emulator.lacks("Triton")
+@on_grids("1d-2")
+@isolated
+def test_sft_resumes(grid, tmp_path):
+    model, options = models.tiny("llama"), {"max_steps": 6, "save_strategy": "steps", "save_steps": 3}
+
+    def run(name, **arguments):
+        trainer = trl_trainer("SFT", tp.parallelize(copy.deepcopy(model), grid), tmp_path / name, options)
+        logs, state = outcome(trainer, **arguments)
+        return [[entry[key] for key in ("loss", "grad_norm", "mean_token_accuracy")] for entry in logs[:6]], state
+
+    straight = run("straight")
+    resumed = run("resumed", resume_from_checkpoint=tmp_path / "straight" / "checkpoint-3")
+    torch.testing.assert_close(resumed, straight, rtol=0, atol=0)
+
+
+@emulator.lacks("Triton")
+@pytest.mark.parametrize(("grid", "lora"), [soak("1d-2", False), ("1d-2", True), soak("2d-4", False)])
+@isolated
+def test_dpo(grid, lora, tmp_path):
+    """TRL turns dropout off."""
+    if lora:
+        model, options = with_lora(models.tiny("llama"), lora_dropout=0.5), {"save_strategy": "steps"}
+    else:
+        model = models.tiny("gpt2", resid_pdrop=0.5)
+        options = {"reference": models.tiny("gpt2"), "sync_ref_model": True, "ref_model_sync_steps": 2}
+    check_trl("DPO", model, lambda model: tp.parallelize(model, grid), tmp_path, **options)
+
+
+@emulator.lacks("Triton")
+@pytest.mark.soak
+@on_ranks(4)
+@pytest.mark.parametrize(("method", "lora"), [("SFT", False), ("SFT", True), ("DPO", False), ("DPO", True)])
+@isolated
+def test_trl_on_two_grids(group, method, lora, tmp_path):
+    model = with_lora(models.tiny("llama")) if lora else models.tiny("llama")
+    reference = models.tiny("llama") if (method, lora) == ("DPO", False) else None
+    twice = {"per_device_train_batch_size": 6, "per_device_eval_batch_size": 6}
+    convert = functools.partial(on_two_grids, job=group)
+    check_trl(method, model, convert, tmp_path, reference, twice, pad_to_multiple_of=20)
+
+
+# The manual and the examples
+
+
+@on_ranks(2)
+@isolated
+def test_the_manuals_trainer_and_plain_loader(group, tmp_path):
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            ids = torch.randint(2, models.VOCABULARY, (5,)).index_fill(0, torch.tensor(0), index)
+            return {"input_ids": ids, "labels": ids}
+
+    in_one_process(lambda: models.tiny("llama").save_pretrained(tmp_path / "tiny"))
+    trainer, loop = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / "trainer.md").read_text(), re.S | re.M)
+    names, seen = {"name": tmp_path / "tiny", "dataset": Noisy()}, []
+    with contextlib.chdir(tmp_path):
+        exec(trainer, names)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "trained")
+    torch.testing.assert_close(saved.state_dict(), tp.full_state_dict(names["model"]), rtol=0, atol=0)
+
+    names["model"].register_forward_pre_hook(lambda *call: seen.extend(call[2]["input_ids"].tolist()), with_kwargs=True)
+    torch.manual_seed(group.rank())
+    exec(loop, names)
+    order = [row[0] for row in seen]
+    assert from_all(seen) == [seen] * 2
+    assert order[:6] != order[6:] and sorted(order[:6]) == sorted(order[6:]) == list(range(6))
+
+
+@emulator.lacks("Triton")
+@on_ranks(2)
+@pytest.mark.parametrize(("name", "lora"), [("sft", 0), soak("dpo", 4), soak("sft", 4), soak("dpo", 0)])
+@isolated
+def test_examples(group, name, lora, tmp_path):
+    import questions
+
+    words = sorted({word for row in questions.QUESTIONS for text in row for word in text.split()})
+    model = models.tiny("llama", vocab_size=len(words) + 2, max_position_embeddings=128).float()
+    in_one_process(lambda: [bool(each.save_pretrained(tmp_path / "tiny")) for each in (model, tokenizer(words))])
+    options = {"grid": "1d", "depth": 1, "steps": 2, "batch": 2, "lr": 1e-2, "dtype": "float32", "lora": lora}
+    folders = {"model": str(tmp_path / "tiny"), "output": str(tmp_path / "trained")}
+    importlib.import_module(name).train(argparse.Namespace(**options, **folders))
+    trained, inputs = transformers.AutoModelForCausalLM.from_pretrained(folders["output"]).to(DEVICE), models.batch()
+    assert 1e-3 < (trained(**inputs).logits - model(**inputs).logits).abs().mean() < 1
+
+
+# Refusals
+
+
+@pytest.mark.soak
+@on_ranks(4)
+@isolated
+def test_trl_refuses_a_head_that_fully_shard_gathers_on_its_own(group, tmp_path):
+    mesh = mesh_of(group)
+    model = tp.parallelize(models.tiny("mistral"), tp.Grid(mesh=mesh["tp"]))
+    for module in (model.lm_head, model):
+        fully_shard(module, mesh=mesh["dp"])
+    raises_everywhere(ValueError, "got a unit of its own", lambda: trl_trainer("SFT", model, tmp_path, {}))
+
+
+@on_grids("1d-2")
+@isolated
+def test_refusals(grid, tmp_path):
+    import accelerate
+
+    def refused(match, model, **options):
+        raises_everywhere(ValueError, match, lambda: trainer_for(model, tmp_path, **options).train())
+
+    model = tp.parallelize(models.tiny("llama"), grid)
+    refused("fusedtp.hf.TrainerMixin", model, kind=transformers.Trainer)
+    refused("through fusedtp.parallelize, got a dense LlamaForCausalLM", models.tiny("llama"))
+    refused("auto_find_batch_size to be off.*on rank 1", model, auto_find_batch_size=dist.get_rank() == 1)
+    refused("disagree on max_steps", model, max_steps=1 + dist.get_rank())
+    refused("expected optim to be one of .* got 'adafactor'", model, optim="adafactor")
+    refused("got 'batch_rebalance'", model, train_sampling_strategy="batch_rebalance")
+    if DEVICE == "cpu":
+        refused("for 2 processes.*got 1.*use_cpu=True", model, use_cpu=False)
+
+    trainer = trainer_for(model, tmp_path, max_steps=1, save_strategy="steps", save_only_model=True)
+    trainer.train()
+    raises_everywhere(ValueError, "lacks fusedtp.json", lambda: trainer.train(resume_from_checkpoint=True))
+    raises_everywhere(ValueError, "TrainerMixin", lambda: accelerate.Accelerator(cpu=DEVICE == "cpu").prepare(model))
+    model.value = torch.nn.Linear(2, 1, device=DEVICE)
+    refused(r"got the plain value.weight.*plan={}", model)
+
+
+@on_grids("1d-2")
+@isolated
+def test_refusals_with_trl(grid, tmp_path):
+    import peft
+    import trl
+
+    def refused(match, method, model, options=None, **arguments):
+        raises_everywhere(ValueError, match, lambda: trl_trainer(method, model, tmp_path, options or {}, **arguments))
+
+    model = tp.parallelize(models.tiny("llama"), grid)
+    stock = trl_trainer("SFT", model, tmp_path, {}, mixed=False)
+    raises_everywhere(ValueError, "fusedtp.hf.TrainerMixin", stock.train)
+    refused("get_peft_model before fusedtp.parallelize", "SFT", model, peft_config=peft.LoraConfig())
+    refused("add_adapter", "DPO", tp.parallelize(with_lora(models.tiny("llama")), grid))
+    refused("precompute_ref_log_probs to be off", "DPO", model, {"precompute_ref_log_probs": True})
+    refused("got a dense tensor", "DPO", model, {"sync_ref_model": True}, ref_model=models.tiny("llama"))
+    raises_everywhere(ValueError, "got KTOTrainer", lambda: type("T", (tp.hf.TrainerMixin, trl.KTOTrainer), {})(model))
+
+
+@pytest.mark.cpu
+@pytest.mark.background
+def test_the_trainer_is_imported_on_first_use():
+    source = "import sys, fusedtp; assert not {'transformers', 'accelerate'} & set(sys.modules); fusedtp.hf.Trainer"
+    subprocess.run([sys.executable, "-c", source], cwd=ROOT, check=True)
