@@ -3,6 +3,7 @@
 from fusedtp import functional, plan
 from fusedtp.checkpoint.full import full_state_dict, load_full_state_dict
 from fusedtp.checkpoint.sharded import load, save
+from fusedtp.compare import compare_with_dense
 from fusedtp.convert.parallelize import parallelize
 from fusedtp.grid import Grid, Layout
 from fusedtp.nn.classifier import Classifier, VocabClassifier
@@ -30,6 +31,7 @@ __all__ = [
     "RowLinear",
     "VocabClassifier",
     "VocabEmbedding",
+    "compare_with_dense",
     "full_state_dict",
     "functional",
     "intercept",

@@ -129,6 +129,10 @@ def copy_buffers(source: nn.Module, target: nn.Module) -> None:
             target.register_buffer(name, buffer, name not in source._non_persistent_buffers_set)
 
 
+def share_buffers(source: nn.Module, target: nn.Module) -> None:
+    target._buffers = source._buffers
+
+
 def parameter_table(module: nn.Module, replacement: Any = None) -> Any:
     """The dict in which attribute access finds its parameters."""
     if replacement is not None:

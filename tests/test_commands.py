@@ -71,6 +71,18 @@ def test_check():
     assert "path: native schedules" in output and output.count("  pass") >= 10 and "\nPASS" in output
 
 
+@pytest.mark.cpu
+def test_check_a_model(run, tmp_path):
+    config = pytest.importorskip("transformers").Gemma2Config().to_json_string()
+    (tmp_path / "config.json").write_text(config, encoding="utf-8-sig")
+    output = run("-m", "fusedtp", "check", "--model", tmp_path)
+    assert "Gemma2ForCausalLM" in output and "gradient of model.norm.weight" in output and "\nPASS" in output
+    for broken in (config[:-9], '{"model_type": "vit"}'):
+        (tmp_path / "config.json").write_text(broken)
+        output = run("-m", "fusedtp", "check", "--model", tmp_path, succeeds=False)
+        assert output.count("check: expected --model") == 1 and "Traceback" not in output
+
+
 LEAVING = """
 import sys, weakref
 import torch.distributed as dist

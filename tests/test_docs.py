@@ -58,8 +58,8 @@ def test_python_examples(group, tmp_path):
     with contextlib.chdir(folder), mock.patch.object(auto, "from_pretrained", lambda _: load(folder / "tiny")):
         for page in (page for page in PAGES if page.name != "trainer.md"):  # test_trainer.py runs that one
             for source in blocks(page, "python"):
-                own = {"model": OwnModel().to(DEVICE)} if "plan = {" in source else {}
                 ids = torch.arange(8, device=DEVICE).view(2, 4)
+                own = {"model": OwnModel().to(DEVICE), "batch": ids} if "plan = {" in source else {}
                 expected = own and own["model"](ids)
                 exec(compile(source, page.name, "exec"), names | own if own else names)
                 if own:

@@ -10,7 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import fusedtp as tp
 from fusedtp import plan
-from fusedtp._core import headers
+from fusedtp._core import debug, headers
 
 from harness import DEVICE, from_all, on_grids, raises_everywhere, randn, same, same_gradients
 from harness.models import batch, compare_step, images, tiny, train_together, transformers, twins
@@ -132,6 +132,8 @@ def test_one_header_a_forward_pass_while_batches_divide(grid):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(headers, "_write", lambda op, describe: shared.append(op) or write(op, describe))
         model.generate(batch(1, 3)["input_ids"], max_new_tokens=2)  # uneven, but it leaves nothing to recompute
+        for _ in range(debug.FIRST_CHECKS):  # which compare their batches
+            model(**batch(4, 6))
         shared.clear()
         model(**batch(4, 6)).loss.backward()
     assert shared == ["LlamaModel"]
@@ -210,7 +212,7 @@ def test_a_plan_that_cannot_work_changes_nothing(grid):
 @on_grids("1d-2")
 def test_what_cannot_be_right_is_refused(grid):
     model, dense = twins(tiny("llama"), grid)
-    raises_everywhere(ValueError, "output_hidden_states=False", lambda: model(**batch(), output_hidden_states=True))
+    raises_everywhere(ValueError, "output_attentions=False", lambda: model(**batch(), output_attentions=True))
     raises_everywhere(ValueError, "shape and dtype of input_ids", lambda: model(**batch(4, 6 + 2 * dist.get_rank())))
     raises_everywhere(ValueError, "distributed already", lambda: tp.parallelize(model, grid, {"lm_head": plan.Head()}))
     torch.manual_seed(1)

@@ -398,6 +398,15 @@ def test_sft(grid, lora, options, tmp_path):
 
 @emulator.lacks("Triton")
 @on_grids("1d-2")
+@pytest.mark.parametrize("family", [soak("gemma2"), "mixtral"])
+@isolated
+def test_sft_of_other_families(grid, family, tmp_path):
+    options = {"output_router_logits": True, "experts_implementation": "eager"} if family == "mixtral" else {}
+    check_trl("SFT", models.tiny(family, **options), lambda model: tp.parallelize(model, grid), tmp_path)
+
+
+@emulator.lacks("Triton")
+@on_grids("1d-2")
 @isolated
 def test_sft_resumes(grid, tmp_path):
     model, options = models.tiny("llama"), {"max_steps": 6, "save_strategy": "steps", "save_steps": 3}

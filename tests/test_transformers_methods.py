@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 import fusedtp as tp
 from fusedtp.convert import added
@@ -135,13 +135,7 @@ def test_a_bare_save_writes_the_dense_files(grid, family, tmp_path):
 @on_grids("1d-2")
 def test_experts_are_saved_under_their_files_keys(grid, tmp_path):
     dense = tiny("mixtral", num_local_experts=3)
-    model = copy.deepcopy(dense)
-    for experts in (layer.mlp.experts for layer in model.model.layers):
-        for name, dim in (("gate_up_proj", 1), ("down_proj", 2)):
-            setattr(
-                experts, name, nn.Parameter(distribute_tensor(getattr(experts, name).data, grid.mesh, [Shard(dim)]))
-            )
-    (file,) = saves_as_dense(tp.parallelize(model, grid, {}), dense, tmp_path)
+    (file,) = saves_as_dense(tp.parallelize(copy.deepcopy(dense), grid), dense, tmp_path)
     assert "model.layers.1.block_sparse_moe.experts.2.w3.weight" in load_file(tmp_path / "ours" / file)
 
 
@@ -264,6 +258,7 @@ def test_hub_kernels_do_not_undo_the_conversion(grid):
         tp.parallelize(model, grid)
         forwards = [vars(module).get("forward") for module in model.modules()]
         model.eval().train()
+    assert isinstance(model.model.norm, tp.RMSNorm)
     assert forwards == [vars(module).get("forward") for module in model.modules()]
     compare_step(model, in_full_precision(dense), batch())
 

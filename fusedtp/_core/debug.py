@@ -1,7 +1,9 @@
-"""FUSEDTP_DEBUG=1: ranks compare digests of what must be equal between them, which is batches and copies."""
+"""Ranks compare digests of what must be equal between them: batches now and then, and with FUSEDTP_DEBUG=1 every batch
+and every copy."""
 
 from __future__ import annotations
 
+import collections
 import hashlib
 import os
 from collections.abc import Mapping
@@ -11,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from fusedtp import _compat
+from fusedtp._core import partial, random
 from fusedtp._core.headers import agree, name_ranks
 from fusedtp._core.sharding import Axes
 
@@ -18,6 +22,7 @@ if TYPE_CHECKING:
     from fusedtp._core.schemes import Scheme
 
 DIGESTS_A_HEADER = 32
+FIRST_CHECKS, CHECK_EVERY = 3, 1000  # calls. A digest waits for the device
 
 
 def wanted() -> bool:
@@ -57,6 +62,34 @@ def check_batch(scheme: Scheme, op: str, named: Mapping[str, Any]) -> None:
     tensors = {name: (value, ()) for name, value in named.items() if isinstance(value, Tensor)}
     if found := _differing(scheme, op, tensors):
         raise ValueError(f"{op}: expected the same batch on every rank of the grid, but {found}")
+
+
+class BatchCheck:
+    """Compares whole inputs on the first calls, and rarely after. Call it once the ranks agree on their shapes."""
+
+    def __init__(self, scheme: Scheme) -> None:
+        self.scheme, self.calls = scheme, collections.Counter[bool]()  # evaluation has a loader of its own
+
+    def __call__(self, op: str, named: Mapping[str, Any]) -> None:
+        scheme = self.scheme
+        if torch.compiler.is_compiling() or scheme.debug or not scheme.comm.name:
+            return
+        if _compat.in_backward() or random.capturing(scheme.device):
+            return
+        self.calls[torch.is_grad_enabled()] = count = self.calls[torch.is_grad_enabled()] + 1
+        if count > FIRST_CHECKS and count % CHECK_EVERY:
+            return
+        tensors: Any = {name: (value, ()) for name, value in sorted(named.items()) if type(value) is Tensor}
+        with _compat.no_dispatch_modes(), torch.no_grad():  # a selective checkpoint would expect this again
+            for name, (value, _) in tensors.items() if _differing(scheme, op, tensors) else ():
+                found = _differing(scheme, op, {name: tensors[name]})
+                # Ranks that compute a whole input may round it differently.
+                if found and (not value.is_floating_point() or partial.varying_axes(scheme.comm, value)):
+                    self.calls.clear()
+                    raise ValueError(
+                        f"{op}: expected the same batch on every rank of the grid, but {found}. Seed the ranks' "
+                        "loaders alike, and give a DistributedSampler the data-parallel rank alone."
+                    )
 
 
 class WatchCopies:

@@ -41,6 +41,13 @@ class LazyWhole(Tensor):
             return self
         return super().__getitem__(index)
 
+    def __mul__(self, factor: Any) -> Tensor:
+        """Many models scale their embeddings."""
+        constant = type(factor) is Tensor and not factor.dim() and not factor.requires_grad
+        if self.value is None and (constant or type(factor) in (int, float)):
+            return lazy_whole(self.whole, self.part * factor, self.shape, self.sharding, self.partial)
+        return super().__mul__(factor)
+
 
 def lazy_whole(whole: LayoutSpec, part: Tensor, shape: Sequence[int], sharding: Sharding, partial: Axes = ()) -> Tensor:
     result = _Lazy.apply(part, whole, shape, sharding)

@@ -24,19 +24,24 @@ def default_generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
-def fork(device: torch.device, shard: int) -> Callable[[], bool]:
-    """Seeds the generator for this shard. The result undoes that, and says whether anything was drawn meanwhile.
-    Only then does the generator move on, by the same step however much was drawn."""
+def next_seed(device: torch.device) -> int:
+    """A digest of the generator's state, which stays as it is."""
+    state = default_generator(device).get_state().numpy().data
+    return (zlib.adler32(state) << 32 | zlib.crc32(state)) % (1 << _SEED_BITS)
+
+
+def fork(device: torch.device, seed: int, always: bool = False) -> Callable[[], bool]:
+    """Seeds the generator. The result undoes that, and says whether anything was drawn meanwhile. Only then, or
+    `always`, does the generator move on, by the same step however much was drawn."""
     generator = default_generator(device)
     before = generator.get_state()
-    state = before.numpy().data
-    generator.manual_seed(shard_seed(zlib.adler32(state) << 32 | zlib.crc32(state), shard))
+    generator.manual_seed(seed)
     fresh = generator.get_state().numpy().tobytes()
 
     def join() -> bool:
         drew = generator.get_state().numpy().tobytes() != fresh
         generator.set_state(before)
-        if drew:
+        if drew or always:
             torch.rand((), device=device)
         return drew
 

@@ -45,6 +45,7 @@ class Scheme:
     trusted = False  # the model's code is known not to mix whole tensors with shards
     earlier_sources = 0  # those from before its forward pass
     batch = 0  # of the running forward pass, before padding
+    is_split = False  # the running forward pass is between its split and its gather
     will_backward = stays_uneven = False
 
     def __init__(

@@ -44,6 +44,21 @@ def share(count: int, parts: int, index: int) -> Span:
     return index * each + min(index, extra), each + (index < extra)
 
 
+def grouped_heads(heads: int, group: int, parts: int, index: int, fused: bool = False) -> tuple[list[int], int]:
+    """The key heads that a share of the query heads reads, and how many queries each serves. If they are read
+    unequally often, some are listed several times. With `fused`, those of a projection to queries, keys and values."""
+    first, count = share(heads, parts, index)
+    runs = {key: len(list(run)) for key, run in itertools.groupby(q // group for q in range(first, first + count))}
+    each = math.gcd(*runs.values())
+    keys = [key for key, run in runs.items() for _ in range(run // each)]
+    if fused:
+        keys = [
+            *range(first, first + count),
+            *[start + key for start in (heads, heads + heads // group) for key in keys],
+        ]
+    return keys, each
+
+
 @dataclass(frozen=True)
 class Topology:
     """Ranks numbered along named axes, the last one fastest. An axis that is not listed has size 1."""

@@ -8,7 +8,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fusedtp.checkpoint.full import fill, own_state
 from fusedtp.hf import compat as hf
@@ -25,6 +26,35 @@ def files_in(path: Path) -> list[Path]:
     return [single] if (single := path / "model.safetensors").is_file() else []
 
 
+class _Experts:
+    """Reads as the stack of the experts' matrices. `parts` has them by expert, and by their place among its rows."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.parts = name, dict[tuple[int, int], Any]()
+
+    def get_shape(self) -> list[int]:
+        experts, places = (1 + max(each) for each in zip(*self.parts, strict=True))
+        shapes = {tuple(part.get_shape()) for part in self.parts.values()}
+        if len(self.parts) != experts * places or len(shapes) != 1:
+            raise ValueError(
+                f"load: expected {experts * places} parts of one shape for {self.name}, "
+                f"got {len(self.parts)} of {shapes}"
+            )
+        rows, *others = shapes.pop()
+        return [experts, places * rows, *others]
+
+    def __getitem__(self, block: tuple[slice, ...]) -> Tensor:
+        (experts, rows, *others), size = block, self.parts[0, 0].get_shape()[0]
+        places = range(rows.start // size, -(-rows.stop // size))
+        spans = {at: slice(max(rows.start - at * size, 0), min(rows.stop - at * size, size)) for at in places}
+        return torch.stack(
+            [
+                torch.cat([self.parts[expert, at][span, *others] for at, span in spans.items()])
+                for expert in range(experts.start, experts.stop)
+            ]
+        )
+
+
 def load(files: list[Path], model: nn.Module) -> None:
     import safetensors
 
@@ -36,7 +66,13 @@ def load(files: list[Path], model: nn.Module) -> None:
                 opened: Any = stack.enter_context(safetensors.safe_open(file, "pt"))
             except safetensors.SafetensorError as error:
                 raise ValueError(f"load: {file} is truncated or damaged: {error}") from None
-            slices |= {rename(key): opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
+            for key in opened.keys():  # noqa: SIM118
+                name, place = rename(key)
+                if place is None:
+                    slices[name] = opened.get_slice(key)
+                else:
+                    expert = int(re.findall(r"\.(\d+)\.", key)[-1])
+                    slices.setdefault(name, _Experts(name)).parts[expert, place] = opened.get_slice(key)
         patterns = [*_OBSOLETE, *hf.ignored_keys(model)]
         spare = [key for key in slices if any(re.search(pattern, key) for pattern in patterns)]
         shapes = {key: part.get_shape() for key, part in slices.items()}

@@ -78,7 +78,8 @@ def materialize(op: str, model: nn.Module, state: Mapping[str, Any]) -> None:
     initialize = hf.initializer_of(model)
     for path, module in model.named_modules():
         lost = {name: b for name, b in module.named_buffers(recurse=False) if b.is_meta and b not in tensors}
-        if lost and initialize and not list(module.parameters()) and all(b.is_floating_point() for b in lost.values()):
+        harmless = lost and all(p.is_meta for p in module.parameters())
+        if harmless and initialize and all(buffer.is_floating_point() for buffer in lost.values()):
             for name, buffer in lost.items():
                 setattr(module, name, _stored(buffer, device).fill_(float("nan")))
             initialize(module)

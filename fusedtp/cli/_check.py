@@ -19,7 +19,7 @@ import fusedtp as tp
 from fusedtp import functional
 from fusedtp._core.headers import host_group
 from fusedtp._core.sharding import chunk
-from fusedtp.cli import launch
+from fusedtp.cli import _check_model, launch
 from fusedtp.cli.launch import say
 from fusedtp.grid import grids_for, scheme_of, spell
 from fusedtp.native import C
@@ -34,10 +34,13 @@ PEER_SECONDS = 60
 def register(commands: Any) -> None:
     parser = commands.add_parser("check", help="hold every operation against dense, on this hardware")
     launch.add_options(parser)
+    parser.add_argument("--model", metavar="NAME_OR_FOLDER", help="check a small model with this config instead")
     parser.set_defaults(command=_start)
 
 
 def _start(options: argparse.Namespace) -> None:
+    if options.model is not None:
+        return launch.run(_check_model.run, options.model, ranks=options.ranks, device=options.device, timeout=120)
     launch.run(_check, ranks=options.ranks, device=options.device, timeout=120)
     on_gpus = (options.device or launch.default_device()) == "cuda"
     if on_gpus and os.environ.get("FUSEDTP_TRANSPORT", "auto") == "auto" and os.environ.get("RANK", "0") == "0":

@@ -6,16 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from fusedtp import _compat
-from fusedtp._core import random
 from fusedtp._core.buckets import fsdp_unit
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert.calls import Arguments, Around, Call
 from fusedtp.convert.hooks import samples
+from fusedtp.convert.seeds import Seeds
 from fusedtp.hf import lora
 from fusedtp.nn.linear import project
 
@@ -31,7 +28,7 @@ class BlockForward(Around):
         self.children = children
         self.layers = [child.base_layer if lora.wraps(child) else child for child in children]
         self.swap: list[Tensor] = []
-        self.drew = False  # random numbers, when it last ran in training
+        self.seeds = Seeds(scheme)
         for child in dict.fromkeys(children + self.layers):  # unloading an adapter puts its layer in its place
             child.register_forward_pre_hook(self.unmask, prepend=True)
         super().__init__(module)
@@ -42,7 +39,7 @@ class BlockForward(Around):
             if (value := self.arguments.get(call, name)) is not None:
                 call = self.arguments.put(call, name, self._own_samples(name, value))
         if not self.layers:
-            return self._seeded(call)
+            return self.seeds.run(self, call)
         x: Any = args[0] if args else kwargs.get(self.arguments.names[0])
         scheme, width, unit = self.scheme, self.layers[0].in_features, fsdp_unit()
         if any([isinstance(module, unit) for module in self.children + self.layers]):  # gathered only when called
@@ -55,7 +52,7 @@ class BlockForward(Around):
             self.swap[:] = x.new_full((), torch.nan).expand(*tokens, width), x
             call = self.arguments.put(call, self.arguments.names[0], self.swap[0])
         try:
-            return self._seeded(call)
+            return self.seeds.run(self, call)
         finally:
             self.swap.clear()
             for layer in self.layers:
@@ -63,23 +60,6 @@ class BlockForward(Around):
 
     def unmask(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         return (self.swap[1], *args[1:]) if self.swap and args and args[0] is self.swap[0] else None
-
-    def _seeded(self, call: Call) -> Any:
-        device = self.scheme.device
-        if not (self.module.training and self.scheme.inner.axes):
-            return self.proceed(*call)
-        if torch.compiler.is_compiling():
-            with _SeededDropout(self.scheme):
-                return self.proceed(*call)
-        if random.capturing(device):
-            if self.drew:
-                random.refuse_capture("Block", device)
-            return self.proceed(*call)
-        join = random.fork(device, self.scheme.comm.rank)
-        try:
-            return self.proceed(*call)
-        finally:
-            self.drew = join()
 
     def _own_samples(self, name: str, value: Any) -> Any:
         if isinstance(value, tuple):
@@ -90,28 +70,3 @@ class BlockForward(Around):
             )
         batch = self.scheme.padded(value.shape[0]) if self.scheme.in_model else value.shape[0]
         return value if value.shape[0] == 1 else samples(value, *self.scheme.comm.span(self.scheme.inner.batch, batch))
-
-
-class _SeededDropout(TorchFunctionMode):
-    """A compiled graph cannot seed a generator, so a dropout in it runs outside the graph."""
-
-    def __init__(self, scheme: Scheme) -> None:
-        super().__init__()
-        self.device, self.rank = scheme.device, scheme.comm.rank
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, rate = kwargs or {}, 0
-        if function is F.scaled_dot_product_attention:
-            rate = args[4] if len(args) > 4 else kwargs.get("dropout_p", 0)
-        elif function is F.dropout or function is torch.dropout:
-            rate = args[1] if len(args) > 1 else kwargs.get("p", 0.5)
-        return _outside_graph(self.device, self.rank, function, args, kwargs) if rate else function(*args, **kwargs)
-
-
-@_compat.disable_compiler
-def _outside_graph(device: torch.device, rank: int, function: Any, args: Any, kwargs: Any) -> Any:
-    join = random.fork(device, rank)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        join()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from fusedtp import _compat
 from fusedtp._core import checks, lazy
 from fusedtp._core.buckets import Buckets
-from fusedtp._core.debug import check_batch
+from fusedtp._core.debug import BatchCheck, check_batch
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert.calls import Arguments, Around, Call
 from fusedtp.grid import Layout
-from fusedtp.hf import families
+from fusedtp.hf import compat, families
 
 
 class Hook:
@@ -33,18 +33,19 @@ class ModelForward(Around):
     def __init__(self, scheme: Scheme, module: nn.Module, base: nn.Module, buckets: Buckets) -> None:
         self.scheme, self.base, self.buckets, self.running = scheme, base, buckets, False
         self.ends: list[tuple[Any, Sequence[nn.Module]]] = []
+        self.arguments, self.call = Arguments(module), ((), {})  # type: Arguments, Call
         super().__init__(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or self.running:
             return self.proceed(args, kwargs)
-        self.running = True
+        self.running, self.call = True, (args, kwargs)
         self.buckets.open(self.scheme.comm)
         try:
             return self.proceed(args, kwargs)
         finally:
             self.buckets.close()
-            self.running = False
+            self.running, self.scheme.is_split, self.call = False, False, ((), {})
             for switch, _ in self.ends:
                 switch[0] = False
 
@@ -54,7 +55,7 @@ class ModelForward(Around):
         bare = {child for parent in (self.module, self.base, *lists) for child in _compat.tables(parent)[2].values()}
 
         def plain(module: nn.Module) -> bool:
-            ours = all([isinstance(hook, Hook) for hook in _compat.call_hooks(module)])
+            ours = all([isinstance(hook, Hook) or compat.only_records(hook) for hook in _compat.call_hooks(module)])
             return ours and module in bare and not _compat.is_compiled(module)
 
         return [int(all(map(plain, end))) for _, end in self.ends]
@@ -63,19 +64,23 @@ class ModelForward(Around):
 class Begin(Hook):
     """The one header exchange of a forward pass: the ranks compare the shapes of the model's inputs."""
 
-    def __init__(self, scheme: Scheme, module: nn.Module, even: bool, top: ModelForward) -> None:
+    def __init__(
+        self, scheme: Scheme, module: nn.Module, even: bool, top: ModelForward, outputs: Container[str]
+    ) -> None:
         super().__init__(scheme, module)
-        self.even, self.top = even, top
+        self.even, self.top, self.outputs, self.batches = even, top, outputs, BatchCheck(scheme)
         module.register_forward_pre_hook(self, with_kwargs=True, prepend=True)
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         op, named, scheme = type(module).__name__, self.arguments.named((args, kwargs)), self.scheme
         # A hook may be on one rank alone, so even=True does not spare this question.
         ends = self.top.unwatched() if not torch.compiler.is_compiling() and self.top.running else []
+        if ends and families.asks_for(module, named, "hidden_states"):
+            ends = [0] * len(ends)
 
         def describe() -> tuple[dict[str, Any], list[int]]:
             if scheme.comm.name:
-                families.check_call(op, module, named)
+                families.check_call(op, module, named, self.outputs)
             tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
             shared: Any = {f"the shape and dtype of {name}": [list(t.shape), t.dtype] for name, t in tensors.items()}
             modes = [module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(scheme.device.type)]
@@ -84,6 +89,8 @@ class Begin(Hook):
         table = [describe()[1]] if self.even and not ends else agree(scheme.comm.group, op, describe)
         for index in range(len(ends)):
             self.top.ends[index][0][0] = all([row[index] for row in table])
+        if scheme.trusted and not torch.compiler.is_compiling():  # all inputs of such a model are whole
+            self.batches(op, named | self.top.arguments.named(self.top.call))
         scheme.begin_forward()
 
 
@@ -108,17 +115,21 @@ def samples(tensor: Tensor, start: int, count: int) -> Tensor:
 class SplitInput(Hook):
     def __init__(self, scheme: Scheme, module: nn.Module) -> None:
         super().__init__(scheme, module)
+        self.batches = BatchCheck(scheme)
         module.register_forward_pre_hook(self, with_kwargs=True)
 
     def __call__(self, module: nn.Module, *call: Any) -> Call:
         scheme, name = self.scheme, self.arguments.names[0]
         x = self.arguments.get(call, name)
         checks.tensor("Split", f"the first argument of {type(module).__name__}", x, least_dims=2)
-        scheme.batch = x.shape[0]
+        scheme.batch, scheme.is_split = x.shape[0], bool(scheme.outer.axes)
         if lazy.unread(x) and scheme.padded(scheme.batch) == scheme.batch:
             shape = scheme.whole.enter("outer.split", x)
             return self.arguments.put(call, name, scheme.outer.receive("Split", x.part, shape, x.sharding, x.partial))
-        return self.arguments.put(call, name, Layout(scheme.outer).split(samples(x, 0, scheme.padded(scheme.batch))))
+        part = Layout(scheme.outer).split(samples(x, 0, scheme.padded(scheme.batch)))
+        if not scheme.trusted:
+            self.batches("Split", {"the input": x})
+        return self.arguments.put(call, name, part)
 
 
 class GatherOutput(Hook):
@@ -128,7 +139,7 @@ class GatherOutput(Hook):
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
         scheme, outer, y = self.scheme, self.scheme.outer, output[0] if isinstance(output, tuple) else output
-        width = getattr(module, "normalized_shape", None)
+        width, scheme.is_split = getattr(module, "normalized_shape", None), False
         shape = outer.enter("Gather", y, width and (width[0], outer.features))
         whole = (
             lazy.lazy_whole(scheme.whole, y, shape, outer.sharding(y.dim())) if self.lazy[0] else outer.gather(y, shape)

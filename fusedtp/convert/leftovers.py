@@ -6,7 +6,8 @@ code expects plain tensors, so during its forward the attribute is shadowed by t
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,46 +20,75 @@ from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Axes
 
 
-class Leftover(NamedTuple):
+class Part(NamedTuple):
+    rows: tuple[int, ...] = ()  # of a copy: those that this rank uses
+    stored: Any = None  # the sharding of one that is no copy. Its module's rule then does the rest
+
+
+@dataclasses.dataclass(frozen=True)
+class Leftover:
     owner: nn.Module
     attribute: str
     name: str
     axes: Axes | None  # that split the activations it meets; None if the autograd graph must tell
     caller: nn.Module  # whose forward reads it
+    part: Part
+    # Only if it is taken to meet whole tensors for want of any use. It then gets an item if a hook uses it on shards.
+    misplaced: list[bool] | None = dataclasses.field(compare=False)
 
     def local(self, scheme: Scheme, parameter: Tensor) -> Tensor:
-        if self.axes is None:
+        if self.misplaced == [] and scheme.is_split:
+            self.misplaced.append(True)
+        if self.axes is None or self.misplaced:
             return partial.source(scheme.comm, self.name, parameter)
-        return scheme.comm.copied([parameter], self.axes, self.owner)[0]
+        value, rows = scheme.comm.copied([parameter], self.axes, self.owner)[0], self.part.rows
+        if not rows or len(set(rows)) == len(rows):
+            return value[rows[0] : rows[-1] + 1] if rows else value
+        return torch.stack([value[row] for row in rows])
 
 
-def find(model: nn.Module, stated: Mapping[nn.Module, Axes], replaced: Any, axes: Axes | None) -> list[Leftover]:
-    """`stated` holds the plan's Copied entries."""
+def find(
+    model: nn.Module, stated: Mapping[nn.Module, Axes], replaced: Any, parts: Mapping[Any, Part], axes: Axes | None
+) -> list[Leftover]:
+    """`stated` holds the plan's Copied entries, and `axes` are those of any other module."""
     found: dict[tuple[nn.Module, str, nn.Module], Leftover] = {}
 
-    def visit(module: nn.Module, path: str, caller: nn.Module, axes: Axes | None) -> None:
-        axes = stated.get(module, axes)
+    def visit(module: nn.Module, path: str, caller: nn.Module, axes: Axes | None, assumed: bool) -> None:
+        axes, assumed = stated.get(module, axes), assumed and module not in stated
         # Containers are never called, and neither is the output projection inside torch's attention.
         if not (isinstance(module, nn.ParameterList | nn.ParameterDict) or isinstance(caller, nn.MultiheadAttention)):
             caller = module
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             if isinstance(parameter, DTensor) or module in replaced:
                 continue
-            item = found.setdefault((module, name, caller), Leftover(module, name, path + name, axes, caller))
+            item = Leftover(
+                module, name, path + name, axes, caller, parts.get((module, name), Part()), [] if assumed else None
+            )
+            item = found.setdefault((module, name, caller), item)
             if item.axes != axes:
                 raise ValueError(f"parallelize: expected one layout for {path + name!r}, under each of its names")
         for name, child in module.named_children():
-            visit(child, f"{path}{name}.", caller, axes)
+            visit(child, f"{path}{name}.", caller, axes, assumed)
 
-    visit(model, "", model, axes)
+    visit(model, "", model, axes, axes == ())
     return list(found.values())
+
+
+def with_readers(leftovers: list[Leftover], readers: Iterable[tuple[nn.Module, nn.Module]]) -> list[Leftover]:
+    """`readers` has pairs of an owner, and another module that reads its parameters."""
+    by_owner: dict[nn.Module, list[Leftover]] = {}
+    for item in leftovers:
+        by_owner.setdefault(item.owner, []).append(item)
+    more = [dataclasses.replace(item, caller=reader) for owner, reader in readers for item in by_owner.get(owner, ())]
+    return list(dict.fromkeys(leftovers + more))
 
 
 def shadow(scheme: Scheme, model: nn.Module, leftovers: Sequence[Leftover]) -> None:
     """Unless the scheme is trusted, any module may read any of them, and any code may be recomputed."""
     by_caller: dict[nn.Module, list[Leftover]] = {}
     for item in leftovers:
-        by_caller.setdefault(item.caller, []).append(item)
+        if not item.part.stored:
+            by_caller.setdefault(item.caller, []).append(item)
     if not scheme.trusted:
         by_caller[model] = list(leftovers)
         for owner in {item.owner for item in leftovers}:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import fnmatch
+import warnings
+import zlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -13,10 +15,11 @@ from fusedtp import plan as entries
 from fusedtp._core.buckets import Buckets
 from fusedtp._core.debug import WatchCopies
 from fusedtp._core.headers import agree
-from fusedtp.convert import added, hooks, leftovers, stale
-from fusedtp.convert.rules import Copied, Gather, Replacement, Rule, Split, rules_for
+from fusedtp.convert import added, hooks, leftovers, outputs, stale
+from fusedtp.convert.derived import rules_for
+from fusedtp.convert.rules import Copied, Gather, Replacement, Rule, Split
 from fusedtp.grid import Grid, scheme_of, variant
-from fusedtp.hf import causal, families, initialize, methods, stock
+from fusedtp.hf import causal, compat, families, initialize, methods, stock
 from fusedtp.nn.dense import with_hooks_of
 from fusedtp.nn.module import GridModule
 
@@ -27,9 +30,9 @@ def parallelize(model: Model, grid: Grid, plan: entries.Plan | None = None, *, g
     """Spreads `model` over `grid`, in place, starting from rank 0's values. Make the optimizer afterwards.
 
     Args:
-        plan: None for the built-in plan of the model's family, or a mapping as in `fusedtp.plan`. `{}`
-            converts nothing, for a model whose modules were swapped by hand. In every case the parameters
-            that are left become copies on the grid's mesh, and get the dense model's gradients.
+        plan: None for a Transformers model, whose plan is derived from its config and its code, or a mapping as
+            in `fusedtp.plan`. `{}` converts nothing, for a model whose modules were swapped by hand. In every case
+            the parameters that are left become copies on the grid's mesh, and get the dense model's gradients.
         gather_logits: if False, a language model returns its logits in the inner layout, and computes its
             loss on them there.
     """
@@ -41,10 +44,15 @@ def parallelize(model: Model, grid: Grid, plan: entries.Plan | None = None, *, g
 
     def check() -> tuple[dict[str, Any], list[int]]:
         made.append(_Conversion(model, grid, plan, gather_logits))
-        return {"how many modules the plan names": len(made[0].rules), "gather_logits": gather_logits}, []
+        shared = {"how many modules the plan names": len(made[0].rules), "gather_logits": gather_logits}
+        return shared | {"the digest of the derived plan": zlib.crc32(repr(made[0].family.entries).encode())}, []
 
-    agree(scheme_of(grid).comm.group, "parallelize", check)
-    made[0].apply(*made[0].build())
+    with compat.naming_untested(), methods.without_hub_kernels(model):
+        agree(scheme_of(grid).comm.group, "parallelize", check)
+        if made[0].family.warning:  # before anything changes, since it may be an error
+            warnings.warn(made[0].family.warning, stacklevel=2)
+        built = made[0].build()
+    made[0].apply(*built)
     return model
 
 
@@ -53,10 +61,12 @@ class _Conversion:
 
     def __init__(self, model: nn.Module, grid: Grid, plan: entries.Plan | None, gather_logits: bool) -> None:
         self.model, self.given, self.gather_logits, builtin = model, grid, gather_logits, plan is None
-        plan, self.base, self.outer = families.builtin_plan(model) if plan is None else (plan, model, model)
-        matches = _match(model, plan)
-        splits = any(isinstance(entry, entries.Split) for _, entry in matches)
-        self.grid = variant(grid, in_model=True, even=True, trusted=builtin) if splits else grid
+        self.family = family = families.recognise(model, scheme_of(grid)) if builtin else families.Family(model, model)
+        self.base, self.outer = family.base, family.outer
+        matches = _match(model, family.patterns if plan is None else plan) + family.entries
+        changes = {} if family.sequence_parallel else {"sequence_parallel": False}
+        splits = builtin or any(isinstance(entry, entries.Split) for _, entry in matches)
+        self.grid = variant(grid, in_model=True, even=True, trusted=builtin, **changes) if splits else grid
         self.scheme = scheme = scheme_of(self.grid)
         self.rules = _distinct(model, [r for n, e in matches for r in rules_for(n, e, model.get_submodule(n), scheme)])
         for rule in self.rules:
@@ -69,9 +79,14 @@ class _Conversion:
                 "parallelize: gather_logits=False expects a causal language model with a plain head, or a plan with "
                 f"one Head, got {type(self.outer).__name__}"
             )
+        if builtin and not gather_logits:
+            causal.check_logits(self.outer, model.get_submodule(self.heads[0]), scheme.device)
         stated = {rule.module: rule.layout().axes for rule in self.rules if isinstance(rule, Copied)}
         replaced = {rule.module for rule in self.replacements}
-        self.leftovers = leftovers.find(model, stated, replaced, None if scheme.comm.topology.names else ())
+        parts = {key: part for rule in self.rules for key, part in rule.parts().items()}
+        found = leftovers.find(model, stated, replaced, parts, None if scheme.comm.name and not builtin else ())
+        self.leftovers = leftovers.with_readers(found, family.readers)
+        self.stock_ends = builtin and families.has_stock_ends(self.outer, self.base)
 
     def build(self) -> tuple[dict[str, nn.Module], dict[nn.Parameter, nn.Parameter]]:
         """The new layers by name, and each dense parameter's successor. The model is not changed yet."""
@@ -84,13 +99,12 @@ class _Conversion:
                 setattr(layer, name, successors.setdefault(parameter, getattr(layer, name)))
         for item in self.leftovers:
             if (dense := getattr(item.owner, item.attribute)) not in successors:
-                copy = self.scheme.distribute("parallelize", item.name, dense, ((),) * dense.dim())
+                copy = self.scheme.distribute("parallelize", item.name, dense, item.part.stored or ((),) * dense.dim())
                 successors[dense] = with_hooks_of(dense, copy)
         return layers, successors
 
     def apply(self, layers: Mapping[str, nn.Module], successors: Mapping[nn.Parameter, nn.Parameter]) -> None:
         model, scheme, outer = self.model, self.scheme, self.outer
-        methods.drop_hub_kernels(model)
         for rule in self.replacements:
             vars(layers[rule.name]).update(_compat.hook_state(rule.module))  # the same tables, so that handles work
             model.set_submodule(rule.name, layers[rule.name])
@@ -118,12 +132,11 @@ class _Conversion:
 
     def _open_passes(self, head: nn.Module | None) -> None:
         scheme, outer = self.scheme, self.outer
-        members = {m: m.copied_over for m in outer.modules() if isinstance(m, GridModule) and m.copied_over}
+        members: Any = {m: m.copied_over for m in outer.modules() if isinstance(m, GridModule) and m.copied_over}
         members = {m: axes for m, axes in members.items() if m.scheme.comm is scheme.comm}
-        top = hooks.ModelForward(
-            scheme, outer, self.base, Buckets(outer, members | {i.owner: i.axes for i in self.leftovers if i.axes})
-        )
-        if scheme.trusted and scheme.outer.axes and not scheme.debug and families.has_stock_ends(outer, self.base):
+        members |= {item.owner: item.axes for item in self.leftovers if item.axes and not item.part.stored}
+        top = hooks.ModelForward(scheme, outer, self.base, Buckets(outer, members))
+        if self.stock_ends and scheme.outer.axes and not scheme.debug:
             first, last = (
                 self.model.get_submodule(r.name) for kind in (Split, Gather) for r in self.rules if type(r) is kind
             )
@@ -134,7 +147,9 @@ class _Conversion:
                 gather = next(hook for hook in _compat.call_hooks(last) if isinstance(hook, hooks.GatherOutput))
                 top.ends.append((gather.lazy, [last, self.base, head]))
         if self.grid is not self.given:
-            hooks.Begin(scheme, self.base, self.grid.even, top)
+            hooks.Begin(scheme, self.base, self.grid.even, top, self.family.outputs)
+        if self.family.outputs and scheme.outer.axes:
+            outputs.GatherRecorded(scheme, self.base, self.family.outputs)
 
 
 def _match(model: nn.Module, plan: Any) -> list[tuple[str, entries.Entry]]:

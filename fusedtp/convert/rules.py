@@ -13,8 +13,10 @@ from fusedtp._core.layout import LayoutSpec
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert import hooks
 from fusedtp.convert.block import BlockForward
+from fusedtp.convert.leftovers import Part
 from fusedtp.grid import Grid, Layout
 from fusedtp.hf import compat, lora
+from fusedtp.hf.entries import FusedColumn, LocalColumn
 from fusedtp.nn import dense
 from fusedtp.nn.classifier import WholeHead
 from fusedtp.nn.dropout import Dropout
@@ -43,6 +45,10 @@ class Rule:
     def check(self, rules: list[Rule]) -> None:
         """Raises whatever `build` or `apply` would."""
 
+    def parts(self) -> dict[tuple[nn.Module, str], Part]:
+        """The parameters, by owner and name, that stay in their modules and of which a rank uses a part."""
+        return {}
+
     def apply(self, module: nn.Module) -> None:
         """`module` is the one in the model by now."""
 
@@ -58,12 +64,18 @@ class Replacement(Rule):
 
     def storage(self) -> Any:
         """Equal for rules that shard a weight alike, and so can share one."""
-        return _Column if isinstance(self, _Embed | _Head) else type(self), isinstance(self.module, compat.conv1d())
+        return Column if isinstance(self, Column | Embed | Head) else type(self), isinstance(
+            self.module, compat.conv1d()
+        )
 
 
-class _Column(Replacement):
+class Column(Replacement):
+    plain, grouped = ColumnLinear, GroupedColumnLinear
+
     def check(self, rules: list[Rule]) -> None:
         entry, width = self.entry, features_of(self.op, self.module)[0]
+        if entry.queries_per_head != 1 and entry.sections and isinstance(entry, FusedColumn | LocalColumn):
+            return
         if entry.queries_per_head != 1 and (entry.queries_per_head < 1 or entry.head_dim is None or entry.sections):
             raise ValueError(
                 f"{self.op}: expected a positive queries_per_head, with head_dim and no sections, got {entry}"
@@ -73,11 +85,11 @@ class _Column(Replacement):
     def build(self, grid: Grid) -> nn.Module:
         e = self.entry
         if e.queries_per_head == 1:
-            return ColumnLinear.from_dense(
+            return self.plain.from_dense(
                 self.module, grid, sections=e.sections, head_dim=e.head_dim, regather=e.regather
             )
-        layer = GroupedColumnLinear.from_dense(self.module, grid, regather=e.regather)
-        layer.follow_queries(e.head_dim, e.queries_per_head)
+        layer = self.grouped.from_dense(self.module, grid, regather=e.regather)
+        layer.follow_queries(e.head_dim, e.queries_per_head, bool(e.sections))
         return layer
 
 
@@ -89,7 +101,7 @@ class _Row(Replacement):
         return RowLinear.from_dense(self.module, grid, head_dim=self.entry.head_dim)
 
 
-class _Head(Replacement):
+class Head(Replacement):
     def check(self, rules: list[Rule]) -> None:
         dense.expect(self.op, self.module, nn.Linear)
 
@@ -98,7 +110,7 @@ class _Head(Replacement):
 
 
 class _Outer(Replacement):
-    check = _Head.check
+    check = Head.check
 
     def build(self, grid: Grid) -> nn.Module:
         return OuterLinear(self.module, grid)
@@ -120,7 +132,7 @@ class _Norm(Replacement):
         return (LayerNorm if isinstance(self.module, nn.LayerNorm) else RMSNorm).from_dense(self.module, grid)
 
 
-class _Embed(Replacement):
+class Embed(Replacement):
     def check(self, rules: list[Rule]) -> None:
         dense.expect(self.op, self.module, nn.Embedding)
         if self.layout() and self.module.sparse:
@@ -141,7 +153,7 @@ class _Dropout(Replacement):
         return Dropout.from_dense(self.module, grid, layout=Layout(self.layout()))
 
 
-class _Adapter(Rule):
+class Adapter(Rule):
     def apply(self, module: nn.Module) -> None:
         lora.adapt(module)
 
@@ -183,16 +195,7 @@ class _Block(Rule):
                 compat.set_queries_per_head(module, column.local_queries_per_head)
 
 
-_RULES: dict[type, type[Rule]] = {
-    plan.Column: _Column, plan.Row: _Row, plan.Head: _Head, plan.Norm: _Norm, plan.Embed: _Embed, Outer: _Outer,
+RULES: dict[type, type[Rule]] = {
+    plan.Column: Column, plan.Row: _Row, plan.Head: Head, plan.Norm: _Norm, plan.Embed: Embed, Outer: _Outer,
     plan.Dropout: _Dropout, plan.Copied: Copied, plan.Split: Split, plan.Gather: Gather, plan.Block: _Block,
 }  # fmt: skip
-
-
-def rules_for(name: str, entry: Any, module: nn.Module, scheme: Scheme) -> list[Rule]:
-    if not (isinstance(entry, plan.Column | plan.Row) and lora.wraps(module)):
-        return [next(rule for kind, rule in _RULES.items() if isinstance(entry, kind))(name, entry, module, scheme)]
-    rules: list[Rule] = [_Adapter(name, entry, module, scheme)]
-    for path, part in lora.parts(rules[0].op, module, entry, Outer()).items():
-        rules += rules_for(f"{name}.{path}", part, module.get_submodule(path), scheme)
-    return rules

@@ -12,13 +12,44 @@ from torch import Tensor, nn
 from fusedtp._core import checks, random
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
-from fusedtp.hf import compat
+from fusedtp.hf import compat, trace
+from fusedtp.hf.skeleton import Skeleton, apart
 from fusedtp.nn.classifier import WholeHead
 from fusedtp.nn.loss import token_losses
 
 
 def generates(model: Any) -> bool:
     return isinstance(model, compat.pretrained_model()) and model.can_generate() and not model.config.is_encoder_decoder
+
+
+def check_logits(model: nn.Module, head: nn.Module, device: torch.device) -> None:
+    """Whether the model's own code after its head works on a part of the logits, and leaves the loss to us."""
+    op, seen = f"parallelize ({type(model).__name__})", []
+
+    def loss(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        seen.append(logits)
+        return logits.sum()
+
+    def run(*part: slice) -> Tensor:
+        def observe(module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+            output = forward(*args, **kwargs)
+            return output[part].clone() if skeleton.originals[module] is head else output
+
+        return skeleton.run(observe, **inputs, labels=inputs["input_ids"]).logits
+
+    with apart(device, op), torch.no_grad():
+        skeleton = Skeleton(model, device, bool)
+        inputs, part = trace.tokens(skeleton), (slice(1, None), slice(None), slice(1, None))
+        skeleton.root.eval().loss_function = loss
+        skeleton.settle_patches(**inputs)
+        whole = run(slice(None))
+        try:
+            ours = run(*part)
+            fits = len(seen) == 2 and seen[1].equal(ours) and ours.allclose(whole[part], 1e-4, 1e-5)
+        except (RuntimeError, ValueError, IndexError):
+            fits = False
+    if not fits:
+        raise ValueError(f"{op}: expected gather_logits=True, since this model's own code needs the whole logits")
 
 
 def adapt(model: Any, scheme: Scheme, head: Any, gather_logits: bool) -> None:

@@ -2,9 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+TESTED = {"transformers": (5, 27), "peft": (0, 22), "trl": (1, 20), "accelerate": (1, 16)}
+
+
+def untested() -> str:
+    """For the end of an error's message, if a library in use is newer than the tested one."""
+    newer = []
+    for name, tested in TESTED.items():
+        version = getattr(sys.modules.get(name), "__version__", "0")
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) > tested:
+            newer.append(f"{name} {version} is newer than the tested {tested[0]}.{tested[1]}")
+    return f" Note that {', and '.join(newer)}." if newer else ""
+
+
+@contextlib.contextmanager
+def naming_untested() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if note := untested():
+            error.add_note(note.strip())
+        raise
 
 
 def _loaded(module: str, name: str) -> Any:
@@ -84,22 +108,75 @@ def ignored_keys(model: Any) -> list[str]:
     return list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
 
 
-def key_renamer(model: Any, state: dict[str, Any]) -> Callable[[str], str]:
-    """A file may spell its keys as an older Transformers did, or with no prefix for the base model."""
+def key_renamer(model: Any, state: dict[str, Any]) -> Callable[[str], tuple[str, int | None]]:
+    """A file may spell its keys as an older Transformers did, or with no prefix for the base model. It may hold each
+    expert's matrices apart: such a key also gets the place of its rows, 0 for gates and 1 for values."""
     if not hasattr(model, "base_model_prefix"):
-        return str
+        return lambda key: (key, None)
     from transformers import conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-    steps = [
-        step for step in conversion_mapping.get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)
-    ]
-    return lambda key: key if key in state else rename_source_key(key, steps, [], model.base_model_prefix, state)[0]
+    steps = conversion_mapping.get_model_conversion_mapping(model)
+    renamings, converters = ([s for s in steps if isinstance(s, WeightRenaming) == kind] for kind in (True, False))
+    by_pattern = {pattern: step for step in reversed(converters) for pattern in step.source_patterns}
+    stacking = [("MergeModulelist", 0), ("Concatenate", 1)]
+
+    def rename(key: str) -> tuple[str, int | None]:
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+        if pattern is None or name not in state:
+            return key if key in state else name, None
+        operations = [(type(op).__name__, getattr(op, "dim", None)) for op in by_pattern[pattern].operations]
+        if operations not in (stacking[:1], stacking):
+            raise ValueError(
+                f"load: Transformers rearranges {key} as it reads it. Expected from_pretrained, and then parallelize."
+            )
+        return name, by_pattern[pattern].source_patterns.index(pattern)
+
+    return rename
 
 
 def set_queries_per_head(attention: Any, count: int) -> None:
     if hasattr(attention, "num_key_value_groups"):
         attention.num_key_value_groups = count
+
+
+def pretrained_config() -> Any:
+    return _loaded("transformers.configuration_utils", "PreTrainedConfig")
+
+
+def use_plain_code(config: Any) -> None:
+    """Attention and experts that run on any device, in any dtype. Its sub-configs are left alone."""
+    vars(config).update(_attn_implementation_internal="eager", _experts_implementation_internal="eager")
+
+
+def recordable(model: Any) -> list[str]:
+    """Each X for which the model takes `output_X=True`."""
+    return list(getattr(model, "_can_record_outputs", None) or ("hidden_states", "attentions"))
+
+
+def forget_recording_hooks(module: Any) -> None:
+    vars(module).pop("_output_capturing_hooks_installed", None)
+
+
+def calls_gate(experts: Any) -> bool:
+    """Whether its implementation passes the first product through `before_gate`'s function."""
+    return experts.config._experts_implementation in ("auto", "grouped_mm", "batched_mm")
+
+
+def before_gate(experts: Any, before: Callable[[Any], Any]) -> dict[str, Any]:
+    """The attributes that put `before` in front of the experts' activation."""
+    gate = experts._apply_gate
+    return {"_apply_gate": lambda product: gate(before(product))}
+
+
+def only_moves(forward: Any) -> bool:
+    """Whether it is Accelerate's, which calls the module's own after moving tensors between devices."""
+    return getattr(getattr(forward, "func", None), "__globals__", {}).get("__name__") == "accelerate.hooks"
+
+
+def only_records(hook: Any) -> bool:
+    """Whether it is a hook that keeps outputs, in the passes that ask for them."""
+    return getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
 
 
 # Trainer and Accelerate

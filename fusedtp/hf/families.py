@@ -1,35 +1,38 @@
-"""The built-in plans. Transformers derives positions and masks from the embedding's shape, so activations
-are split at the first layer and gathered after the last norm."""
+"""Finds the Transformers model inside a model, and its plan. That is derived, unless the family has a record here.
+
+Transformers takes positions and masks from the embedding's shape, so activations are split at the first layer and
+gathered after the last norm.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
+import inspect
+from collections.abc import Callable, Container
 from typing import Any
 
 from torch import nn
+from torch.distributed.tensor import DTensor
 
+from fusedtp._core.schemes import Scheme
+from fusedtp.hf import compat, derive
+from fusedtp.hf.entries import OwnEmbedding
 from fusedtp.plan import Block, Column, Copied, Dropout, Embed, Gather, Head, Norm, Plan, Row, Split
 
 _PER_SAMPLE = ("attention_mask", "position_embeddings", "position_ids")
+_ENDS = Embed | OwnEmbedding | Head
 
 
-def _llama(base: Any) -> Plan:
-    config, head_dim = base.config, base.layers[0].self_attn.head_dim
-    shared = Column(head_dim=head_dim, queries_per_head=config.num_attention_heads // config.num_key_value_heads)
-    return {
-        "embed_tokens": Embed("whole"),
-        "layers.0": Split(),
-        "layers.*.*_layernorm": Norm(),
-        "layers.*.self_attn": [Block(("q_proj", "k_proj", "v_proj"), _PER_SAMPLE), Copied("inner")],
-        "layers.*.self_attn.q_proj": Column(head_dim=head_dim),
-        "layers.*.self_attn.[kv]_proj": shared,
-        "layers.*.self_attn.o_proj": Row(head_dim),
-        "layers.*.mlp": [Block(("gate_proj", "up_proj")), Copied("inner")],
-        "layers.*.mlp.gate_proj": Column(),
-        "layers.*.mlp.up_proj": Column(),
-        "layers.*.mlp.down_proj": Row(),
-        "norm": [Norm(), Gather()],
-    }
+@dataclasses.dataclass
+class Family:
+    base: nn.Module
+    outer: nn.Module  # holds the base model and its head
+    patterns: Plan = dataclasses.field(default_factory=dict)
+    entries: list[tuple[str, Any]] = dataclasses.field(default_factory=list)  # by a module's name
+    sequence_parallel: bool = True
+    readers: list[tuple[nn.Module, nn.Module]] = dataclasses.field(default_factory=list)  # see Skeleton
+    outputs: dict[str, bool] = dataclasses.field(default_factory=dict)  # see GatherRecorded
+    warning: str = ""
 
 
 def _gpt2(base: Any) -> Plan:
@@ -70,11 +73,7 @@ def _vit(base: Any) -> Plan:
     }
 
 
-FAMILIES: dict[str, Callable[[Any], Plan]] = {
-    **dict.fromkeys(("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model"), _llama),
-    "GPT2Model": _gpt2,
-    "ViTModel": _vit,
-}
+_RECORDS: dict[str, Callable[[Any], Plan]] = {"GPT2Model": _gpt2, "ViTModel": _vit}  # their configs have no plan
 
 
 def _home(module: nn.Module) -> type | None:
@@ -83,9 +82,9 @@ def _home(module: nn.Module) -> type | None:
     return kind if kind.__module__.startswith("transformers.") else None
 
 
-def _family(module: nn.Module) -> Any:
+def _record(module: nn.Module) -> Any:
     # Copies of Transformers' classes, as in a model's own repository, have always been taken for the originals.
-    return FAMILIES.get((_home(module) or type(module)).__name__)
+    return _RECORDS.get((_home(module) or type(module)).__name__)
 
 
 def has_stock_ends(outer: nn.Module, base: nn.Module) -> bool:
@@ -93,30 +92,84 @@ def has_stock_ends(outer: nn.Module, base: nn.Module) -> bool:
     return outer is not base and bool(_home(outer) and _home(base)) and "forward" not in vars(base)
 
 
-def check_call(op: str, base: nn.Module, arguments: dict[str, Any]) -> None:
-    for name in ("output_hidden_states", "output_attentions"):
-        wanted = arguments.get(name)
-        if getattr(getattr(base, "config", None), name, False) if wanted is None else wanted:
-            raise ValueError(f"{op}: expected {name}=False: inside a parallelized model, each rank has only a part")
+def asks_for(base: nn.Module, arguments: dict[str, Any], key: str) -> bool:
+    wanted = arguments.get(f"output_{key}")
+    wanted = getattr(getattr(base, "config", None), f"output_{key}", None) if wanted is None else wanted
+    return wanted is not None and wanted is not False
 
 
-def builtin_plan(model: nn.Module) -> tuple[Plan, nn.Module, nn.Module]:
-    """The plan for `model`, the base model inside it, and the module that holds that one and its head."""
-    found = [(name, module) for name, module in model.named_modules() if _family(module)]
-    if len(found) != 1:
+def check_call(op: str, base: nn.Module, arguments: dict[str, Any], outputs: Container[str]) -> None:
+    for key in ("hidden_states", "attentions"):
+        if key not in outputs and asks_for(base, arguments, key):
+            raise ValueError(f"{op}: expected output_{key}=False: inside this model, each rank has only a part")
+
+
+def _reads_tokens(module: nn.Module) -> bool:
+    return isinstance(module, compat.pretrained_model()) and "input_ids" in inspect.signature(module.forward).parameters
+
+
+def _base_name(model: nn.Module) -> str:
+    found = [name for name, module in model.named_modules() if _record(module) or _reads_tokens(module)]
+    planned = [
+        name for name in found if not any(other.startswith(f"{name}.".lstrip(".")) for other in set(found) - {name})
+    ]
+    if len(planned) > 1:  # such as a language model beside the vision tower that feeds it
+        planned = [name for name in planned if _reads_tokens(model.get_submodule(name))]
+    if len(planned) != 1:
         raise ValueError(
-            f"parallelize: there is no built-in plan for {type(model).__name__}. Expected a Transformers model around "
-            f"one of {', '.join(FAMILIES)}. For any other, pass plan= (see fusedtp.plan)."
+            f"parallelize: there is no built-in plan for {type(model).__name__}. Expected a model around one "
+            "Transformers decoder or ViT. For any other, pass plan= (see fusedtp.plan)."
         )
-    name, base = found[0]
-    outer_name = name.rpartition(".")[0]
-    outer = model.get_submodule(outer_name)
-    plan = {f"{name}.{pattern}": entries for pattern, entries in _family(base)(base).items()}
-    ends = {head: getattr(outer, head) for head in ("lm_head", "classifier") if name and hasattr(outer, head)}
-    plan |= {f"{outer_name}.{head}": Head() for head in ends}
+    return planned[0]
 
-    # Where PEFT has wrapped an embedding or the head, they all stay copies, since they may be tied.
-    tables = [module for module in base.children() if any(isinstance(m, nn.Embedding) for m in module.modules())]
-    if any(type(module) not in (nn.Embedding, nn.Linear) for module in (*tables, *ends.values())):
-        plan = {pattern: entry for pattern, entry in plan.items() if not isinstance(entry, Embed | Head)}
-    return {"": Copied("whole"), **plan}, base, outer
+
+def _outer_name(model: nn.Module, base: str) -> str:
+    name = base.rpartition(".")[0]
+    while name and all(_reads_tokens(model.get_submodule(each)) for each in (name, name.rpartition(".")[0])):
+        name = name.rpartition(".")[0]
+    return name
+
+
+def recognise(model: nn.Module, scheme: Scheme) -> Family:
+    name = _base_name(model)
+    outer_name = _outer_name(model, name)
+    base, outer = model.get_submodule(name), model.get_submodule(outer_name)
+    if any(isinstance(parameter, DTensor) for parameter in base.parameters()):
+        raise ValueError("parallelize: the model is distributed already. Convert it once, before fully_shard.")
+    head = outer.get_output_embeddings() if isinstance(outer, compat.pretrained_model()) else None
+    heads = {key: m for key, m in outer.named_children() if name and (m is head or key in ("lm_head", "classifier"))}
+    patterns: dict[str, Any] = {f"{outer_name}.{key}": Head() for key, m in heads.items() if type(m) is nn.Linear}
+    if _record(base):
+        patterns |= {f"{name}.{pattern}": entries for pattern, entries in _record(base)(base).items()}
+        family = Family(base, outer, outputs={"hidden_states": False})
+    else:
+        towers = _towers(outer, base)
+        odd = [key for key, m in heads.items() if isinstance(m, nn.Linear) and type(m) is not nn.Linear]
+        entries, splits, readers, outputs, warning = derive.derive(base, scheme, [*towers, *odd])
+        names = {module: path for path, module in reversed(list(model.named_modules()))}
+        readers += [(part, tower) for tower in towers.values() for part in tower.modules()]
+        family = Family(base, outer, {}, [(names[m], entry) for m, entry in entries], splits, readers, outputs, warning)
+    if not _ends_can_be_sharded(model, family, list(heads.values())):
+        patterns = {pattern: entry for pattern, entry in patterns.items() if not isinstance(entry, _ENDS)}
+        family.entries = [(path, entry) for path, entry in family.entries if not isinstance(entry, _ENDS)]
+    family.patterns = patterns
+    return family
+
+
+def _ends_can_be_sharded(model: nn.Module, family: Family, heads: list[nn.Module]) -> bool:
+    """The tables and the head may be tied. So where one cannot be sharded, as when PEFT has wrapped it, none is."""
+    tables = [m for m in family.base.children() if any(isinstance(each, nn.Embedding) for each in m.modules())]
+    if any(type(module).__module__.startswith("peft.") for module in tables + heads):
+        return False
+    sharded = {model.get_submodule(path) for path, entry in family.entries if isinstance(entry, _ENDS)}
+    sharded |= {m for m in heads + (tables if _record(family.base) else []) if type(m) in (nn.Linear, nn.Embedding)}
+    kept = {p for module in model.modules() if module not in sharded for p in module.parameters(recurse=False)}
+    return not any(module.weight in kept for module in sharded)
+
+
+def _towers(outer: nn.Module, base: nn.Module) -> dict[str, nn.Module]:
+    """The Transformers models beside the base model, as for images."""
+    inside = set(base.modules())
+    found = {name: m for name, m in outer.named_modules() if isinstance(m, compat.pretrained_model())}
+    found = {name: m for name, m in found.items() if inside.isdisjoint(m.modules())}
+    return {name: m for name, m in found.items() if not any(name.startswith(f"{other}.") for other in found)}

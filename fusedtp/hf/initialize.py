@@ -20,7 +20,8 @@ from fusedtp.hf.whole import gathered, keep_block
 def adapt(model: nn.Module, scheme: Scheme, originals: Mapping[nn.Module, nn.Module]) -> None:
     """`originals` has the dense module that each layer replaced."""
     shells = {layer: copy.copy(module) for layer, module in originals.items()}
-    for shell in shells.values():
+    for layer, shell in shells.items():
+        _compat.share_buffers(layer, shell)
         vars(shell).update({name: {} for name, table in _compat.hook_state(shell).items() if table})
         _compat.parameter_table(shell, dict.fromkeys(_compat.parameter_table(shell)))
     for module in model.modules():

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 from torch import nn
 
 from fusedtp._core.schemes import Scheme
@@ -11,11 +14,17 @@ from fusedtp.hf.resizing import Resize
 from fusedtp.hf.saving import Save
 
 
-def drop_hub_kernels(model: nn.Module) -> None:
-    """`from_pretrained` turns them on. Each `train()` or `eval()` would then remove the `forward`s that we set."""
-    for module in model.modules():
-        if isinstance(module, compat.pretrained_model()) and getattr(module, "use_kernels", False):
-            getattr(module, "reset_kernels", lambda: None)()
+@contextlib.contextmanager
+def without_hub_kernels(model: nn.Module) -> Iterator[None]:
+    """`from_pretrained` turns them on. Each `train()` or `eval()` would then remove the `forward`s that we set.
+    They come back only after an error."""
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            if isinstance(module, compat.pretrained_model()) and getattr(module, "use_kernels", False):
+                getattr(module, "reset_kernels", lambda: None)()
+                undo.callback(module.set_use_kernels, True)
+        yield
+        undo.pop_all()
 
 
 def adapt(model: nn.Module, scheme: Scheme) -> None:

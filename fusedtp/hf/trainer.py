@@ -19,7 +19,7 @@ from fusedtp.checkpoint.sharded import load, save
 from fusedtp.hf import trainer_checks as checks
 from fusedtp.hf.accelerator import GridAccelerator
 from fusedtp.hf.batches import SharedLoader
-from fusedtp.hf.compat import TrainerSteps
+from fusedtp.hf.compat import TrainerSteps, naming_untested
 from fusedtp.hf.replicas import Replicas, from_first
 from fusedtp.hf.saving import write_whole
 from fusedtp.hf.trainer_state import Trained, reshard
@@ -46,7 +46,7 @@ class TrainerMixin(TrainerSteps, _Stock):
         prefers = "DPOTrainer" in checks.of_trl(self)
         ref_model = args[0] if prefers and args else kwargs.get("ref_model")
         checks.check_arguments(self, model, ref_model, kwargs.get("peft_config"))
-        with _adapters_kept(model) if prefers else contextlib.nullcontext():
+        with naming_untested(), _adapters_kept(model) if prefers else contextlib.nullcontext():
             super().__init__(model, *args, **kwargs)
         if self.compute_loss_func is not None:
             checks.need_whole_logits(model, "compute_loss_func")
@@ -72,7 +72,8 @@ class TrainerMixin(TrainerSteps, _Stock):
         reshard(self.model)
         checks.check_on_grid(self.model, self.replicas.grid.size())
         checks.check_averaged(self.model, self.replicas.count)
-        return super().train(*args, **kwargs)
+        with naming_untested():
+            return super().train(*args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer is None and self.optimizer_cls_and_kwargs is None:

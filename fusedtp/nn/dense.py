@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-import inspect
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
@@ -33,28 +29,6 @@ def expect(op: str, module: Any, kind: type[nn.Module]) -> None:
             f"{op}: expected a plain weight and bias, got a {found} with the parameters {others}. Remove its "
             "parametrization, or leave it unconverted."
         )
-
-
-@torch.no_grad()
-def rms_epsilon(module: nn.Module) -> float | None:
-    """The epsilon with which an `nn.RMSNorm` computes the same as this module, if there is one. Families of models
-    have classes that look alike and differ, so only the numbers can tell."""
-    shapes = {name: tuple(tensor.shape) for name, tensor in (*module.named_parameters(), *module.named_buffers())}
-    if list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or any(True for _ in module.children()):
-        return None
-    if len(inspect.signature(module.forward).parameters) != 1:
-        return None
-    probe, draw = copy.copy(module), torch.Generator().manual_seed(0)
-    weight, x = torch.randn(4, *shapes["weight"], generator=draw, device="cpu", dtype=torch.float32).split([1, 3])
-    x = (x + 1) * x.new_tensor([[1e3], [1], [1e-6]])
-    _compat.parameter_table(probe, {"weight": weight[0]})
-    with torch.autocast("cpu", enabled=False):
-        y = type(module).forward(probe, x[None])[0]
-    rates = [value for value in vars(module).values() if type(value) is float and value >= 0]
-    fits = [
-        eps for eps in rates if y.shape == x.shape and y.allclose(F.rms_norm(x, x.shape[1:], weight[0], eps), 1e-5, 0)
-    ]
-    return fits[0] if fits else None
 
 
 def carry_over(module: nn.Module, layer: nn.Module) -> None:

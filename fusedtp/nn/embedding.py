@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Self, cast
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp._core import checks, lazy
+from fusedtp._core.debug import BatchCheck
 from fusedtp._core.sharding import Axes
 from fusedtp.grid import Grid
 from fusedtp.native import ops
@@ -44,6 +46,7 @@ class Embedding(GridModule):
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, checked.padding_idx
         self.max_norm, self.norm_type, self.scale_grad_by_freq = max_norm, norm_type, scale_grad_by_freq
         self._initializer, self.target = weight_init, self.scheme.outer
+        self._batches = BatchCheck(self.scheme)
         self.lazy = [False]  # whether a whole result may be put together on demand
         self.weight = self._empty(shape, self._stored(), device if _weight is None else "meta", dtype)
         if _weight is None:
@@ -84,6 +87,8 @@ class Embedding(GridModule):
             return {"the layer": [self.num_embeddings, self.embedding_dim, checks.gradients([self.weight])]}
 
         shape = [*self.scheme.whole.enter(op, ids, check=check, floating=False), self.embedding_dim]
+        if not self.scheme.trusted:  # or the model has compared its inputs
+            self._batches(op, {"the input": ids})
         whole: tuple[Axes, ...] = ((),) * ids.dim()
 
         def stack_features(part: Tensor) -> Tensor:
@@ -111,3 +116,21 @@ class VocabEmbedding(Embedding):
 
     def _stored(self) -> tuple[Axes, Axes]:
         return self.scheme.column_weight
+
+
+class _Table(VocabEmbedding, nn.Embedding):  # type: ignore[misc]
+    """Comes between a subclass of `nn.Embedding` and that class, so that its `super().forward` is ours."""
+
+
+@functools.cache
+def _sharded_class(kind: type[nn.Embedding]) -> type[Any]:
+    return type(f"Vocab{kind.__name__}", (kind, _Table), {})
+
+
+def with_own_forward(module: nn.Embedding, grid: Grid) -> VocabEmbedding:
+    """For a subclass whose forward adds to the stock one, as by scaling its result."""
+    m = module
+    sizes = m.num_embeddings, m.embedding_dim, m.padding_idx, m.max_norm, m.norm_type, m.scale_grad_by_freq
+    table = VocabEmbedding(*sizes, device="meta", grid=grid)._take(module)
+    table.__class__ = _sharded_class(type(module))  # type: ignore[arg-type]
+    return table

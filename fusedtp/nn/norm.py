@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from fusedtp import _compat
 from fusedtp._core import autograd, checks
 from fusedtp._core.autograd import Partition
+from fusedtp._core.sharding import Span
 from fusedtp.grid import Grid
 from fusedtp.nn import dense
 from fusedtp.nn.batch_of_one import BatchOfOne
 from fusedtp.nn.module import Device, GridModule, Initializer
+from fusedtp.nn.probe import NormForm, norm_form
 
 
 class _Norm(GridModule):
@@ -71,8 +73,12 @@ class _Norm(GridModule):
             return comm.partition(outer.features[0], len(shape) - 1, width) if outer.features else Partition()
 
         features = self._planned(outer, x, parameters, self.eps, enter, make)
-        weight, bias = comm.copied(parameters, outer.tokens, self) if outer.tokens else autograd.operands(parameters)
+        weight, bias = self._affine(parameters)
         return outer.leave(autograd.norm(x, weight, bias, self.eps, self._centred, features))
+
+    def _affine(self, parameters: Sequence[Any]) -> Sequence[Any]:
+        axes = self.copied_over
+        return self.scheme.comm.copied(parameters, axes, self) if axes else autograd.operands(parameters)
 
     def extra_repr(self) -> str:
         return (
@@ -119,8 +125,56 @@ class RMSNorm(_Norm):
 
 
 def rms_options(op: str, module: Any) -> tuple[Sequence[int], float | None, bool]:
-    eps = dense.rms_epsilon(module) if isinstance(module, nn.Module) and not isinstance(module, nn.RMSNorm) else None
-    dense.expect(op, module, nn.RMSNorm if eps is None else type(module))
-    if eps is None:
-        return module.normalized_shape, module.eps, module.weight is not None
-    return module.weight.shape, eps, True
+    weight = None if isinstance(module, nn.RMSNorm) else getattr(module, "weight", None)
+    form = norm_form(module, len(weight)) if isinstance(weight, Tensor) and weight.dim() == 1 else None
+    if form and form.stock and not form.centred:
+        dense.expect(op, module, type(module))
+        return (form.width,), form.eps, True
+    dense.expect(op, module, nn.RMSNorm)
+    return module.normalized_shape, module.eps, module.weight is not None
+
+
+class ProbedNorm(_Norm):
+    """Stands in for a norm of any form that the probe knows."""
+
+    def __init__(self, module: Any, form: NormForm, grid: Grid) -> None:
+        present = [getattr(module, name, None) is not None for name in ("weight", "bias")]
+        super().__init__(form.width, form.eps, present[0], present[1], "meta", grid=grid)
+        self._centred, self._offset = form.centred, form.offset
+        self._store()
+        self._take(module)
+
+    def _store(self) -> None:
+        pass
+
+    def _affine(self, parameters: Sequence[Any]) -> Sequence[Any]:
+        if not self._offset:
+            return super()._affine(parameters)
+        weight, bias = self.scheme.comm.copied(parameters, self.copied_over, self)
+        wide = torch.promote_types(weight.dtype, torch.float32)  # a half type would round 1 + weight coarsely
+        return weight.to(wide) + self._offset, bias if bias is None else bias.to(wide)
+
+
+class HeadsNorm(ProbedNorm):
+    """A norm over all heads of a projection, in the inner layout. `spans` are the features that each rank has."""
+
+    def __init__(self, module: Any, form: NormForm, grid: Grid, spans: Sequence[Sequence[Span]]) -> None:
+        super().__init__(module, form, grid)
+        comm, axes = self.scheme.comm, self.scheme.inner.features
+        self._own = spans[comm.place(axes[0]) if axes else 0]
+        self._sizes = [sum(length for _, length in each) for each in spans]
+
+    def _store(self) -> None:
+        self.copied_over = self.scheme.inner.axes
+        for name, parameter in list(self.named_parameters()):
+            setattr(self, name, self._empty(parameter.shape, ((),), "meta", None))
+
+    def forward(self, x: Tensor) -> Tensor:
+        comm, inner = self.scheme.comm, self.scheme.inner
+        weight, bias = self._affine([self.weight, self.bias])
+        weight, bias = [
+            p if p is None or not inner.axes else autograd.joined([p.narrow(0, *span) for span in self._own])
+            for p in (weight, bias)
+        ]
+        features = Partition(comm.axis_names[inner.features[0]], x.dim() - 1, self._sizes) if inner.features else None
+        return inner.leave(autograd.norm(x, weight, bias, self.eps, self._centred, features or Partition()))

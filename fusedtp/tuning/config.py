@@ -35,7 +35,7 @@ class Sizes:
         ]
 
 
-def _load(source: str) -> Any:
+def load(source: str) -> Any:
     path = Path(source, "config.json") if Path(source).is_dir() else Path(source)
     if path.exists() or path.suffix == ".json" or path.is_absolute() or source.startswith("."):
         return json.loads(path.read_bytes())
@@ -49,7 +49,7 @@ def _load(source: str) -> Any:
 def read(source: str) -> Sizes:
     """`source` is a config.json, its folder, or a model's name on the Hub."""
     try:
-        config = _load(source)
+        config = load(source)
     except (OSError, ValueError) as error:
         raise ValueError(
             f"expected --config to be a config.json, its folder or a model's name: {source}: {error}"

@@ -1,0 +1,214 @@
+"""Holds a parallelized copy of a model against the model itself."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from fusedtp import _compat
+from fusedtp._core.headers import agree
+from fusedtp._core.schemes import Scheme
+from fusedtp.convert.parallelize import parallelize
+from fusedtp.grid import Grid, scheme_of
+from fusedtp.nn.grouped import GroupedColumnLinear
+from fusedtp.nn.linear import ColumnLinear, RowLinear
+from fusedtp.nn.probe import without_tf32
+from fusedtp.plan import Plan
+
+_OP = "compare_with_dense"
+TOLERANCE = 1e-3
+_FLOOR = 1e-3  # of the largest gradient. One that should be 0, as of a key's bias, is all rounding
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """Relative errors by name, each the largest over the ranks."""
+
+    outputs: dict[str, float]
+    gradients: dict[str, float]
+    first_difference: str | None = None  # a module's name
+
+    @property
+    def ok(self) -> bool:
+        return all(error <= TOLERANCE for error in (*self.outputs.values(), *self.gradients.values()))
+
+    def __str__(self) -> str:
+        rows = {**self.outputs, **{f"gradient of {name}": error for name, error in self.gradients.items()}}
+        width = max(map(len, rows))
+        lines = [f"{name:{width}} {e:8.1e}{'' if e <= TOLERANCE else '  DIFFERS'}" for name, e in rows.items()]
+        verdict = f"PASS: every relative error is within {TOLERANCE:.0e}."
+        if not self.ok:
+            verdict = f"FAIL: the first module that differs is {self.first_difference or 'the model itself'}."
+        return "\n".join([*lines, verdict])
+
+
+def compare_with_dense(model: nn.Module, grid: Grid, batch: Any, plan: Plan | None = None) -> Report:
+    """Runs `batch` forward and backward through a dense and a parallelized copy of `model`, and prints their
+    differences on the grid's first rank. Both copies are in evaluation mode, and in float32 or wider.
+
+    Args:
+        batch: a tensor, a tuple of arguments, or a mapping of keyword arguments.
+        plan: as for `parallelize`.
+    """
+    if not isinstance(model, nn.Module) or not isinstance(grid, Grid):
+        raise TypeError(f"{_OP}: expected a module and a Grid, got {type(model).__name__} and {type(grid).__name__}")
+    scheme = scheme_of(grid)
+
+    def describe() -> tuple[dict[str, Any], list[int]]:
+        if any(isinstance(p, DTensor) or p.is_meta for p in model.parameters()):
+            raise ValueError(f"{_OP}: expected a dense model with values, got distributed or meta parameters")
+        return {"the number of parameters": sum(p.numel() for p in model.parameters())}, []
+
+    agree(scheme.comm.group, _OP, describe)
+    dense = copy.deepcopy(model).eval()
+    for tensor in (*dense.parameters(), *dense.buffers()):
+        tensor.grad, tensor.data = (
+            None,
+            scheme.comm.from_rank_0(_wide(tensor, scheme), [()] * tensor.dim(), scheme.device),
+        )
+    pair = _Pair(parallelize(copy.deepcopy(dense), grid, plan), dense, scheme, batch)
+    with torch.enable_grad(), without_tf32():
+        report = Report(pair.outputs(), pair.gradients())
+        if not report.ok:
+            report = dataclasses.replace(report, first_difference=pair.first_difference(report))
+    if scheme.comm.rank == 0:
+        print(report, flush=True)
+    return report
+
+
+def _wide(value: Any, scheme: Scheme) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    dtype = torch.promote_types(value.dtype, torch.float32) if value.is_floating_point() else None
+    return value.detach().to(scheme.device, dtype)
+
+
+def _tensors(value: Any, name: str = "output") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield from [(name, value)] if value.is_floating_point() else []
+    elif isinstance(value, Mapping | tuple | list):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _tensors(item, f"{name}.{key}")
+
+
+def _size(tensor: Tensor) -> float:
+    return float(tensor.detach().double().nan_to_num(math.inf, 0, 0).norm()) / math.sqrt(max(tensor.numel(), 1))
+
+
+def _error(actual: Tensor, expected: Tensor, floor: float = 0) -> float:
+    difference = torch.where(actual == expected, 0, actual - expected)  # masked logits are infinite
+    if not difference.isfinite().all():
+        return math.inf
+    return _size(difference) / max(_size(expected), floor, 1e-30)
+
+
+class _Pair:
+    def __init__(self, ours: nn.Module, dense: nn.Module, scheme: Scheme, batch: Any) -> None:
+        self.ours, self.dense, self.scheme = ours, dense, scheme
+        args = () if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else (batch,)
+        self.args = [_wide(value, scheme) for value in args]
+        self.kwargs = {key: _wide(value, scheme) for key, value in batch.items()} if isinstance(batch, Mapping) else {}
+
+    def _run(self, model: nn.Module) -> dict[str, Tensor]:
+        return dict(_tensors(model(*copy.deepcopy(self.args), **copy.deepcopy(self.kwargs))))
+
+    def _worst(self, errors: dict[str, float]) -> dict[str, float]:
+        values = torch.tensor(list(errors.values()), dtype=torch.float64, device=self.scheme.device)
+        dist.all_reduce(values, dist.ReduceOp.MAX, self.scheme.comm.group)
+        return dict(zip(errors, values.tolist(), strict=True))
+
+    def _part(self, actual: Tensor, whole: Tensor, module: Any = None) -> Callable[[Tensor], Tensor] | None:
+        """How this rank's tensor is cut from the dense one, if some layout gives its shape."""
+        scheme, comm = self.scheme, self.scheme.comm
+
+        def cut(sharding: Any, rows: Any = None) -> Callable[[Tensor], Tensor]:
+            def apply(x: Tensor) -> Tensor:
+                x = x.unflatten(0, rows) if rows else x
+                for dim, each in enumerate(sharding):
+                    x = torch.cat([x.narrow(dim, *s) for s in comm.topology.spans(each, x.shape[dim], comm.rank)], dim)
+                return x.flatten(0, 1) if rows else x
+
+            return apply
+
+        cuts, dims = [cut(())], whole.dim()
+        if dims:
+            cuts += [
+                cut(scheme.outer.sharding(dims)),
+                cut(scheme.inner.sharding(dims, getattr(module, "out_cut", None))),
+            ]
+        for tokens in [t.shape[:2] for t in _compat.tensors_in([self.args, self.kwargs]) if t.dim() > 1][:1]:
+            cuts += [cut(scheme.outer.sharding(3), tokens)] if dims == 2 and len(whole) == tokens.numel() else []
+        fitting = [each for each in cuts if each(whole).shape == actual.shape]
+        return min(fitting, key=lambda each: _error(actual, each(whole)), default=None)
+
+    def outputs(self) -> dict[str, float]:
+        """Also runs backward, with random gradients for the outputs."""
+        expected, actual = self._run(self.dense), self._run(self.ours)
+        if not expected:
+            raise TypeError(f"{_OP}: expected the model to return floating-point tensors, got none")
+        draw, errors, sides = torch.Generator().manual_seed(0), {}, ([], [])  # type: Any, Any, Any
+        for name, whole in expected.items():
+            part = self._part(actual[name], whole) if name in actual else None
+            errors[name] = _error(actual[name], part(whole)) if part else math.inf
+            upstream = torch.randn(whole.shape, generator=draw, device="cpu").to(whole) / math.sqrt(
+                max(whole.numel(), 1)
+            )
+            if whole.requires_grad:
+                sides[0].append((whole, upstream))
+                if name in actual and actual[name].requires_grad:  # other ranks may wait for its backward
+                    sides[1].append((actual[name], part(upstream) if part else torch.zeros_like(actual[name])))
+        for side in filter(None, sides):
+            torch.autograd.backward([output for output, _ in side], [upstream for _, upstream in side])
+        return self._worst(errors)
+
+    def gradients(self) -> dict[str, float]:
+        ours, errors = dict(self.ours.named_parameters()), dict[str, float]()
+        floor = _FLOOR * max([_size(p.grad) for p in self.dense.parameters() if p.grad is not None], default=0)
+        for name, parameter in self.dense.named_parameters():
+            actual: Any = ours[name].grad
+            if actual is None or parameter.grad is None:
+                errors |= {name: 0.0 if actual is parameter.grad else math.inf} if parameter.requires_grad else {}
+            else:
+                errors[name] = _error(actual.full_tensor(), parameter.grad, floor)
+        return self._worst(errors)
+
+    @torch.no_grad()
+    def _record(self, model: nn.Module) -> dict[str, Tensor]:
+        """Each module's first output, in the order in which they return."""
+        found: dict[str, Tensor] = {}
+
+        def keep(name: str, output: Any) -> None:
+            for _, tensor in list(_tensors(output))[:1]:
+                found.setdefault(name, tensor.clone())
+
+        for name, module in model.named_modules():
+            module.register_forward_hook(lambda module, args, output, name=name: keep(name, output))  # type: ignore[misc]
+        self._run(model)
+        return found
+
+    def first_difference(self, report: Report) -> str:
+        expected, actual, modules = self._record(self.dense), self._record(self.ours), dict(self.ours.named_modules())
+        errors, blocks = {}, set[str]()
+        for name, whole in expected.items():
+            module, parent = modules.get(name), name.rpartition(".")[0]
+            # Between a column and a row linear, only our own layers tell how heads are dealt.
+            linear = isinstance(module, ColumnLinear | RowLinear)
+            blocks = blocks | {parent} if isinstance(module, ColumnLinear) else blocks - {parent} if linear else blocks
+            comparable = (
+                name in actual and (linear or parent not in blocks) and not isinstance(module, GroupedColumnLinear)
+            )
+            part = self._part(actual[name], whole, module) if comparable else None
+            errors[name] = _error(actual[name], part(whole)) if part else 0.0
+        wrong = [name for name, error in self._worst(errors).items() if error > TOLERANCE]
+        if wrong or any(error > TOLERANCE for error in report.outputs.values()):
+            return wrong[0] if wrong else ""
+        owners = [name.rpartition(".")[0] for name, error in report.gradients.items() if error > TOLERANCE]
+        return next((name for name in reversed(expected) if name in owners), owners[-1])  # backward meets it first

@@ -1,0 +1,102 @@
+"""`compare_with_dense`, and the comparison of the ranks' batches."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import fusedtp as tp
+from fusedtp._core import debug
+from fusedtp.plan import Column, Copied, Gather, Row, Split
+
+from harness import DEVICE, from_all, on_grids, raises_everywhere, randn
+from harness.families import small, tokens, twin
+from harness.models import batch, images, tiny
+
+pytestmark = pytest.mark.once
+PLAN = {"up": [Split(), Column()], "down": [Row(), Gather()]}
+
+
+class Net(nn.Module):
+    def __init__(self, act=nn.GELU):
+        super().__init__()
+        self.first, self.up, self.act, self.down = nn.Linear(8, 8), nn.Linear(8, 12), act(), nn.Linear(12, 8)
+
+    def forward(self, x):
+        return self.down(self.act(self.up(self.first(x)))).tanh()
+
+
+@on_grids("1d-2", "2d-4")
+def test_a_right_plan_passes_and_the_model_is_left_alone(grid):
+    x = randn(4, 6, 8, dtype=torch.bfloat16)
+    torch.manual_seed(dist.get_rank())
+    model = Net().bfloat16()
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    report = tp.compare_with_dense(model, grid, x, PLAN)
+    assert report.ok and report.first_difference is None and str(report).splitlines()[-1].startswith("PASS")
+    assert list(report.outputs) == ["output"] and list(report.gradients) == list(before)
+    assert 0 < max(report.gradients.values()) < 1e-5 and from_all(report).count(report) == dist.get_world_size()
+    assert model.training and all(p.grad is None and p.equal(before[name]) for name, p in model.named_parameters())
+    assert tp.compare_with_dense(model, grid, (x,), PLAN | {"down": Row()}).ok  # the output stays split
+
+
+@on_grids("1d-2")
+def test_a_wrong_value_is_traced_to_its_module(grid):
+    report = tp.compare_with_dense(Net(lambda: nn.Softmax(-1)), grid, {"x": randn(4, 6, 8).float()}, PLAN)
+    assert not report.ok and report.outputs["output"] > 0.01 and report.first_difference == "down"
+    assert str(report).endswith("FAIL: the first module that differs is down.")
+    model = nn.Sequential(nn.Linear(8, 8), nn.Softmax(1), nn.Linear(8, 8))
+    assert (
+        tp.compare_with_dense(model, grid, randn(4, 6, 8).float(), {"0": Split(), "2": Gather()}).first_difference
+        == "1"
+    )
+
+
+@on_grids("1d-2")
+def test_a_wrong_gradient_is_traced_to_its_module(grid):
+    report = tp.compare_with_dense(Net(), grid, randn(4, 6, 8).float(), PLAN | {"first": Copied("outer")})
+    assert report.outputs["output"] < 1e-5 and report.gradients["first.weight"] == pytest.approx(1)
+    assert not report.ok and report.first_difference == "first"
+
+
+@on_grids("1d-2")
+def test_a_derived_plan(grid):
+    model = small("mixtral")
+    report = tp.compare_with_dense(model, grid, tokens(2, 7) | {"output_router_logits": True})
+    assert report.ok and {"output.loss", "output.logits", "output.router_logits.1"} <= set(report.outputs)
+    model = twin(model, grid)
+    raises_everywhere(ValueError, "expected a dense model", lambda: tp.compare_with_dense(model, grid, tokens()))
+
+
+@on_grids("1d-2", "1d-2-even", "2d-4")
+@pytest.mark.parametrize("name", ["input_ids", "labels", "pixel_values"])
+def test_different_batches_are_refused(grid, name):
+    model, inputs = (
+        twin(tiny("vit" if name == "pixel_values" else "llama"), grid),
+        images(4) if name == "pixel_values" else batch(),
+    )
+    apart = inputs | {name: inputs[name].roll(dist.get_rank(), 0)}
+    for _ in range(debug.FIRST_CHECKS + 1):
+        raises_everywhere(ValueError, f"expected the same batch.*{name} differs", lambda: model(**apart))
+    model(**inputs).loss.backward()
+
+
+@on_grids("1d-2")
+def test_a_plan_or_a_layer_refuses_them_too(grid):
+    model, x = tp.parallelize(Net().double(), grid, PLAN), randn(4, 6, 8)
+    model(x * (1 + 1e-9 * dist.get_rank()))  # rounding is no difference
+    raises_everywhere(ValueError, "expected the same batch", lambda: model(x.roll(dist.get_rank(), 0)))
+    table, ids = tp.VocabEmbedding(9, 4, grid=grid), torch.full((2, 2), dist.get_rank(), device=DEVICE)
+    raises_everywhere(ValueError, "expected the same batch", lambda: table(ids))
+
+
+@on_grids("1d-2")
+def test_the_steady_step_reads_no_batch(grid):
+    model, inputs, read = twin(tiny("llama"), grid), batch(), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(debug, "CHECK_EVERY", 6)
+        patch.setattr(debug, "_digest", lambda tensor: read.append(step) or 0)
+        for step in range(1, 9):
+            with torch.set_grad_enabled(step < 8):
+                model(**inputs)
+    assert sorted(set(read)) == [1, 2, 3, 6, 8]
