@@ -16,7 +16,7 @@ import fusedtp as tp
 from fusedtp.hf import compat
 from fusedtp.nn.norm import ProbedNorm
 
-from harness import DEVICE, from_all, on_grids, on_ranks, raises_everywhere, whole
+from harness import DEVICE, emulator, from_all, on_grids, on_ranks, raises_everywhere, whole
 from harness.families import matmul_flops, near, same_step, small, tokens, transformers, twin, two_steps
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("error:parallelize")]
@@ -82,6 +82,7 @@ def test_other_grids_refuse_what_they_cannot_split(grid, family):
     assert all(type(p) is nn.Parameter for p in model.parameters())
 
 
+@emulator.lacks("depthwise convolutions")
 @on_grids("1d-2")
 @pytest.mark.parametrize(("family", "name"), [("qwen3_next", "linear_attn"), ("jamba", "mamba")])
 def test_what_cannot_be_split_runs_whole_and_is_named(grid, family, name):
