@@ -3,6 +3,7 @@ leaves to `make soak` the cases that repeat another."""
 
 import inspect
 import os
+import re
 
 import pytest
 
@@ -14,6 +15,25 @@ POOL, BACKGROUND = Pool(), Background()
 MANY_RANKS = 6
 DEFAULT_TRANSPORT = "c10d" if DEVICE == "cuda" else "peer"
 os.environ["FUSEDTP_TUNING"] = "off"  # the developer's own file must not steer the tests
+
+
+# Slow cases that are left to `make soak`, as patterns of a test's name and parameters.
+SLOW = (
+    r"training_equals_dense.*(2\.5d-2x2x2-llama|3d-1x2x2-(gpt2|vit))",
+    r"recomputation_with_dropout_and_changing_batches.*(3d|wrapper-2d)",
+    r"test_lora\[.*(3d-1x2x2|vit-2d-4)",
+    r"(test_generation|loss_on_sharded_logits|other_ways_in_and_out|random_mixtures_of_shards\w+)\[.*3d-1x2x2",
+    r"test_other_grids\[.*(gpt_neox|olmo2-3d)",
+    r"test_fully_shard\[.*8-2d",
+    r"fully_shard_gets_every_gradient.*-linears-",
+    r"compile_with_no_graph_break.*aot_eager",
+    r"random_networks_equal_dense\[c10d-10-[23]d",
+    r"(examples_train_with_the_dense_losses|from_safetensors_onto\w+)\[.*3d-2x3x1",
+    r"(positions_of_batch_one_broadcast|stock_embedding_calls_under_intercept).*2x2x2",
+    r"trainer_logs_what_one_dense_process_does.*2d-4",
+    r"ctrl_c_leaves_no_process\w+\[c10d",
+    r"two_nodes_under_torchrun|benchmarks_on_the_emulated_link",
+)
 
 
 def rank_counts(text):
@@ -104,7 +124,7 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not (_marked(item, "soak") and _on_a_second_transport(item))]
     cases = {_case(item) for item in items if _ranks(item) and not _marked(item, "soak")}
     for item in items:
-        if _repeats(item, cases):
+        if _repeats(item, cases) or re.search("|".join(SLOW), item.name):
             item.add_marker(pytest.mark.soak)
         if _marked(item, "gpu") and DEVICE != "cuda":
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
