@@ -230,6 +230,7 @@ def test_hidden_states(grid, family):
         model.base_model(inputs["input_ids"], output_hidden_states=True, return_dict=False)[-1], states[1], strict=True
     ):
         near(actual, expected, "a hidden state")
+    assert model(**inputs, output_attentions=0).attentions is None
     raises_everywhere(ValueError, "output_attentions=False", lambda: model(**inputs, output_attentions=True))
 
 

@@ -94,8 +94,7 @@ def has_stock_ends(outer: nn.Module, base: nn.Module) -> bool:
 
 def asks_for(base: nn.Module, arguments: dict[str, Any], key: str) -> bool:
     wanted = arguments.get(f"output_{key}")
-    wanted = getattr(getattr(base, "config", None), f"output_{key}", None) if wanted is None else wanted
-    return wanted is not None and wanted is not False
+    return bool(getattr(getattr(base, "config", None), f"output_{key}", None) if wanted is None else wanted)
 
 
 def check_call(op: str, base: nn.Module, arguments: dict[str, Any], outputs: Container[str]) -> None:
