@@ -27,6 +27,7 @@ class LayoutSpec:
         self.batch, self.sequence, self.features = batch, sequence, features
         self.tokens = batch + sequence
         self.axes = self.tokens + features
+        self.feature_place = self.comm.place(features[0]) if features else 0
 
     def __repr__(self) -> str:
         parts = zip("BSF", (self.batch, self.sequence, self.features), strict=True)

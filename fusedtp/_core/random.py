@@ -24,18 +24,13 @@ def default_generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
-def next_seed(device: torch.device) -> int:
-    """A digest of the generator's state, which stays as it is."""
-    state = default_generator(device).get_state().numpy().data
-    return (zlib.adler32(state) << 32 | zlib.crc32(state)) % (1 << _SEED_BITS)
-
-
-def fork(device: torch.device, seed: int, always: bool = False) -> Callable[[], bool]:
-    """Seeds the generator. The result undoes that, and says whether anything was drawn meanwhile. Only then, or
-    `always`, does the generator move on, by the same step however much was drawn."""
+def fork(device: torch.device, choose: Callable[[int], int], always: bool = False) -> Callable[[], bool]:
+    """Seeds the generator with what `choose` makes of a digest of its state. The result undoes that, and says whether
+    anything was drawn meanwhile. Only then, or `always`, does it move on, by the same step however much was drawn."""
     generator = default_generator(device)
     before = generator.get_state()
-    generator.manual_seed(seed)
+    state = before.numpy().data
+    generator.manual_seed(choose((zlib.adler32(state) << 32 | zlib.crc32(state)) % (1 << _SEED_BITS)))
     fresh = generator.get_state().numpy().tobytes()
 
     def join() -> bool:

@@ -64,15 +64,11 @@ class _Experts(Rule):
 
 
 class _Deal(Rule):
-    def _place(self) -> int:
-        axes = self.scheme.inner.features
-        return self.scheme.comm.place(axes[0]) if axes else 0
-
     def parts(self) -> dict[tuple[nn.Module, str], Part]:
-        found = {}
+        found, place = {}, self.scheme.inner.feature_place
         for path, count in self.entry.per_head:
             owner, _, name = path.rpartition(".")
-            found[self.module.get_submodule(owner), name] = Part(rows=tuple(self.entry.own_heads(count, self._place())))
+            found[self.module.get_submodule(owner), name] = Part(rows=tuple(self.entry.own_heads(count, place)))
         return found
 
     def apply(self, module: Any) -> None:
@@ -87,7 +83,7 @@ class _Deal(Rule):
             regions.GatherInput(scheme, module)
         if deal.flat and scheme.outer.axes:
             regions.PadRows(scheme, module)
-        vars(module).update(deal.attributes(module, self._place()))
+        vars(module).update(deal.attributes(module, scheme.inner.feature_place))
 
 
 RULES: dict[type, type[Rule]] = {

@@ -25,11 +25,14 @@ class Seeds:
         self.joins: list[Any] = []
         self.drew = False  # when the module last ran in training
 
+    def _choose(self, seed: int) -> int:
+        comm = self.scheme.comm
+        if self.shared:
+            return agree(comm.group, "dropout", lambda: ({}, [seed]))[0][0]
+        return random.shard_seed(seed, comm.rank)
+
     def fork(self) -> Callable[[], bool]:
-        device, comm = self.scheme.device, self.scheme.comm
-        seed = random.next_seed(device)
-        first = agree(comm.group, "dropout", lambda: ({}, [seed]))[0][0] if self.shared else None
-        return random.fork(device, random.shard_seed(seed, comm.rank) if first is None else first, self.always)
+        return random.fork(self.scheme.device, self._choose, self.always)
 
     def run(self, around: Around, call: Call) -> Any:
         if not (around.module.training and self.scheme.comm.name):

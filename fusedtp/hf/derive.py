@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from fusedtp import plan
 from fusedtp._core.schemes import Scheme
-from fusedtp.hf import entries, experts, lora
+from fusedtp.hf import entries, experts
 from fusedtp.hf.deals import deals_for
 from fusedtp.hf.entries import Deal
 from fusedtp.hf.replay import TOKEN_SHARES, Choice, Replay
@@ -51,7 +51,7 @@ class Search:
                 deals = [deal for deal in deals if self.one_axis or not (deal.gathers or deal.flat)]
                 self.options |= {module: deals} if deals else {}
         self.experts = {m for m in stacked if experts.splits(self.op, skeleton.originals[m], self.parts)}
-        self.layers = self._layers(trace.order[0], [*self.options, *stacked])
+        self.layers = self._layers(trace.calls[skeleton.root][0], [*self.options, *stacked])
         self.children = [call for layer in self.layers for call in layer.children]
         self.forms: dict[nn.Module, NormForm] = {}
         self.last = self.layers[-1].module if self.layers else None
@@ -192,7 +192,7 @@ class Search:
         if not (choice.deals or choice.experts or self.styles):
             raise ValueError(f"{self.op}: there is no built-in plan for it. Pass plan= (see fusedtp.plan).")
         found: list[tuple[nn.Module, Any]] = []
-        draws = self.trace.draws or any(isinstance(m, nn.Dropout) and m.p for m in self.base.modules())
+        draws = self.trace.drawers or any(isinstance(m, nn.Dropout) and m.p for m in self.base.modules())
 
         def add(module: Any, *more: Any) -> None:
             found.extend((originals[module], entry) for entry in more)
@@ -247,7 +247,7 @@ class Search:
     def _gathered(self, module: nn.Module, used: dict[Tensor, bool]) -> bool:
         original = self.skeleton.originals[module]
         named = isinstance(module, ThinLinear) and "wise" in self.style_of(self.skeleton.names[module])
-        return named and module.weight not in used and type(original) is nn.Linear and not lora.wraps(original)
+        return named and module.weight not in used and type(original) is nn.Linear
 
     def _warning(self, unsplit: list[nn.Module], others: Iterable[str]) -> str:
         skeleton, notes = self.skeleton, []

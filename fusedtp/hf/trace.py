@@ -74,19 +74,18 @@ class Trace:
         skeleton.settle_patches(**self.inputs)
         buffers = {name: buffer.clone() for name, buffer in skeleton.root.named_buffers()}
         self._record(skeleton, training=True)
-        self.draws, self.drawers = bool(self.drawing), self.drawing
+        self.drawers = self.drawing
         self.updated = [  # the modules whose buffers training changes
             name.rpartition(".")[0]
             for name, buffer in skeleton.root.named_buffers()
             if name in buffers and not torch.equal(buffer, buffers[name])
         ]
-        if self.draws or self.updated:
+        if self.drawers or self.updated:
             self._record(skeleton, training=False)
 
     @torch.no_grad()
     def _record(self, skeleton: Skeleton, training: bool) -> None:
         self.calls: dict[nn.Module, list[Call]] = {}
-        self.order: list[Call] = []
         self.running: list[tuple[Call, Any]] = []
         self.drawing: list[tuple[Call, int]] = []  # each call that drew, and how many of its children had run
         self.state = self._state()
@@ -114,7 +113,6 @@ class Trace:
         ]
         call = Call(module, caller, list(map(_kept, inputs)), inputs[0] is given, per_sample)
         self.calls.setdefault(module, []).append(call)
-        self.order.append(call)
         if caller:
             caller.children.append(call)
         self.running.append((call, inputs[0]))

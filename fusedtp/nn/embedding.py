@@ -72,9 +72,12 @@ class Embedding(GridModule):
     @classmethod
     def from_dense(cls, module: nn.Embedding, grid: Grid, **options: Any) -> Self:
         dense.expect(f"{cls.__name__}.from_dense", module, nn.Embedding)
-        m = module
+        return cls._like(module, grid, **options)
+
+    @classmethod
+    def _like(cls, m: nn.Embedding, grid: Grid, **options: Any) -> Self:
         sizes = m.num_embeddings, m.embedding_dim, m.padding_idx, m.max_norm, m.norm_type, m.scale_grad_by_freq
-        return cls(*sizes, m.sparse, device="meta", grid=grid, **options)._take(module)
+        return cls(*sizes, m.sparse, device="meta", grid=grid, **options)._take(m)
 
     def forward(self, ids: Tensor) -> Tensor:
         """Each rank looks all the ids up in its own block, and the blocks then move to their places."""
@@ -129,8 +132,6 @@ def _sharded_class(kind: type[nn.Embedding]) -> type[Any]:
 
 def with_own_forward(module: nn.Embedding, grid: Grid) -> VocabEmbedding:
     """For a subclass whose forward adds to the stock one, as by scaling its result."""
-    m = module
-    sizes = m.num_embeddings, m.embedding_dim, m.padding_idx, m.max_norm, m.norm_type, m.scale_grad_by_freq
-    table = VocabEmbedding(*sizes, device="meta", grid=grid)._take(module)
+    table = VocabEmbedding._like(module, grid)
     table.__class__ = _sharded_class(type(module))  # type: ignore[arg-type]
     return table

@@ -32,7 +32,7 @@ class GroupedColumnLinear(ColumnLinear):
         spans = tuple(_runs(heads, head_dim) for heads, _ in reads)
         if spans != tuple((chunk(self.out_features, parts, place),) for place in range(parts)):
             self.out_cut = Ragged(axes[0], spans, overlaps=True)
-        own, self.local_queries_per_head = reads[comm.place(axes[0]) if axes else 0]
+        own, self.local_queries_per_head = reads[self.scheme.inner.feature_place]
         self._head_dim, self._copies = head_dim, tuple(collections.Counter(own).values())
 
     def _finish(self, output: Tensor) -> Tensor:

@@ -160,8 +160,7 @@ class HeadsNorm(ProbedNorm):
 
     def __init__(self, module: Any, form: NormForm, grid: Grid, spans: Sequence[Sequence[Span]]) -> None:
         super().__init__(module, form, grid)
-        comm, axes = self.scheme.comm, self.scheme.inner.features
-        self._own = spans[comm.place(axes[0]) if axes else 0]
+        self._own = spans[self.scheme.inner.feature_place]
         self._sizes = [sum(length for _, length in each) for each in spans]
 
     def _store(self) -> None:
