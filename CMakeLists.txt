@@ -33,15 +33,15 @@ else()
 endif()
 
 file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*.cpp csrc/transport/*.cpp csrc/schedules/*.cpp csrc/kernels/*.cpp)
-add_library(_C MODULE ${SOURCES} csrc/kernels/cpu/sum_pieces.cpp)
+add_library(_C MODULE ${SOURCES} csrc/kernels/cpu/dispatch.cpp csrc/kernels/cpu/sum_pieces.cpp)
 set_target_properties(_C PROPERTIES PREFIX "" SUFFIX ".so")
 target_precompile_headers(_C PRIVATE <ATen/ATen.h>)
 target_link_directories(_C PRIVATE "${TORCH_ROOT}/lib")
 target_link_libraries(_C PRIVATE settings c10 torch_cpu)
 
-# at::vec uses an instruction set only where these macros say so. kernels/norm.cpp picks one at run time.
+# at::vec uses an instruction set only where these macros say so. kernels/cpu/dispatch.cpp picks one at run time.
 function(add_cpu_kernels capability)
-  add_library(cpu_${capability} OBJECT csrc/kernels/cpu/norm_rows.cpp)
+  add_library(cpu_${capability} OBJECT csrc/kernels/cpu/norm_rows.cpp csrc/kernels/cpu/softmax_rows.cpp)
   target_compile_definitions(cpu_${capability} PRIVATE CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
   target_compile_options(cpu_${capability} PRIVATE ${ARGN})
   target_link_libraries(cpu_${capability} PRIVATE settings)

@@ -3,10 +3,13 @@
 #include <ATen/ATen.h>
 #include <torch/library.h>
 
+#include "kernels/allocate.h"
+#include "schedules/head.h"
 #include "schedules/linear.h"
 #include "schedules/norm.h"
 #include "schedules/route.h"
 #include "schedules/sliced_scatter.h"
+#include "schedules/softmax.h"
 #include "schedules/summa.h"
 
 namespace fusedtp {
@@ -138,6 +141,60 @@ Tensors norm_backward_op(const at::Tensor& dy, const at::Tensor& x, const Option
                        partition(group, x.dim() - 1, widths, x), needs);
 }
 
+at::Tensor softmax_op(const at::Tensor& logits, const at::Tensor& targets, const Optional& weights,
+                      bool detailed, std::string group) {
+  const Scope scope(logits);
+  const LocalLogits local(logits, targets, or_undefined(weights), {});
+  return SharedSums(find(group, logits).get(), local.sums(detailed)).finish();
+}
+
+at::Tensor softmax_backward_op(const at::Tensor& logits, const at::Tensor& targets, const Optional& weights,
+                               const at::Tensor& statistics, const at::Tensor& upstream) {
+  const Scope scope(logits);
+  const at::Tensor gradient = allocate(logits.sizes(), logits.options());
+  LocalLogits(logits, targets, or_undefined(weights), {}).gradient_into(gradient, statistics, upstream);
+  return gradient;
+}
+
+// With no sizes, every rank has all the tokens.
+Partition tokens_of(const std::string& group, at::IntArrayRef sizes, const at::Tensor& x) {
+  return partition(group, sizes.empty() ? Partition::kCopied : 0, sizes, x);
+}
+
+Tensors head_op(const at::Tensor& x, const at::Tensor& weight, const Optional& bias,
+                const at::Tensor& targets, bool detailed, const Optional& upstream, at::IntArrayRef needs,
+                std::string group, at::IntArrayRef sizes, double scale, double cap, int64_t chunk_tokens) {
+  const Scope scope(x);
+  return head_forward({x.contiguous(),
+                       weight,
+                       or_undefined(bias),
+                       targets,
+                       {scale, cap},
+                       tokens_of(group, sizes, x),
+                       chunk_tokens},
+                      detailed, or_undefined(upstream), needs);
+}
+
+Tensors head_backward_op(const at::Tensor& x, const at::Tensor& weight, const Optional& bias,
+                         const at::Tensor& targets, const at::Tensor& statistics, const at::Tensor& upstream,
+                         at::IntArrayRef needs, std::string group, at::IntArrayRef sizes, double scale,
+                         double cap, int64_t chunk_tokens) {
+  const Scope scope(x);
+  return head_backward({x.contiguous(),
+                        weight,
+                        or_undefined(bias),
+                        targets,
+                        {scale, cap},
+                        tokens_of(group, sizes, x),
+                        chunk_tokens},
+                       statistics, upstream, needs);
+}
+
+at::Tensor scaled_op(const at::Tensor& gradient, const at::Tensor& factor, at::ScalarType dtype) {
+  const Scope scope(gradient);
+  return scaled(gradient, factor, dtype);
+}
+
 at::Tensor all_gather_op(const at::Tensor& x, std::string group, int64_t dim, at::IntArrayRef sizes) {
   const Scope scope(x);
   const Partition in = partition(group, dim, sizes, x);
@@ -177,6 +234,8 @@ at::Tensor route_op(const at::Tensor& x, std::string group, at::IntArrayRef shap
 
 #define FUSEDTP_SUMMA_PLAN "str[] groups, int form, SymInt[] sizes, bool weight, int pieces, SymInt[] scale"
 
+#define FUSEDTP_HEAD_PLAN "str group, SymInt[] sizes, float scale, float cap, int chunk_tokens"
+
 TORCH_LIBRARY(fusedtp, library) {
   const auto define = [&](const char* schema, auto function) {
     library.def(schema, torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, function),
@@ -201,6 +260,21 @@ TORCH_LIBRARY(fusedtp, library) {
       "centred, "
       "str group, SymInt[] widths) -> Tensor[]",
       &norm_backward_op);
+  define("softmax(Tensor logits, Tensor targets, Tensor? weights, bool detailed, str group) -> Tensor",
+         &softmax_op);
+  define(
+      "softmax_backward(Tensor logits, Tensor targets, Tensor? weights, Tensor statistics, Tensor upstream) "
+      "-> Tensor",
+      &softmax_backward_op);
+  define(
+      "head(Tensor x, Tensor weight, Tensor? bias, Tensor targets, bool detailed, Tensor? upstream, int[] "
+      "needs, " FUSEDTP_HEAD_PLAN ") -> Tensor[]",
+      &head_op);
+  define(
+      "head_backward(Tensor x, Tensor weight, Tensor? bias, Tensor targets, Tensor statistics, Tensor "
+      "upstream, int[] needs, " FUSEDTP_HEAD_PLAN ") -> Tensor[]",
+      &head_backward_op);
+  define("scaled(Tensor gradient, Tensor factor, ScalarType dtype) -> Tensor", &scaled_op);
   define("all_gather(Tensor x, str group, int dim, SymInt[] sizes) -> Tensor", &all_gather_op);
   define("reduce_scatter(Tensor x, str group, int dim, SymInt[] sizes) -> Tensor", &reduce_scatter_op);
   define("all_reduce(Tensor x, str group) -> Tensor", &all_reduce_op);

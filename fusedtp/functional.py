@@ -18,6 +18,7 @@ from torch import Tensor
 
 from fusedtp._core import autograd, checks
 from fusedtp._core.autograd import COPIED, LinearPlan, Partition
+from fusedtp._core.head import Options, SplitHead
 from fusedtp._core.headers import Describe, agree, by_rank
 from fusedtp._core.schemes import Summa, summa_plan
 from fusedtp._core.sharding import chunk_sizes
@@ -27,6 +28,7 @@ __all__ = [
     "all_gather",
     "all_gather_matmul",
     "layer_norm",
+    "linear_cross_entropy",
     "matmul_all_reduce",
     "matmul_reduce_scatter",
     "reduce_scatter",
@@ -208,6 +210,58 @@ def matmul_all_reduce(
 ) -> Tensor:
     """The sum over ranks of `F.linear(x, weight)`, plus `bias` once. All ranks must use the result alike."""
     return _matmul_sum("matmul_all_reduce", x, weight, bias, group, None, even, pieces)
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    group: Group,
+    dim: int = 0,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    even: bool = False,
+    logit_scale: float = 1.0,
+    chunk_tokens: int | None = None,
+) -> Tensor:
+    """`F.cross_entropy(F.linear(all_gather(x, dim), W, B), target)` on every rank, with the classes last and no whole
+    logits. `weight` and `bias` are this rank's rows of W and B, in rank order and of any number. `target` is whole.
+
+    Args:
+        softcap, logit_scale: the logits become `softcap * tanh(logit_scale * logits / softcap)`.
+        chunk_tokens: how many of all ranks' tokens are multiplied at a time. By default, about as many as x has
+            features, from 256 to 4096.
+    """
+    op, options = (
+        "linear_cross_entropy",
+        Options(ignore_index, reduction, label_smoothing, softcap, logit_scale, chunk_tokens),
+    )
+    group, x = _resolve(op, group), checks.autocast(x)
+
+    def describe() -> tuple[dict[str, Any], list[int]]:
+        checks.tensor(op, "x", x, least_dims=2)
+        _check_linear(op, x, weight, bias)
+        if (split := checks.dimension(op, dim, x)) == x.dim() - 1:
+            raise ValueError(f"{op}: expected dim to be one of the tokens, got {dim}, which is x's features")
+        shared = {"x's shape": _shape_without(x, split), "options": options.checked(op)}
+        shared |= checks.target(op, "target", target, x) | _describe(op, group, x, weight, bias)
+        return shared | {"gradients": torch.is_grad_enabled()}, [x.shape[split], weight.shape[0]]
+
+    table = _sizes(op, group, even, describe)
+    sizes, dim = [row[0] for row in table], dim % x.dim()
+    if list(target.shape) != (shape := [*x.shape[:dim], sum(sizes), *x.shape[dim + 1 : -1]]):
+        raise ValueError(f"{op}: expected a whole target of shape {shape}, got {list(target.shape)}")
+    ranks, classes = _partition(group, 0, [1] * group.size()), [row[1] for row in table]
+    first, count = sum(classes[: group.rank()]), sum(classes)  # type: Any, Any
+    if even and ranks.group:  # which promises nothing about the weights. Their sizes stay on the device
+        counts = autograd.AllGather.apply(target.new_full((1,), classes[0]), ranks)
+        first, count = counts[: group.rank()].sum(), counts.sum()
+    checks.indices(op, "target", target, count, ignore_index)
+    return SplitHead(x, weight, bias, first, ranks.group, dim, sizes).cross_entropy(target, options)
 
 
 def summa_matmul(

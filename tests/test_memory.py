@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bench.memory import peak_bytes
-from fusedtp.functional import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
+from fusedtp.functional import all_gather_matmul, linear_cross_entropy, matmul_all_reduce, matmul_reduce_scatter
 
 from harness import DEVICE, on_ranks, own, randn
 
@@ -70,3 +70,35 @@ def test_regather_saves_the_shard_alone(group):
     assert saved() == 3 * x.nbytes
     weight.requires_grad_(False)
     assert saved() == 0
+
+
+def loss_scratch(group, tokens, features, classes, dtype, **options):
+    """Of forward and backward, beyond the gradients."""
+    ranks = group.size()
+    x, weight = (torch.randn(rows // ranks, features).to(DEVICE, dtype).requires_grad_() for rows in (tokens, classes))
+    target = torch.randint(classes, (tokens,)).to(DEVICE)
+
+    def step():
+        loss = linear_cross_entropy(x, weight, target, group=group, **options)
+        return torch.autograd.grad(loss.sum(), (x, weight))
+
+    return scratch_bytes(step)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_loss_holds_the_logits_of_two_chunks_whatever_the_tokens(group, reduction):
+    features, classes, chunk = 4, 2048, 256
+    logits, each_token = 2 * chunk * classes // 2 * 4, 160
+    for tokens in (512, 5120):
+        scratch = loss_scratch(group, tokens, features, classes, torch.float32, reduction=reduction)
+        assert scratch <= 1.05 * logits + tokens * each_token
+
+
+@pytest.mark.soak
+@on_ranks(2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_loss_takes_under_a_quarter_of_a_ranks_logits(group, dtype):
+    tokens, features, classes = 4096, 256, 65536
+    scratch = loss_scratch(group, tokens, features, classes, dtype) + tokens // 2 * features * dtype.itemsize
+    assert scratch < 0.25 * tokens * classes // 2 * dtype.itemsize

@@ -2,7 +2,6 @@
 
 #include <ATen/OpMathType.h>
 #include <ATen/Parallel.h>
-#include <ATen/Version.h>
 
 #include "kernels/allocate.h"
 #include "kernels/cpu/norm_rows.h"
@@ -11,21 +10,16 @@
 namespace fusedtp {
 namespace {
 
-constexpr int64_t kGrainElements = 32768;
+using cpu::grain;
+
 // The CPU's partial sums cover fixed blocks of rows, so their bits do not depend on the number of threads.
 constexpr int64_t kLeastBlockRows = 32, kMostBlocks = 128;
 
 const cpu::NormKernels& cpu_kernels() {
 #ifdef FUSEDTP_AVX2
-  // torch has asked the processor, and has read ATEN_CPU_CAPABILITY.
-  static const bool avx2 = at::get_cpu_capability().starts_with("AVX");
-  if (avx2) return cpu::AVX2::kNormKernels;
+  if (cpu::uses_avx2()) return cpu::AVX2::kNormKernels;
 #endif
   return cpu::DEFAULT::kNormKernels;
-}
-
-int64_t grain(int64_t elements_each) {
-  return std::max<int64_t>(kGrainElements / std::max<int64_t>(elements_each, 1), 1);
 }
 
 }  // namespace

@@ -147,13 +147,14 @@ class Lanes {
 
   Lanes(int64_t rank, int64_t ranks, Allocate allocate)
       : rank_(rank), ranks_(ranks), allocate_(std::move(allocate)) {
-    for (int lane = 0; lane < 2; ++lane) lanes_.push_back(std::make_unique<Lane<Memory>>(rank, ranks));
+    for (size_t lane = 0; lane < kFirstLanes; ++lane)
+      lanes_.push_back(std::make_unique<Lane<Memory>>(rank, ranks));
   }
 
   Lane<Memory>& begin(int64_t pair_bytes) {
-    Lane<Memory>& lane = next_free();
     const int64_t stride = (pair_bytes + kAlignment - 1) / kAlignment * kAlignment;
     const int64_t needed = data_offset(ranks_) + ranks_ * stride;
+    Lane<Memory>& lane = next_free(needed);
     if (needed > lane.capacity()) {
       // Growing by half at least bounds how often this happens while token counts creep up.
       const int64_t capacity = std::max({needed, lane.capacity() / 2 * 3, kLeastBytes});
@@ -164,10 +165,16 @@ class Lanes {
   }
 
  private:
-  Lane<Memory>& next_free() {
-    for (size_t tried = 0; tried < lanes_.size(); ++tried) {
-      turn_ = (turn_ + 1) % lanes_.size();
-      if (!lanes_[turn_]->busy()) return *lanes_[turn_];
+  static constexpr size_t kFirstLanes = 2;
+
+  // A further lane was added for many exchanges at once, and grows only if no other is free.
+  Lane<Memory>& next_free(int64_t needed) {
+    for (const bool any : {false, true}) {
+      for (size_t tried = 0; tried < lanes_.size(); ++tried) {
+        turn_ = (turn_ + 1) % lanes_.size();
+        Lane<Memory>& lane = *lanes_[turn_];
+        if (!lane.busy() && (any || turn_ < kFirstLanes || needed <= lane.capacity())) return lane;
+      }
     }
     return *lanes_.emplace_back(std::make_unique<Lane<Memory>>(rank_, ranks_));
   }

@@ -60,7 +60,7 @@ class LinearPlan(NamedTuple):
             return _as_one(self, x, weights, biases)
         if torch.is_grad_enabled():
             return _Linear.apply(self, x, *weights, *biases)
-        tensors = _in_dtype(x.dtype, [*weights, *biases])[0]
+        tensors = in_dtype(x.dtype, [*weights, *biases])[0]
         return ops.linear.default(x, tensors[: len(weights)], tensors[len(weights) :], False, *self.arguments())
 
 
@@ -85,7 +85,7 @@ def joined(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
 
 
-def _in_dtype(dtype: torch.dtype, parameters: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def in_dtype(dtype: torch.dtype, parameters: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     tensors, specs = _compat.unwrap(parameters)
     return [t if t is None or t.dtype == dtype else t.to(dtype) for t in tensors], specs
 
@@ -93,7 +93,7 @@ def _in_dtype(dtype: torch.dtype, parameters: Sequence[Any]) -> tuple[list[Any],
 class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, dtype: torch.dtype, *parameters: Tensor) -> Tensor:
-        tensors, ctx.specs = _in_dtype(dtype, parameters)
+        tensors, ctx.specs = in_dtype(dtype, parameters)
         ctx.rows = [tensor.shape[0] for tensor in tensors]
         return torch.cat(tensors)
 
@@ -125,7 +125,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, plan: LinearPlan, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
-        tensors, ctx.specs = _in_dtype(x.dtype, parameters)
+        tensors, ctx.specs = in_dtype(x.dtype, parameters)
         ctx.plan, count = plan, len(parameters) // 2
         needs_x = any(ctx.needs_input_grad[2 : 2 + count])
         keep = needs_x and plan.input.dim != COPIED and not plan.regather
@@ -147,7 +147,7 @@ class _Summa(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, plan: SummaPlan, a: Tensor, *parameters: Any) -> Tensor:
-        (b, bias), ctx.specs = _in_dtype(a.dtype, parameters)
+        (b, bias), ctx.specs = in_dtype(a.dtype, parameters)
         ctx.plan = plan
         ctx.save_for_backward(a if ctx.needs_input_grad[2] else None, b if ctx.needs_input_grad[1] else None)
         return ops.summa.default(a, b, bias, *plan)

@@ -30,7 +30,8 @@ def tensor(op: str, name: str, value: Any, *, least_dims: int = 0, floating: boo
 
 
 def alike(op: str, name: str, value: Tensor, x: Tensor) -> None:
-    if value.dtype != x.dtype:
+    """`x` has been through autocast."""
+    if autocast_dtype(value) != x.dtype:
         raise TypeError(f"{op}: expected {name} to have the input's dtype {x.dtype}, got {value.dtype}")
     same_device(op, name, value, x)
 
@@ -69,7 +70,20 @@ def norm_arguments(op: str, x: Tensor, weight: Any, bias: Any, eps: Any) -> None
         raise TypeError(f"{op}: expected bias in the weight's dtype {weight.dtype}, got {bias.dtype}")
 
 
-def indices(op: str, name: str, ids: Tensor, count: int, ignored: int | None = None) -> None:
+def loss_options(op: str, reduction: Any, label_smoothing: Any) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"{op}: expected reduction to be 'mean', 'sum' or 'none', got {reduction!r}")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"{op}: expected label_smoothing from 0 to 1, got {label_smoothing}")
+
+
+def target(op: str, name: str, value: Any, x: Tensor) -> dict[str, Any]:
+    tensor(op, name, value, floating=False)
+    same_device(op, name, value, x)
+    return {f"the {name}": [list(value.shape), value.dtype]}
+
+
+def indices(op: str, name: str, ids: Tensor, count: int | Tensor, ignored: int | None = None) -> None:
     """On a GPU the range is checked by a device-side assert, since reading the answer would stall the host."""
     if ids.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"{op}: expected {name} to be int64 or int32, got {ids.dtype}")

@@ -78,8 +78,7 @@ def _route(x: Tensor, group: str, shape: Sizes, *plan: Any) -> Tensor:
 
 @torch.library.register_fake("fusedtp::norm")
 def _norm(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    wide = torch.promote_types(x.dtype, torch.float32)
-    return x.new_empty(x.shape), x.new_empty((math.prod(x.shape[:-1]), 2), dtype=wide)
+    return x.new_empty(x.shape), _wide(x, (math.prod(x.shape[:-1]), 2))
 
 
 @torch.library.register_fake("fusedtp::norm_backward")
@@ -87,6 +86,36 @@ def _norm_backward(
     dy: Tensor, x: Tensor, weight: Any, bias: Any, saved: Tensor, needs: Sizes, *options: Any
 ) -> list[Tensor]:
     return [t.new_empty(t.shape) for t, needed in zip((x, weight, bias), needs, strict=True) if needed]
+
+
+def _wide(like: Tensor, shape: Any) -> Tensor:
+    return like.new_empty(shape, dtype=torch.promote_types(like.dtype, torch.float32))
+
+
+@torch.library.register_fake("fusedtp::softmax")
+def _softmax(logits: Tensor, *options: Any) -> Tensor:
+    return _wide(logits, (logits.shape[0], 8))
+
+
+@torch.library.register_fake("fusedtp::softmax_backward")
+def _softmax_backward(logits: Tensor, *options: Any) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
+@torch.library.register_fake("fusedtp::head")
+def _head(x: Tensor, weight: Tensor, bias: Any, targets: Tensor, *options: Any) -> list[Tensor]:
+    return [_wide(x, (targets.shape[0], 8)), *_head_backward(x, weight, bias, targets, *options)]
+
+
+@torch.library.register_fake("fusedtp::head_backward")
+def _head_backward(x: Tensor, weight: Tensor, *options: Any) -> list[Tensor]:
+    gradients = x.new_empty(x.shape), _wide(x, weight.shape), _wide(x, weight.shape[:1])
+    return [gradient for gradient, needed in zip(gradients, options[4], strict=True) if needed]
+
+
+@torch.library.register_fake("fusedtp::scaled")
+def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    return gradient.new_empty(gradient.shape, dtype=dtype)
 
 
 def _product(form: int, a: Any, b: Any, groups: list[str], sizes: Sizes) -> Sizes:

@@ -7,47 +7,14 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from fusedtp._core import checks
 from fusedtp._core.debug import check_batch
 from fusedtp._core.schemes import Scheme
-from fusedtp._core.sharding import chunk_sizes
+from fusedtp._core.softmax import LOG_PROB, MEAN_LOG_PROB, LogitStatistics
 from fusedtp.grid import Grid
 from fusedtp.nn import dense
 from fusedtp.nn.module import GridModule
-
-
-class _Statistics(torch.autograd.Function):
-    """Four numbers for each token, over this rank's classes: the largest logit, the sum of the exponentials below
-    it, the target's logit if it is here, and the weighted sum of the logits below it. The largest is a constant to
-    autograd: the loss does not depend on it. Only the logits are saved, in their own dtype."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, index: Tensor, smoothing: Tensor | None) -> Tensor:
-        classes, wide = logits.shape[-1], torch.promote_types(logits.dtype, torch.float32)
-        lowest = torch.finfo(wide).min  # where all are masked out, this keeps inf - inf away
-        top = picked = spread = total = logits.new_zeros(index.shape, dtype=wide)
-        present, index = (index >= 0) & (index < classes), index.clamp(0, max(classes - 1, 0))
-        if classes:
-            top = logits.amax(-1, keepdim=True).to(wide).clamp(min=lowest)
-            picked = torch.where(present, logits.gather(-1, index).to(wide), 0)
-            shifted = logits - top
-            spread = spread if smoothing is None else (shifted * smoothing).sum(-1, keepdim=True)
-            total = shifted.exp_().sum(-1, keepdim=True)
-        ctx.save_for_backward(logits, index, present, top, smoothing)
-        return torch.cat([top if classes else top + lowest, total, picked, spread], -1)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        logits, index, present, top, smoothing = ctx.saved_tensors
-        result = (logits - top).exp_().mul_(grad[..., 1:2])
-        if logits.shape[-1]:
-            result.scatter_add_(-1, index, grad[..., 2:3] * present)
-        if smoothing is not None:
-            result.addcmul_(grad[..., 3:], smoothing)
-        return result.to(logits.dtype), None, None
 
 
 def token_losses(
@@ -61,26 +28,24 @@ def token_losses(
 ) -> tuple[Tensor, Tensor]:
     """Every token's loss and its weight in a mean, whole and in float32 or better. `shape` is the logits'."""
     comm, inner, classes = scheme.comm, scheme.inner, shape[-1]
-    parts, (first, count) = comm.topology.size(*inner.features), comm.span(inner.features, classes)
-    wide, whole = torch.promote_types(logits.dtype, torch.float32), ((),) * len(shape)
-    index = (
-        comm.redistribute(target.long().unsqueeze(-1), [*shape[:-1], 1], whole, inner.sharding(len(shape), ())) - first
-    )
-    weight = logits.new_ones(classes, dtype=wide) if weight is None else weight.to(wide)
+    (first, count), wide = comm.span(inner.features, classes), torch.promote_types(logits.dtype, torch.float32)
+    by_token, whole = inner.sharding(len(shape), ()), ((),) * len(shape)
+    own = target.long().unsqueeze(-1)
+    own = comm.redistribute(own, [*shape[:-1], 1], whole, by_token) if inner.tokens else own
+    weight = None if weight is None else weight.to(wide)
 
-    own = _Statistics.apply(logits, index, weight[first : first + count] if smoothing else None)
-    every = comm.redistribute(own, [*shape[:-1], 4 * parts], inner.sharding(len(shape)), whole)
-    tops, totals, picked, spread = every.unflatten(-1, (parts, 4)).unbind(-1)
-    top = tops.detach().amax(-1, keepdim=True)
-    below = top - tops.detach()
-    log_total = (totals * (-below).exp()).sum(-1, keepdim=True).log()
+    group = comm.axis_names[inner.features[0]] if inner.features else ""
+    ours = weight[first : first + count] if smoothing and weight is not None else None
+    rows = LogitStatistics.apply(logits.flatten(0, -2), own.reshape(-1) - first, ours, bool(smoothing), group)
+    rows = rows.view(*logits.shape[:-1], rows.shape[-1])
+    rows = comm.redistribute(rows, [*shape[:-1], rows.shape[-1]], by_token, whole) if inner.tokens else rows
 
     counted = target != ignore_index
-    weights = torch.where(counted, weight[target.long().clamp(0, classes - 1)], 0)
-    losses = weights * (top - picked.sum(-1, keepdim=True) + log_total).squeeze(-1)
+    weights = counted.to(wide) if weight is None else counted * weight[target.long().clamp(0, classes - 1)]
+    losses = -weights * rows[..., LOG_PROB]
     if smoothing:
-        masses = torch.stack([part.sum() for part in weight.split(chunk_sizes(classes, parts))])
-        losses = (1 - smoothing) * losses + smoothing / classes * (masses * (below + log_total) - spread).sum(-1)
+        mass = 1 if weight is None else weight.mean()
+        losses = (1 - smoothing) * losses - smoothing * mass * rows[..., MEAN_LOG_PROB]
     return torch.where(counted, losses, 0), weights
 
 
@@ -110,10 +75,7 @@ class CrossEntropyLoss(GridModule):
         super().__init__(grid)
         if size_average is not None or reduce is not None:
             reduction = nn.CrossEntropyLoss(size_average=size_average, reduce=reduce).reduction
-        if reduction not in ("mean", "sum", "none"):
-            raise ValueError(f"CrossEntropyLoss: expected reduction to be 'mean', 'sum' or 'none', got {reduction!r}")
-        if not 0 <= label_smoothing <= 1:
-            raise ValueError(f"CrossEntropyLoss: expected label_smoothing from 0 to 1, got {label_smoothing}")
+        checks.loss_options("CrossEntropyLoss", reduction, label_smoothing)
         self.ignore_index, self.reduction, self.label_smoothing = ignore_index, reduction, label_smoothing
         self.num_classes = num_classes
         self.register_buffer("weight", None if weight is None else weight.detach().to(grid.device))

@@ -2,18 +2,14 @@
 // The arguments are those of the CUDA kernels, except that weight and bias are always in the wide type.
 #pragma once
 
+#include "kernels/cpu/dispatch.h"
 #include "kernels/cuda/norm.h"
 
 namespace fusedtp::cpu {
 
-using cuda::Dtype;
 using cuda::Norm;
 using cuda::NormBackward;
 using cuda::NormForward;
-
-struct Rows {
-  int64_t begin, end;
-};
 
 struct NormKernels {
   const char* instruction_set;

@@ -1,0 +1,279 @@
+// A chunk is the same slice of every rank's tokens, so it is one all-gather, three plain GEMMs and one
+// all-to-all. With gradients, a step is:
+//
+//   multiprocessors   logits and sums of i + 1 | gradient and dx of i       | dweight of i
+//   link, from then   tokens of i + 2          | sums of i + 1              | dx of i
+//
+// Each transfer is awaited a whole step after it starts. The first gather alone is exposed.
+#include "schedules/head.h"
+
+#include <ATen/OpMathType.h>
+#include <c10/util/accumulate.h>
+
+#include "kernels/allocate.h"
+#include "kernels/cuda/softmax.h"
+#include "kernels/matmul.h"
+#include "schedules/softmax.h"
+
+namespace fusedtp {
+namespace {
+
+constexpr int64_t kPitchMultiple = 64;  // so that every row of logits is aligned, whatever the classes
+
+// A CPU widens half operands into memory of their own, so it takes this many classes at a time.
+constexpr int64_t kWidenedClasses = 2048;
+
+int64_t divide_up(int64_t count, int64_t by) {
+  return (count + by - 1) / by;
+}
+
+// Each chunk reads and writes the weight's float32 gradient. With as many tokens as features, that is less
+// than its logits' traffic, and half logits of two chunks take as much memory as that gradient. Smaller
+// chunks expose less of the first gather, but on a GPU one under 2048 tokens leaves that GEMM waiting for
+// memory.
+int64_t tokens_in_a_chunk(int64_t tokens, const at::Tensor& x) {
+  constexpr int64_t kFewest = 256, kMost = 4096, kChunksWanted = 4;
+  const int64_t efficient = x.is_cpu() ? kFewest : 2048;
+  return std::min(std::clamp(x.size(1), kFewest, kMost), std::max(tokens / kChunksWanted, efficient));
+}
+
+// Where each chunk lies in the ranks' shards. Where the tokens are copied, there is one shard.
+class Chunks {
+ public:
+  explicit Chunks(const Head& head)
+      : sizes_(head.tokens.splits() ? head.tokens.sizes : std::vector{head.x.size(0)}),
+        rank_(head.tokens.splits() ? head.tokens.transport->rank() : 0) {
+    const int64_t widest = std::ranges::max(sizes_), shards = std::ssize(sizes_);
+    const int64_t wanted = head.chunk_tokens ? head.chunk_tokens : tokens_in_a_chunk(widest * shards, head.x);
+    count_ = divide_up(widest, std::max<int64_t>(wanted / shards, 1));
+    step_ = divide_up(widest, std::max<int64_t>(count_, 1));
+  }
+
+  int64_t count() const { return count_; }
+
+  std::vector<int64_t> sizes(int64_t chunk) const {
+    std::vector<int64_t> sizes;
+    for (int64_t size : sizes_) sizes.push_back(std::clamp<int64_t>(size - chunk * step_, 0, step_));
+    return sizes;
+  }
+  int64_t tokens(int64_t chunk) const { return c10::sum_integers(sizes(chunk)); }
+  Split split(int64_t chunk, int64_t features) const {
+    return {{{}, {1, tokens(chunk), features}}, 1, sizes(chunk)};
+  }
+  at::Tensor own(const at::Tensor& shard, int64_t chunk) const {
+    return shard.slice(0, chunk * step_, (chunk + 1) * step_);
+  }
+
+  // From rows that go rank after rank to each chunk's. All are joined by one kernel.
+  std::vector<at::Tensor> deal(const at::Tensor& rows) const {
+    if (count_ == 0 || !rows.defined()) return {};
+    const std::vector<at::Tensor> shards = rows.split_with_sizes(sizes_);
+    std::vector<at::Tensor> parts;
+    std::vector<int64_t> lengths;
+    for (int64_t chunk = 0; chunk < count_; ++chunk) {
+      for (const at::Tensor& shard : shards) parts.push_back(own(shard, chunk));
+      lengths.push_back(tokens(chunk));
+    }
+    return at::cat(parts).split_with_sizes(lengths);
+  }
+
+  // The way back, for one chunk or more.
+  at::Tensor collect(const std::vector<at::Tensor>& chunks) const {
+    std::vector<at::Tensor> parts(sizes_.size() * count_);
+    for (int64_t chunk = 0; chunk < count_; ++chunk) {
+      int64_t shard = 0;
+      for (const at::Tensor& part : chunks[chunk].split_with_sizes(sizes(chunk)))
+        parts[shard++ * count_ + chunk] = part;
+    }
+    return at::cat(parts);
+  }
+
+  int64_t own_tokens() const { return sizes_[rank_]; }
+  int64_t all_tokens() const { return c10::sum_integers(sizes_); }
+
+ private:
+  std::vector<int64_t> sizes_;
+  int64_t rank_, count_, step_;
+};
+
+// Makes each chunk's logits in turn, while the next one's tokens travel. Those of `depth` chunks stay valid.
+class Projection {
+ public:
+  struct Result {
+    at::Tensor x, logits;
+  };
+
+  Projection(const Head& head, const Chunks& chunks, int64_t depth) : head_(head), chunks_(chunks) {
+    if (chunks.count() == 0) return;
+    gather();
+    const int64_t classes = head.weight.size(0), pitch = divide_up(classes, kPitchMultiple) * kPitchMultiple;
+    for (int64_t i = 0; i < std::min(depth, chunks.count()); ++i) {
+      const at::Tensor padded = allocate({chunks.tokens(0), pitch}, head.x.options());
+      padded.slice(1, classes).zero_();  // oneDNN's half GEMMs read it, and a NaN there would spread
+      buffers_.push_back(padded.narrow(1, 0, classes));
+    }
+  }
+
+  Result next() {
+    const at::Tensor x = gather_ ? gather_->finish()[0] : chunks_.own(head_.x, chunk_);
+    const at::Tensor logits = buffers_[chunk_++ % buffers_.size()].narrow(0, 0, x.size(0));
+    gather();
+    matmul_into(logits, x, head_.weight.t(), head_.bias);
+    return {x, logits};
+  }
+
+ private:
+  void gather() {
+    if (!head_.tokens.splits() || chunk_ == chunks_.count()) return;
+    gather_.emplace(*head_.tokens.transport, chunks_.own(head_.x, chunk_),
+                    chunks_.split(chunk_, head_.x.size(1)));
+  }
+
+  const Head& head_;
+  const Chunks& chunks_;
+  std::vector<at::Tensor> buffers_;
+  std::optional<Gather> gather_;
+  int64_t chunk_ = 0;
+};
+
+// Takes each chunk's gradient of the logits in turn.
+class Gradients {
+ public:
+  Gradients(const Head& head, const Chunks& chunks, at::IntArrayRef needs) : head_(head), chunks_(chunks) {
+    const at::TensorOptions wide = head.x.options().dtype(at::toOpMathType(head.x.scalar_type()));
+    if (needs[0]) dx_ = allocate(head.x.sizes(), head.x.options());
+    if (needs[1]) dweight_ = allocate(head.weight.sizes(), wide);
+    if (needs[1] && chunks.count() == 0) dweight_.zero_();
+    if (needs[2]) dbias_ = at::zeros({head.weight.size(0)}, wide);
+  }
+
+  void add(const at::Tensor& x, const at::Tensor& dlogits) {
+    if (dx_.defined()) start_dx(dlogits);
+    const int64_t classes = dlogits.size(1);
+    const int64_t step = x.is_cpu() && x.element_size() == 2 ? kWidenedClasses : classes;
+    for (int64_t first = 0; first < classes; first += step) {
+      const at::Tensor block = dlogits.slice(1, first, first + step);
+      if (dweight_.defined()) matmul_wide(dweight_.slice(0, first, first + step), block.t(), x, chunk_ > 0);
+      if (dbias_.defined())
+        dbias_.slice(0, first, first + step).add_(block.sum(0, false, dbias_.scalar_type()));
+    }
+    ++chunk_;
+  }
+
+  // Starts a second round, if the sum has one. The first has travelled under the weight's gradient.
+  void advance() {
+    if (sum_) sum_->advance();
+  }
+
+  std::vector<at::Tensor> finish() {
+    finish_dx();
+    std::vector<at::Tensor> results = {dx_, dweight_, dbias_};
+    std::erase_if(results, [](const at::Tensor& tensor) { return !tensor.defined(); });
+    return results;
+  }
+
+ private:
+  void start_dx(const at::Tensor& dlogits) {
+    const Partition& tokens = head_.tokens;
+    if (!tokens.transport) return matmul_into(chunks_.own(dx_, chunk_), dlogits, head_.weight);
+    const Split split = chunks_.split(chunk_, dx_.size(1));
+    finish_dx();
+    sum_ = tokens.splits()
+               ? make_scatter(*tokens.transport, split, dx_.options(), {}, {}, /*batched=*/false)
+               : make_all_reduce(*tokens.transport, split.whole(), dx_.options(), {}, {}, /*batched=*/false);
+    sum_->produce([&](size_t, const at::Tensor& partial) { matmul_into(partial[0], dlogits, head_.weight); });
+  }
+
+  void finish_dx() {
+    if (sum_) chunks_.own(dx_, chunk_ - 1).copy_(std::exchange(sum_, nullptr)->finish()[0]);
+  }
+
+  const Head& head_;
+  const Chunks& chunks_;
+  at::Tensor dx_, dweight_, dbias_;
+  std::unique_ptr<Reduction> sum_;
+  int64_t chunk_ = 0;
+};
+
+// Whatever can be refused is refused before the first transfer.
+void check(const Head& head, const Chunks& chunks, const at::Tensor& upstream, at::IntArrayRef needs) {
+  const at::Tensor &x = head.x, &weight = head.weight, &bias = head.bias;
+  const int64_t tokens = chunks.all_tokens();
+  const bool differentiates = needs.size() == 3 && std::ranges::any_of(needs, std::identity());
+  TORCH_CHECK_VALUE(x.dim() == 2 && weight.dim() == 2 && x.size(0) == chunks.own_tokens() &&
+                        weight.size(1) == x.size(1) && weight.dtype() == x.dtype() &&
+                        (!bias.defined() || (bias.numel() == weight.size(0) && bias.dtype() == x.dtype())) &&
+                        head.targets.numel() == tokens && head.chunk_tokens >= 0 && needs.size() == 3 &&
+                        (!differentiates || (upstream.defined() && upstream.size(0) == tokens)),
+                    "fusedtp::head: expected operands that fit ", tokens, " tokens, got x ", x.sizes(),
+                    ", weight ", weight.sizes(), " and targets ", head.targets.sizes());
+}
+
+}  // namespace
+
+std::vector<at::Tensor> head_forward(const Head& head, bool detailed, const at::Tensor& upstream,
+                                     at::IntArrayRef needs) {
+  const Chunks chunks(head);
+  check(head, chunks, upstream, needs);
+  const bool differentiates = std::ranges::any_of(needs, std::identity());
+  Gradients gradients(head, chunks, needs);
+  Projection projection(head, chunks, differentiates ? 2 : 1);
+  const std::vector<at::Tensor> targets = chunks.deal(head.targets), above = chunks.deal(upstream);
+
+  std::vector<at::Tensor> statistics;
+  std::optional<SharedSums> shared;
+  Projection::Result last;
+  for (int64_t chunk = 0; chunk <= chunks.count(); ++chunk) {
+    const bool more = chunk < chunks.count();
+    gradients.advance();
+    const Projection::Result next = more ? projection.next() : Projection::Result{};
+    const at::Tensor sums =
+        more ? LocalLogits(next.logits, targets[chunk], {}, head.transform).sums(detailed) : at::Tensor();
+    if (shared) statistics.push_back(shared->finish());
+    if (more) shared.emplace(head.tokens.transport.get(), sums);
+    if (chunk > 0 && differentiates) {
+      LocalLogits(last.logits, targets[chunk - 1], {}, head.transform)
+          .gradient_into(last.logits, statistics.back(), above[chunk - 1]);
+      gradients.add(last.x, last.logits);
+    }
+    last = next;
+  }
+
+  const at::Tensor all =
+      statistics.empty()
+          ? at::empty({0, cuda::kRowValues}, head.x.options().dtype(at::toOpMathType(head.x.scalar_type())))
+          : chunks.collect(statistics);
+  std::vector<at::Tensor> results = gradients.finish();
+  results.insert(results.begin(), all);
+  return results;
+}
+
+std::vector<at::Tensor> head_backward(const Head& head, const at::Tensor& statistics,
+                                      const at::Tensor& upstream, at::IntArrayRef needs) {
+  const Chunks chunks(head);
+  check(head, chunks, upstream, needs);
+  Gradients gradients(head, chunks, needs);
+  Projection projection(head, chunks, 1);
+  const std::vector<at::Tensor> targets = chunks.deal(head.targets), above = chunks.deal(upstream),
+                                rows = chunks.deal(statistics);
+  for (int64_t chunk = 0; chunk < chunks.count(); ++chunk) {
+    gradients.advance();
+    const auto [x, logits] = projection.next();
+    LocalLogits(logits, targets[chunk], {}, head.transform).gradient_into(logits, rows[chunk], above[chunk]);
+    gradients.add(x, logits);
+  }
+  return gradients.finish();
+}
+
+at::Tensor scaled(const at::Tensor& gradient, const at::Tensor& factor, at::ScalarType dtype) {
+  const at::Tensor result = allocate(gradient.sizes(), gradient.options().dtype(dtype));
+  const at::Tensor wide = factor.to(at::toOpMathType(gradient.scalar_type())).reshape({1});
+  const int64_t rows = gradient.size(0), step = gradient.is_cpu() ? kWidenedClasses : rows;
+  for (int64_t first = 0; first < rows; first += step) {
+    at::Tensor block = result.slice(0, first, first + step);
+    at::mul_out(block, gradient.slice(0, first, first + step), wide);
+  }
+  return result;
+}
+
+}  // namespace fusedtp

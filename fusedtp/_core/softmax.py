@@ -1,0 +1,93 @@
+"""Gradients of a softmax over split classes: of logits that are at hand, and of a head's that are made in chunks.
+
+Each gives eight statistics a token, in float32 or better. See csrc/kernels/cuda/softmax.h.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedtp import _compat
+from fusedtp._core.autograd import first_order, flags, in_dtype, spread
+from fusedtp.native import ops
+
+# Only the first three have gradients. Of the first five, only the first is made unless they are `detailed`.
+LOG_PROB, MEAN_LOG_PROB, ENTROPY, LOG_SUM_SQUARES, IS_TOP, TOP, LOG_TOTAL, WEIGHT = range(8)
+DIFFERENTIABLE = 3
+
+
+class HeadPlan(NamedTuple):
+    """See csrc/schedules/head.h. With no `sizes`, every rank has all the tokens."""
+
+    group: str
+    sizes: Sequence[int]
+    scale: float
+    cap: float
+    chunk_tokens: int
+
+
+class LogitStatistics(torch.autograd.Function):
+    """Only the logits are saved, in their own dtype."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, weights: Any, detailed: bool, group: str) -> Tensor:
+        statistics = ops.softmax.default(logits, targets, weights, detailed, group)
+        ctx.save_for_backward(logits, targets, weights, statistics)
+        return statistics
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ops.softmax_backward.default(*ctx.saved_tensors, grad[:, :DIFFERENTIABLE]), None, None, None, None
+
+
+class HeadStatistics(torch.autograd.Function):
+    """Backward makes the logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: HeadPlan, targets: Tensor, detailed: bool, x: Tensor, *parameters: Any) -> Tensor:
+        tensors, ctx.specs = in_dtype(x.dtype, parameters)
+        ctx.plan = plan
+        statistics = ops.head.default(x, *tensors, targets, detailed, None, [0, 0, 0], *plan)[0]
+        ctx.save_for_backward(x, *tensors, targets, statistics)
+        return statistics
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[3:]
+        results = ops.head_backward.default(*ctx.saved_tensors, grad[:, :DIFFERENTIABLE], flags(needs), *ctx.plan)
+        dx, *others = spread(results, needs)
+        return None, None, None, dx, *_compat.wrap(others, ctx.specs)
+
+
+def weighted(statistics: Tensor, factors: Tensor, detailed: bool) -> Tensor:
+    """Each token's sum of its first statistics times their factors. What has no factor may be infinite."""
+    used = DIFFERENTIABLE if detailed else 1
+    return (torch.where(factors[:, :used] != 0, statistics[:, :used], 0) * factors[:, :used]).sum(-1)
+
+
+class HeadTotal(torch.autograd.Function):
+    """The sum of `weighted` over the tokens. Forward makes the gradients, and backward scales copies of them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, plan: HeadPlan, targets: Tensor, detailed: bool, factors: Tensor, x: Tensor, *parameters: Any
+    ) -> Tensor:
+        tensors, ctx.specs = in_dtype(x.dtype, parameters)
+        needs = ctx.needs_input_grad[4:]
+        statistics, *gradients = ops.head.default(x, *tensors, targets, detailed, factors, flags(needs), *plan)
+        ctx.dtypes = [each.dtype for each, needed in zip((x, *parameters), needs, strict=True) if needed]
+        ctx.save_for_backward(*gradients)
+        return weighted(statistics, factors, detailed).sum()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        dx, *others = spread([ops.scaled.default(each, grad, dtype) for each, dtype in pairs], ctx.needs_input_grad[4:])
+        return None, None, None, None, dx, *_compat.wrap(others, ctx.specs)
