@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import fusedtp as tp
-from bench import fused, grids, host, layer, linear, link, norm, timeline, training, tuner
+from bench import fused, grids, host, layer, linear, link, loss, norm, timeline, training, tuner
 from bench.harness import Bench, peer_group
 from fusedtp.cli import launch
 from fusedtp.cli.launch import say
@@ -48,6 +48,7 @@ SUITES = {
     "training-link": Suite(functools.partial(training.step, balanced=True), cpu_ranks=3),
     "step": Suite(training.three_layers),
     "host": Suite(host.host, transport="peer"),
+    "loss": Suite(loss.loss),
     "norm": Suite(norm.norms),
     "tuner": Suite(tuner.choices),
 }
