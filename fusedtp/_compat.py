@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -13,10 +14,11 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch._C._distributed_c10d import _register_process_group, _resolve_process_group
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.nn.modules import module as _modules
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 # Tensors and autograd
 
@@ -30,6 +32,10 @@ without_storage: Any = Tensor._make_wrapper_subclass
 
 def tensors_in(values: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Any], values: Any) -> Any:
+    return tree_map_only(Tensor, function, values) if tensors_in(values) else values
 
 
 def in_backward() -> bool:
@@ -82,6 +88,25 @@ def wrap(grads: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
                 grad = grad.to(spec.tensor_meta.dtype)
             results[index] = DTensor.__new__(DTensor, grad.contiguous(), spec, requires_grad=False)
     return results
+
+
+def dtensor(kind: Any, local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> Any:
+    """Not differentiable. An instance of a subclass of DTensor."""
+    strides = tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
+    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), strides, local.dtype))
+    return DTensor.__new__(kind, local, spec, requires_grad=False)
+
+
+def local_of(tensor: DTensor) -> Tensor:
+    return tensor._local_tensor
+
+
+def set_local(tensor: DTensor, local: Tensor) -> None:
+    tensor._local_tensor = local
+
+
+def replicates_implicitly() -> bool:
+    return DTensor._op_dispatcher._allow_implicit_replication
 
 
 def kinds(parameters: Sequence[Any]) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fusedtp._core import checks, debug, partial
+from fusedtp._core import checks, debug, origins, partial
 from fusedtp._core.headers import agree, by_rank
 from fusedtp._core.sharding import Axes, Cut, Sharding, Topology, cut_sections
 
@@ -123,7 +123,7 @@ class LayoutSpec:
         return self.leave(self.comm.redistribute(x, shape, old, self.sharding(len(shape), cut), partial))
 
     def gather(self, x: Tensor, shape: Sequence[int], cut: Cut | None = None) -> Tensor:
-        return self.scheme.whole.receive("gather", x, shape, self.sharding(len(shape), cut))
+        return origins.note_whole(self.scheme.whole.receive("gather", x, shape, self.sharding(len(shape), cut)))
 
 
 @functools.lru_cache(maxsize=256)

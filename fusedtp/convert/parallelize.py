@@ -6,7 +6,7 @@ import fnmatch
 import warnings
 import zlib
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from torch import nn
 
@@ -26,15 +26,18 @@ from fusedtp.nn.module import GridModule
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def parallelize(model: Model, grid: Grid, plan: entries.Plan | None = None, *, gather_logits: bool = True) -> Model:
+def parallelize(
+    model: Model, grid: Grid, plan: entries.Plan | None = None, *, gather_logits: bool | Literal["dtensor"] = True
+) -> Model:
     """Spreads `model` over `grid`, in place, starting from rank 0's values. Make the optimizer afterwards.
 
     Args:
         plan: None for a Transformers model, whose plan is derived from its config and its code, or a mapping as
             in `fusedtp.plan`. `{}` converts nothing, for a model whose modules were swapped by hand. In every case
             the parameters that are left become copies on the grid's mesh, and get the dense model's gradients.
-        gather_logits: if False, a language model returns its logits in the inner layout, and computes its
-            loss on them there.
+        gather_logits: with "dtensor", a language model's logits stay split over the classes, as a DTensor on which
+            stock operators give the dense result, and it computes its loss on the shards. With False they are this
+            rank's plain block in the inner layout.
     """
     if not isinstance(model, nn.Module) or not isinstance(grid, Grid):
         raise TypeError(
@@ -59,7 +62,11 @@ def parallelize(model: Model, grid: Grid, plan: entries.Plan | None = None, *, g
 class _Conversion:
     """Making one checks the plan."""
 
-    def __init__(self, model: nn.Module, grid: Grid, plan: entries.Plan | None, gather_logits: bool) -> None:
+    def __init__(self, model: nn.Module, grid: Grid, plan: entries.Plan | None, gather_logits: bool | str) -> None:
+        if isinstance(gather_logits, str) and gather_logits not in ("dtensor", ""):
+            raise ValueError(
+                f"parallelize: expected gather_logits to be True, False or 'dtensor', got {gather_logits!r}"
+            )
         self.model, self.given, self.gather_logits, builtin = model, grid, gather_logits, plan is None
         self.family = family = families.recognise(model, scheme_of(grid)) if builtin else families.Family(model, model)
         self.base, self.outer = family.base, family.outer
@@ -74,12 +81,13 @@ class _Conversion:
         self.replacements = [rule for rule in self.rules if isinstance(rule, Replacement)]
         _check_ties(model, self.replacements)
         self.heads = [rule.name for rule in self.rules if isinstance(rule.entry, entries.Head)]
-        if not gather_logits and (len(self.heads) != 1 or (builtin and not causal.generates(self.outer))):
+        stay_split = not gather_logits or gather_logits == "dtensor"
+        if stay_split and (len(self.heads) != 1 or (builtin and not causal.generates(self.outer))):
             raise ValueError(
-                "parallelize: gather_logits=False expects a causal language model with a plain head, or a plan with "
-                f"one Head, got {type(self.outer).__name__}"
+                f"parallelize: gather_logits={gather_logits or False!r} expects a causal language model with a plain "
+                f"head, or a plan with one Head, got {type(self.outer).__name__}"
             )
-        if builtin and not gather_logits:
+        if builtin and stay_split:
             causal.check_logits(self.outer, model.get_submodule(self.heads[0]), scheme.device)
         stated = {rule.module: rule.layout().axes for rule in self.rules if isinstance(rule, Copied)}
         replaced = {rule.module for rule in self.replacements}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fusedtp._core import checks, random
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
+from fusedtp._core.spread import for_loss
 from fusedtp.hf import compat, trace
 from fusedtp.hf.skeleton import Skeleton, apart
 from fusedtp.nn.classifier import WholeHead
@@ -52,9 +53,9 @@ def check_logits(model: nn.Module, head: nn.Module, device: torch.device) -> Non
         raise ValueError(f"{op}: expected gather_logits=True, since this model's own code needs the whole logits")
 
 
-def adapt(model: Any, scheme: Scheme, head: Any, gather_logits: bool) -> None:
-    if not gather_logits:
-        head.gathers = False
+def adapt(model: Any, scheme: Scheme, head: Any, gather_logits: bool | str) -> None:
+    if not gather_logits or gather_logits == "dtensor":
+        head.gathers, head.wraps = False, bool(gather_logits)
         if generates(model):
             model.loss_function = ShardedLoss(head)
     if callable(getattr(model, "generate", None)) and not isinstance(model.generate, nn.Module):
@@ -78,6 +79,7 @@ class ShardedLoss:
         **unused: Any,
     ) -> Tensor:
         scheme, shape = self.head.scheme, self.head.logits_shape
+        logits, labels = for_loss("the loss", scheme, logits, labels)
         target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
         target = target.to(logits.device)
         if list(target.shape) != shape[:-1]:

@@ -14,6 +14,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from transformers.trainer import SCHEDULER_NAME
 
+from fusedtp._core.spread import plain
 from fusedtp.checkpoint.full import own_state
 from fusedtp.checkpoint.sharded import load, save
 from fusedtp.hf import trainer_checks as checks
@@ -84,6 +85,10 @@ class TrainerMixin(TrainerSteps, _Stock):
         self.replicas.share_generators()
         return super().training_step(*args, **kwargs)
 
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().compute_loss(*args, **kwargs)
+        return (plain(result[0]), *result[1:]) if isinstance(result, tuple) else plain(result)
+
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if isinstance(dataloader, SharedLoader):
             return dataloader.skipping(num_batches)
@@ -112,7 +117,7 @@ class TrainerMixin(TrainerSteps, _Stock):
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
         if not prediction_loss_only:
             checks.need_whole_logits(self.model, "compute_metrics or predict")
-        return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+        return plain(super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs))
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         output = super().evaluation_loop(*args, **kwargs)

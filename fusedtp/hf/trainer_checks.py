@@ -118,7 +118,7 @@ def check_optimizer(optim: Any) -> None:
 
 
 def need_whole_logits(model: nn.Module, reader: str) -> None:
-    if any(isinstance(module, WholeHead) and not module.gathers for module in model.modules()):
+    if any(isinstance(module, WholeHead) and not (module.gathers or module.wraps) for module in model.modules()):
         raise ValueError(f"Trainer: {reader} expects whole logits, got a model parallelized with gather_logits=False")
 
 

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedtp._core import checks, lazy
+from fusedtp._core import checks, lazy, origins
 from fusedtp.grid import Grid
 from fusedtp.nn import dense
 from fusedtp.nn.linear import ColumnLinear, enter, project
+from fusedtp.nn.logits import as_dtensor
 from fusedtp.nn.module import Device, GridModule, Initializer, local, uniform
 
 
@@ -66,7 +67,8 @@ class Classifier(GridModule):
         logits = comm.redistribute(
             F.linear(x, weight), [*shape[:-1], self.out_features], source, whole, partial=outer.features
         )
-        return self.scheme.whole.leave(logits if self.bias is None else logits + checks.autocast(local(self.bias)))
+        logits = logits if self.bias is None else logits + checks.autocast(local(self.bias))
+        return origins.note_whole(self.scheme.whole.leave(logits))
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, grid={self.grid}"
@@ -82,6 +84,7 @@ class WholeHead(VocabClassifier):
     """Takes a whole input. That tells every size, so no header is needed even where the tokens do not divide."""
 
     gathers = True
+    wraps = False  # logits that are not gathered become a DTensor
 
     def forward(self, x: Any) -> Tensor:
         scheme, part = self.scheme, checks.autocast(x.part) if lazy.unread(x) and not x.partial else None
@@ -91,4 +94,6 @@ class WholeHead(VocabClassifier):
             old, new = scheme.whole.sharding(x.dim()), scheme.outer.sharding(x.dim())
             part = x if whole else scheme.comm.redistribute(x, shape, old, new)
         logits, self.logits_shape = project([self], part, shape, whole)[0], [*shape[:-1], self.out_features]
-        return scheme.inner.gather(logits, self.logits_shape) if self.gathers else logits
+        if self.gathers:
+            return scheme.inner.gather(logits, self.logits_shape)
+        return as_dtensor(scheme, logits, self.logits_shape) if self.wraps else logits

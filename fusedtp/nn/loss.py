@@ -8,10 +8,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fusedtp._core import checks
+from fusedtp._core import checks, origins
 from fusedtp._core.debug import check_batch
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.softmax import LOG_PROB, MEAN_LOG_PROB, LogitStatistics
+from fusedtp._core.spread import for_loss
 from fusedtp.grid import Grid
 from fusedtp.nn import dense
 from fusedtp.nn.module import GridModule
@@ -88,8 +89,10 @@ class CrossEntropyLoss(GridModule):
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
         op, inner = "CrossEntropyLoss", self.scheme.inner
+        logits, target = for_loss(op, self.scheme, logits, target)
 
         def check() -> dict[str, Any]:
+            origins.refuse_whole(op, logits, inner)
             checks.tensor(op, "target", target, floating=False)
             checks.same_device(op, "target", target, logits)
             return {"the target": [list(target.shape), target.dtype], "options": [self.ignore_index, self.reduction]}

@@ -1,0 +1,71 @@
+"""Tells whole logits from shards by where they come from, since neither their shape nor their values can.
+
+A whole result's width is noted on its memory, which its views share, and on its node in the autograd graph.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from fusedtp._core.layout import LayoutSpec
+
+_WIDTH = "fusedtp_whole_width"
+# Autograd's nodes for the operators whose result has all the classes if it is as wide as such an operand.
+_KEEPING = {
+    *("View", "UnsafeView", "ReshapeAlias", "Alias", "Slice", "Select", "Squeeze", "Unsqueeze", "Transpose", "Permute"),
+    *(
+        "Index",
+        "IndexSelect",
+        "Split",
+        "SplitWithSizes",
+        "Unbind",
+        "Clone",
+        "ToCopy",
+        "Add",
+        "Sub",
+        "Mul",
+        "Div",
+        "Neg",
+    ),
+    *("Tanh", "Clamp", "MaskedFill", "Where", "LogSoftmax"),
+}
+
+
+def note_whole(y: Tensor) -> Tensor:
+    if not torch.compiler.is_compiling() and type(y) is Tensor and y.dim():
+        setattr(y.untyped_storage(), _WIDTH, y.shape[-1])
+        if y.grad_fn is not None:
+            y.grad_fn.metadata[_WIDTH] = y.shape[-1]  # type: ignore[index]
+    return y
+
+
+def _is_whole(x: Tensor) -> bool:
+    """A narrower part of a whole tensor may be a shard that was cut by hand."""
+    if getattr(x.untyped_storage(), _WIDTH, None) == x.shape[-1]:
+        return True
+    pending: list[Any] = [x.grad_fn]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        if _WIDTH in node.metadata:
+            if node.metadata[_WIDTH] == x.shape[-1]:
+                return True
+        elif node.name().split("Backward")[0] in _KEEPING:
+            pending += [parent for parent, _ in node.next_functions]
+    return False
+
+
+def refuse_whole(op: str, logits: Tensor, inner: LayoutSpec) -> None:
+    if torch.compiler.is_compiling() or not inner.features or type(logits) is not Tensor:
+        return
+    if logits.shape[-1] > 1 and _is_whole(logits):  # a single class is also the first rank's shard
+        raise ValueError(
+            f"{op}: expected logits in {inner} or DTensor logits, got whole ones of shape {list(logits.shape)}. Use "
+            "torch's own loss on them, or keep them split with gather_logits='dtensor' or a VocabClassifier."
+        )
