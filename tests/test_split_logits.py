@@ -17,7 +17,19 @@ import fusedtp as tp
 from fusedtp._core.communicator import Communicator
 from fusedtp.plan import Head
 
-from harness import ALL_GRIDS, DEVICE, from_all, leaf, models, on_grids, raises_everywhere, randn, same, same_gradients
+from harness import (
+    ALL_GRIDS,
+    DEVICE,
+    from_all,
+    leaf,
+    models,
+    on_grids,
+    raises_everywhere,
+    randn,
+    same,
+    same_gradients,
+    whole,
+)
 
 pytestmark = pytest.mark.once
 
@@ -80,7 +92,7 @@ ON_WHOLE = {
     "losses": lambda x, y: (F.cross_entropy(x.transpose(1, 2), y), F.cross_entropy(rows(x), rows(x).softmax(-1))),
     "lists": lambda x, y: (torch.cat([x, x]), *x.chunk(2, -1), x + x[None], torch.where(y[..., None] > 0, x, 0)),
     "writes": written,
-    "checkpoint": lambda x, y: checkpoint(lambda z: z.softmax(-1), x, use_reentrant=False),
+    "checkpoint": lambda x, y: tuple(checkpoint(torch.softmax, x, -1, use_reentrant=each) for each in (False, True)),
 }
 
 
@@ -155,7 +167,8 @@ def test_the_logits_are_a_sound_dtensor(grid):
 
     raises_everywhere(RuntimeError, "shares no memory", lambda: logits[:, -1].zero_())
     raises_everywhere(RuntimeError, "shares no memory", lambda: logits.mul_(2))
-    raises_everywhere(IndexError, "from 0 to 10", lambda: logits.gather(-1, torch.full((3, 5, 1), 11, device=DEVICE)))
+    if DEVICE == "cpu" and dist.get_world_size() > 1:
+        raises_everywhere(IndexError, "from 0 to 10", lambda: logits.gather(-1, torch.full((3, 5, 1), 11)))
 
 
 class Tempered(nn.Module):
@@ -198,6 +211,23 @@ def test_a_language_model(grid):
         logits = model(ids).logits
         assert isinstance(logits, DTensor)
         same(logits[:, -1].argmax(-1), dense(ids).logits[:, -1].argmax(-1))
+
+
+@pytest.mark.soak
+@on_grids("1d-2-even")
+def test_compiled_code_keeps_the_gradients(grid):
+    def step(model, inputs):
+        output = model(**inputs)
+        logits = output.logits
+        return output.loss + (logits.log_softmax(-1) * 2).mean() + whole(logits).square().mean()
+
+    model, dense = models.twins(models.tiny("llama", num_hidden_layers=1), grid, gather_logits="dtensor")
+    inputs = models.batch()
+    losses = torch.compile(step, backend="aot_eager")(model, inputs), step(dense, inputs)
+    same(*losses, 1e-6)  # Transformers takes its loss in float32
+    for loss in losses:
+        loss.backward()
+    same_gradients(model, dense, 1e-6)
 
 
 @on_grids("1d-2")

@@ -70,21 +70,36 @@ _PLAIN_RESULTS = (
 _meshes: weakref.WeakKeyDictionary[Communicator, DeviceMesh] = weakref.WeakKeyDictionary()
 
 
+class _Absent:
+    """Hides an inherited attribute."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        raise AttributeError("torch.compile cannot trace DTensor logits")
+
+
 class Spread(DTensor):
     scheme: Scheme
     cuts: Cuts
     aliased = False  # it is a view or has one, so a dense write would reach both
 
+    # With these, torch.compile would trace it by torch's rules. Without them, it breaks the graph.
+    __tensor_flatten__: Any = _Absent()
+    __tensor_unflatten__: Any = _Absent()
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if name in ("__get__", "__set__") and getattr(function.__self__, "__name__", "") in _COMPUTED_PROPERTIES:
-            return _outside_graph(name, function, args, kwargs)
+            return _call(name, function, args, kwargs)
         if name in _OF_THE_WRAPPER or (name == "backward" and kwargs.get("inputs") is not None):
             with _compat.no_subclass_overrides():
                 return function(*args, **kwargs)
-        return _outside_graph(name, function, args, kwargs)
+        return _call(name, function, args, kwargs)
 
+    to_local = _compat.disable_compiler(DTensor.to_local)
+    redistribute = _compat.disable_compiler(DTensor.redistribute)
+
+    @_compat.disable_compiler
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         if grad_placements is not None:
             return super().full_tensor(grad_placements=grad_placements)
@@ -92,6 +107,7 @@ class Spread(DTensor):
         return origins.note_whole(self.scheme.whole.leave(result if any(self.cuts) else result.clone()))
 
 
+@_compat.disable_compiler
 def _call(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     ours = [x for x in _compat.tensors_in([args, kwargs]) if isinstance(x, Spread)]
     if not ours:
@@ -101,6 +117,9 @@ def _call(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if any(isinstance(x, Spread) for x in _compat.tensors_in(args[:1] or kwargs)):
             return _write(name, function, args, kwargs)
         return _on_whole(scheme, function, args, kwargs)
+    if name == "backward":  # it may be called without gradients, as by a reentrant checkpoint
+        with torch.enable_grad():
+            return _on_whole(scheme, function, args, kwargs)
     if kwargs.get("out") is not None:
         if any(isinstance(x, Spread) for x in _compat.tensors_in(kwargs["out"])):
             raise TypeError(f"{name}: expected out to be a plain tensor or None, got a DTensor")
@@ -111,9 +130,6 @@ def _call(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if result is NotImplemented:
         return _on_whole(scheme, function, args, kwargs, wraps=name not in _PLAIN_RESULTS)
     return result
-
-
-_outside_graph = _compat.disable_compiler(_call)
 
 
 def _on_whole(scheme: Scheme, function: Any, args: Any, kwargs: dict[str, Any], wraps: bool = False) -> Any:
@@ -188,6 +204,7 @@ def note_views(result: Spread, value: Tensor, operands: Sequence[tuple[Tensor, T
     return result
 
 
+@_compat.disable_compiler
 def spread(scheme: Scheme, local: Tensor, shape: Sequence[int], cuts: Any) -> Spread:
     """The DTensor of whole shape `shape` of which this rank holds `local`."""
     if not any(cuts):
@@ -196,6 +213,7 @@ def spread(scheme: Scheme, local: Tensor, shape: Sequence[int], cuts: Any) -> Sp
     return result
 
 
+@_compat.disable_compiler
 def part(scheme: Scheme, x: Tensor, cuts: Any, diverges: Axes = ()) -> Tensor:
     """This rank's block of a DTensor or of a whole tensor. The ranks along `diverges` use it differently."""
     shape, old = x.shape, ((),) * x.dim()

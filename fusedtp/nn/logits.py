@@ -21,7 +21,6 @@ from fusedtp.nn.loss import token_losses
 Rule = Callable[..., Any]
 
 
-@_compat.disable_compiler
 def as_dtensor(scheme: Scheme, logits: Tensor, shape: Sequence[int]) -> Tensor:
     """Of logits in the inner layout."""
     return spread(scheme, logits, shape, scheme.inner.sharding(len(shape)))
@@ -207,8 +206,8 @@ def _max(function: Any, x: Spread, dim: Any = None, keepdim: bool = False) -> An
         return NotImplemented
     values, classes = _candidates(x, *_own(x).max(-1, True))
     best, at = values.max(-1, True)
-    found = [_whole(x, each if keepdim else each.squeeze(-1)) for each in (best, classes.gather(-1, at))]
-    return torch.return_types.max(found) if name == "max" else found[name == "argmax"]
+    top, index = [_whole(x, each if keepdim else each.squeeze(-1)) for each in (best, classes.gather(-1, at))]
+    return torch.return_types.max((top, index)) if name == "max" else index if name == "argmax" else top
 
 
 @_rule("topk")
@@ -217,7 +216,7 @@ def _topk(function: Any, x: Spread, k: int, dim: Any = -1, largest: bool = True,
         return NotImplemented
     values, classes = _candidates(x, *_own(x).topk(k, -1, largest))
     best, at = values.topk(k, -1, largest, sorted)
-    return torch.return_types.topk([_whole(x, best), _whole(x, classes.gather(-1, at))])
+    return torch.return_types.topk((_whole(x, best), _whole(x, classes.gather(-1, at))))
 
 
 @_rule("gather")
