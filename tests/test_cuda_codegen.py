@@ -1,5 +1,6 @@
 """Reads what nvcc makes of the kernels, for two slowdowns that no result would show: spills and narrow loads."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -26,6 +27,7 @@ WIDE_LOADS = {
     "sum_pieces_kernel": (2, 2),
 }
 WIDE_LOAD = r"\bld\.global[\w.:]*\.(?:v4\.[bfsu]32|v2\.[bfsu]64)\b|\bcp\.async\.cg\.shared\.global [^;]*, 16;"
+WIDE_STORE = r"\bst\.global[\w.:]*\.(?:v4\.[bfsu]32|v2\.[bfsu]64)\b"
 WITH_AND_WITHOUT_BIAS = {"norm_sums_kernel", "norm_cluster_kernel"}
 
 
@@ -71,6 +73,20 @@ def narrowed(ptx, kernel):
     return {dtype: count for dtype, count in counts.items() if count < WIDE_LOADS[kernel][LANES[dtype] == 8]}
 
 
+def softmax_faults(ptx):
+    """The variants with other than their 16-byte loads and stores, or whose z ptxas may fuse with a sum. A row of zeros
+    takes one more store, and no load."""
+    faults = []
+    for dtype, capped in itertools.product(LANES, (0, 1)):
+        packs = 1 if dtype == "d" else 2 if capped else 4
+        for kernel, variants, stores in ("sum_rows_kernel", 2, 0), ("logit_gradient_kernel", 1, packs + 1):
+            bodies = entries(ptx, name := f"{kernel}I{dtype}Lb{capped}E")
+            found = [(len(re.findall(WIDE_LOAD, b)), len(re.findall(WIDE_STORE, b)), "mul.rn.f" in b) for b in bodies]
+            if found != [(packs, stores, True)] * variants:
+                faults.append((name, found))
+    return faults
+
+
 @pytest.mark.parametrize("architecture", cases())
 def test_no_kernel_spills_and_wide_ones_load_16_bytes_at_a_time(architecture, tmp_path):
     report, ptx = compile_for(architecture, sorted(KERNELS.glob("*.cu")), tmp_path)
@@ -79,17 +95,18 @@ def test_no_kernel_spills_and_wide_ones_load_16_bytes_at_a_time(architecture, tm
     for kernel in WIDE_LOADS:
         if hopper or kernel != "norm_cluster_kernel":
             assert not narrowed(ptx, kernel), kernel
+    assert not softmax_faults(ptx)
     assert {"st.async" in body for body in entries(ptx, "norm_cluster_kernel")} == {hopper}
     (copies,) = entries(ptx, r"copy_blocks_kernelI\w+Pack")
     assert re.search(r"ld\.global[\w.:]*\.v4", copies) and re.search(r"st\.global[\w.:]*\.v4", copies)
 
 
-def compile_edited(folder, file, old, new):
+def compile_edited(folder, file, old, new, source="norm_forward.cu"):
     copy = shutil.copytree(KERNELS, folder / "kernels" / "cuda")
     text = (copy / file).read_text()
     assert old in text
     (copy / file).write_text(text.replace(old, new))
-    return compile_for(architectures()[-1], [copy / "norm_forward.cu"], folder)
+    return compile_for(architectures()[-1], [copy / source], folder)
 
 
 def test_a_planted_spill_is_caught(tmp_path):
@@ -100,3 +117,16 @@ def test_a_planted_spill_is_caught(tmp_path):
 def test_planted_narrow_loads_are_caught(tmp_path):
     _, ptx = compile_edited(tmp_path, "common.cuh", "alignas(N == 1 ? sizeof(T) : kLoadBytes) ", "")
     assert narrowed(ptx, "norm_forward_kernel").keys() == LANES.keys()
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [
+        ("common.cuh", "alignas(N == 1 ? sizeof(T) : kLoadBytes) ", ""),
+        ("softmax.cu", "rounded_product(scale, logit)", "scale * logit"),
+    ],
+    ids=["narrow loads", "a product that may be fused"],
+)
+def test_a_planted_fault_in_the_softmax_is_caught(tmp_path, file, old, new):
+    assert softmax_faults(compile_edited(tmp_path, file, old, new, "softmax.cu")[1])

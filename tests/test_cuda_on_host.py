@@ -18,12 +18,13 @@ SOURCES = [
     HARNESS / "no_clusters.cpp",
     KERNELS / "sum_pieces.cu",
     KERNELS / "copy_blocks.cu",
+    KERNELS / "softmax.cu",
     HARNESS / "checks.cpp",
 ]
 # A misaligned 16-byte load works on a CPU and faults on a GPU.
 SANITIZERS = {"address": "-fsanitize=address,alignment", "thread": "-fsanitize=thread"}
 DTYPES = ["float64", "float32", "bfloat16", "float16"]
-CHECKS = ["widths", "ranks", "options", "many_rows", "same_bits", "huge", "pieces", "copies"]
+CHECKS = ["widths", "ranks", "options", "many_rows", "same_bits", "huge", "pieces", "copies", "softmax"]
 
 
 def flags(sanitizer, root):
@@ -35,6 +36,7 @@ def flags(sanitizer, root):
 def objects(sanitizer):
     headers = [*HARNESS.glob("*.h"), *KERNELS.glob("*.h"), *KERNELS.glob("*.cuh")]
     options = dict.fromkeys(SOURCES, flags(sanitizer, CSRC))
+    options[KERNELS / "softmax.cu"] = [*flags(sanitizer, CSRC), "-O0"]  # optimising would take longer than it saves
     options[HARNESS / "fibers.cpp"] = ["-O2", *(["-DREPORT_RACES"] if sanitizer == "thread" else [])]
 
     def build(source):
@@ -61,12 +63,27 @@ def cases():
         yield pytest.param("thread", check, dtype, marks=[] if dtype == "bfloat16" else [pytest.mark.soak])
         yield "address", check, dtype
     yield from [("address", "large_mean", dtype) for dtype in ("float64", "float32")]
+    yield from [pytest.param("address", "softmax_sweep", dtype, marks=pytest.mark.soak) for dtype in DTYPES]
 
 
 @pytest.mark.parametrize(("sanitizer", "check", "dtype"), list(cases()))
 def test_kernels_match_float64_with_no_overrun_and_no_race(sanitizer, check, dtype):
     done = run(program(sanitizer), check, dtype)
     assert done.returncode == 0, done.stderr
+
+
+def link_edited(folder, sanitizer, source, file, old, new):
+    """The program, with `source` compiled again after an edit of `file`."""
+    copy = shutil.copytree(KERNELS, folder / "kernels" / "cuda")
+    text = (copy / file).read_text()
+    assert text.count(old) == 1
+    (copy / file).write_text(text.replace(old, new))
+    # The edited source comes first, so the linker keeps its copy of each inline function.
+    others = [path for name, path in objects(sanitizer).items() if name != source]
+    inputs = ["-x", "c++", copy / source, "-x", "none", *others]
+    compiler = os.environ.get("CXX", "c++")
+    subprocess.run([compiler, "-std=c++20", *flags(sanitizer, folder), *inputs, "-o", folder / "bad"], check=True)
+    return folder / "bad"
 
 
 @pytest.mark.parametrize(
@@ -78,16 +95,24 @@ def test_kernels_match_float64_with_no_overrun_and_no_race(sanitizer, check, dty
     ids=["missing barrier", "overrun"],
 )
 def test_a_planted_bug_is_caught(tmp_path, sanitizer, old, new, report):
-    copy = shutil.copytree(KERNELS, tmp_path / "kernels" / "cuda")
-    text = (copy / "rows.cuh").read_text()
-    assert text.count(old) == 1
-    (copy / "rows.cuh").write_text(text.replace(old, new))
-    # The edited source comes first, so the linker keeps its copy of each inline function.
-    others = [path for name, path in objects(sanitizer).items() if name != "norm_forward.cu"]
-    inputs = ["-x", "c++", copy / "norm_forward.cu", "-x", "none", *others]
-    compiler = os.environ.get("CXX", "c++")
-    subprocess.run([compiler, "-std=c++20", *flags(sanitizer, tmp_path), *inputs, "-o", tmp_path / "bad"], check=True)
+    done = run(link_edited(tmp_path, sanitizer, "norm_forward.cu", "rows.cuh", old, new), "widths", "bfloat16")
+    assert done.returncode != 0
+    assert report in done.stderr
 
-    done = run(tmp_path / "bad", "widths", "bfloat16")
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("sanitizer", "old", "new", "report"),
+    [
+        ("thread", "__syncthreads();", "", "ThreadSanitizer: data race"),
+        ("address", "index < classes - ", "index <= classes - ", "AddressSanitizer: heap-buffer-overflow"),
+        ("address", "packs && classes > head", "classes > head", "misaligned address"),
+        ("address", "column + N <= target", "column + N <= target + 1", "is_top"),
+        ("address", "std::fmax(below, W{kVanishing})", "below", "entropy"),
+    ],
+    ids=["missing barrier", "overrun", "misaligned store", "target ahead of itself", "0 times -inf"],
+)
+def test_a_planted_bug_in_the_softmax_is_caught(tmp_path, sanitizer, old, new, report):
+    done = run(link_edited(tmp_path, sanitizer, "softmax.cu", "softmax.cu", old, new), "softmax", "bfloat16")
     assert done.returncode != 0
     assert report in done.stderr

@@ -211,6 +211,36 @@ def test_what_each_lane_computes(body, expected):
     assert results[0].tolist() == list(map(expected, range(32)))
 
 
+@pytest.mark.parametrize(
+    ("operation", "operands", "expected"),
+    [
+        ("ex2.approx.f32", [-130], 2.0**-130),
+        ("ex2.approx.ftz.f32", [-130], 0),
+        ("ex2.approx.ftz.f32", [3], 8),
+        ("ex2.approx.ftz.f32", [-np.inf], 0),
+        ("ex2.approx.ftz.f32", [np.nan], np.nan),
+        ("copysign.f32", [-1, 2], -2),
+        ("copysign.f64", [1, -2], 2),
+        ("cvt.rni.f32.f32", [2.5], 2),
+        ("cvt.rni.f32.f32", [-3.5], -4),
+        ("cvt.sat.f32.f32", [1.5], 1),
+        ("cvt.sat.f32.f32", [0.25], 0.25),
+        ("cvt.sat.f32.f32", [np.nan], 0),
+        ("fma.rn.f32", [0.75, 1, 2**23], 2**23 + 1),
+        ("fma.rm.f32", [0.75, 1, 2**23], 2**23),
+        ("fma.rm.f32", [-0.25, 1, -(2**23)], -(2**23) - 1),
+        ("fma.rn.f64", [1 + 2**-30, 1 - 2**-30, -1], -(2.0**-60)),
+    ],
+)
+def test_what_a_floating_point_instruction_computes(operation, operands, expected):
+    gpu, kind = Gpu(), operation[-3:]
+    values = gpu.array(np.array(operands, f"float{kind[1:]}"))
+    names = [f"%value{at}" for at in range(len(values))]
+    loads = "".join(f"ld.global.{kind} {name}, [%memory+{at * values.itemsize}];" for at, name in enumerate(names))
+    run(f"{loads} {operation} %out, {', '.join(names)}; st.global.{kind} [%memory], %out;", values, gpu=gpu)
+    np.testing.assert_equal(values[0], expected)
+
+
 @on_seeds
 def test_bar_arrive_releases_the_waiters_and_does_not_wait(seed):
     body = f"""

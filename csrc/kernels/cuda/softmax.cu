@@ -9,7 +9,15 @@ namespace fusedtp::cuda {
 namespace {
 
 constexpr int kWarpThreads = 32, kMostThreads = 512, kMergeThreads = 128;
-constexpr int kInFlight = 4;  // packs that a thread loads before it uses the first
+
+// Packs that a thread loads before it uses the first. Arithmetic bounds float64 and the cap, where more would
+// only cost registers and code.
+template <typename T, bool kCapped>
+constexpr int kInFlight = sizeof(T) == 8 ? 1 : 4 / (1 + kCapped);
+
+// On a multiprocessor. Given 0, ptxas chooses, and for float64 it would spill registers to fit more blocks.
+template <typename T>
+constexpr int kFewestBlocks = sizeof(T) == 8 ? 1 : 0;
 
 // At the memory's rate there is time for under 20 instructions a half logit, and expf takes 8.
 struct Exponential {
@@ -25,6 +33,16 @@ struct Exponential {
   }
 };
 
+// Never fused with a later sum. z must round alike wherever it is made, or z - top is not 0 at the top.
+template <typename W>
+__device__ __forceinline__ W rounded_product(W a, W b) {
+#ifdef __CUDA_ARCH__
+  return sizeof(W) == 8 ? static_cast<W>(__dmul_rn(a, b)) : static_cast<W>(__fmul_rn(a, b));
+#else
+  return a * b;
+#endif
+}
+
 template <typename W, bool kCapped>
 struct Transform {
   __device__ __forceinline__ explicit Transform(const Logits& logits)
@@ -33,10 +51,10 @@ struct Transform {
   // z, and its derivative.
   __device__ __forceinline__ W operator()(W logit, W& slope) const {
     slope = scale;
-    if constexpr (!kCapped) return scale * logit;
+    if constexpr (!kCapped) return rounded_product(scale, logit);
     const W squashed = std::tanh(inner * logit);
     slope *= 1 - squashed * squashed;
-    return cap * squashed;
+    return rounded_product(cap, squashed);
   }
 
   W scale, cap, inner;
@@ -44,23 +62,25 @@ struct Transform {
 
 // Calls body(first column, pack) for this thread's share of a row, in packs of 16 bytes or of one value.
 // Without `packs`, all are single.
-template <typename T, typename Body>
+template <int kPacks, typename T, typename Body>
 __device__ __forceinline__ void for_each_pack(const T* row, int classes, bool packs, Body body) {
   constexpr int N = kLanes<T>;
   const int threads = blockDim.x;
   const int head = -reinterpret_cast<uintptr_t>(row) % kLoadBytes / sizeof(T);
   const int count = packs && classes > head ? (classes - head) / N : 0;
-  for (int first = threadIdx.x; first < count; first += kInFlight * threads) {
-    Pack<T, N> loaded[kInFlight];
+  const int end = head + count * N, step = threads * N;
+#pragma unroll 1
+  for (int first = head + threadIdx.x * N; first < end; first += kPacks * step) {
+    Pack<T, N> loaded[kPacks];
 #pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      const int index = first + k * threads;
-      loaded[k] = index < count ? Pack<T, N>::load(row, head + index * N) : Pack<T, N>{};
+    for (int k = 0; k < kPacks; ++k) {
+      const int column = first + k * step;
+      loaded[k] = k == 0 || column < end ? Pack<T, N>::load(row, column) : Pack<T, N>{};
     }
 #pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      const int index = first + k * threads;
-      if (index < count) body(head + index * N, loaded[k]);
+    for (int k = 0; k < kPacks; ++k) {
+      const int column = first + k * step;
+      if (k == 0 || column < end) body(column, loaded[k]);
     }
   }
 #pragma unroll 1
@@ -70,9 +90,10 @@ __device__ __forceinline__ void for_each_pack(const T* row, int classes, bool pa
   }
 }
 
-// Combines values over the block in a fixed order, and gives every thread the results.
+// Combines values over the block in a fixed order, and gives the results to threads that want them.
 template <typename W, int Count, typename Combine>
-__device__ __forceinline__ void over_block(W (&values)[Count], W (*shared)[Count], Combine combine) {
+__device__ __forceinline__ void over_block(W (&values)[Count], W (*shared)[Count], bool wanted,
+                                           Combine combine) {
 #pragma unroll
   for (int distance = kWarpThreads / 2; distance > 0; distance /= 2) {
 #pragma unroll
@@ -85,6 +106,7 @@ __device__ __forceinline__ void over_block(W (&values)[Count], W (*shared)[Count
     for (int i = 0; i < Count; ++i) shared[threadIdx.x / kWarpThreads][i] = values[i];
   }
   __syncthreads();
+  if (!wanted) return;
 #pragma unroll
   for (int i = 0; i < Count; ++i) values[i] = shared[0][i];
 #pragma unroll 1
@@ -94,6 +116,13 @@ __device__ __forceinline__ void over_block(W (&values)[Count], W (*shared)[Count
   }
 }
 
+// Calls body(i -> the weight of class first + i), with one branch for a whole pack.
+template <typename W, typename Body>
+__device__ __forceinline__ void with_weights(const W* weights, int first, Body body) {
+  if (weights) return body([from = weights + first](int i) { return from[i]; });
+  body([](int) { return W{1}; });
+}
+
 // -1 if it is before this rank's classes, and their number if it is past them.
 __device__ __forceinline__ int target_of(const Logits& logits) {
   const int64_t target = logits.targets[blockIdx.x];
@@ -101,7 +130,8 @@ __device__ __forceinline__ int target_of(const Logits& logits) {
 }
 
 template <typename T, bool kCapped, bool kDetailed>
-__global__ void __launch_bounds__(kMostThreads) sum_rows_kernel(const __grid_constant__ SumRows sum) {
+__global__ void __launch_bounds__(kMostThreads, kFewestBlocks<T>)
+    sum_rows_kernel(const __grid_constant__ SumRows sum) {
   using W = Wide<T>;
   const Logits& logits = sum.logits;
   const T* row = static_cast<const T*>(logits.values) + blockIdx.x * logits.pitch;
@@ -111,40 +141,51 @@ __global__ void __launch_bounds__(kMostThreads) sum_rows_kernel(const __grid_con
 
   RowSums<W> own;
   W slope;
-  if (threadIdx.x == 0 && 0 <= target && target < classes)
-    own.picked = transform(Pack<T, 1>::load(row, target)[0], slope);
-  for_each_pack(row, classes, true, [&]<int N>(int column, const Pack<T, N>& pack) {
-    W z[N], top = own.top;
+  for_each_pack<kInFlight<T, kCapped>>(row, classes, true, [&]<int N>(int column, const Pack<T, N>& pack) {
+    W z[N];
 #pragma unroll
-    for (int i = 0; i < N; ++i) top = std::fmax(top, z[i] = transform(pack[i], slope));
+    for (int i = 0; i < N; ++i) z[i] = transform(pack[i], slope);
+    W top = z[0];
+#pragma unroll
+    for (int i = 1; i < N; ++i) top = std::fmax(top, z[i]);
     if (top > own.top) own.template raise_to<kDetailed>(top, Exponential{});
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const W below = z[i] - top, term = Exponential{}(below);
+      const W below = z[i] - own.top, term = Exponential{}(below);
       own.total += term;
       if constexpr (kDetailed) {
-        const W weight = weights ? weights[column + i] : 1;
-        if (i < target - column) own.ahead = std::fmax(own.ahead, z[i]);
-        own.weight += weight;
-        own.spread += weight * below;
         own.moment += term * std::fmax(below, W{kVanishing});
         own.squares += term * term;
       }
     }
+    if constexpr (kDetailed) {
+      if (column + N <= target) {
+        own.ahead = std::fmax(own.ahead, top);
+      } else if (column < target) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) own.ahead = std::fmax(own.ahead, column + i < target ? z[i] : own.ahead);
+      }
+      with_weights(weights, column, [&](auto weight) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) own.weight += weight(i), own.spread += weight(i) * (z[i] - own.top);
+      });
+    }
   });
+  if (threadIdx.x == 0 && 0 <= target && target < classes)
+    own.picked = transform(Pack<T, 1>::load(row, target)[0], slope);
 
   constexpr int kWarps = kMostThreads / kWarpThreads, kMaxima = kDetailed ? 2 : 1,
                 kTotals = kDetailed ? 5 : 1;
   __shared__ W shared_maxima[kWarps][kMaxima], shared_totals[kWarps][kTotals];
   W maxima[kMaxima] = {own.top};
   if constexpr (kDetailed) maxima[1] = own.ahead;
-  over_block(maxima, shared_maxima, [](W a, W b) { return std::fmax(a, b); });
+  over_block(maxima, shared_maxima, true, [](W a, W b) { return std::fmax(a, b); });
   own.template raise_to<kDetailed>(maxima[0], Exponential{});
 
   W totals[kTotals] = {own.total};
   if constexpr (kDetailed)
     totals[1] = own.weight, totals[2] = own.spread, totals[3] = own.moment, totals[4] = own.squares;
-  over_block(totals, shared_totals, [](W a, W b) { return a + b; });
+  over_block(totals, shared_totals, threadIdx.x == 0, [](W a, W b) { return a + b; });
   own.total = totals[0];
   if constexpr (kDetailed)
     own = {own.top, totals[0], own.picked, maxima[1], totals[1], totals[2], totals[3], totals[4]};
@@ -161,7 +202,7 @@ __global__ void __launch_bounds__(kMergeThreads) merge_rows_kernel(const __grid_
 
 // A thread writes only where it has read, so the gradient may replace the logits.
 template <typename T, bool kCapped>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, kFewestBlocks<T>)
     logit_gradient_kernel(const __grid_constant__ LogitGradient gradient) {
   using W = Wide<T>;
   const Logits& logits = gradient.logits;
@@ -169,7 +210,7 @@ __global__ void __launch_bounds__(kMostThreads)
   T* out = static_cast<T*>(gradient.gradient) + blockIdx.x * gradient.pitch;
   const RowUpstream<W> upstream = static_cast<const RowUpstream<W>*>(gradient.upstream)[blockIdx.x];
   if (RowFactors<W>::vanish(upstream)) {  // nothing is used, so nothing is loaded
-    return for_each_pack(out, logits.classes, true, [&]<int N>(int column, const Pack<T, N>&) {
+    return for_each_pack<1>(out, logits.classes, true, [&]<int N>(int column, const Pack<T, N>&) {
       const W zeros[N] = {};
       Pack<T, N>::store(out, column, zeros);
     });
@@ -181,31 +222,35 @@ __global__ void __launch_bounds__(kMostThreads)
   const Transform<W, kCapped> transform(logits);
   const int target = target_of(logits);
   const bool packs = (reinterpret_cast<uintptr_t>(row) ^ reinterpret_cast<uintptr_t>(out)) % kLoadBytes == 0;
-  for_each_pack(row, logits.classes, packs, [&]<int N>(int column, const Pack<T, N>& pack) {
-    W values[N], slopes[N];
+  for_each_pack<kInFlight<T, kCapped>>(
+      row, logits.classes, packs, [&]<int N>(int column, const Pack<T, N>& pack) {
+        W values[N], slopes[N];
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const W log_p = transform(pack[i], slopes[i]) - statistics.top - statistics.log_total;
-      values[i] = Exponential{}(log_p) * (factors.common - factors.entropy * std::fmax(log_p, W{kVanishing}));
-    }
-    if (factors.even != 0) {
+        for (int i = 0; i < N; ++i) {
+          const W log_p = transform(pack[i], slopes[i]) - statistics.top - statistics.log_total;
+          values[i] =
+              Exponential{}(log_p) * (factors.common - factors.entropy * std::fmax(log_p, W{kVanishing}));
+        }
+        if (factors.even != 0) {
+          with_weights(weights, column, [&](auto weight) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] += factors.even * (weights ? weights[column + i] : 1);
-    }
-    if (static_cast<unsigned>(target - column) < N) {
+            for (int i = 0; i < N; ++i) values[i] += factors.even * weight(i);
+          });
+        }
+        if (static_cast<unsigned>(target - column) < N) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] += target - column == i ? factors.target : 0;
-    }
+          for (int i = 0; i < N; ++i) values[i] += target - column == i ? factors.target : 0;
+        }
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] *= slopes[i];
-    Pack<T, N>::store(out, column, values);
-  });
+        for (int i = 0; i < N; ++i) values[i] *= slopes[i];
+        Pack<T, N>::store(out, column, values);
+      });
 }
 
-// Two rounds of loads for each thread, so that a row's fixed costs are small beside them.
+// Eight packs for each thread, so that a row's fixed costs are small beside them.
 template <typename T>
 dim3 threads_for(const Logits& logits) {
-  const int64_t warps = divide_up(logits.classes, 2 * kInFlight * kLanes<T> * kWarpThreads);
+  const int64_t warps = divide_up(logits.classes, 8 * kLanes<T> * kWarpThreads);
   return dim3(std::clamp<int64_t>(warps * kWarpThreads, kWarpThreads, kMostThreads));
 }
 

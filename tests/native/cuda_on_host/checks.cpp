@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "norm_case.h"
+#include "softmax_case.h"
 
 using namespace fusedtp::cuda;
 
@@ -98,16 +99,17 @@ void large_mean(Dtype dtype) {
   require(constant.y(0, 0) == 0, "a constant row is not its own mean");
 }
 
+char* reserve(int64_t bytes) {
+  void* memory =
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  require(memory != MAP_FAILED, "no address space");
+  return static_cast<char*>(memory);
+}
+
 // Only the last block runs, on the last row, so only those pages are ever touched.
 void huge(Dtype dtype) {
   constexpr int64_t kWidth = 4096, kRows = (int64_t{1} << 20) + 1;
   const int64_t row_bytes = kWidth * 16 / lanes(dtype);
-  const auto reserve = [](int64_t bytes) {
-    void* memory =
-        mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    require(memory != MAP_FAILED, "no address space");
-    return static_cast<char*>(memory);
-  };
   char *x = reserve(kRows * row_bytes), *out = reserve(kRows * row_bytes);
   char *saved = reserve(kRows * 16), *pairs = reserve(kRows * 16);
   char* const last_out = out + (kRows - 1) * row_bytes;
@@ -210,13 +212,88 @@ void copies(Dtype dtype) {
   check_copies(dtype, 1, std::vector<int64_t>(kMaxCopies, 8), false);
 }
 
+// As in huge(), past 2^32 logits.
+void huge_softmax(Dtype dtype) {
+  constexpr int64_t kClasses = 4096, kRows = (int64_t{1} << 20) + 1;
+  current_case = "the last of many rows of logits";
+  Tensor row(dtype, kClasses), above(wide(dtype), kUpstreamValues);
+  for (int i = 0; i < kClasses; ++i) row.set(i, 3);
+  for (int i = 0; i < kUpstreamValues; ++i) above.set(i, i == 0);
+  const auto last_of_many = [](Tensor& last) {
+    const int64_t bytes = last.bytes().size();
+    char* all = reserve(kRows * bytes);
+    std::memcpy(all + (kRows - 1) * bytes, last.at(), bytes);
+    return all;
+  };
+  char *values = last_of_many(row), *sums = reserve(kRows * 64), *statistics = reserve(kRows * 64);
+  const Logits logits = {kRows,   kClasses, kClasses,
+                         dtype,   values,   reinterpret_cast<int64_t*>(reserve(kRows * 8)),
+                         nullptr, 1,        0};
+
+  host::last_block_only = true;
+  launched(sum_rows({logits, false, sums}, {}));
+  launched(merge_rows({kRows, 1, sums, statistics}, wide(dtype), {}));
+  launched(logit_gradient({logits, statistics, last_of_many(above), values, kClasses}, {}));
+  host::last_block_only = false;
+  std::memcpy(row.at(), values + (kRows - 1) * row.bytes().size(), row.bytes().size());
+  for (int i = 0; i < kClasses; ++i)
+    row.expect("gradient", i, (i == 0) - 1.0 / kClasses, (i == 0) + 9.0 / kClasses);
+}
+
+// 0 to 5: plain sums, detailed ones, and those with class weights, each without and with a cap.
+SoftmaxCase variant(int number, Dtype dtype, const std::vector<int64_t>& classes, int64_t rows = kRowKinds) {
+  return {dtype, classes, number % 2 == 1, number >= 2, number >= 4, Output(number % 3), rows};
+}
+
+void softmax(Dtype dtype) {
+  const int64_t pack = lanes(dtype), warp = 8 * 32 * pack;
+  for (int number = 0; number < 6; ++number) {
+    SoftmaxRun(variant(number, dtype, {3, 0, 5 * pack + 1, 1}));
+    // Three warps, whose last round of loads is not full.
+    const SoftmaxCase c = variant(number, dtype, {2 * warp + 37 * pack + 3}, 5);
+    const std::string first = SoftmaxRun(c).bytes();
+    host::reversed = true;
+    require(SoftmaxRun(c).bytes() == first, "the order of the threads changed the result");
+    host::reversed = false;
+  }
+  SoftmaxRun(variant(2, dtype, {1}));
+  SoftmaxRun(variant(2, dtype, {2 * pack + 3}, kRowKinds * (2 * pack + 3)));
+  SoftmaxRun(variant(4, dtype, {2, 1}, 130));                // two blocks merge
+  SoftmaxRun(variant(2, dtype, {17 * warp + pack + 1}, 2));  // the largest block
+  huge_softmax(dtype);
+}
+
+void softmax_sweep(Dtype dtype) {
+  const int64_t pack = lanes(dtype), warp = 8 * 32 * pack;
+  for (int number = 0; number < 6; ++number) {
+    for (const Output output : {kInPlace, kBeside, kShifted}) {
+      const auto run = [&](const std::vector<int64_t>& classes, int64_t rows) {
+        SoftmaxCase c = variant(number, dtype, classes, rows);
+        c.output = output;
+        SoftmaxRun{c};
+      };
+      for (int64_t classes = 1; classes <= 3 * pack; ++classes) run({classes}, 8 * kRowKinds);
+      for (const int64_t edge : {warp / 8, warp / 2, warp}) run({edge - 1, edge, edge + pack}, kRowKinds);
+      run(std::vector<int64_t>(64, 3), kRowKinds);
+    }
+    SoftmaxRun(variant(number, dtype, {128256, 23680}));
+  }
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
-  const std::map<std::string, void (*)(Dtype)> checks = {
-      {"widths", widths},       {"ranks", ranks},         {"options", options},
-      {"many_rows", many_rows}, {"same_bits", same_bits}, {"large_mean", large_mean},
-      {"huge", huge},           {"pieces", pieces},       {"copies", copies}};
+  const std::map<std::string, void (*)(Dtype)> checks = {{"widths", widths},
+                                                         {"ranks", ranks},
+                                                         {"options", options},
+                                                         {"many_rows", many_rows},
+                                                         {"same_bits", same_bits},
+                                                         {"large_mean", large_mean},
+                                                         {"huge", huge},
+                                                         {"pieces", pieces},
+                                                         {"copies", copies},
+                                                         {"softmax", softmax},
+                                                         {"softmax_sweep", softmax_sweep}};
   const std::map<std::string, Dtype> dtypes = {{"float64", Dtype::kFloat64},
                                                {"float32", Dtype::kFloat32},
                                                {"bfloat16", Dtype::kBFloat16},

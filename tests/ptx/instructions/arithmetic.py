@@ -19,7 +19,7 @@ ELEMENTWISE = {
     "rcp": np.reciprocal,
     "sqrt": np.sqrt,
     "rsqrt": lambda a: 1 / np.sqrt(a),
-    "fma": lambda a, b, c: a.astype(np.float64) * b + c,
+    "copysign": lambda sign, size: np.copysign(size, sign),
 }
 COMPARISONS = {
     "eq": np.equal,
@@ -31,8 +31,8 @@ COMPARISONS = {
 }
 
 
-def _require_plain(statement):
-    statement.require(not statement.has("sat", "satfinite", "relu", "cc", "NaN", "rz", "rm", "rp"))
+def _require_plain(statement, but=None):
+    statement.require(not statement.has(*{"sat", "satfinite", "relu", "cc", "NaN", "rz", "rm", "rp"} - {but}))
     statement.require(statement.type and not statement.type.endswith("x2"))
 
 
@@ -47,6 +47,33 @@ def _untyped(kind):
 def elementwise(statement):
     _require_plain(statement)
     return statement.computes(ELEMENTWISE[statement.opcode])
+
+
+def multiply_add(statement):
+    """In a wider type, which for float64 holds only part of the product's low half."""
+    _require_plain(statement, but="rm" if statement.type == "f32" else None)
+    wider = np.longdouble if statement.type == "f64" else np.float64
+
+    def fused(a, b, c):
+        return a.astype(wider) * b + c
+
+    def downward(a, b, c):
+        exact = fused(a, b, c)
+        nearest = exact.astype(np.float32)
+        return np.where(nearest > exact, np.nextafter(nearest, np.float32(-np.inf)), nearest)
+
+    return statement.computes(downward if statement.has("rm") else fused)
+
+
+def power_of_two(statement):
+    statement.require(statement.type == "f32")
+    least = 2.0**-126 if statement.has("ftz") else 0
+
+    def power(a):
+        result = np.exp2(a.astype(np.float64))
+        return np.where(result < least, 0, result)
+
+    return statement.computes(power)
 
 
 def multiply(statement):
@@ -128,6 +155,10 @@ def compare(statement):
 
 
 def convert(statement):
+    if statement.modifiers == ["sat", "f32", "f32"]:
+        return statement.computes(lambda a: np.fmin(np.fmax(a, 0), 1))
+    if statement.modifiers == ["rni", "f32", "f32"]:
+        return statement.computes(np.rint)
     _require_plain(statement)
     statement.require(not statement.has("rni", "rmi", "rpi"))
     target = statement.types[0]
@@ -177,6 +208,8 @@ OPCODES = {
     **dict.fromkeys(("div", "rem"), divide),
     **dict.fromkeys(("shl", "shr"), shift),
     **dict.fromkeys(("clz", "popc"), count_bits),
+    "fma": multiply_add,
+    "ex2": power_of_two,
     "bfe": extract_field,
     "bfi": insert_field,
     "prmt": permute,
