@@ -114,10 +114,9 @@ def loss(bench: Bench) -> None:
         )
         row = bench.compare("head and loss, no limit", shape, calls, parts=parts, targets={DTENSOR: 1.0}, burst=1)
         row["over_gemms"] = row["seconds"][OURS] / row["seconds"][GEMMS]
-        verdict = f" (target {MOST_OVER_GEMMS} at most: {'met' if row['over_gemms'] <= MOST_OVER_GEMMS else 'MISSED'})"
-        say(
-            f"  {OURS} takes {row['over_gemms']:.2f} times the GEMMs{verdict * (bench.on_gpu and ranks == 8 and not index)}"
-        )
+        say(f"  {OURS} takes {row['over_gemms']:.2f} times the GEMMs")
+        if bench.on_gpu and ranks == 8 and not index:
+            say(f"  target, {MOST_OVER_GEMMS} at most: {'met' if row['over_gemms'] <= MOST_OVER_GEMMS else 'MISSED'}")
         _add_memory(bench, row, calls)
         if bench.emulated:  # on this link, moving the head would take many times as long as all else
             transfer = partial(contenders.gather, x.detach()[None])

@@ -31,7 +31,8 @@ def main() -> None:
 
     torch.manual_seed(0)  # fully_shard expects all its ranks to start from the same weights
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 16, "num_hidden_layers": 2}
-    model = tp.parallelize(transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes)), grid)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes))
+    tp.parallelize(model, grid, fused_loss=True)
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh["dp"])
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)

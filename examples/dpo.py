@@ -27,8 +27,8 @@ def train(options: argparse.Namespace) -> None:
         reference = None
         model.add_adapter("ref", model.peft_config["default"])
     else:
-        reference = tp.parallelize(copy.deepcopy(model), grid)
-    tp.parallelize(model, grid)
+        reference = tp.parallelize(copy.deepcopy(model), grid, fused_loss=True)
+    tp.parallelize(model, grid, fused_loss=True)
     data = questions.dataset(tokenizer, right="chosen", wrong="rejected")
     arguments = trl.DPOConfig(**questions.arguments(options, grid))
     trainer = DPOTrainer(model, reference, args=arguments, train_dataset=data, processing_class=tokenizer)

@@ -57,7 +57,7 @@ def train(options: argparse.Namespace, text: str) -> None:
 
     model.eval()  # no dropout, so that the two runs can be compared
     dense = copy.deepcopy(model).to(grid.device) if first and options.dense else None
-    tp.parallelize(model, grid)  # the one added line
+    tp.parallelize(model, grid, fused_loss=True)  # the one added line
     optimizer = torch.optim.AdamW(model.parameters(), options.lr)
     dense_optimizer = torch.optim.AdamW(dense.parameters(), options.lr) if dense else None
 

@@ -22,7 +22,7 @@ class SFTTrainer(tp.hf.TrainerMixin, trl.SFTTrainer):
 def train(options: argparse.Namespace) -> None:
     grid = tp.Grid(options.grid, depth=options.depth)
     model, tokenizer = questions.load(options)
-    tp.parallelize(model, grid)
+    tp.parallelize(model, grid, fused_loss=True)
     data = questions.dataset(tokenizer, right="completion")
     arguments = trl.SFTConfig(**questions.arguments(options, grid))
     trainer = SFTTrainer(model, args=arguments, train_dataset=data, processing_class=tokenizer)

@@ -6,9 +6,11 @@ from fusedtp.checkpoint.sharded import load, save
 from fusedtp.compare import compare_with_dense
 from fusedtp.convert.parallelize import parallelize
 from fusedtp.grid import Grid, Layout
+from fusedtp.hf.log_probs import token_log_probs
 from fusedtp.nn.classifier import Classifier, VocabClassifier
 from fusedtp.nn.dropout import Dropout
 from fusedtp.nn.embedding import Embedding, VocabEmbedding
+from fusedtp.nn.fused_loss import LinearCrossEntropyLoss
 from fusedtp.nn.intercept import intercept
 from fusedtp.nn.linear import ColumnLinear, RowLinear
 from fusedtp.nn.loss import CrossEntropyLoss
@@ -26,6 +28,7 @@ __all__ = [
     "Grid",
     "LayerNorm",
     "Layout",
+    "LinearCrossEntropyLoss",
     "PatchEmbedding",
     "RMSNorm",
     "RowLinear",
@@ -40,4 +43,5 @@ __all__ = [
     "parallelize",
     "plan",
     "save",
+    "token_log_probs",
 ]

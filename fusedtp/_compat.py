@@ -139,6 +139,13 @@ def call_hooks(module: nn.Module) -> list[Any]:
     return [hook for table in (*own, *shared, _modules._global_backward_pre_hooks) if table for hook in table.values()]
 
 
+def output_hooks(module: nn.Module) -> list[Any]:
+    """Its own that would see its output or that one's gradient, but for fully_shard's."""
+    tables = module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    hooks = [hook for table in tables for hook in table.values()]
+    return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")]
+
+
 def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 

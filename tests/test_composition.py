@@ -67,10 +67,13 @@ class EveryLayer(nn.Module):
         )
         self.few, self.many = tp.Classifier(8, 3, **options), tp.VocabClassifier(8, 11, **options)
         self.loss = tp.CrossEntropyLoss(grid=grid, num_classes=11, label_smoothing=0.1)
+        self.fused = tp.LinearCrossEntropyLoss(grid=grid, softcap=2.0)
+        self.each = tp.LinearCrossEntropyLoss(grid=grid, reduction="none")
 
     def forward(self, ids, pictures):
         x = self.body(self.tokens(ids) + self.kinds(ids) + self.patches(pictures))
-        return self.loss(self.many(x), ids) + self.few(x).square().mean()
+        fused = self.fused(x, self.many, ids) + self.each(x, self.many, ids).square().mean()
+        return self.loss(self.many(x), ids) + self.few(x).square().mean() + fused
 
 
 def inputs(size=4):
@@ -108,9 +111,10 @@ def test_compiled_functions_and_dropout(grid):
 
     def chain(x, w):
         y = functional.all_gather_matmul(functional.rms_norm(x, group=group, even=True), w, group=group, even=True)
-        return functional.matmul_reduce_scatter(y, w.T, group=group, even=True)
+        y = functional.matmul_reduce_scatter(y, w.T, group=group, even=True)
+        return y * functional.linear_cross_entropy(y, w[: 3 - rank], target, group=group, even=True)
 
-    x, w = randn(4, 6, grad=True), randn(3, 6)
+    x, w, rank, target = randn(4, 6, grad=True), randn(3, 6), group.rank(), torch.arange(8, device=DEVICE) % 5
     same(torch.compile(chain, fullgraph=True, backend="aot_eager")(x, w), chain(x, w))
     compiled = torch.compile(dropout, fullgraph=True, backend="aot_eager")
     assert len(set(functools.reduce(operator.iadd, from_all([str(compiled(x).eq(0)) for _ in range(2)]), []))) == 4

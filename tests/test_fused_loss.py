@@ -5,31 +5,11 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 
 from fusedtp.functional import linear_cross_entropy
 
 from harness import DEVICE, leaf, on_ranks, own, raises_everywhere, randn, same
-
-OPTIONS = (
-    {},
-    {"reduction": "sum", "label_smoothing": 0.2, "chunk_tokens": 4},
-    {"reduction": "none", "softcap": 1.5, "chunk_tokens": 7},
-    {"logit_scale": 0.3, "softcap": 2.0, "label_smoothing": 0.1, "ignore_index": 2, "chunk_tokens": 1},
-    {"reduction": "none", "logit_scale": -2.0, "label_smoothing": 1.0},
-)
-
-
-def dense_loss(x, weight, target, bias=None, *, softcap=None, logit_scale=1.0, chunk_tokens=None, **options):
-    logits = F.linear(x, weight, bias) * logit_scale
-    logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
-    loss = F.cross_entropy(logits.flatten(0, -2), target.flatten().long(), **options)
-    return loss.view(target.shape) if loss.dim() else loss
-
-
-def targets(shape, classes, ignore_index=-100):
-    target = torch.randint(classes, shape)
-    return target.masked_fill(torch.rand(shape) < 0.25, ignore_index).to(DEVICE)
+from harness.losses import OPTIONS, dense_loss, targets
 
 
 def compare(group, shape, classes, dim=0, trains=(True, True, True), bias=True, even=False, **options):
@@ -160,7 +140,6 @@ def test_half_precision_errs_at_most_twice_as_much_as_torch(group):
 def test_float16_under_a_gradient_scaler_at_full_size(group):
     scale = torch.amp.GradScaler(DEVICE).get_scale()
     found = errors(group, torch.float16, 8192, 64, 32000, autocast=True, scale=scale)
-    print(found)
     assert found[0][0] <= torch.finfo(torch.float16).eps
     assert all(ours <= 2 * stock for ours, stock in found[1:]), found
 

@@ -13,7 +13,14 @@ import fusedtp as tp
 from bench.memory import peak_bytes
 from fusedtp._core import communicator
 from fusedtp.cli.launch import die_with_parent
-from fusedtp.functional import all_gather, all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter, reduce_scatter
+from fusedtp.functional import (
+    all_gather,
+    all_gather_matmul,
+    linear_cross_entropy,
+    matmul_all_reduce,
+    matmul_reduce_scatter,
+    reduce_scatter,
+)
 from fusedtp.grid import scheme_of
 
 from harness import emulator, from_all, on_ranks, own, pool, randn, same
@@ -29,6 +36,21 @@ def test_no_reduction_carries_a_sum(group):
         for pieces in (0, 2):
             all_three(fresh, (2, 256, 64), 1, out=64, pieces=pieces)
     assert counts.nccl_launches > 0 and counts.reductions == 0
+
+
+@emulator.only
+@on_ranks(2)
+def test_no_loss_waits_for_the_device(group):
+    grid, target = tp.Grid(), torch.arange(8, device="cuda")
+    x, head = randn(4, 6, grad=True), tp.VocabClassifier(6, 9, grid=grid, dtype=torch.float64)
+    for _ in range(2):  # the first sets the group up
+        with emulator.counting() as counts:
+            for options in ({"reduction": "mean"}, {"reduction": "none", "label_smoothing": 0.1}):
+                loss = tp.LinearCrossEntropyLoss(grid=grid, chunk_tokens=4, **options)(x, head, target)
+                loss = loss + tp.CrossEntropyLoss(grid=grid, **options)(head(x), target)
+                loss = loss + linear_cross_entropy(x, head.weight.to_local(), target, group=group, even=True, **options)
+                loss.sum().backward()
+    assert counts.kernels > 0 and counts.host_syncs == 0
 
 
 @emulator.only

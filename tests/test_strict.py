@@ -6,9 +6,11 @@ import torch.nn.functional as F
 
 from fusedtp import functional
 from fusedtp._core.autograd import LinearPlan, Partition
+from fusedtp._core.head import Options, SplitHead
 from fusedtp._core.sharding import chunk_sizes
 
 from harness import block, leaf, same, strict
+from harness.losses import dense_loss
 
 pytestmark = pytest.mark.cpu
 
@@ -176,3 +178,42 @@ def test_a_slices_second_hop_shares_a_window_with_the_next_ones_first(monkeypatc
     x, weight = torch.ones(48, 5), torch.ones(3, 5)
     for log in logged(4, lambda group: functional.all_gather_matmul(x, weight, group=group, even=True, pieces=3)):
         assert kinds_of(log) == ["window", "wait", "window"] + ["wait", "window", "gemm"] * 2 + ["wait", "gemm"]
+
+
+def test_the_transfers_of_a_loss_travel_under_other_chunks_gemms():
+    def call(group):
+        x, weight = torch.ones(6, 5, requires_grad=True), torch.ones(3, 5, requires_grad=True)
+        head = SplitHead(x, weight, None, 3 * group.rank(), group.group_name, 0, [6] * 4)
+        head.cross_entropy(torch.arange(24) % 12, Options(chunk_tokens=8)).backward()
+
+    tokens = sums = "all_gather"
+    logits, gradients = ["wait", "gemm"], ["gemm", "all_to_all", "gemm"]
+    for log in logged(4, call):
+        assert kinds_of(log) == [
+            *(tokens, "wait", tokens, "gemm", sums),
+            *("wait", tokens, "gemm", "wait", sums, *gradients),
+            *(*logits, "wait", sums, "wait", *gradients),
+            *("wait", "wait", *gradients, "wait"),
+        ]
+
+
+@pytest.mark.parametrize(("ranks", "each"), [(3, 3), (4, 2), (7, 3)])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_loss_on_uneven_tokens_and_several_hosts(monkeypatch, ranks, each, reduction):
+    monkeypatch.setenv("FUSEDTP_MULTI_HOST", str(each))
+    for tokens, features, split in ((24, 4, True), (9, 4, True), (2, 4, True), (9, 4, False), (160, 256, False)):
+        dense = [torch.randn(rows, features, dtype=torch.float64, requires_grad=True) for rows in (tokens, 8)]
+        target, options = torch.arange(tokens) % 8, Options(reduction=reduction, chunk_tokens=tokens // 2)
+        expected = dense_loss(*dense, target, reduction=reduction)
+        expected.sum().backward()
+
+        def body(rank, groups):
+            dims, sizes = (0 if split else None, 0), chunk_sizes(tokens, ranks) * split
+            shards = [leaf(block(whole, dim, ranks, rank)) for whole, dim in zip(dense, dims)]
+            head = SplitHead(*shards, None, sum(chunk_sizes(8, ranks)[:rank]), groups["all"].group_name, 0, sizes)
+            same(loss := head.cross_entropy(target, options), expected)
+            loss.sum().backward()
+            for shard, whole, dim in zip(shards, dense, dims):
+                same(shard.grad, block(whole.grad, dim, ranks, rank))
+
+        strict.run(ranks, body)

@@ -155,7 +155,7 @@ def test_trainer_logs_what_one_dense_process_does(grid, family, tmp_path):
     model = models.tiny(family)
     options = {"eval_strategy": "steps", "eval_steps": 2, "include_num_input_tokens_seen": "non_padding"}
     expected = dense_outcome(model, tmp_path, seed=5, **options)
-    trainer = trainer_for(tp.parallelize(model, grid), tmp_path, seed=5 + dist.get_rank(), **options)
+    trainer = trainer_for(tp.parallelize(model, grid, fused_loss=True), tmp_path, seed=5 + dist.get_rank(), **options)
     same_outcome(outcome(trainer), expected)
     assert trainer.get_total_train_batch_size(trainer.args) == 6
 
@@ -376,10 +376,10 @@ def check_trl(method, model, convert, folder, reference=None, dense_options=None
     dense_options = options | {"use_cpu": True, "save_strategy": "no"} | (dense_options or {})
     expected = in_one_process(lambda: run(torch.nn.Module.cpu, dense_options, False))
     assert {"entropy", "mean_token_accuracy", "num_tokens"} < set(expected[0][0])
-    same_outcome(run(convert, options, True), expected)
+    with mock.patch("trl.trainer.utils._ChunkedLogProbFunction", None):  # which takes the whole head
+        same_outcome(run(convert, options, True), expected)
 
 
-@emulator.lacks("Triton")
 @pytest.mark.parametrize(
     ("grid", "lora", "options"),
     [
@@ -393,10 +393,9 @@ def check_trl(method, model, convert, folder, reference=None, dense_options=None
 @isolated
 def test_sft(grid, lora, options, tmp_path):
     model = with_lora(models.tiny("llama")) if lora else models.tiny("llama")
-    check_trl("SFT", model, lambda model: tp.parallelize(model, grid), tmp_path, **options)
+    check_trl("SFT", model, lambda model: tp.parallelize(model, grid, fused_loss=not lora), tmp_path, **options)
 
 
-@emulator.lacks("Triton")
 @on_grids("1d-2")
 @pytest.mark.parametrize("family", [soak("gemma2"), "mixtral"])
 @isolated
@@ -405,7 +404,6 @@ def test_sft_of_other_families(grid, family, tmp_path):
     check_trl("SFT", models.tiny(family, **options), lambda model: tp.parallelize(model, grid), tmp_path)
 
 
-@emulator.lacks("Triton")
 @on_grids("1d-2")
 @isolated
 def test_sft_resumes(grid, tmp_path):
@@ -421,20 +419,19 @@ def test_sft_resumes(grid, tmp_path):
     torch.testing.assert_close(resumed, straight, rtol=0, atol=0)
 
 
-@emulator.lacks("Triton")
 @pytest.mark.parametrize(("grid", "lora"), [soak("1d-2", False), ("1d-2", True), soak("2d-4", False)])
 @isolated
 def test_dpo(grid, lora, tmp_path):
     """TRL turns dropout off."""
     if lora:
         model, options = with_lora(models.tiny("llama"), lora_dropout=0.5), {"save_strategy": "steps"}
+        options["use_weighting"] = True
     else:
         model = models.tiny("gpt2", resid_pdrop=0.5)
         options = {"reference": models.tiny("gpt2"), "sync_ref_model": True, "ref_model_sync_steps": 2}
     check_trl("DPO", model, lambda model: tp.parallelize(model, grid), tmp_path, **options)
 
 
-@emulator.lacks("Triton")
 @pytest.mark.soak
 @on_ranks(4)
 @pytest.mark.parametrize(("method", "lora"), [("SFT", False), ("SFT", True), ("DPO", False), ("DPO", True)])
@@ -445,6 +442,31 @@ def test_trl_on_two_grids(group, method, lora, tmp_path):
     twice = {"per_device_train_batch_size": 6, "per_device_eval_batch_size": 6}
     convert = functools.partial(on_two_grids, job=group)
     check_trl(method, model, convert, tmp_path, reference, twice, pad_to_multiple_of=20)
+
+
+@pytest.mark.soak
+@on_ranks(4)
+@isolated
+def test_trl_with_the_head_as_a_unit_of_fully_shard(group, tmp_path):
+    def convert(model):
+        tp.parallelize(model, tp.Grid(mesh=mesh_of(group)["tp"]))
+        fully_shard(model.lm_head, mesh=mesh_of(group)["dp"], reshard_after_forward=True)
+        return fully_shard(model, mesh=mesh_of(group)["dp"])
+
+    twice = {"per_device_train_batch_size": 6, "per_device_eval_batch_size": 6}
+    check_trl("SFT", models.tiny("mistral"), convert, tmp_path, None, twice, pad_to_multiple_of=20)
+
+
+@emulator.lacks("Triton")
+@on_grids("1d-2")
+@isolated
+def test_trl_keeps_its_own_way_with_a_hook_on_one_ranks_head(grid, tmp_path):
+    trainer = trl_trainer("SFT", tp.parallelize(models.tiny("llama"), grid), tmp_path, {})
+    expected = trainer.evaluate()["eval_loss"]
+    if dist.get_rank():
+        trainer.model.lm_head.register_forward_hook(print)
+    with pytest.warns(UserWarning, match="TRL gathers the head's weight"):
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
 
 
 # The manual and the examples
@@ -477,9 +499,8 @@ def test_the_manuals_trainer_and_plain_loader(group, tmp_path):
     assert order[:6] != order[6:] and sorted(order[:6]) == sorted(order[6:]) == list(range(6))
 
 
-@emulator.lacks("Triton")
 @on_ranks(2)
-@pytest.mark.parametrize(("name", "lora"), [("sft", 0), soak("dpo", 4), soak("sft", 4), soak("dpo", 0)])
+@pytest.mark.parametrize(("name", "lora"), [("sft", 0), soak("dpo", 4), soak("sft", 4), soak("dpo", 0), ("grpo", 0)])
 @isolated
 def test_examples(group, name, lora, tmp_path):
     import questions
@@ -495,17 +516,6 @@ def test_examples(group, name, lora, tmp_path):
 
 
 # Refusals
-
-
-@pytest.mark.soak
-@on_ranks(4)
-@isolated
-def test_trl_refuses_a_head_that_fully_shard_gathers_on_its_own(group, tmp_path):
-    mesh = mesh_of(group)
-    model = tp.parallelize(models.tiny("mistral"), tp.Grid(mesh=mesh["tp"]))
-    for module in (model.lm_head, model):
-        fully_shard(module, mesh=mesh["dp"])
-    raises_everywhere(ValueError, "got a unit of its own", lambda: trl_trainer("SFT", model, tmp_path, {}))
 
 
 @on_grids("1d-2")

@@ -83,7 +83,7 @@ at::Tensor LocalLogits::sums(bool detailed) const {
 
 void LocalLogits::gradient_into(const at::Tensor& gradient, const at::Tensor& statistics,
                                 const at::Tensor& upstream) const {
-  if (gradient.numel() == 0) return;
+  if (values_.numel() == 0) return;
   RECORD_USER_SCOPE("fusedtp::softmax");
   const at::Tensor rows = beside(values_, statistics, {values_.size(0), cuda::kRowValues}, wide(values_));
   const at::Tensor above = beside(values_, upstream, {values_.size(0), cuda::kUpstreamValues}, wide(values_));

@@ -17,7 +17,7 @@ class LocalLogits {
 
   // [rows, 8]. The loss alone needs no `detailed` sums.
   at::Tensor sums(bool detailed) const;
-  // `gradient` has dense rows, and may be the logits. `upstream` is [rows, 3].
+  // `gradient` has dense rows that are at least as long, and may be the logits. `upstream` is [rows, 3].
   void gradient_into(const at::Tensor& gradient, const at::Tensor& statistics,
                      const at::Tensor& upstream) const;
 

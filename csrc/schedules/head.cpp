@@ -18,8 +18,6 @@
 namespace fusedtp {
 namespace {
 
-constexpr int64_t kPitchMultiple = 64;  // so that every row of logits is aligned, whatever the classes
-
 // A CPU widens half operands into memory of their own, so it takes this many classes at a time.
 constexpr int64_t kWidenedClasses = 2048;
 
@@ -35,6 +33,16 @@ int64_t tokens_in_a_chunk(int64_t tokens, const at::Tensor& x) {
   constexpr int64_t kFewest = 256, kMost = 4096, kChunksWanted = 4;
   const int64_t efficient = x.is_cpu() ? kFewest : 2048;
   return std::min(std::clamp(x.size(1), kFewest, kMost), std::max(tokens / kChunksWanted, efficient));
+}
+
+// cuBLAS's fastest kernels want rows of whole 16 bytes, so on a GPU the products may get a few more classes.
+// Their weights are 0, and so are their logits, which the softmax leaves alone.
+Head padded(Head head) {
+  const int64_t lanes = 16 / head.x.element_size(), missing = (lanes - head.weight.size(0) % lanes) % lanes;
+  if (head.x.is_cpu() || missing == 0) return head;
+  head.weight = at::constant_pad_nd(head.weight, {0, 0, 0, missing});
+  if (head.bias.defined()) head.bias = at::constant_pad_nd(head.bias, {0, missing});
+  return head;
 }
 
 // Where each chunk lies in the ranks' shards. Where the tokens are copied, there is one shard.
@@ -104,14 +112,9 @@ class Projection {
   };
 
   Projection(const Head& head, const Chunks& chunks, int64_t depth) : head_(head), chunks_(chunks) {
-    if (chunks.count() == 0) return;
+    for (int64_t i = 0; i < std::min(depth, chunks.count()); ++i)
+      buffers_.push_back(allocate({chunks.tokens(0), head.weight.size(0)}, head.x.options()));
     gather();
-    const int64_t classes = head.weight.size(0), pitch = divide_up(classes, kPitchMultiple) * kPitchMultiple;
-    for (int64_t i = 0; i < std::min(depth, chunks.count()); ++i) {
-      const at::Tensor padded = allocate({chunks.tokens(0), pitch}, head.x.options());
-      padded.slice(1, classes).zero_();  // oneDNN's half GEMMs read it, and a NaN there would spread
-      buffers_.push_back(padded.narrow(1, 0, classes));
-    }
   }
 
   Result next() {
@@ -165,10 +168,13 @@ class Gradients {
     if (sum_) sum_->advance();
   }
 
-  std::vector<at::Tensor> finish() {
+  std::vector<at::Tensor> finish(int64_t classes) {
     finish_dx();
-    std::vector<at::Tensor> results = {dx_, dweight_, dbias_};
-    std::erase_if(results, [](const at::Tensor& tensor) { return !tensor.defined(); });
+    std::vector<at::Tensor> results;
+    if (dx_.defined()) results.push_back(dx_);
+    for (const at::Tensor& gradient : {dweight_, dbias_}) {
+      if (gradient.defined()) results.push_back(gradient.narrow(0, 0, classes));
+    }
     return results;
   }
 
@@ -195,7 +201,6 @@ class Gradients {
   int64_t chunk_ = 0;
 };
 
-// Whatever can be refused is refused before the first transfer.
 void check(const Head& head, const Chunks& chunks, const at::Tensor& upstream, at::IntArrayRef needs) {
   const at::Tensor &x = head.x, &weight = head.weight, &bias = head.bias;
   const int64_t tokens = chunks.all_tokens();
@@ -209,16 +214,21 @@ void check(const Head& head, const Chunks& chunks, const at::Tensor& upstream, a
                     ", weight ", weight.sizes(), " and targets ", head.targets.sizes());
 }
 
+LocalLogits unpadded(const Head& given, const at::Tensor& logits, const at::Tensor& targets) {
+  return {logits.narrow(1, 0, given.weight.size(0)), targets, {}, given.transform};
+}
+
 }  // namespace
 
-std::vector<at::Tensor> head_forward(const Head& head, bool detailed, const at::Tensor& upstream,
+std::vector<at::Tensor> head_forward(const Head& given, bool detailed, const at::Tensor& upstream,
                                      at::IntArrayRef needs) {
-  const Chunks chunks(head);
-  check(head, chunks, upstream, needs);
+  const Chunks chunks(given);
+  check(given, chunks, upstream, needs);
+  const Head head = padded(given);
   const bool differentiates = std::ranges::any_of(needs, std::identity());
-  Gradients gradients(head, chunks, needs);
-  Projection projection(head, chunks, differentiates ? 2 : 1);
   const std::vector<at::Tensor> targets = chunks.deal(head.targets), above = chunks.deal(upstream);
+  Gradients gradients(head, chunks, needs);
+  Projection projection(head, chunks, differentiates ? 2 : 1);  // last, since it starts a transfer
 
   std::vector<at::Tensor> statistics;
   std::optional<SharedSums> shared;
@@ -227,12 +237,11 @@ std::vector<at::Tensor> head_forward(const Head& head, bool detailed, const at::
     const bool more = chunk < chunks.count();
     gradients.advance();
     const Projection::Result next = more ? projection.next() : Projection::Result{};
-    const at::Tensor sums =
-        more ? LocalLogits(next.logits, targets[chunk], {}, head.transform).sums(detailed) : at::Tensor();
+    const at::Tensor sums = more ? unpadded(given, next.logits, targets[chunk]).sums(detailed) : at::Tensor();
     if (shared) statistics.push_back(shared->finish());
     if (more) shared.emplace(head.tokens.transport.get(), sums);
     if (chunk > 0 && differentiates) {
-      LocalLogits(last.logits, targets[chunk - 1], {}, head.transform)
+      unpadded(given, last.logits, targets[chunk - 1])
           .gradient_into(last.logits, statistics.back(), above[chunk - 1]);
       gradients.add(last.x, last.logits);
     }
@@ -243,26 +252,27 @@ std::vector<at::Tensor> head_forward(const Head& head, bool detailed, const at::
       statistics.empty()
           ? at::empty({0, cuda::kRowValues}, head.x.options().dtype(at::toOpMathType(head.x.scalar_type())))
           : chunks.collect(statistics);
-  std::vector<at::Tensor> results = gradients.finish();
+  std::vector<at::Tensor> results = gradients.finish(given.weight.size(0));
   results.insert(results.begin(), all);
   return results;
 }
 
-std::vector<at::Tensor> head_backward(const Head& head, const at::Tensor& statistics,
+std::vector<at::Tensor> head_backward(const Head& given, const at::Tensor& statistics,
                                       const at::Tensor& upstream, at::IntArrayRef needs) {
-  const Chunks chunks(head);
-  check(head, chunks, upstream, needs);
-  Gradients gradients(head, chunks, needs);
-  Projection projection(head, chunks, 1);
+  const Chunks chunks(given);
+  check(given, chunks, upstream, needs);
+  const Head head = padded(given);
   const std::vector<at::Tensor> targets = chunks.deal(head.targets), above = chunks.deal(upstream),
                                 rows = chunks.deal(statistics);
+  Gradients gradients(head, chunks, needs);
+  Projection projection(head, chunks, 1);
   for (int64_t chunk = 0; chunk < chunks.count(); ++chunk) {
     gradients.advance();
     const auto [x, logits] = projection.next();
-    LocalLogits(logits, targets[chunk], {}, head.transform).gradient_into(logits, rows[chunk], above[chunk]);
+    unpadded(given, logits, targets[chunk]).gradient_into(logits, rows[chunk], above[chunk]);
     gradients.add(x, logits);
   }
-  return gradients.finish();
+  return gradients.finish(given.weight.size(0));
 }
 
 at::Tensor scaled(const at::Tensor& gradient, const at::Tensor& factor, at::ScalarType dtype) {

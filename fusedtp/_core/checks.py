@@ -95,6 +95,14 @@ def indices(op: str, name: str, ids: Tensor, count: int | Tensor, ignored: int |
         raise IndexError(f"{op}: expected {name} from 0 to {count - 1}, got {ids[bad][0].item()}")
 
 
+def holds(condition: Tensor, message: str) -> None:
+    """On a GPU, by a device-side assert."""
+    if torch.compiler.is_compiling() or not condition.is_cpu:
+        _compat.assert_async(condition, message)
+    elif not condition:
+        raise ValueError(message)
+
+
 def gradients(tensors: Sequence[Tensor | None]) -> str:
     """Which tensors will get a gradient. Ranks that differ here would hang in backward."""
     enabled = torch.is_grad_enabled()

@@ -167,6 +167,20 @@ def function_cases(device: torch.device) -> Iterator[tuple[str, Case]]:
         case(functional.rms_norm, lambda whole, w: F.rms_norm(whole, x[2:], w, 1e-6), features[:2], 2, eps=1e-6),
     )
 
+    target = torch.arange(x[0] * x[1], device=device).view(x[:2]) * 7 % weight[0]
+
+    def fused(shard: Tensor, head: Tensor, shift: Tensor, **options: Any) -> Tensor:
+        return functional.linear_cross_entropy(shard, head, target, shift, dim=1, logit_scale=1 / 8, **options)
+
+    def unfused(*wholes: Tensor, **options: Any) -> Tensor:
+        return F.cross_entropy(F.linear(*wholes).mT / 8, target, **options)
+
+    for loss in ({"reduction": "mean"}, {"reduction": "none", "label_smoothing": 0.1}):
+        yield (
+            f"linear_cross_entropy, reduction={loss['reduction']}",
+            case(fused, functools.partial(unfused, **loss), column, None, chunk_tokens=96, **loss),
+        )
+
     def there_and_back(shard: Tensor, group: None) -> Tensor:
         return functional.reduce_scatter(functional.all_gather(shard, 1, group=group), 0, group=group)
 

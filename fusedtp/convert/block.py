@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fusedtp._core.buckets import fsdp_unit
+from fusedtp._core.calls import Arguments, Around, Call
 from fusedtp._core.schemes import Scheme
-from fusedtp.convert.calls import Arguments, Around, Call
 from fusedtp.convert.hooks import samples
 from fusedtp.convert.seeds import Seeds
 from fusedtp.hf import lora

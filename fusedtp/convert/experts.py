@@ -9,9 +9,9 @@ from torch import Tensor
 from fusedtp import _compat
 from fusedtp._core import autograd
 from fusedtp._core.autograd import Partition
+from fusedtp._core.calls import Arguments, Around
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Ragged, Sharding, chunk
-from fusedtp.convert.calls import Arguments, Around
 from fusedtp.convert.regions import rows_by_rank
 from fusedtp.hf import compat, experts
 

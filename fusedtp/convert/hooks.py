@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from fusedtp import _compat
 from fusedtp._core import checks, lazy
 from fusedtp._core.buckets import Buckets
+from fusedtp._core.calls import Arguments, Around, Call
 from fusedtp._core.debug import BatchCheck, check_batch
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
-from fusedtp.convert.calls import Arguments, Around, Call
 from fusedtp.grid import Layout
 from fusedtp.hf import compat, families
 

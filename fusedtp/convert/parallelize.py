@@ -27,7 +27,12 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def parallelize(
-    model: Model, grid: Grid, plan: entries.Plan | None = None, *, gather_logits: bool | Literal["dtensor"] = True
+    model: Model,
+    grid: Grid,
+    plan: entries.Plan | None = None,
+    *,
+    gather_logits: bool | Literal["dtensor"] = True,
+    fused_loss: bool = False,
 ) -> Model:
     """Spreads `model` over `grid`, in place, starting from rank 0's values. Make the optimizer afterwards.
 
@@ -38,6 +43,8 @@ def parallelize(
         gather_logits: with "dtensor", a language model's logits stay split over the classes, as a DTensor on which
             stock operators give the dense result, and it computes its loss on the shards. With False they are this
             rank's plain block in the inner layout.
+        fused_loss: a causal language model that is given `labels` computes its head and its loss together, and returns
+            `logits=None`. It is refused unless all that the model does to its logits is to scale and cap them.
     """
     if not isinstance(model, nn.Module) or not isinstance(grid, Grid):
         raise TypeError(
@@ -46,8 +53,12 @@ def parallelize(
     made: list[_Conversion] = []
 
     def check() -> tuple[dict[str, Any], list[int]]:
-        made.append(_Conversion(model, grid, plan, gather_logits))
+        made.append(_Conversion(model, grid, plan, gather_logits, fused_loss))
         shared = {"how many modules the plan names": len(made[0].rules), "gather_logits": gather_logits}
+        shared |= {
+            "fused_loss": bool(fused_loss),
+            "whether the head can be fused": not isinstance(made[0].transform, str),
+        }
         return shared | {"the digest of the derived plan": zlib.crc32(repr(made[0].family.entries).encode())}, []
 
     with compat.naming_untested(), methods.without_hub_kernels(model):
@@ -62,7 +73,9 @@ def parallelize(
 class _Conversion:
     """Making one checks the plan."""
 
-    def __init__(self, model: nn.Module, grid: Grid, plan: entries.Plan | None, gather_logits: bool | str) -> None:
+    def __init__(
+        self, model: nn.Module, grid: Grid, plan: entries.Plan | None, gather_logits: bool | str, fused_loss: bool
+    ) -> None:
         if isinstance(gather_logits, str) and gather_logits not in ("dtensor", ""):
             raise ValueError(
                 f"parallelize: expected gather_logits to be True, False or 'dtensor', got {gather_logits!r}"
@@ -89,6 +102,10 @@ class _Conversion:
             )
         if builtin and stay_split:
             causal.check_logits(self.outer, model.get_submodule(self.heads[0]), scheme.device)
+        self.fused_loss, self.transform = fused_loss, None  # type: bool, Any
+        if fused_loss or builtin:
+            heads = [model.get_submodule(name) for name in self.heads]
+            self.transform = causal.transform_of(self.outer, heads, scheme.device, fused_loss)
         stated = {rule.module: rule.layout().axes for rule in self.rules if isinstance(rule, Copied)}
         replaced = {rule.module for rule in self.replacements}
         parts = {key: part for rule in self.rules for key, part in rule.parts().items()}
@@ -126,7 +143,7 @@ class _Conversion:
             each.apply(model.get_submodule(each.name))
         head: Any = model.get_submodule(self.heads[0]) if self.heads else None
         self._open_passes(head)
-        causal.adapt(outer, scheme, head, self.gather_logits)
+        causal.adapt(outer, scheme, head, self.gather_logits, self.transform, self.fused_loss)
         initialize.adapt(model, scheme, {layers[rule.name]: rule.module for rule in self.replacements})
         stock.adapt(model)
         methods.adapt(model, scheme)

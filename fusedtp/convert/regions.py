@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedtp._core import autograd
+from fusedtp._core.calls import Arguments, Around
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
-from fusedtp.convert.calls import Arguments, Around
 from fusedtp.grid import Layout
 
 

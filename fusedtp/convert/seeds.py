@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from fusedtp import _compat
 from fusedtp._core import random
+from fusedtp._core.calls import Around, Call
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
-from fusedtp.convert.calls import Around, Call
 
 
 class Seeds:

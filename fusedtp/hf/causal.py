@@ -14,6 +14,8 @@ from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.spread import for_loss
 from fusedtp.hf import compat, trace
+from fusedtp.hf.fused_loss import FusedForward
+from fusedtp.hf.logit_probe import Transform, probe
 from fusedtp.hf.skeleton import Skeleton, apart
 from fusedtp.nn.classifier import WholeHead
 from fusedtp.nn.loss import token_losses
@@ -53,11 +55,28 @@ def check_logits(model: nn.Module, head: nn.Module, device: torch.device) -> Non
         raise ValueError(f"{op}: expected gather_logits=True, since this model's own code needs the whole logits")
 
 
-def adapt(model: Any, scheme: Scheme, head: Any, gather_logits: bool | str) -> None:
+def transform_of(model: nn.Module, heads: list[nn.Module], device: torch.device, fused_loss: bool) -> Transform | str:
+    """What the model does to its logits, or why that is not known."""
+    if not generates(model):
+        found: Transform | str = "is no causal language model of Transformers. See fusedtp.LinearCrossEntropyLoss"
+    elif len(heads) != 1:
+        found = "has no plain head that can be split, as when PEFT wraps it or a table that is tied to it"
+    else:
+        found = probe(model, heads[0], device, with_loss=fused_loss)
+    if fused_loss and isinstance(found, str):
+        raise ValueError(f"parallelize: expected fused_loss=False, since {type(model).__name__} {found}")
+    return found
+
+
+def adapt(model: Any, scheme: Scheme, head: Any, gather_logits: bool | str, transform: Any, fused_loss: bool) -> None:
+    if head is not None and transform is not None:
+        head.transform = transform
     if not gather_logits or gather_logits == "dtensor":
         head.gathers, head.wraps = False, bool(gather_logits)
         if generates(model):
             model.loss_function = ShardedLoss(head)
+    if fused_loss:
+        FusedForward(model, head)
     if callable(getattr(model, "generate", None)) and not isinstance(model.generate, nn.Module):
         Generate(model, scheme, head)
 

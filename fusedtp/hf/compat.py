@@ -45,6 +45,10 @@ def pretrained_model() -> Any:
     return _loaded("transformers.modeling_utils", "PreTrainedModel")
 
 
+def decoder_layer() -> Any:
+    return _loaded("transformers.modeling_layers", "GradientCheckpointingLayer")
+
+
 def lora_layer() -> Any:
     return _loaded("peft.tuners.lora.layer", "LoraLayer")
 
@@ -177,6 +181,26 @@ def only_moves(forward: Any) -> bool:
 def only_records(hook: Any) -> bool:
     """Whether it is a hook that keeps outputs, in the passes that ask for them."""
     return getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
+
+
+# TRL
+
+
+def trl_output(**fields: Any) -> Any:
+    from trl.trainer.utils import FusedCausalLMOutput
+
+    return FusedCausalLMOutput(**fields)
+
+
+def balancing_loss(router_logits: Any, config: Any, attention_mask: Any, like: Any) -> Any:
+    """TRL takes Mixtral's for every family."""
+    if not router_logits:
+        return like.new_zeros(())
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+    return load_balancing_loss_func(
+        router_logits, router_logits[0].shape[-1], config.num_experts_per_tok, attention_mask
+    )
 
 
 # Trainer and Accelerate

@@ -21,6 +21,8 @@ from fusedtp.hf import trainer_checks as checks
 from fusedtp.hf.accelerator import GridAccelerator
 from fusedtp.hf.batches import SharedLoader
 from fusedtp.hf.compat import TrainerSteps, naming_untested
+from fusedtp.hf.fused_loss import keeping_logits
+from fusedtp.hf.log_probs import serve_trl
 from fusedtp.hf.replicas import Replicas, from_first
 from fusedtp.hf.saving import write_whole
 from fusedtp.hf.trainer_state import Trained, reshard
@@ -49,12 +51,15 @@ class TrainerMixin(TrainerSteps, _Stock):
         checks.check_arguments(self, model, ref_model, kwargs.get("peft_config"))
         with naming_untested(), _adapters_kept(model) if prefers else contextlib.nullcontext():
             super().__init__(model, *args, **kwargs)
+        models = [each for each in (model, getattr(self, "ref_model", None)) if each is not None]
+        for each in models if checks.of_trl(self) else ():
+            serve_trl(each)
         if self.compute_loss_func is not None:
             checks.need_whole_logits(model, "compute_loss_func")
         if getattr(self.args, "sync_ref_model", False):
             checks.check_synchronized(model, self.ref_model)
         if getattr(self.args, "disable_dropout", False):  # TRL knows torch's dropout alone
-            for each in filter(None, (model, getattr(self, "ref_model", None))):
+            for each in models:
                 for module in each.modules():
                     if isinstance(module, Dropout):
                         module.p = 0
@@ -117,7 +122,8 @@ class TrainerMixin(TrainerSteps, _Stock):
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
         if not prediction_loss_only:
             checks.need_whole_logits(self.model, "compute_metrics or predict")
-        return plain(super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs))
+        with contextlib.nullcontext() if prediction_loss_only else keeping_logits(self.model):
+            return plain(super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs))
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         output = super().evaluation_loop(*args, **kwargs)

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert.added import plain_names
+from fusedtp.hf.log_probs import probed_head
 from fusedtp.nn.classifier import WholeHead
 from fusedtp.nn.module import GridModule
 
@@ -65,7 +66,7 @@ def check_arguments(trainer: Any, model: Any, ref_model: Any, peft_config: Any) 
             "Trainer: expected peft_config=None, since adapters added now would not be sharded. Call "
             "peft.get_peft_model before fusedtp.parallelize, and pass that model."
         )
-    if kinds and isinstance(model.get_output_embeddings(), FSDPModule):
+    if kinds and isinstance(model.get_output_embeddings(), FSDPModule) and isinstance(probed_head(model), str):
         raise ValueError(
             f"{kinds[0]}: expected the head to belong to the whole model's fully_shard unit, got a unit of its own. "
             "TRL reads its weight without calling it, so its gradient would not be averaged."

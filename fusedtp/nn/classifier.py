@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Self
 
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedtp._core import checks, lazy, origins
+from fusedtp._core.debug import BatchCheck
 from fusedtp.grid import Grid
 from fusedtp.nn import dense
 from fusedtp.nn.linear import ColumnLinear, enter, project
@@ -78,6 +80,10 @@ class VocabClassifier(ColumnLinear):
     """`nn.Linear` from the outer layout to logits in the inner one. It ties to `VocabEmbedding`."""
 
     _is_table = True
+    reader: Any = None  # see fused_loss.py
+
+    def forward(self, x: Tensor) -> Any:
+        return super().forward(x) if self.reader is None else self.reader(checks.autocast(x), self.scheme.outer)
 
 
 class WholeHead(VocabClassifier):
@@ -85,10 +91,19 @@ class WholeHead(VocabClassifier):
 
     gathers = True
     wraps = False  # logits that are not gathered become a DTensor
+    keeps_logits = False  # for now, in spite of fused_loss=True
+    # What the model does to the logits, or why that is not known.
+    transform: Any = "was parallelized with a plan of its own, and without fused_loss=True"
+
+    @functools.cached_property
+    def label_check(self) -> BatchCheck:
+        return BatchCheck(self.scheme)
 
     def forward(self, x: Any) -> Tensor:
         scheme, part = self.scheme, checks.autocast(x.part) if lazy.unread(x) and not x.partial else None
         x = checks.autocast(x) if part is None else lazy.lazy_whole(scheme.whole, part, x.shape, x.sharding)
+        if self.reader is not None:
+            return self.reader(x, scheme.whole, part)
         shape, whole = enter([self], x, scheme.whole), part is None and scheme.takes_whole
         if part is None:
             old, new = scheme.whole.sharding(x.dim()), scheme.outer.sharding(x.dim())

@@ -50,10 +50,10 @@ def near(actual, expected, name, floor=0.0):
     assert error <= 2e-4 * max(size, floor), f"{name} is off by {error:.1e}, and its size is {size:.1e}"
 
 
-def same_step(model, dense, inputs):
+def same_step(model, dense, inputs, logits=True):
     actual, expected = model(**inputs), dense(**inputs)
     for key in expected:
-        if key in ("loss", "aux_loss", "logits"):
+        if key in ("loss", "aux_loss") or (key == "logits" and logits):
             near(actual[key], expected[key], key)
     actual.loss.backward()
     expected.loss.backward()
