@@ -25,6 +25,7 @@ CPU_SHAPES = [(2048, 1024, 8192), (4096, 256, 65536)]
 GPU_SHAPES = [(8192, 4096, 128256), (1024, 4096, 128256), (16384, 2048, 151936)]
 DTENSOR, GEMMS = "DTensor's loss_parallel", "three bare GEMMs"
 MOST_OVER_GEMMS = 1.3  # for the first shape on 8 GPUs
+MOST_EMULATED_LOGITS = 2**30
 
 
 def _whole_head_losses(bench: Bench) -> dict[str, Callable[..., Tensor]]:
@@ -34,8 +35,13 @@ def _whole_head_losses(bench: Bench) -> dict[str, Callable[..., Tensor]]:
         say("skipped torch's linear_cross_entropy and Liger: the emulator would hold a whole head for every rank")
         return found
     if chunked := getattr(torch.nn, "LinearCrossEntropyOptions", None):
-        stock = vars(F)["linear_cross_entropy"]
-        found["torch's linear_cross_entropy"] = partial(stock, reduction="sum", options=chunked())
+
+        def stock(x: Tensor, *others: Tensor) -> Tensor:
+            """With a chunk of our size. Its own choice can be so small that it takes eight times as long."""
+            options = chunked(batch_chunk_size=min(max(x.shape[1], 256), 4096), chunking_method=None)
+            return vars(F)["linear_cross_entropy"](x, *others, reduction="sum", options=options)
+
+        found["torch's linear_cross_entropy"] = stock
     else:
         say(f"skipped torch's linear_cross_entropy: torch {torch.__version__} has no chunked one")
     if bench.on_gpu and importlib.util.find_spec("liger_kernel"):
@@ -106,6 +112,9 @@ def loss(bench: Bench) -> None:
         weight = bench.randn(classes // ranks, features, grad=True, scale=features**-0.5)
         target = torch.randint(classes, (tokens,), generator=torch.Generator().manual_seed(0)).to(bench.device)
         split, products = _contenders(bench, grid, x, weight, target), _bare_products(bench, weight, tokens)
+        if bench.modelled and tokens * classes > MOST_EMULATED_LOGITS:
+            say(f"skipped {DTENSOR}: the emulator would hold its eight copies of the logits")
+            del split[DTENSOR]
         calls = split | {name: partial(_with_a_gathered_head, each, x, weight, target) for name, each in others.items()}
 
         shape, parts = (

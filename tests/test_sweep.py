@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from harness import from_all, on_grids
-from harness.families import matmul_flops, small, tokens, transformers, twin, two_steps
+from harness.families import matmul_flops, same_step, small, tokens, transformers, twin, two_steps
 
 pytestmark = [pytest.mark.soak, pytest.mark.cpu, pytest.mark.once]
 PAGE, START = Path(__file__).parents[1] / "docs" / "models.md", "## The families\n"
@@ -20,6 +20,19 @@ def decoders():
         kind = transformers.CONFIG_MAPPING[family]
         if (kind.base_model_tp_plan or kind.base_model_ep_plan) and "text_config" not in kind.sub_configs:
             yield family
+
+
+def fuses(dense, grid, routed):
+    dense.zero_grad()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            model = twin(dense, grid, fused_loss=True)
+    except ValueError as error:
+        assert "expected fused_loss=False" in str(error)
+        print(error)
+        return False
+    same_step(model, dense, tokens(3, 7) | ({"output_router_logits": True} if routed else {}), logits=False)
+    return True
 
 
 def outcome(dense, grid):
@@ -40,6 +53,7 @@ def outcome(dense, grid):
     names = [name.removeprefix("layers.*.") for name in whole[1].split(", ")] if whole else []
     names = dict.fromkeys(".".join(name.split(".")[:2]) for name in names)
     notes = [f"Whole: `{'`, `'.join(names)}`."] if whole else []
+    notes += ["No fused loss."] * (not fuses(dense, grid, routed))
     return share, " ".join(notes + ["No sequence parallelism."] * ("without sequence parallelism" in said))
 
 
