@@ -53,6 +53,11 @@ def in_selective_checkpoint() -> bool:
     return bool(modes) and torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def saving_modes() -> tuple[Any, ...]:
+    """Changes inside a checkpoint of either kind."""
+    return torch.is_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def is_reentrant_checkpoint(node: Any) -> bool:
     return issubclass(getattr(node, "_forward_cls", object), torch.utils.checkpoint.CheckpointFunction)
 

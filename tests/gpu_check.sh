@@ -23,6 +23,7 @@ bench() {
   ((ranks <= gpus)) || say "$ranks ranks share a GPU: these figures show that the code runs, and are no speed claims." |
     tee "$figures/README.txt"
   step layer 90 "${bench[@]}" layer
+  step loss 60 "${bench[@]}" loss
   step kernels 60 "${bench[@]}" fused norm
   step overlap 60 "${bench[@]}" overlap overhead
   step tune 80 "$python" -m fusedtp tune --ranks "$ranks" --linear 256 512 --length 512 --repeats 1 --out "$figures/tuning"

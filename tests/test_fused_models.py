@@ -1,12 +1,16 @@
 """The fused loss on every grid: as a layer, and inside Transformers' models, with their tokens' log-probabilities."""
 
 import copy
+import functools
+import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 
 import fusedtp as tp
@@ -118,6 +122,7 @@ def test_without_labels_a_model_is_as_ever(grid, gather_logits):
         ("mixtral", {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
         pytest.param("cohere", {"logit_scale": 0.3}, marks=pytest.mark.soak),
         pytest.param("phi", {}, marks=pytest.mark.soak),
+        pytest.param("deepseek_v4", {}, marks=pytest.mark.soak),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -128,6 +133,13 @@ def test_what_a_family_does_after_its_head(grid, family, settings):
     log_probs = (dense(inputs["input_ids"]).logits[:, :-1] / 0.5).log_softmax(-1)
     actual = tp.token_log_probs(model, inputs["input_ids"], temperature=0.5).log_probs
     families.near(actual, log_probs.gather(-1, inputs["labels"][:, 1:, None])[..., 0], "the log-probabilities")
+
+
+@on_grids("1d-2")
+def test_a_router_that_is_a_subclass_of_linear(grid):
+    dense, inputs = families.small("phimoe"), families.tokens(3, 7)
+    model = families.twin(dense, grid, fused_loss=True, gather_logits="dtensor")
+    families.same_step(model, dense, inputs, logits=False)
 
 
 def llama_that(change_logits=None, add_to_loss=None):
@@ -169,8 +181,54 @@ def test_the_probe_refuses_what_it_cannot_reproduce(grid):
     raises_everywhere(ValueError, "does not pass on", lambda: model(ids, labels=ids, shift_labels=ids))
     if DEVICE == "cpu":
         raises_everywhere(ValueError, "labels on to its loss unchanged", lambda: model(ids, labels=ids * 0))
-    model = tp.parallelize(llama_that(lambda model, logits: logits.relu()), grid)
-    raises_everywhere(ValueError, "Odd does more", lambda: tp.token_log_probs(model, batch()["input_ids"]))
+    calls = []
+    model = tp.parallelize(llama_that(lambda model, logits: calls.append(1) or logits), grid)
+    raises_everywhere(ValueError, "Odd has a forward of its own", lambda: tp.token_log_probs(model, ids))
+    assert not calls
+
+
+@pytest.mark.cpu
+@on_grids("1d-2")
+def test_what_the_probe_could_not_see_is_refused_when_it_happens(grid):
+    later, inputs = {"temperature": 1.0, "penalty": 0}, batch(2, 4)
+    dense = llama_that(
+        lambda model, logits: logits / later["temperature"],
+        lambda logits: later["penalty"] and logits.logsumexp(-1).square().mean(),
+    )
+    model, dense = twins(dense, grid, fused_loss=True)
+    for match, changes in (("as it did in parallelize", {"temperature": 1.01}), ("read the logits", {"penalty": 1})):
+        with mock.patch.dict(later, changes):
+            raises_everywhere(ValueError, match, lambda: model(**inputs))
+    with model.register_forward_hook(lambda *call: type(call[2])(logits=call[2].logits * 2)):
+        raises_everywhere(ValueError, "as it did in", lambda: tp.token_log_probs(model, inputs["input_ids"]))
+    head = model.lm_head
+    for kind in CheckpointImpl:
+        model.lm_head = checkpoint_wrapper(head, kind)
+        raises_everywhere(ValueError, "outside any checkpoint", lambda: model(**inputs))
+    model.lm_head = head
+    compare_fused(model, dense, inputs)
+
+
+@on_grids("1d-2")
+def test_split_logits_keep_a_loss_function_of_the_users(grid):
+    dense, inputs = tiny("llama"), batch(2, 4)
+    stock = dense.loss_function
+    dense.loss_function = lambda logits, labels, **more: stock(logits, labels, **more) + logits.square().mean()
+    raises_everywhere(ValueError, "loss_function of its own", lambda: twins(dense, grid, gather_logits=False))
+    same(*[each(**inputs).loss for each in twins(dense, grid, gather_logits="dtensor")], 1e-6)
+    dense.loss_function = functools.partial(stock)
+    same(*[each(**inputs).loss for each in twins(dense, grid, gather_logits=False)], 1e-6)
+
+
+@on_grids("1d-2")
+def test_dtensor_logits_say_when_they_are_gathered(grid):
+    logits = tp.parallelize(tiny("llama"), grid, gather_logits="dtensor")(**batch(2, 4)).logits
+    assert dist.get_rank() or "DTensor" in f"{logits}"
+    raises_everywhere(TypeError, "got split DTensor logits", lambda: dist.all_reduce(logits))
+    with warnings.catch_warnings(action="error"):
+        logits.softmax(-1).argmax(-1).cumsum(-1)
+    with pytest.warns(UserWarning, match="cumsum gathers the whole logits"):
+        logits.cumsum(-1)
 
 
 @on_grids("1d-2")
@@ -229,6 +287,8 @@ def test_log_probabilities_and_entropy(grid):
         same_gradients(model, dense, 1e-9)
     last = tp.token_log_probs(model, ids, shift_labels=likeliest[:, -2:], temperature=0.7, logits_to_keep=2)
     same(last.log_probs, expected[0][:, -2:])
+    padded = batch(3, 7, padded=True)
+    assert tp.token_log_probs(model, **padded | {"labels": None}).mask.equal(padded["labels"][:, 1:] != -100)
 
 
 @on_grids("1d-3", "2d-4")

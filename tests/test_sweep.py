@@ -29,7 +29,6 @@ def fuses(dense, grid, routed):
             model = twin(dense, grid, fused_loss=True)
     except ValueError as error:
         assert "expected fused_loss=False" in str(error)
-        print(error)
         return False
     same_step(model, dense, tokens(3, 7) | ({"output_router_logits": True} if routed else {}), logits=False)
     return True

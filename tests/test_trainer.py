@@ -16,6 +16,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -460,13 +461,17 @@ def test_trl_with_the_head_as_a_unit_of_fully_shard(group, tmp_path):
 @emulator.lacks("Triton")
 @on_grids("1d-2")
 @isolated
-def test_trl_keeps_its_own_way_with_a_hook_on_one_ranks_head(grid, tmp_path):
+def test_trl_keeps_its_own_way_with_a_hook_or_a_wrapper_on_the_head(grid, tmp_path):
     trainer = trl_trainer("SFT", tp.parallelize(models.tiny("llama"), grid), tmp_path, {})
     expected = trainer.evaluate()["eval_loss"]
     if dist.get_rank():
         trainer.model.lm_head.register_forward_hook(print)
     with pytest.warns(UserWarning, match="TRL gathers the head's weight"):
         assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
+    model = tp.parallelize(models.tiny("mistral"), grid)
+    model.lm_head = checkpoint_wrapper(model.lm_head)
+    with pytest.warns(UserWarning, match="TRL gathers the head's weight"):
+        trl_trainer("SFT", model, tmp_path, {"max_steps": 1}).train()
 
 
 # The manual and the examples

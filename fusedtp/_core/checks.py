@@ -20,7 +20,10 @@ def tensor(op: str, name: str, value: Any, *, least_dims: int = 0, floating: boo
     if not isinstance(value, Tensor):
         raise TypeError(f"{op}: expected {name} to be a tensor, got {type(value).__name__}")
     if isinstance(value, DTensor):
-        raise TypeError(f"{op}: expected {name} to be a plain local tensor, got a DTensor. Call .to_local().")
+        raise TypeError(
+            f"{op}: expected {name} to be a plain local tensor, got a DTensor. Call .to_local() for this "
+            "rank's part, or .full_tensor() for all of it."
+        )
     if floating and value.dtype not in FLOATS:
         raise TypeError(f"{op}: expected {name} to be float64, float32, bfloat16 or float16, got {value.dtype}")
     if value.dim() < least_dims:

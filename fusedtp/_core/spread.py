@@ -1,12 +1,13 @@
 """A DTensor on which stock operators give the dense result, also beside plain whole tensors.
 
-torch's own rules for a DTensor refuse plain operands, and some are wrong on uneven shards, so none is used. An operator
-with an entry in `RULES` works on the shards. Any other is given the whole tensors. Only the first and the last
-dimension are ever cut.
+torch's own rules for a DTensor refuse plain operands, and a few fail on uneven or empty shards, so none is used.
+An operator with an entry in `RULES` works on the shards. Any other is given the whole tensors. Only the first and the
+last dimension are ever cut.
 """
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -117,6 +118,11 @@ def _call(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if any(isinstance(x, Spread) for x in _compat.tensors_in(args[:1] or kwargs)):
             return _write(name, function, args, kwargs)
         return _on_whole(scheme, function, args, kwargs)
+    is_split = any(any(x.cuts) for x in ours)
+    if is_split and name == "__format__":  # so that one rank alone can print it
+        return format(repr(args[0]), args[1])
+    if is_split and getattr(function, "__module__", "") == "torch.distributed.distributed_c10d":
+        raise TypeError(f"{name}: expected a plain tensor, got split DTensor logits. Call .full_tensor().")
     if name == "backward":  # it may be called without gradients, as by a reentrant checkpoint
         with torch.enable_grad():
             return _on_whole(scheme, function, args, kwargs)
@@ -125,9 +131,15 @@ def _call(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             raise TypeError(f"{name}: expected out to be a plain tensor or None, got a DTensor")
         return _on_whole(scheme, function, args, kwargs)
     result = NotImplemented
-    if name in RULES and any(any(x.cuts) for x in ours):
+    if name in RULES and is_split:
         result = RULES[name](function, *args, **kwargs)
     if result is NotImplemented:
+        if name not in (*_PLAIN_RESULTS, "tolist", "numpy", "__array__", "__repr__") and any(
+            x.cuts[-1:] > ((),) for x in ours
+        ):
+            warnings.warn(
+                f"{name} gathers the whole logits on every rank. To say so, call .full_tensor().", stacklevel=2
+            )
         return _on_whole(scheme, function, args, kwargs, wraps=name not in _PLAIN_RESULTS)
     return result
 

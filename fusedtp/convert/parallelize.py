@@ -100,14 +100,19 @@ class _Conversion:
                 f"parallelize: gather_logits={gather_logits or False!r} expects a causal language model with a plain "
                 f"head, or a plan with one Head, got {type(self.outer).__name__}"
             )
+        if not gather_logits and causal.generates(self.outer) and not causal.has_stock_loss(self.outer, scheme.device):
+            raise ValueError(
+                "parallelize: expected gather_logits=True or 'dtensor' for a model with a loss_function of its own, "
+                "got False"
+            )
+        replaced = {rule.module for rule in self.replacements}
         if builtin and stay_split:
-            causal.check_logits(self.outer, model.get_submodule(self.heads[0]), scheme.device)
+            causal.check_logits(self.outer, model.get_submodule(self.heads[0]), replaced, scheme.device)
         self.fused_loss, self.transform = fused_loss, None  # type: bool, Any
         if fused_loss or builtin:
             heads = [model.get_submodule(name) for name in self.heads]
-            self.transform = causal.transform_of(self.outer, heads, scheme.device, fused_loss)
+            self.transform = causal.transform_of(self.outer, heads, replaced, scheme.device, fused_loss)
         stated = {rule.module: rule.layout().axes for rule in self.rules if isinstance(rule, Copied)}
-        replaced = {rule.module for rule in self.replacements}
         parts = {key: part for rule in self.rules for key, part in rule.parts().items()}
         found = leftovers.find(model, stated, replaced, parts, None if scheme.comm.name and not builtin else ())
         self.leftovers = leftovers.with_readers(found, family.readers)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
+from collections.abc import Container
 from typing import Any, NoReturn
 
 import torch
@@ -13,10 +15,11 @@ from fusedtp._core import checks, random
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.spread import for_loss
-from fusedtp.hf import compat, trace
+from fusedtp.hf import compat, families, trace
 from fusedtp.hf.fused_loss import FusedForward
-from fusedtp.hf.logit_probe import Transform, probe
+from fusedtp.hf.logit_probe import probe
 from fusedtp.hf.skeleton import Skeleton, apart
+from fusedtp.hf.stand_in import Transform
 from fusedtp.nn.classifier import WholeHead
 from fusedtp.nn.loss import token_losses
 
@@ -25,7 +28,7 @@ def generates(model: Any) -> bool:
     return isinstance(model, compat.pretrained_model()) and model.can_generate() and not model.config.is_encoder_decoder
 
 
-def check_logits(model: nn.Module, head: nn.Module, device: torch.device) -> None:
+def check_logits(model: nn.Module, head: nn.Module, converted: Container[nn.Module], device: torch.device) -> None:
     """Whether the model's own code after its head works on a part of the logits, and leaves the loss to us."""
     op, seen = f"parallelize ({type(model).__name__})", []
 
@@ -41,7 +44,7 @@ def check_logits(model: nn.Module, head: nn.Module, device: torch.device) -> Non
         return skeleton.run(observe, **inputs, labels=inputs["input_ids"]).logits
 
     with apart(device, op), torch.no_grad():
-        skeleton = Skeleton(model, device, bool)
+        skeleton = Skeleton(model, device, lambda _, linear: linear in converted)
         inputs, part = trace.tokens(skeleton), (slice(1, None), slice(None), slice(1, None))
         skeleton.root.eval().loss_function = loss
         skeleton.settle_patches(**inputs)
@@ -55,14 +58,31 @@ def check_logits(model: nn.Module, head: nn.Module, device: torch.device) -> Non
         raise ValueError(f"{op}: expected gather_logits=True, since this model's own code needs the whole logits")
 
 
-def transform_of(model: nn.Module, heads: list[nn.Module], device: torch.device, fused_loss: bool) -> Transform | str:
+def has_stock_loss(model: Any, device: torch.device) -> bool:
+    """Whether its `loss_function` is Transformers' own, or gives the next token's cross-entropy on a sample."""
+    if getattr(model.loss_function, "__module__", "").startswith("transformers."):
+        return True
+    classes = model.config.get_text_config().vocab_size
+    logits = torch.arange(6 * classes, device=device).float().sin().view(2, 3, classes) * 4
+    labels = torch.arange(6, device=device).view(2, 3) * 5 % classes
+    expected = F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+    with contextlib.suppress(Exception):
+        return model.loss_function(logits=logits, labels=labels, vocab_size=classes).allclose(expected, 1e-5)
+    return False
+
+
+def transform_of(
+    model: nn.Module, heads: list[nn.Module], converted: Container[nn.Module], device: torch.device, fused_loss: bool
+) -> Transform | str:
     """What the model does to its logits, or why that is not known."""
     if not generates(model):
         found: Transform | str = "is no causal language model of Transformers. See fusedtp.LinearCrossEntropyLoss"
     elif len(heads) != 1:
         found = "has no plain head that can be split, as when PEFT wraps it or a table that is tied to it"
+    elif not (fused_loss or families.has_stock_forward(model)):  # a trial would run the user's code unasked
+        found = "has a forward of its own, and was parallelized without fused_loss=True"
     else:
-        found = probe(model, heads[0], device, with_loss=fused_loss)
+        found = probe(model, heads[0], converted, device, with_loss=fused_loss)
     if fused_loss and isinstance(found, str):
         raise ValueError(f"parallelize: expected fused_loss=False, since {type(model).__name__} {found}")
     return found
@@ -73,7 +93,7 @@ def adapt(model: Any, scheme: Scheme, head: Any, gather_logits: bool | str, tran
         head.transform = transform
     if not gather_logits or gather_logits == "dtensor":
         head.gathers, head.wraps = False, bool(gather_logits)
-        if generates(model):
+        if generates(model) and has_stock_loss(model, scheme.device):
             model.loss_function = ShardedLoss(head)
     if fused_loss:
         FusedForward(model, head)

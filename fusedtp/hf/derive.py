@@ -41,7 +41,7 @@ class Search:
         self.parts = scheme.comm.topology.size(*scheme.inner.features)
         self.one_axis = scheme.comm.topology.names in ((), ("y",))
         self.styles = dict(getattr(base.config, "base_model_tp_plan", None) or {})
-        self.skeleton = skeleton = Skeleton(base, scheme.device, self.style_of)
+        self.skeleton = skeleton = Skeleton(base, scheme.device, lambda name, _: self.style_of(name))
         self.trace = trace = Trace(skeleton)
         self.options: dict[nn.Module, list[Deal]] = {}
         stacked: list[nn.Module] = [module for module in trace.calls if isinstance(module, ThinExperts)]

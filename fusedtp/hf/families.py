@@ -87,6 +87,11 @@ def _record(module: nn.Module) -> Any:
     return _RECORDS.get((_home(module) or type(module)).__name__)
 
 
+def has_stock_forward(module: nn.Module) -> bool:
+    own = vars(module).get("forward")
+    return bool(_home(module)) and (own is None or compat.only_moves(own))
+
+
 def has_stock_ends(outer: nn.Module, base: nn.Module) -> bool:
     """Whether only Transformers' own code handles the embeddings and the last hidden state."""
     return outer is not base and bool(_home(outer) and _home(base)) and "forward" not in vars(base)

@@ -1,6 +1,6 @@
 """A language model's loss from its head's operands.
 
-The model's own forward runs, and calls its head. That gives it logits of no classes, and keeps the real result aside.
+The model's own forward runs, and calls its head. That gives it a stand-in for the logits, and keeps the result aside.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from fusedtp._core import checks
 from fusedtp._core.calls import Arguments, Around
 from fusedtp._core.head import GridHead, Options
 from fusedtp._core.headers import agree
+from fusedtp.hf.stand_in import StandIn
 from fusedtp.nn.classifier import WholeHead
 from fusedtp.nn.fused_loss import Reader, check_head
 
@@ -29,6 +30,7 @@ class Aside(Reader):
         self, op: str, head: WholeHead, labels: Any, shifted: bool, options: Options, make: Callable[..., Tensor]
     ) -> None:
         super().__init__(op, head, self._use)
+        self.transform = head.transform
         self.name, self.options, self.make = "shift_labels" if shifted else "labels", options, make
         self.labels, self.shifted = labels, shifted
         self.results: list[Tensor] = []
@@ -48,13 +50,19 @@ class Aside(Reader):
             raise ValueError(f"{self.op}: expected {self.name} of shape {shape}, got {list(self.target.shape)}")
         self.target = self.target.reshape(shape)
         self.results.append(self.make(operands, self.target))
-        return self.results[0].flatten()[:0] * operands.x.new_zeros(*shape, 0)
+        self.stand_in = StandIn(self.results[0], shape, self.transform, operands.x.dtype)
+        return self.stand_in.logits
 
     def result(self, logits: Tensor) -> Tensor:
-        """Its gradient also passes through the `logits`, where `fully_shard` has put the hooks that start backward."""
         if len(self.results) != 1:
             raise RuntimeError(f"{self.op}: expected the model to call its head once, got {len(self.results)} calls")
-        return self.head.scheme.whole.leave(self.results[0] + logits.sum())
+        return self.head.scheme.whole.leave(self.stand_in.received(self.op, self.results[0], logits))
+
+    def without_logits(self, output: Any) -> Any:
+        if isinstance(output, tuple):
+            shape = self.stand_in.logits.shape
+            return tuple([None if getattr(each, "shape", None) == shape else each for each in output])
+        return type(output)(**{name: value for name, value in output.items() if name != "logits"})
 
 
 class FusedForward(Around):
@@ -76,22 +84,34 @@ class FusedForward(Around):
         def mean(operands: GridHead, target: Tensor) -> Tensor:
             return operands.total(target, options, 1 / _count(target, options, operands.wide))
 
-        self.loss.aside = Aside(op, self.head, named["shift_labels" if shifted else "labels"], shifted, options, mean)
+        aside = Aside(op, self.head, named["shift_labels" if shifted else "labels"], shifted, options, mean)
+        self.loss.aside = aside
         try:
-            with self.loss.aside:
-                return without_logits(self.proceed(args, kwargs))
+            with aside:
+                output = self.proceed(args, kwargs)
         finally:
             self.loss.aside = None
+            ours, self.loss.given = self.loss.given, None
+        if ours is None:
+            raise RuntimeError(f"{op}: expected the model to call its loss_function, got no call")
+        unspoilt = ~output[0].isnan().any() | ~ours.isfinite()
+        checks.holds(unspoilt, f"{op}: expected a loss that does not read the logits, got one that is NaN without them")
+        return aside.without_logits(output)
 
 
 class _LossFunction:
     """Stands in for Transformers' causal language-model loss, and hands over the mean that the head has put aside."""
 
     def __init__(self, unfused: Callable[..., Tensor]) -> None:
-        self.unfused, self.aside = unfused, None  # type: Callable[..., Tensor], Any
+        self.unfused = unfused
+        self.aside: Any = None
+        self.given: Tensor | None = None  # the loss of the running forward pass
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.unfused(*args, **kwargs) if self.aside is None else self._loss(*args, **kwargs)
+        if self.aside is None:
+            return self.unfused(*args, **kwargs)
+        self.given = self._loss(*args, **kwargs)
+        return self.given.clone()  # the model may add to it in place
 
     def _loss(
         self,
@@ -124,16 +144,6 @@ def options_of(head: WholeHead, ignore_index: int, temperature: float = 1.0) -> 
 
 def _count(target: Tensor, options: Options, dtype: torch.dtype) -> Tensor:
     return (target != options.ignore_index).sum().to(dtype)
-
-
-def _is_stand_in(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dim() > 1 and value.shape[-1] == 0
-
-
-def without_logits(output: Any) -> Any:
-    if isinstance(output, tuple):
-        return tuple([None if _is_stand_in(each) else each for each in output])
-    return type(output)(**{name: value for name, value in output.items() if name != "logits"})
 
 
 @contextlib.contextmanager

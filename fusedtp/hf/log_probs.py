@@ -17,11 +17,11 @@ from fusedtp._core.debug import check_batch
 from fusedtp._core.head import Options
 from fusedtp._core.headers import agree
 from fusedtp.hf import compat
-from fusedtp.hf.fused_loss import Aside, options_of, without_logits
+from fusedtp.hf.fused_loss import Aside, options_of
 from fusedtp.nn.classifier import WholeHead
 from fusedtp.nn.fused_loss import is_bare
 
-_BEYOND_US = "a hook or a forward on the head, support_ids or score_ids"
+_BEYOND_US = "a hook, a wrapper or a forward on the head, support_ids or score_ids"
 
 
 def probed_head(model: nn.Module) -> WholeHead | str:
@@ -45,7 +45,7 @@ def _statistics(
     rows, counted = aside.result(output.logits), aside.target != options.ignore_index
     rows = torch.where(counted.unsqueeze(-1), rows, 0)
     kept = slice(None if shifted else -1)
-    return rows[:, kept], counted[:, kept], without_logits(output)
+    return rows[:, kept], counted[:, kept], aside.without_logits(output)
 
 
 class TokenLogProbs(NamedTuple):
@@ -73,7 +73,7 @@ def token_log_probs(
     `log_probs` and `entropy` are differentiable, and in float32 or better.
 
     Args:
-        labels: as for the model's loss; by default `input_ids`. The results are `[batch, length - 1]`.
+        labels: as for the model's loss; by default `input_ids` but for padding. Results are `[batch, length - 1]`.
         shift_labels: each position's own target instead, with results of that shape. With `logits_to_keep`, of the
             positions that are kept.
         temperature: divides the logits.
@@ -85,7 +85,10 @@ def token_log_probs(
         )
     if not (isinstance(temperature, int | float) and 0 < temperature < math.inf):
         raise ValueError(f"{op}: expected temperature to be a positive number, got {temperature!r}")
-    given = next((each for each in (shift_labels, labels) if each is not None), input_ids)
+    given, padding = labels if shift_labels is None else shift_labels, inputs.get("attention_mask")
+    if given is None and isinstance(input_ids, Tensor):
+        is_padded = isinstance(padding, Tensor) and padding.shape == input_ids.shape
+        given = input_ids.masked_fill(padding == 0, ignore_index) if is_padded else input_ids  # type: ignore[arg-type]
     inputs = {"use_cache": False, **inputs, "input_ids": input_ids, "return_dict": True}
     options = options_of(head, ignore_index, temperature)
     rows, mask, output = _statistics(op, head, lambda: model(**inputs), given, shift_labels is not None, options)
@@ -99,12 +102,13 @@ class ForTrl(Around):
 
     def __init__(self, model: Any, head: WholeHead) -> None:
         self.head, self.config = head, model.config.get_text_config()
+        self.output_embeddings = model.get_output_embeddings
         super().__init__(model)
 
     def _leaves_it_to_trl(self, kwargs: dict[str, Any]) -> bool:
         """TRL never calls the head, so hooks that any rank has put there do not stop it."""
         scoring = any(kwargs.get(name) is not None for name in ("support_ids", "score_ids"))
-        own = int(scoring or not is_bare(self.head))
+        own = int(scoring or self.output_embeddings() is not self.head or not is_bare(self.head))
         if not any(flag for (flag,) in agree(self.head.scheme.comm.group, "TRL's loss", lambda: ({}, [own]))):
             return False
         if isinstance(self.head, fsdp_unit()):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,17 +11,9 @@ from torch import Tensor, nn
 
 from fusedtp.hf import compat, trace
 from fusedtp.hf.skeleton import Skeleton, apart
+from fusedtp.hf.stand_in import CLASSES, Transform
 
 _TINY, _HUGE = 2.0**-30, 2.0**60
-
-
-class Transform(NamedTuple):
-    logit_scale: float
-    softcap: float | None
-
-    def of(self, logits: Tensor) -> Tensor:
-        scaled = logits * self.logit_scale
-        return scaled if self.softcap is None else self.softcap * torch.tanh(scaled / self.softcap)
 
 
 class _UnfitError(Exception):
@@ -38,11 +30,13 @@ def _close(actual: Any, expected: Tensor) -> bool:
     return alike and actual.double().allclose(expected.double(), 1e-5, 1e-9)
 
 
-def probe(model: nn.Module, head: nn.Module, device: torch.device, with_loss: bool) -> Transform | str:
+def probe(
+    model: nn.Module, head: nn.Module, converted: Container[nn.Module], device: torch.device, with_loss: bool
+) -> Transform | str:
     """The scale and the cap, or what the model does that they cannot express."""
     with apart(device, f"parallelize ({type(model).__name__})"):
         try:
-            trial = _Trial(model, head, device)
+            trial = _Trial(Skeleton(model, device, lambda _, linear: linear in converted), head)
             transform = trial.measure()
             for trial.skeleton.root.training in (False, True):
                 trial.check_logits(transform)
@@ -56,8 +50,8 @@ def probe(model: nn.Module, head: nn.Module, device: torch.device, with_loss: bo
 
 
 class _Trial:
-    def __init__(self, model: nn.Module, head: nn.Module, device: torch.device) -> None:
-        self.skeleton, self.head = Skeleton(model, device, bool), head
+    def __init__(self, skeleton: Skeleton, head: nn.Module) -> None:
+        self.skeleton, self.head = skeleton, head
         self.inputs, self.kept = trace.tokens(self.skeleton), {}  # type: Any, Any
         self.skeleton.root.eval()
         self.skeleton.settle_patches(**self.inputs)
@@ -103,10 +97,10 @@ class _Trial:
         output, given = self.run(all_sizes)
         _expect(not output.logits.requires_grad, "changes its logits by another tensor")
         _expect(_close(output.logits, transform.of(given)), "does more to its logits than scale and cap them")
-        self.run(lambda shape: torch.zeros(*shape[:-1], 0))
+        self.run(lambda shape: torch.zeros(*shape[:-1], CLASSES))
 
     def check_loss(self, transform: Transform) -> None:
-        """With no logits and our loss, all its other outputs must be the same, and owe nothing to the logits."""
+        """With a stand-in and our loss, all its other outputs must be the same, and owe nothing to the logits."""
         root, labels = self.skeleton.root, self.inputs["input_ids"].index_fill(1, torch.tensor([2]), -100)
         expected, given = self.run(self.noise, labels=labels)
         stock, calls = root.loss_function, []
@@ -116,7 +110,7 @@ class _Trial:
             return F.cross_entropy(transform.of(given)[:, :-1].flatten(0, 1), labels[:, 1:].flatten()).float()
 
         root.loss_function = ours
-        actual, empty = self.run(lambda shape: torch.zeros(*shape[:-1], 0, requires_grad=True), labels=labels)
+        actual, stand_in = self.run(lambda shape: torch.zeros(*shape[:-1], CLASSES, requires_grad=True), labels=labels)
         root.loss_function = stock
         _expect(len(calls) == 1 and calls[0].equal(labels), "does not leave its labels to loss_function")
         _expect(_close(actual.loss, expected.loss), "has another loss than the next token's cross-entropy")
@@ -124,7 +118,7 @@ class _Trial:
             if isinstance(value, Tensor) and name != "logits":
                 reads = (
                     actual[name].requires_grad
-                    and torch.autograd.grad(actual[name].sum(), empty, retain_graph=True, allow_unused=True)[0]
+                    and torch.autograd.grad(actual[name].sum(), stand_in, retain_graph=True, allow_unused=True)[0]
                     is not None
                 )
                 _expect(_close(actual[name], value) and not reads, f"reads its logits for its {name}")

@@ -125,9 +125,9 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 class Skeleton:
-    """`planned` tells by its name whether a linear is to be converted. Others that do more than a linear are copied."""
+    """`planned(name, linear)` tells whether it is to be converted. Others that do more than a linear are copied."""
 
-    def __init__(self, model: nn.Module, device: torch.device, planned: Callable[[str], Any]) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, planned: Callable[[str, nn.Module], Any]) -> None:
         self.noise, self.planned = Noise(device), planned
         self.entering: nn.Module | None = None
         self.names: dict[Any, str] = {}
@@ -196,7 +196,7 @@ class Skeleton:
             return self.copies[id(module)]
         core = module.get_base_layer() if lora.wraps(module) else module
         plain = type(core).forward is nn.Linear.forward or isinstance(core, compat.conv1d())
-        if plain or (isinstance(core, nn.Linear) and self.planned(name)):
+        if plain or (isinstance(core, nn.Linear) and self.planned(name, core)):
             twin: Any = ThinLinear(core, self.noise)
         elif experts.stacked(core):
             twin = ThinExperts()

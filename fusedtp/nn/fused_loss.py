@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fusedtp import _compat
@@ -48,6 +49,7 @@ class Reader:
 
     def __enter__(self) -> None:
         self.head.reader = self
+        self.modes = None if torch.compiler.is_compiling() else _compat.saving_modes()
 
     def __exit__(self, *error: Any) -> None:
         self.head.reader = None
@@ -55,6 +57,11 @@ class Reader:
     def __call__(self, x: Any, layout: LayoutSpec, part: Tensor | None = None) -> Tensor:
         """`part` is this rank's, of an `x` that only looks whole."""
         head = self.head
+        if self.modes is not None and self.modes != _compat.saving_modes():  # backward would call it with no reader
+            raise ValueError(
+                f"{self.op}: expected the head to run outside any checkpoint or no_grad that begins within this call. "
+                "Checkpoint the layers, or the whole call."
+            )
 
         def check() -> dict[str, Any]:
             return {"the layer": head._checked(x)} | (self.check(x) if self.check else {})
