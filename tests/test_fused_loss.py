@@ -144,6 +144,9 @@ def test_float16_under_a_gradient_scaler_at_full_size(group):
     assert all(ours <= 2 * stock for ours, stock in found[1:]), found
 
 
+test_float16_under_a_gradient_scaler_at_full_size.seconds = 900  # some CPUs have no float16 products
+
+
 @on_ranks(2)
 def test_float16_keeps_gradients_that_only_the_scale_makes_representable(group):
     x, weight = randn(4, 8, dtype=torch.float16), (randn(4, 8) * 10).half().requires_grad_()
