@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import warnings
 from unittest import mock
 
@@ -205,6 +206,7 @@ def test_what_the_probe_could_not_see_is_refused_when_it_happens(grid):
     for kind in CheckpointImpl:
         model.lm_head = checkpoint_wrapper(head, kind)
         raises_everywhere(ValueError, "outside any checkpoint", lambda: model(**inputs))
+        gc.collect()  # in torch 2.11, a checkpoint that raised keeps its hooks until its traceback is freed
     model.lm_head = head
     compare_fused(model, dense, inputs)
 
