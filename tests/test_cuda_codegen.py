@@ -75,17 +75,15 @@ def narrowed(ptx, kernel):
 
 def softmax_faults(ptx):
     """The variants with other than their 16-byte loads and stores, or whose z ptxas may fuse with a sum. A row of zeros
-    takes one more store, and no load. For sm_120, nvcc has two copies of the code after the loads."""
-    faults = []
+    takes one more store, and no load. From sm_100 on, nvcc has two copies of the code after four loads."""
+    faults, copying = [], int(re.search(r"\.target sm_(\d+)", ptx)[1]) >= 100
     for dtype, capped in itertools.product(LANES, (0, 1)):
         packs = 1 if dtype == "d" else 2 if capped else 4
-        for kernel, variants, stores in (
-            ("sum_rows_kernel", 2, [0]),
-            ("logit_gradient_kernel", 1, [packs + 1, 2 * packs + 1]),
-        ):
+        copies = 2 if copying and packs == 4 else 1
+        for kernel, variants, stores in ("sum_rows_kernel", 2, 0), ("logit_gradient_kernel", 1, copies * packs + 1):
             bodies = entries(ptx, name := f"{kernel}I{dtype}Lb{capped}E")
             found = [(len(re.findall(WIDE_LOAD, b)), len(re.findall(WIDE_STORE, b)), "mul.rn.f" in b) for b in bodies]
-            if not any(found == [(packs, count, True)] * variants for count in stores):
+            if found != [(packs, stores, True)] * variants:
                 faults.append((name, found))
     return faults
 
