@@ -100,7 +100,9 @@ class _Conversion:
                 f"parallelize: gather_logits={gather_logits or False!r} expects a causal language model with a plain "
                 f"head, or a plan with one Head, got {type(self.outer).__name__}"
             )
-        if not gather_logits and causal.generates(self.outer) and not causal.has_stock_loss(self.outer, scheme.device):
+        splits_logits = stay_split and causal.generates(self.outer)
+        self.shards_loss = splits_logits and causal.has_stock_loss(self.outer, scheme.device)
+        if splits_logits and not gather_logits and not self.shards_loss:
             raise ValueError(
                 "parallelize: expected gather_logits=True or 'dtensor' for a model with a loss_function of its own, "
                 "got False"
@@ -148,7 +150,7 @@ class _Conversion:
             each.apply(model.get_submodule(each.name))
         head: Any = model.get_submodule(self.heads[0]) if self.heads else None
         self._open_passes(head)
-        causal.adapt(outer, scheme, head, self.gather_logits, self.transform, self.fused_loss)
+        causal.adapt(outer, scheme, head, self.gather_logits, self.shards_loss, self.transform, self.fused_loss)
         initialize.adapt(model, scheme, {layers[rule.name]: rule.module for rule in self.replacements})
         stock.adapt(model)
         methods.adapt(model, scheme)

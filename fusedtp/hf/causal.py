@@ -88,13 +88,21 @@ def transform_of(
     return found
 
 
-def adapt(model: Any, scheme: Scheme, head: Any, gather_logits: bool | str, transform: Any, fused_loss: bool) -> None:
+def adapt(
+    model: Any,
+    scheme: Scheme,
+    head: Any,
+    gather_logits: bool | str,
+    shards_loss: bool,
+    transform: Any,
+    fused_loss: bool,
+) -> None:
     if head is not None and transform is not None:
         head.transform = transform
     if not gather_logits or gather_logits == "dtensor":
         head.gathers, head.wraps = False, bool(gather_logits)
-        if generates(model) and has_stock_loss(model, scheme.device):
-            model.loss_function = ShardedLoss(head)
+    if shards_loss:
+        model.loss_function = ShardedLoss(head)
     if fused_loss:
         FusedForward(model, head)
     if callable(getattr(model, "generate", None)) and not isinstance(model.generate, nn.Module):

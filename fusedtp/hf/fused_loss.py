@@ -26,11 +26,12 @@ from fusedtp.nn.fused_loss import Reader, check_head
 class Aside(Reader):
     """Keeps `make(operands, target)` of one call of the head. `labels` are the model's, or are `shifted` already."""
 
+    head: WholeHead
+
     def __init__(
         self, op: str, head: WholeHead, labels: Any, shifted: bool, options: Options, make: Callable[..., Tensor]
     ) -> None:
         super().__init__(op, head, self._use)
-        self.transform = head.transform
         self.name, self.options, self.make = "shift_labels" if shifted else "labels", options, make
         self.labels, self.shifted = labels, shifted
         self.results: list[Tensor] = []
@@ -50,7 +51,7 @@ class Aside(Reader):
             raise ValueError(f"{self.op}: expected {self.name} of shape {shape}, got {list(self.target.shape)}")
         self.target = self.target.reshape(shape)
         self.results.append(self.make(operands, self.target))
-        self.stand_in = StandIn(self.results[0], shape, self.transform, operands.x.dtype)
+        self.stand_in = StandIn(self.results[0], shape, self.head.transform, operands.x.dtype)
         return self.stand_in.logits
 
     def result(self, logits: Tensor) -> Tensor:

@@ -100,15 +100,16 @@ def token_log_probs(
 class ForTrl(Around):
     """Answers `fused_lm_head=True`. TRL's own forward, which lies inside this one, would gather the head's weight."""
 
+    module: Any
+
     def __init__(self, model: Any, head: WholeHead) -> None:
         self.head, self.config = head, model.config.get_text_config()
-        self.output_embeddings = model.get_output_embeddings
         super().__init__(model)
 
     def _leaves_it_to_trl(self, kwargs: dict[str, Any]) -> bool:
         """TRL never calls the head, so hooks that any rank has put there do not stop it."""
         scoring = any(kwargs.get(name) is not None for name in ("support_ids", "score_ids"))
-        own = int(scoring or self.output_embeddings() is not self.head or not is_bare(self.head))
+        own = int(scoring or self.module.get_output_embeddings() is not self.head or not is_bare(self.head))
         if not any(flag for (flag,) in agree(self.head.scheme.comm.group, "TRL's loss", lambda: ({}, [own]))):
             return False
         if isinstance(self.head, fsdp_unit()):
