@@ -13,6 +13,9 @@ from torch.profiler import ProfilerActivity, profile
 def peak_bytes(call: Callable[[], Any], device_type: str) -> tuple[int, Any]:
     """The most tensor bytes alive during `call`, above those before it; and its result."""
     if device_type == "cuda":
+        # Autograd's thread for the device may still hold the last pass's gradients. It drops them before its next pass.
+        with torch.enable_grad():
+            torch.empty(0, device="cuda", requires_grad=True).neg().backward(torch.empty(0, device="cuda"))
         # "Active" includes what was freed, but cannot be handed out again until another stream has caught up.
         torch.cuda.synchronize()
         torch.empty(1, device="cuda")  # the allocator looks at its events when it allocates

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _SymmetricMemory
 
+from bench.memory import peak_bytes
 from fusedtp import native
 from fusedtp.functional import all_gather_matmul, layer_norm, matmul_reduce_scatter, reduce_scatter
 
@@ -159,6 +160,30 @@ def test_a_flag_orders_what_was_written_before_it(behind_flag):
                 step()
         torch.ops.fusedtp.flagged_gemm(a.view(2, 1, 8, 8), [a[:8]], [None], flags, 0, [8], [0, 0], 1000)
     assert bool(races) != behind_flag
+
+
+def peaks_of_a_step(results):
+    """On one core and the modelled clock, the caller often wakes before autograd's thread has dropped the gradient."""
+    os.environ["EMULATED_H100"] = "1"
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    weight = torch.empty(2**18, device="cuda", requires_grad=True)
+
+    def step():
+        return torch.autograd.grad((2 * weight).sum(), weight)
+
+    peaks = []
+    for _ in range(500):
+        step()
+        peaks.append(peak_bytes(step, "cuda")[0] / weight.nbytes)
+    results.put((min(peaks), max(peaks)))
+
+
+def test_a_peak_is_not_lowered_by_the_gradient_of_the_call_before():
+    results = pool.context().Queue()
+    process = pool.context().Process(target=peaks_of_a_step, args=(results,))
+    process.start()
+    assert results.get(timeout=120) == pytest.approx((1, 1), abs=0.01)
+    process.join()
 
 
 def time_a_norm(results):
