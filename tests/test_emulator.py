@@ -162,9 +162,14 @@ def test_a_flag_orders_what_was_written_before_it(behind_flag):
     assert bool(races) != behind_flag
 
 
-def peaks_of_a_step(results):
+def on_the_modelled_clock(function):
+    """What `function` returns in a new process, since the clock must be chosen before the first use of a GPU."""
+    with pool.context().Pool(1, os.putenv, ("EMULATED_H100", "1")) as process:
+        return process.apply_async(function).get(timeout=120)
+
+
+def peaks_of_a_step():
     """On one core and the modelled clock, the caller often wakes before autograd's thread has dropped the gradient."""
-    os.environ["EMULATED_H100"] = "1"
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     weight = torch.empty(2**18, device="cuda", requires_grad=True)
 
@@ -175,36 +180,27 @@ def peaks_of_a_step(results):
     for _ in range(500):
         step()
         peaks.append(peak_bytes(step, "cuda")[0] / weight.nbytes)
-    results.put((min(peaks), max(peaks)))
+    return min(peaks), max(peaks)
 
 
 def test_a_peak_is_not_lowered_by_the_gradient_of_the_call_before():
-    results = pool.context().Queue()
-    process = pool.context().Process(target=peaks_of_a_step, args=(results,))
-    process.start()
-    assert results.get(timeout=120) == pytest.approx((1, 1), abs=0.01)
-    process.join()
+    assert on_the_modelled_clock(peaks_of_a_step) == pytest.approx((1, 1), abs=0.01)
 
 
-def time_a_norm(results):
-    os.environ["EMULATED_H100"] = "1"
+def time_a_norm():
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     x, marks = torch.empty(4096, 1024, device="cuda"), [torch.cuda.Event(enable_timing=True) for _ in range(2)]
     marks[0].record()
     layer_norm(x, group=dist.group.WORLD)
     marks[1].record()
     torch.cuda.synchronize()
-    results.put(marks[0].elapsed_time(marks[1]))
     dist.destroy_process_group()
+    return marks[0].elapsed_time(marks[1])
 
 
 def test_the_clock_charges_a_kernel_for_its_bytes():
-    results = pool.context().Queue()
-    process = pool.context().Process(target=time_a_norm, args=(results,))
-    process.start()
-    process.join()
     x_y_and_saved = 4 * 4096 * (1024 + 1024 + 2)
-    assert results.get(timeout=1) == pytest.approx(1e3 * (3e-6 + x_y_and_saved / 2.8e12), rel=1e-5)
+    assert on_the_modelled_clock(time_a_norm) == pytest.approx(1e3 * (3e-6 + x_y_and_saved / 2.8e12), rel=1e-5)
 
 
 @pytest.mark.once
