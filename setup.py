@@ -1,5 +1,5 @@
-"""Every package carries the native sources. It carries a binary too if torch can be imported at build time,
-as under `pip install --no-build-isolation`. Otherwise the first import compiles one."""
+"""Every package carries the native sources and the benchmarks. It carries a binary too if torch can be imported at
+build time, as under `pip install --no-build-isolation`. Otherwise the first import compiles one."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ class BuildWithSources(build_py):
         shutil.rmtree(package, ignore_errors=True)
         super().run()
         shutil.copytree(ROOT / "csrc", package / "_sources" / "csrc")
+        shutil.copytree(ROOT / "bench", package / "_sources" / "bench", ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(ROOT / "CMakeLists.txt", package / "_sources")
         if HAS_TORCH:
             compile_extension(package)

@@ -1,4 +1,4 @@
-from bench.driver import main
+from .driver import main
 
 if __name__ == "__main__":
     main()

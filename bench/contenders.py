@@ -10,9 +10,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.harness import Call
 from fusedtp import _compat
 
+from .harness import Bench
+
+SYMMETRIC = "symmetric memory"
 all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_flat = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
@@ -79,17 +81,22 @@ def matmul_then_all_reduce(x: Tensor, weight: Tensor) -> Tensor:
     return out
 
 
-def symmetric_memory(kind: str, x: Tensor, weight: Tensor) -> dict[str, Call]:
-    """PyTorch's fused operators, on GPUs that each hold one rank."""
-    if not x.is_cuda or not 1 < dist.get_world_size() <= torch.cuda.device_count():
-        return {}
+def has_symmetric_memory(bench: Bench) -> bool:
+    """Whether torch's fused operators can run here. All ranks call this."""
+    what = f"torch's {SYMMETRIC}"
+    if not bench.on_gpu or bench.modelled or not 1 < dist.get_world_size() <= torch.cuda.device_count():
+        bench.skip(what, "it needs two or more GPUs on one host, a rank on each, and has no modelled clock")
+        return False
     _compat.symmetric_memory()  # defines the operators
+    return bench.peer_group(what) is not None
 
-    return {"symmetric memory": functools.partial(_symmetric, kind, x, weight)}
 
-
-def _symmetric(kind: str, x: Tensor, weight: Tensor) -> Tensor:
+def symmetric_gather(x: Tensor, rights: list[Tensor], dim: int) -> tuple[Tensor, list[Tensor]]:
+    """The gathered input, and its product with each matrix."""
     world: Any = dist.group.WORLD
-    if kind == "gather":
-        return torch.ops.symm_mem.fused_all_gather_matmul(x, [weight.t()], 1, world.group_name)[1][0]
-    return torch.ops.symm_mem.fused_matmul_reduce_scatter(x, weight.t(), "sum", 1, world.group_name)
+    return torch.ops.symm_mem.fused_all_gather_matmul(x, rights, dim, world.group_name)
+
+
+def symmetric_scatter(x: Tensor, right: Tensor, dim: int) -> Tensor:
+    world: Any = dist.group.WORLD
+    return torch.ops.symm_mem.fused_matmul_reduce_scatter(x, right, "sum", dim, world.group_name)

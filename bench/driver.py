@@ -1,12 +1,14 @@
-"""Runs the benchmarks: under torchrun on GPUs, or on ranks of its own."""
+"""Times fusedtp beside its rivals: on the ranks that torchrun started, or on new ones on this machine."""
 
 from __future__ import annotations
 
 import argparse
 import functools
 import importlib.util
+import itertools
 import json
 import os
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,43 +17,46 @@ import torch
 import torch.distributed as dist
 
 import fusedtp as tp
-from bench import fused, grids, host, layer, linear, link, loss, norm, timeline, training, tuner
-from bench.harness import Bench, peer_group
 from fusedtp.cli import launch
+from fusedtp.cli._options import count
 from fusedtp.cli.launch import say
 from fusedtp.native import C
+
+from . import fused, grids, host, layer, linear, link, loss, model, norm, summary, timeline, traffic, training, tuner
+from .harness import Bench
 
 
 @dataclass(frozen=True)
 class Suite:
     run: Callable[[Bench], None]
     cpu_ranks: int = 2
-    transport: str = (
-        "c10d"  # on a CPU, shared memory would bypass the emulated link; on GPUs, FUSEDTP_TRANSPORT decides
-    )
+    takes_model: bool = False
+    transport: str | None = None  # by default FUSEDTP_TRANSPORT's. On GPUs only "peer" has an effect
 
 
 SUITES = {
-    "layer": Suite(layer.layer),
-    "overlap": Suite(linear.overlap),
-    "rates": Suite(linear.link_rates),
-    "timeline": Suite(timeline.timeline),
-    "block": Suite(linear.block),
-    "overhead": Suite(linear.overhead),
+    "layer": Suite(layer.layer, takes_model=True),
+    "overlap": Suite(linear.overlap, takes_model=True),
+    "rates": Suite(linear.link_rates, takes_model=True),
+    "timeline": Suite(timeline.timeline, takes_model=True),
+    "block": Suite(linear.block, takes_model=True),
+    "overhead": Suite(linear.overhead, transport="c10d"),
     "peer": Suite(linear.transports, transport="peer"),
     "overhead-peer": Suite(linear.overhead, transport="peer"),
     "fused": Suite(fused.kernel, cpu_ranks=1),
-    "summa": Suite(grids.summa, cpu_ranks=4),
-    "3d": Suite(grids.linear_3d, cpu_ranks=8),
-    "traffic": Suite(grids.traffic, cpu_ranks=8),
+    "summa": Suite(grids.summa, cpu_ranks=4, takes_model=True),
+    "2.5d": Suite(grids.linear_2_5d, cpu_ranks=8, takes_model=True),
+    "3d": Suite(grids.linear_3d, cpu_ranks=8, takes_model=True),
+    "traffic": Suite(traffic.traffic, cpu_ranks=8),
     "training": Suite(training.step, cpu_ranks=3),
     "training-link": Suite(functools.partial(training.step, balanced=True), cpu_ranks=3),
     "step": Suite(training.three_layers),
     "host": Suite(host.host, transport="peer"),
-    "loss": Suite(loss.loss),
-    "norm": Suite(norm.norms),
+    "loss": Suite(loss.loss, takes_model=True),
+    "norm": Suite(norm.norms, takes_model=True),
     "tuner": Suite(tuner.choices),
 }
+USUAL = ("layer", "overlap", "block", "loss", "2.5d", "3d")
 
 
 def run_suite(name: str, options: argparse.Namespace) -> None:
@@ -61,8 +66,12 @@ def run_suite(name: str, options: argparse.Namespace) -> None:
     bench = Bench(device, dtype, options.link == "emulated", 3 if options.quick else options.repeats, options.quick)
     emulated_gpu = launch.hardware(device).startswith("Emulated")
     bench.modelled = emulated_gpu and os.environ.get("EMULATED_H100", "0") != "0"
+    suite = SUITES[name]
+    if suite.takes_model:
+        bench.model = options.model or (model.TINY if emulated_gpu and not bench.modelled else None)
     setting = {
         "hardware": "Modelled H100 (no measurement)" if bench.modelled else launch.hardware(device),
+        "ranks": dist.get_world_size(),
         "cores": len(os.sched_getaffinity(0)),
         "gpus": torch.cuda.device_count(),
         "link": options.link,
@@ -77,17 +86,15 @@ def run_suite(name: str, options: argparse.Namespace) -> None:
     progress = f"[{options.suites.index(name) + 1}/{len(options.suites)}]"
     say(f"\n== {progress} {name}: {setting['hardware']}, {dtype}, torch {torch.__version__}")
     torch.manual_seed(dist.get_rank())
-    try:
-        bench.group = peer_group(str(device)) if on_gpu and SUITES[name].transport == "peer" else dist.group.WORLD
-    except (ValueError, RuntimeError) as error:  # on every rank alike
-        say(f"skipped: {str(error).splitlines()[0]}")
-    else:
-        assert bench.group
+    if options.model and not suite.takes_model:
+        bench.skip(f"--config in suite {name}", "it has shapes of its own")
+    bench.group = bench.peer_group(f"suite {name}") if on_gpu and suite.transport == "peer" else dist.group.WORLD
+    if bench.group:
         setting["transport"] = C.transport_facts(bench.group.group_name, str(device)).name
-        SUITES[name].run(bench)
+        suite.run(bench)
     if dist.get_rank() == 0:
-        options.out.mkdir(parents=True, exist_ok=True)
-        (options.out / f"{name}.json").write_text(json.dumps({**setting, "rows": bench.rows}, indent=1) + "\n")
+        results = {**setting, "skipped": bench.skipped, "rows": bench.rows}
+        (options.out / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n")
 
 
 def run_suites(names: list[str], options: argparse.Namespace) -> None:
@@ -95,41 +102,92 @@ def run_suites(names: list[str], options: argparse.Namespace) -> None:
         run_suite(name, options)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)} (default: all)")
+def set_up(parser: argparse.ArgumentParser, survey: bool) -> None:
+    """A `survey` runs every suite by default, and on CPUs over the emulated link: it gives the manual's figures."""
+    usual = "all" if survey else ", ".join(USUAL)
+    parser.description = __doc__
+    parser.add_argument("suites", nargs="*", metavar="suite", help=f"all, or of {', '.join(SUITES)} (default: {usual})")
     launch.add_options(parser)
-    parser.add_argument("--link", choices=("emulated", "real"), help="default: emulated for CPU ranks started here")
+    parser.add_argument("--config", help="take the shapes from a Transformers config.json, its folder, or a name")
+    parser.add_argument("--batch", type=count, help="samples, with --config (default: 1)")
+    parser.add_argument("--length", type=count, help="tokens in a sample, with --config (default: 2048)")
+    usual = "emulated for CPU ranks started here" if survey else "real"
+    parser.add_argument(
+        "--link", choices=("emulated", "real"), default=None if survey else "real", help=f"default: {usual}"
+    )
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16 on GPUs")
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--quick", action="store_true", help="one shape and three repeats of each suite")
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for the results")
-    options = parser.parse_args()
-    names = options.suites = list(dict.fromkeys(options.suites or SUITES))
-    torchrun = "RANK" in os.environ
-    options.device = options.device or launch.default_device()
-    options.link = options.link or ("real" if torchrun or options.device == "cuda" else "emulated")
-    if unknown := [name for name in names if name not in SUITES]:
-        parser.error(f"expected suites among {', '.join(SUITES)}, got {', '.join(unknown)}")
+    parser.set_defaults(command=functools.partial(_run, parser, survey))
+
+
+def _complete(options: argparse.Namespace, survey: bool, torchrun: bool) -> None:
+    """Checks the options and fills in their defaults, before any rank starts."""
+    if unknown := [name for name in options.suites if name not in (*SUITES, "all")]:
+        raise ValueError(f"expected suites among all, {', '.join(SUITES)}, got {', '.join(unknown)}")
     if options.repeats < 2:
-        parser.error(f"expected --repeats of 2 or more, got {options.repeats}")
+        raise ValueError(f"expected --repeats of 2 or more, got {options.repeats}")
+    if (options.batch or options.length) and not options.config:
+        raise ValueError("expected --config with --batch and --length, got none")
+    options.model = options.config and model.read(options.config).on(options.batch or 1, options.length or 2048)
+    options.device = options.device or launch.default_device()
+    own_cpu_ranks = options.device == "cpu" and not torchrun
+    options.link = options.link or ("emulated" if own_cpu_ranks else "real")
+    if options.link == "emulated" and not own_cpu_ranks:
+        raise ValueError("the emulated link expects CPU ranks that this command starts")
+    if not options.suites and not survey:
+        options.suites = USUAL
+        if own_cpu_ranks and options.ranks is None:
+            options.ranks = 2
+    options.suites = list(dict.fromkeys(SUITES if "all" in options.suites else options.suites or SUITES))
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=options.out).close()
+    except OSError as error:
+        raise ValueError(f"expected --out to be a folder that can be written, got {options.out}: {error}") from None
+
+
+def _run(parser: argparse.ArgumentParser, survey: bool, options: argparse.Namespace) -> None:
+    torchrun = "RANK" in os.environ
+    del options.command  # the ranks get the options by pickle
+    try:
+        _complete(options, survey, torchrun)
+    except ValueError as error:
+        parser.error(str(error))
+    names, usual = options.suites, os.environ.get("FUSEDTP_TRANSPORT", "auto")
     if options.link == "emulated":
-        if torchrun or options.device == "cuda":
-            parser.error("the emulated link expects CPU ranks that this command starts")
         if not link.is_private():
             link.restart_in_private_namespace()
         link.bring_up()
+        usual = "c10d"  # shared memory would bypass the link
         os.environ["FUSEDTP_TUNING"] = "off"  # it was measured on another link
 
     if torchrun or options.device == "cuda":
         launch.run(run_suites, names, options, ranks=options.ranks, device=options.device)
     else:
-        for name in names:
-            os.environ["FUSEDTP_TRANSPORT"] = SUITES[name].transport
-            launch.run(run_suite, name, options, ranks=options.ranks or SUITES[name].cpu_ranks, device="cpu")
+        # A transport and a number of ranks last for a job, so a change of either starts a new one.
+        for (transport, ranks), run in itertools.groupby(
+            names,
+            lambda name: (
+                SUITES[name].transport or usual,
+                SUITES[name].cpu_ranks if options.ranks is None else options.ranks,
+            ),
+        ):
+            os.environ["FUSEDTP_TRANSPORT"] = transport
+            launch.run(run_suites, list(run), options, ranks=ranks, device="cpu")
     if os.environ.get("RANK", "0") == "0":
         print(f"\nThe results are in {options.out}")
         if importlib.util.find_spec("matplotlib"):
-            print(*importlib.import_module("bench.plots").draw(options.out, names), sep="\n")
+            for path in importlib.import_module(".plots", __package__).draw(options.out, names):
+                print(path)
         else:
-            print(f"For the plots, install matplotlib and run: python -m bench.plots {options.out}")
+            print("Skipped the plots: they need matplotlib")
+        print(summary.table(options.out, names))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench")
+    set_up(parser, survey=True)
+    options = parser.parse_args()
+    options.command(options)

@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bench.harness import OURS, Balance, Bench, Call, peer_group
 from fusedtp import _compat, functional
 from fusedtp.cli.launch import say
 from fusedtp.native import builder
+
+from .contenders import SYMMETRIC, has_symmetric_memory, symmetric_gather, symmetric_scatter
+from .harness import OURS, Balance, Bench, Call
 
 RANKS, RANK, TIMEOUT_MS = 8, 3, 10_000
 MOST_SLOWDOWN, LEAST_HIDDEN = 0.05, 0.85
@@ -116,7 +118,7 @@ def _gather_with_flags_set(bench: Bench, shape: Shape) -> None:
         theirs()
         rivals["torch's _async_input_mm"] = lambda: theirs().split(widths, 1)
     except (AttributeError, RuntimeError) as error:  # it is private, and not in every build
-        say(f"skipped: torch's _async_input_mm: {str(error).splitlines()[0]}")
+        bench.skip("torch's _async_input_mm", str(error).splitlines()[0])
     ours = partial(_gather, a, list(joined.split(widths, 1)), flags, 0, shape.samples)
     keeping = {f"{OURS}, keeping its input": partial(ours, WIDE, keep=True)}
     _beside_cublas(bench, "gather-GEMM, flags set", shape, rivals, ours, **keeping)
@@ -144,13 +146,13 @@ def _across_ranks(bench: Bench, group: dist.ProcessGroup, shape: Shape) -> None:
         weights = [bench.randn(width, shape.hidden, scale=shape.hidden**-0.5) for width in shape.widths]
         ours: Call = partial(functional.all_gather_matmul, x, weights, group=group, dim=1)
         rights = [weight.T for weight in weights]
-        theirs: Call = lambda: torch.ops.symm_mem.fused_all_gather_matmul(x, rights, 1, group.group_name)[1]  # noqa: E731
+        theirs: Call = lambda: symmetric_gather(x, rights, 1)[1]  # noqa: E731
     else:
         x = bench.randn(shape.samples, shape.length // ranks * ranks, shape.widths[0])
         weight = bench.randn(shape.hidden, shape.widths[0], scale=shape.widths[0] ** -0.5)
         ours = partial(functional.matmul_reduce_scatter, x, weight, group=group, dim=1)
-        theirs = partial(torch.ops.symm_mem.fused_matmul_reduce_scatter, x, weight.T, "sum", 1, group.group_name)
-    bench.compare("forward on peer memory", str(shape), {"torch's symmetric memory": theirs, OURS: ours})
+        theirs = partial(symmetric_scatter, x, weight.T, 1)
+    bench.compare("forward on peer memory", str(shape), {f"torch's {SYMMETRIC}": theirs, OURS: ours})
 
 
 def _overlap(bench: Bench, a: Tensor, weight: Tensor, shape: str) -> None:
@@ -166,14 +168,11 @@ def _overlap(bench: Bench, a: Tensor, weight: Tensor, shape: str) -> None:
 
 def kernel(bench: Bench) -> None:
     if not bench.on_gpu or torch.cuda.get_device_capability()[0] != 9:
-        say("skipped: the fused GEMM needs a Hopper GPU")
-        return
+        return bench.skip("the fused GEMM", "it needs a Hopper GPU")
     if not builder.find_or_build().stem.endswith("-cutlass"):
-        say("skipped: the fused GEMM needs CUTLASS: pip install nvidia-cutlass")
-        return
+        return bench.skip("the fused GEMM", "it needs CUTLASS: pip install nvidia-cutlass")
     if bench.dtype == torch.float32:
-        say("skipped: the fused GEMM needs bfloat16 or float16")
-        return
+        return bench.skip("the fused GEMM", "it needs bfloat16 or float16")
     for shape in bench.shapes([], SHAPES):
         _gather_with_flags_set(bench, shape)
         _scatter(bench, shape)
@@ -181,14 +180,6 @@ def kernel(bench: Bench) -> None:
     for rows, depth, columns in bench.shapes([], [(8192, 4096, 28672), (4096, 8192, 28672)]):
         a, weight = bench.randn(rows, depth), bench.randn(columns, depth, scale=depth**-0.5)
         _overlap(bench, a, weight, f"{rows} x {depth} x {columns} in {RANKS} shards")
-    if bench.modelled or not 1 < dist.get_world_size() <= torch.cuda.device_count():
-        say("skipped: torch's symmetric-memory operators need two or more real GPUs, a rank on each")
-        return
-    try:
-        group = peer_group(str(bench.device))
-    except (ValueError, RuntimeError) as error:  # on every rank alike
-        say(f"skipped: {str(error).splitlines()[0]}")
-        return
-    _compat.symmetric_memory()  # defines them
-    for shape in bench.shapes([], SHAPES):
-        _across_ranks(bench, group, shape)
+    if has_symmetric_memory(bench) and (group := bench.peer_group("the forward pass on peer memory")):
+        for shape in bench.shapes([], SHAPES):
+            _across_ranks(bench, group, shape)

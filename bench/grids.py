@@ -1,4 +1,4 @@
-"""SUMMA and the 3D linear beside their usual implementations, and every scheme's traffic beside its formula."""
+"""SUMMA, and a linear on the 2D, 2.5D and 3D grids, beside their usual implementations."""
 
 from __future__ import annotations
 
@@ -12,14 +12,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fusedtp as tp
-from bench import contenders
-from bench.harness import OURS, Balance, Bench
 from fusedtp import functional
 from fusedtp.cli.launch import say
-from fusedtp.grid import grids_for, scheme_of
-from fusedtp.native import C
+from fusedtp.grid import scheme_of
 from fusedtp.nn.module import local
-from fusedtp.tuning.planner import linear_elements
+
+from . import contenders
+from .harness import CONTROL, OURS, Balance, Bench
+from .model import share
+
+FLOOR = 1.0  # on GPUs, over blocking collectives
+# Tokens, in, out.
+GPU_SHAPES = [(8192, 8192, 28672), (16384, 4096, 14336), (8192, 14336, 4096), (1024, 4096, 14336)]
+
+
+def _shapes(bench: Bench, cpu: list[tuple[int, int, int]], multiples: tuple[int, int]) -> list[tuple[int, int, int]]:
+    """With tokens and features rounded up to `multiples`, for even shards."""
+    model = bench.model
+    shapes = [(model.tokens, model.hidden, model.inner)] if model else bench.shapes(cpu, GPU_SHAPES)
+    t, f = multiples
+    return [(share(m, t) * t, share(k, f) * f, share(n, f) * f) for m, k, n in shapes]
 
 
 def _broadcast_loop(grid: tp.Grid, a: Tensor, b: Tensor, multiply: bool = True) -> Tensor:
@@ -47,25 +59,27 @@ def _broadcast_loop(grid: tp.Grid, a: Tensor, b: Tensor, multiply: bool = True) 
 def summa(bench: Bench) -> None:
     q = math.isqrt(dist.get_world_size())
     if q < 2 or q * q != dist.get_world_size():
-        return say("skipped: SUMMA needs a square number of ranks, 4 or more")
+        return bench.skip("SUMMA", "it needs a square number of ranks, 4 or more")
     grid = tp.Grid("2d")
-    for m, k, n in bench.shapes([(4096, 2048, 2048), (2048, 2048, 2048)], [(8192, 8192, 28672), (16384, 4096, 14336)]):
+    for m, k, n in _shapes(bench, [(4096, 2048, 2048), (2048, 2048, 2048)], (q, q)):
         a, b = bench.randn(m // q, k // q), bench.randn(k // q, n // q)
         unsplit = partial(torch.mm, a.repeat(1, q), b.repeat(q, 1))
         balance = Balance(unsplit, partial(_broadcast_loop, grid, a, b, False), q * q * (q - 1) * (a.nbytes + b.nbytes))
         calls = {
             "double-buffered": partial(_broadcast_loop, grid, a, b),
+            CONTROL: partial(functional.summa_matmul, a, b, grid=grid, pieces=0),
             OURS: partial(functional.summa_matmul, a, b, grid=grid),
         }
         bench.compare("SUMMA", f"{m} x {k} x {n}", calls, balance=balance, targets={"double-buffered": 1.25})
 
 
-class _Blocking3d:
-    """The 3D column linear, forward and backward, with one blocking collective after another."""
+class _Blocking:
+    """A column linear, forward and backward, with one blocking collective after another."""
 
     def __init__(self, grid: tp.Grid, x: Tensor, weight: Tensor, upstream: Tensor) -> None:
         self.groups, self.tensors = scheme_of(grid).comm.axis_groups, (x.detach(), weight.detach(), upstream)
         self.partials: dict[str, Tensor] = {}
+        self.wholes: tuple[Tensor, ...] = ()
 
     def gather(self, shard: Tensor, axis: str, dim: int) -> Tensor:
         stacked = shard.new_empty(self.groups[axis].size(), *shard.shape)
@@ -81,6 +95,56 @@ class _Blocking3d:
         return out
 
     def step(self, stock: bool) -> list[Tensor]:
+        raise NotImplementedError
+
+    def others(self) -> list[tuple[Tensor, str, bool]]:
+        """The transfers beside the scatters: what, along which axis, and whether it is summed or gathered."""
+        raise NotImplementedError
+
+    def matmuls(self) -> None:
+        x, w, dy = self.wholes
+        _ = F.linear(x, w), dy @ w, dy.flatten(0, 1).T @ x.flatten(0, 1)
+
+    def transfers(self) -> None:
+        for tensor, axis, summed in self.others():
+            if summed:
+                dist.all_reduce(torch.zeros_like(tensor), group=self.groups[axis])
+            else:
+                self.gather(tensor, axis, 0)
+        for axis, parts in self.partials.items():
+            dist.all_to_all_single(torch.empty_like(parts), parts, group=self.groups[axis])
+
+    def bytes_sent(self) -> int:
+        """By one rank, in `transfers`."""
+        sent = sum(parts[1:].nbytes for parts in self.partials.values())
+        for tensor, axis, summed in self.others():
+            size = self.groups[axis].size()
+            sent += (size - 1) * (2 * tensor.nbytes // size if summed else tensor.nbytes)
+        return sent
+
+
+class _Blocking25d(_Blocking):
+    """One large matmul for each product. As ours, it saves only its own blocks, and gathers again in backward."""
+
+    def step(self, stock: bool) -> list[Tensor]:
+        shard, weight, dy = self.tensors
+        y = F.linear(self.gather(shard, "col", 2), self.gather(weight, "row", 1))
+        x, w = self.gather(shard, "col", 2), self.gather(weight, "row", 1)
+        self.wholes = x, w, dy
+        dw = self.scatter(dy.flatten(0, 1).T @ x.flatten(0, 1), "row", 1, stock)
+        if "depth" in self.groups:
+            dist.all_reduce(dw, group=self.groups["depth"])
+        return [y, self.scatter(dy @ w, "col", 2, stock), dw]
+
+    def others(self) -> list[tuple[Tensor, str, bool]]:
+        shard, weight, _ = self.tensors
+        return [(shard, "col", False), (weight, "row", False)] * 2 + [(weight, "depth", True)] * (
+            "depth" in self.groups
+        )
+
+
+class _Blocking3d(_Blocking):
+    def step(self, stock: bool) -> list[Tensor]:
         shard, weight, upstream = self.tensors
         x = self.gather(shard, "y", 1)
         y = self.scatter(F.linear(x, self.gather(weight, "x", 1)), "z", 0, stock)
@@ -92,16 +156,9 @@ class _Blocking3d:
             self.scatter(dy.flatten(0, 1).T @ x.flatten(0, 1), "x", 1, stock),
         ]
 
-    def matmuls(self) -> None:
-        x, w, dy = self.wholes
-        _ = F.linear(x, w), dy @ w, dy.flatten(0, 1).T @ x.flatten(0, 1)
-
-    def transfers(self) -> None:
+    def others(self) -> list[tuple[Tensor, str, bool]]:
         shard, weight, upstream = self.tensors
-        for tensor, axis in ((shard, "y"), (weight, "x"), (upstream, "z"), (weight, "x")):
-            self.gather(tensor, axis, 0)
-        for axis, parts in self.partials.items():
-            dist.all_to_all_single(torch.empty_like(parts), parts, group=self.groups[axis])
+        return [(shard, "y", False), (weight, "x", False), (upstream, "z", False), (weight, "x", False)]
 
 
 def _both_ways(layer: nn.Module, x: Tensor, upstream: Tensor) -> list[Tensor]:
@@ -110,73 +167,53 @@ def _both_ways(layer: nn.Module, x: Tensor, upstream: Tensor) -> list[Tensor]:
     return [y, dx, *map(local, others)]
 
 
-def linear_3d(bench: Bench) -> None:
-    side = round(dist.get_world_size() ** (1 / 3))
-    if side < 2 or side**3 != dist.get_world_size():
-        return say("skipped: the 3D linear needs a cubic number of ranks, 8 or more")
-    grid = tp.Grid("3d")
-    for length, k, n in bench.shapes([(1024, 1536, 1536)], [(2048, 8192, 28672), (4096, 4096, 14336)]):
-        batch = side * side
-        layer = tp.ColumnLinear(k, n, bias=False, grid=grid, dtype=bench.dtype)
-        x = bench.randn(batch // side, length // side, k // side, grad=True)
-        upstream = bench.randn(1, length, n // side)
-        blocking = _Blocking3d(grid, x, local(layer.weight), upstream)
-        blocking.step(stock=False)
-        sent = side**3 * (side - 1) * (2 * x.nbytes + 2 * upstream.nbytes + 3 * local(layer.weight).nbytes)
-        calls = {"blocking exchange": partial(blocking.step, False), "stock collectives": partial(blocking.step, True)}
-        calls[OURS] = partial(_both_ways, layer, x, upstream)
-        bench.compare(
-            "3D linear, forward and backward",
-            f"{batch * length} tokens, {k} to {n}",
-            calls,
-            balance=Balance(blocking.matmuls, blocking.transfers, sent),
-            targets={"blocking exchange": 1.25, "stock collectives": 1.65},
-        )
-
-
-def measure_mlp(grid: tp.Grid, batch: int, length: int, hidden: int, inner: int, dtype: torch.dtype) -> dict[str, int]:
-    """The bytes that this rank sends in one step of a column and a row linear, and the activation bytes it saves."""
-    column, row = (
-        tp.ColumnLinear(hidden, inner, False, dtype=dtype, grid=grid),
-        tp.RowLinear(inner, hidden, False, dtype=dtype, grid=grid),
+def _beside_blocking(
+    bench: Bench,
+    title: str,
+    grid: tp.Grid,
+    kind: type[_Blocking],
+    x: Tensor,
+    upstream: Tensor,
+    shape: tuple[int, int, int],
+    targets: dict[str, float],
+) -> None:
+    tokens, k, n = shape
+    layer = tp.ColumnLinear(k, n, bias=False, grid=grid, dtype=bench.dtype)
+    blocking = kind(grid, x, local(layer.weight), upstream)
+    blocking.step(stock=False)
+    calls = {"blocking exchange": partial(blocking.step, False), "stock collectives": partial(blocking.step, True)}
+    row = bench.compare(
+        f"{title} linear, forward and backward",
+        f"{tokens} tokens, {k} to {n}",
+        {**calls, OURS: partial(_both_ways, layer, x, upstream)},
+        balance=Balance(blocking.matmuls, blocking.transfers, dist.get_world_size() * blocking.bytes_sent()),
+        targets=targets,
     )
-    x = grid.outer.split(torch.randn(batch, length, hidden, device=grid.device, dtype=dtype)).requires_grad_()
-    weights = {local(layer.weight).data_ptr() for layer in (column, row)}
-    row(column(x))  # the first use of a group sends a few bytes of its own
-    saved: list[Tensor] = []
-
-    def pack(tensor: Tensor) -> Tensor:
-        saved.append(tensor)
-        return tensor
-
-    before = C.bytes_sent()
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        y = row(column(x))
-    y.backward(torch.ones_like(y))
-    return {"sent": C.bytes_sent() - before, "saved": sum(t.nbytes for t in saved if t.data_ptr() not in weights)}
+    if bench.on_gpu and not bench.model:
+        row["floor"] = FLOOR
+        say(f"  floor, {FLOOR}x both: {'met' if min(row['speed_up'].values()) >= FLOOR else 'MISSED'}")
 
 
-def traffic(bench: Bench) -> None:
+def linear_2_5d(bench: Bench) -> None:
+    """On the shallowest grid that the ranks allow. Depth 1 is the 2D grid."""
     ranks = dist.get_world_size()
-    batch, length, hidden, inner = ranks, 32 * ranks, 32 * ranks, 128 * ranks
-    grids = grids_for(ranks)
-    grids = [grid for grid in grids if grid[0] != "3d"] + [grid for grid in grids if grid[0] == "3d"][:2]
-    say(f"\nOne MLP, forward and backward: {batch * length} tokens, {hidden} x {inner}, {ranks} ranks. Bytes a rank:")
-    say(f"  {'':40}{'sent':>12}{'formula':>12}{'saved':>12}{'formula':>12}")
-    for scheme, options in grids:
-        grid = tp.Grid(scheme, even=True, **options)
-        measured = measure_mlp(grid, batch, length, hidden, inner, bench.dtype)
-        formula = {
-            name: round(count * bench.dtype.itemsize)
-            for name, count in mlp_formulas(scheme_of(grid).sizes, batch * length, hidden, inner).items()
-        }
-        say(f"  {grid!s:40}" + "".join(f"{measured[name]:12}{formula[name]:12}" for name in formula))
-        bench.rows.append({"benchmark": "traffic", "grid": str(grid), "measured": measured, "formula": formula})
-        if measured != formula:
-            raise AssertionError(f"bench: {grid} measures {measured}, but the formulas give {formula}")
+    q = max(side for side in range(1, math.isqrt(ranks) + 1) if ranks % side**2 == 0)
+    if q == 1:
+        return bench.skip("the 2D and 2.5D linear", f"it needs q x q x depth ranks with q of 2 or more, got {ranks}")
+    depth = ranks // q**2
+    title, grid = ("2D", tp.Grid("2d")) if depth == 1 else ("2.5D", tp.Grid("2.5d", depth=depth))
+    for tokens, k, n in _shapes(bench, [(4096, 1536, 1536)], (q * depth, q)):
+        x, upstream = (bench.randn(1, tokens // (q * depth), width // q) for width in (k, n))
+        _beside_blocking(bench, title, grid, _Blocking25d, x.requires_grad_(), upstream, (tokens, k, n), {})
 
 
-def mlp_formulas(sizes: dict[str, int], t: int, h: int, f: int) -> dict[str, float]:
-    """In elements: the planner's formulas, which docs/schemes.md states."""
-    column, row = linear_elements(sizes, True, t, h, f), linear_elements(sizes, False, t, f, h)
-    return {name: column[name] + row[name] for name in column}
+def linear_3d(bench: Bench) -> None:
+    ranks = dist.get_world_size()
+    side = round(ranks ** (1 / 3))
+    if side < 2 or side**3 != ranks:
+        return bench.skip("the 3D linear", f"it needs a cubic number of ranks, 8 or more, got {ranks}")
+    grid, targets = tp.Grid("3d"), {"blocking exchange": 1.25, "stock collectives": 1.65}
+    for tokens, k, n in _shapes(bench, [(4096, 1536, 1536)], (ranks, side**2)):
+        x = bench.randn(side, tokens // ranks, k // side, grad=True)
+        upstream = bench.randn(1, tokens // side**2, n // side)
+        _beside_blocking(bench, "3D", grid, _Blocking3d, x, upstream, (tokens, k, n), targets)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import statistics
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,19 +16,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bench import link
 from fusedtp.cli.launch import say
 from fusedtp.native import C
 from fusedtp.tuning import timing
 
+from . import link
+from .model import Model
+
 Call = timing.Call
 Samples = dict[str, list[float]]
 OURS = "fusedtp"
+CONTROL = f"{OURS}, pieces=0"  # our own path, with nothing pipelined
 BALANCE_TOLERANCE, ATTEMPTS = 0.1, 3
 
 
 @functools.cache
-def peer_group(device: str) -> dist.ProcessGroup:
+def _peer_group(device: str) -> dist.ProcessGroup:
     """The default group's transport is settled at its first use, and the suites on GPUs share that group."""
     group: Any = dist.new_group()
     with mock.patch.dict(os.environ, FUSEDTP_TRANSPORT="peer"):
@@ -54,7 +59,9 @@ class Bench:
     quick: bool
     group: dist.ProcessGroup | None = None  # for our own operations
     modelled: bool = False  # the times are the emulator's model of an H100, which computes no large product
+    model: Model | None = None  # whose shapes replace a suite's own
     rows: list[dict[str, Any]] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
 
     @property
     def on_gpu(self) -> bool:
@@ -62,6 +69,33 @@ class Bench:
 
     def shapes(self, cpu: Sequence[Any], gpu: Sequence[Any]) -> Sequence[Any]:
         return (gpu if self.on_gpu else cpu)[: 1 if self.quick else None]
+
+    def skip(self, what: str, reason: str) -> None:
+        if (line := f"{what}: {reason}") not in self.skipped:
+            self.skipped.append(line)
+            say(f"skipped {line}")
+
+    def has(self, package: str, what: str) -> bool:
+        """Whether every rank can import `package`. If not, `what` is skipped. All ranks call this."""
+        reason = ""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                importlib.import_module(package)
+        except Exception as error:  # a rival's broken install must not end the run
+            reason = f"rank {dist.get_rank()} cannot import {package} ({error!r})"
+        reasons = [""] * dist.get_world_size()
+        dist.all_gather_object(reasons, reason)
+        if first := next(filter(None, reasons), ""):
+            self.skip(what, first)
+        return not first
+
+    def peer_group(self, what: str) -> dist.ProcessGroup | None:
+        """All ranks on peer memory. Where they cannot share any, `what` is skipped."""
+        try:
+            return _peer_group(str(self.device))
+        except (ValueError, RuntimeError) as error:  # on every rank alike
+            self.skip(what, str(error).splitlines()[0])
+            return None
 
     def randn(self, *shape: int, grad: bool = False, scale: float = 1) -> Tensor:
         if self.modelled:
@@ -118,7 +152,7 @@ class Bench:
         targets = {} if self.on_gpu else dict(targets or {})
         rivals = [name for name in timed if (name in calls or name in targets) and not name.startswith(OURS)]
         row = {"benchmark": title, "shape": shape, "ranks": dist.get_world_size(), "link_bytes_per_second": rate}
-        row |= {"seconds": seconds, "targets": targets, **extra}
+        row |= {"contenders": list(calls), "seconds": seconds, "targets": targets, **extra}
         row["quartiles"] = {name: statistics.quantiles(values, n=4)[::2] for name, values in samples.items()}
         row["speed_up"] = {name: seconds[name] / seconds[OURS] for name in rivals}
         row["bytes_per_second"] = {name: count / seconds[name] for name, count in (moved or {}).items()}

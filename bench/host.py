@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 import fusedtp as tp
-from bench.harness import OURS, Bench, Call
 from fusedtp.cli.launch import say
+
+from .harness import OURS, Bench, Call
 
 LAYERS = 12
 MOST_CALLS, FLOOR, GOAL = 1200, 2.0, 1.3
@@ -51,6 +52,8 @@ def _steps(bench: Bench, grid: tp.Grid, layers: int) -> dict[str, Call]:
 
 
 def host(bench: Bench) -> None:
+    if not bench.has("transformers", "the tiny Llama"):
+        return
     grid = tp.Grid()
     steps, halves = _steps(bench, grid, LAYERS), _steps(bench, grid, LAYERS // 2)
     bench.verify(halves)

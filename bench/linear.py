@@ -14,9 +14,11 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor import parallel as dtensor
 
 import fusedtp as tp
-from bench import contenders
-from bench.harness import OURS, Balance, Bench, Call
 from fusedtp import functional
+
+from . import contenders
+from .harness import CONTROL, OURS, Balance, Bench, Call
+from .model import share
 
 # batch, sequence on one rank, features that travel, features that stay
 CPU_SHAPES = [(1, 1024, 1024, 1024), (1, 2048, 1024, 2048), (1, 4096, 512, 1024), (4, 512, 1024, 1024)]
@@ -28,6 +30,8 @@ SMALL_SHAPES = [(1, 16, 256, 256), (1, 16, 2048, 2048), (1, 64, 1024, 1024), (1,
 
 def shapes(bench: Bench) -> Any:
     ranks = dist.get_world_size()
+    if model := bench.model:
+        return [(model.batch, share(model.length, ranks), model.hidden, share(model.inner, ranks))]
     return bench.shapes(CPU_SHAPES, [(1, t // ranks, h, f // ranks) for h, f in GPU_LAYERS for t in GPU_TOKENS])
 
 
@@ -60,6 +64,9 @@ class Problem:
     def all_reduce(self, **options: Any) -> Call:
         return partial(functional.matmul_all_reduce, self.inner, self.down, group=self.bench.group, **options)
 
+    def symmetric_gather(self) -> Tensor:
+        return contenders.symmetric_gather(self.shard, [self.up.T], 1)[1][0]
+
     def sequential(self) -> dict[str, Call]:
         return {
             "gather": partial(contenders.gather_then_matmul, self.shard, self.up),
@@ -70,23 +77,28 @@ class Problem:
 
 def overlap(bench: Bench) -> None:
     calls: dict[str, Call]
+    symmetric = contenders.has_symmetric_memory(bench)
     for shape in shapes(bench):
         p = Problem(bench, *shape)
         sequential = p.sequential()
         calls = {"sequential": sequential["gather"], "local-first": partial(contenders.local_first, p.shard, p.up)}
-        calls |= contenders.symmetric_memory("gather", p.shard, p.up) | {OURS: p.gather()}
+        if symmetric:
+            calls[contenders.SYMMETRIC] = p.symmetric_gather
+        calls |= {CONTROL: p.gather(pieces=0), OURS: p.gather()}
         targets = {"sequential": 1.7, "local-first": 1.3}
         bench.compare("gather-matmul", p.label, calls, balance=p.column, targets=targets)
 
         stock = partial(contenders.matmul_then_collective, p.inner, p.down)
         calls = {"unoverlapped exchange": sequential["scatter"], "stock collective": stock}
-        calls |= contenders.symmetric_memory("scatter", p.inner, p.down) | {OURS: p.scatter()}
+        if symmetric:
+            calls[contenders.SYMMETRIC] = partial(contenders.symmetric_scatter, p.inner, p.down.T, 1)
+        calls |= {CONTROL: p.scatter(pieces=0), OURS: p.scatter()}
         targets = {"unoverlapped exchange": 1.6, "stock collective": 2.4}
         bench.compare("matmul-scatter", p.label, calls, balance=p.row, targets=targets)
 
     p = Problem(bench, *shapes(bench)[0])
     balance = replace(p.row, transfer=partial(dist.all_reduce, p.whole.zero_()), total_bytes=2 * p.row.total_bytes)
-    calls = {"sequential": p.sequential()["all_reduce"], OURS: p.all_reduce()}
+    calls = {"sequential": p.sequential()["all_reduce"], CONTROL: p.all_reduce(pieces=0), OURS: p.all_reduce()}
     bench.compare("matmul-all-reduce", p.label, calls, balance=balance)
 
 
@@ -94,7 +106,7 @@ def link_rates(bench: Bench) -> None:
     """A real link has one rate, so there the matmul grows and shrinks in its place."""
     batch, rows, hidden, inner = shapes(bench)[0]
     for speed in bench.shapes(*[(0.25, 0.5, 1, 2, 4)] * 2):
-        p = Problem(bench, batch, rows, hidden, inner if bench.emulated else int(inner * speed))
+        p = Problem(bench, batch, rows, hidden, inner if bench.emulated else max(int(inner * speed), 1))
         for title, kind, balance in (("gather-matmul", "gather", p.column), ("matmul-scatter", "scatter", p.row)):
             calls = {"sequential": p.sequential()[kind], OURS: getattr(p, kind)()}
             bench.compare(title, p.label, calls, balance=replace(balance, ratio=1 / speed))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,10 +15,12 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import loss_parallel
 
 import fusedtp as tp
-from bench import contenders
-from bench.harness import OURS, Balance, Bench, Call
-from bench.memory import peak_bytes
 from fusedtp.cli.launch import say
+
+from . import contenders
+from .harness import OURS, Balance, Bench, Call
+from .memory import peak_bytes
+from .model import share
 
 # Tokens, features, classes.
 CPU_SHAPES = [(2048, 1024, 8192), (4096, 256, 65536)]
@@ -32,7 +34,7 @@ def _whole_head_losses(bench: Bench) -> dict[str, Callable[..., Tensor]]:
     """Each takes tokens, a whole weight and targets, and returns the sum of the losses."""
     found: dict[str, Callable[..., Tensor]] = {}
     if bench.modelled:
-        say("skipped torch's linear_cross_entropy and Liger: the emulator would hold a whole head for every rank")
+        bench.skip("torch's linear_cross_entropy and Liger", "the emulator would hold a whole head for every rank")
         return found
     if chunked := getattr(torch.nn, "LinearCrossEntropyOptions", None):
 
@@ -43,13 +45,13 @@ def _whole_head_losses(bench: Bench) -> dict[str, Callable[..., Tensor]]:
 
         found["torch's linear_cross_entropy"] = stock
     else:
-        say(f"skipped torch's linear_cross_entropy: torch {torch.__version__} has no chunked one")
-    if bench.on_gpu and importlib.util.find_spec("liger_kernel"):
+        bench.skip("torch's linear_cross_entropy", f"torch {torch.__version__} has no chunked one")
+    if not bench.on_gpu:
+        bench.skip("Liger", "it needs a GPU")
+    elif bench.has("liger_kernel.transformers", "Liger"):
         liger = importlib.import_module("liger_kernel.transformers").LigerFusedLinearCrossEntropyLoss
         module = liger(reduction="sum", accum_dtype=torch.float32)
         found["Liger"] = lambda x, weight, target: module(weight, x, target)
-    else:
-        say("skipped Liger: it needs a GPU and the package liger-kernel")
     return found
 
 
@@ -105,15 +107,20 @@ def _add_memory(bench: Bench, row: dict[str, Any], calls: dict[str, Call]) -> No
 
 
 def loss(bench: Bench) -> None:
+    shapes = bench.shapes(CPU_SHAPES, GPU_SHAPES)
+    if model := bench.model:
+        if not model.vocabulary:
+            return bench.skip("the loss", "the model has no vocabulary")
+        shapes = [(model.tokens, model.hidden, model.vocabulary)]
     grid, ranks, others = tp.Grid(), dist.get_world_size(), _whole_head_losses(bench)
-    for index, sizes in enumerate(bench.shapes(CPU_SHAPES, GPU_SHAPES)):
-        tokens, features, classes = sizes[0] // ranks * ranks, sizes[1], sizes[2] // ranks * ranks
+    for index, sizes in enumerate(shapes):
+        tokens, features, classes = share(sizes[0], ranks) * ranks, sizes[1], share(sizes[2], ranks) * ranks
         x = bench.randn(tokens // ranks, features, grad=True)
         weight = bench.randn(classes // ranks, features, grad=True, scale=features**-0.5)
         target = torch.randint(classes, (tokens,), generator=torch.Generator().manual_seed(0)).to(bench.device)
         split, products = _contenders(bench, grid, x, weight, target), _bare_products(bench, weight, tokens)
         if bench.modelled and tokens * classes > MOST_EMULATED_LOGITS:
-            say(f"skipped {DTENSOR}: the emulator would hold its eight copies of the logits")
+            bench.skip(f"{DTENSOR} at {tokens} tokens", "the emulator would hold its eight copies of the logits")
             del split[DTENSOR]
         calls = split | {name: partial(_with_a_gathered_head, each, x, weight, target) for name, each in others.items()}
 
@@ -124,7 +131,7 @@ def loss(bench: Bench) -> None:
         row = bench.compare("head and loss, no limit", shape, calls, parts=parts, targets={DTENSOR: 1.0}, burst=1)
         row["over_gemms"] = row["seconds"][OURS] / row["seconds"][GEMMS]
         say(f"  {OURS} takes {row['over_gemms']:.2f} times the GEMMs")
-        if bench.on_gpu and ranks == 8 and not index:
+        if bench.on_gpu and ranks == 8 and not index and not model:
             say(f"  target, {MOST_OVER_GEMMS} at most: {'met' if row['over_gemms'] <= MOST_OVER_GEMMS else 'MISSED'}")
         _add_memory(bench, row, calls)
         if bench.emulated:  # on this link, moving the head would take many times as long as all else

@@ -1,8 +1,8 @@
-"""The distributed norms, beside an op-by-op version, torch's own kernel on the same shard, and a plain copy."""
+"""The distributed norms, beside an op-by-op version, torch's own and compiled kernels on the same shard, and a copy."""
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,11 +12,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.harness import OURS, Bench, Call
 from fusedtp import functional
-from fusedtp.cli.launch import say
+from fusedtp.cli.launch import hardware, say
+
+from .harness import OURS, Bench, Call
+from .model import share
 
 EPS = 1e-5
+EAGER, COMPILED = "torch, not distributed", "compiled, not distributed"
 PASSES = 5  # what any norm must move: x and y in forward; x, dy and dx in backward
 GOAL = 0.85  # each kernel's share of a copy's rate, on a GPU
 # On one rank of Hopper, the last three take a cluster of blocks for each row in backward.
@@ -44,10 +47,17 @@ def _op_by_op(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return y if bias is None else y + bias
 
 
-def _local_kernels(centred: bool, width: int, on_gpu: bool) -> dict[str, Callable[..., Tensor]]:
+def _local_kernels(bench: Bench, centred: bool, width: int) -> dict[str, Callable[..., Tensor]]:
     stock: Any = F.layer_norm if centred else F.rms_norm
-    kernels: dict[str, Any] = {"torch, not distributed": lambda x, *affine: stock(x, (width,), *affine, EPS)}
-    if on_gpu and importlib.util.find_spec("liger_kernel"):
+    kernels: dict[str, Any] = {EAGER: lambda x, *affine: stock(x, (width,), *affine, EPS)}
+    if hardware(bench.device).startswith("Emulated"):
+        bench.skip("torch.compile and Liger", "emulated GPUs do not run Triton's kernels")
+        return kernels
+    torch.compiler.reset()  # it gives up on a function after a few shapes
+    kernels[COMPILED] = torch.compile(kernels[EAGER], dynamic=False, fullgraph=True)
+    if not bench.on_gpu:
+        bench.skip("Liger", "it needs a GPU")
+    elif bench.has("liger_kernel.transformers.functional", "Liger"):
         liger = importlib.import_module("liger_kernel.transformers.functional")
         # Liger's RMSNorm would otherwise overwrite the upstream gradient, which all contenders share.
         fused = liger.liger_layer_norm if centred else partial(liger.liger_rms_norm, in_place=False)
@@ -61,7 +71,10 @@ def _both_ways(function: Callable[..., Tensor], inputs: list[Tensor], upstream: 
 
 
 def norms(bench: Bench) -> None:
-    for rows, width in bench.shapes([(4096, 2048), (16384, 256)], GPU_SHAPES):
+    shapes = bench.shapes([(4096, 2048), (16384, 256)], GPU_SHAPES)
+    if model := bench.model:
+        shapes = [(model.tokens, share(model.hidden, dist.get_world_size()))]
+    for rows, width in shapes:
         x, upstream, spare = bench.randn(rows, width, grad=True), bench.randn(rows, width), bench.randn(rows, width)
         for ours in (functional.layer_norm, functional.rms_norm):
             centred = ours is functional.layer_norm
@@ -70,11 +83,11 @@ def norms(bench: Bench) -> None:
             calls: dict[str, Call] = {"op by op": partial(timed, _op_by_op)}
             calls[OURS] = partial(timed, partial(ours, eps=EPS, group=None, even=True))
             parts: dict[str, Call] = {
-                name: partial(timed, f) for name, f in _local_kernels(centred, width, bench.on_gpu).items()
+                name: partial(timed, f) for name, f in _local_kernels(bench, centred, width).items()
             }
             parts["copy"] = partial(spare.copy_, upstream)
             moved = {name: x.nbytes * (2 if name == "copy" else PASSES) for name in (*calls, *parts)}
-            targets = {"op by op": 4.5, "torch, not distributed": 0.8} if centred and rows == 4096 else {}
+            targets = {"op by op": 4.5, EAGER: 0.8} if centred and rows == 4096 else {}
             title = f"{ours.__name__}, forward and backward"
             bench.compare(title, f"{rows} x {width} a rank", calls, parts=parts, targets=targets, moved=moved)
             if bench.on_gpu:
@@ -93,5 +106,5 @@ def _kernels(bench: Bench, inputs: list[Tensor], upstream: Tensor, centred: bool
     row = bench.compare("its kernels", f"{list(upstream.shape)}", {}, parts=parts, moved=moved, goal=GOAL)
     rates = row["bytes_per_second"]
     row["share_of_copy"] = {name: rates[name] / rates["copy"] for name in ("forward", "backward")}
-    for name, share in row["share_of_copy"].items():
-        say(f"  {name} is at {share:.0%} of the copy's rate  (goal {GOAL:.0%}: {'met' if share >= GOAL else 'MISSED'})")
+    for name, part in row["share_of_copy"].items():
+        say(f"  {name} is at {part:.0%} of the copy's rate  (goal {GOAL:.0%}: {'met' if part >= GOAL else 'MISSED'})")

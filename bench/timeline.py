@@ -13,11 +13,12 @@ import torch.distributed as dist
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from bench import link
-from bench.harness import OURS, Bench, Call
-from bench.linear import Problem, shapes
 from fusedtp.cli.launch import say
 from fusedtp.tuning.timing import settle
+
+from . import link
+from .harness import OURS, Bench, Call
+from .linear import Problem, shapes
 
 Spans = list[tuple[int, int]]  # in nanoseconds of the wall clock
 SAMPLE_SECONDS = 0.002
@@ -82,8 +83,8 @@ def _lanes(events: Any, on_gpu: bool, start: int, end: int, busy: Spans) -> dict
 
 def timeline(bench: Bench) -> None:
     if not bench.on_gpu and not bench.emulated:
-        return say("skipped: on CPUs this needs the emulated link")
-    p = Problem(bench, *shapes(bench)[-1 if bench.quick else 1])
+        return bench.skip("the timeline", "on CPUs it needs the emulated link")
+    p = Problem(bench, *shapes(bench)[:2][-1])
     calls = {"sequential": p.sequential()["gather"], OURS: p.gather(even=True)}
     bench.verify(calls)
     rate = p.column.total_bytes / bench.median(p.column.matmul, 7) if bench.emulated else None

@@ -15,11 +15,12 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor import parallel as dtensor
 
 import fusedtp as tp
-from bench import contenders
-from bench.harness import OURS, Balance, Bench
-from bench.memory import peak_bytes
 from fusedtp.cli.launch import say
 from fusedtp.nn.module import local
+
+from . import contenders
+from .harness import OURS, Balance, Bench
+from .memory import peak_bytes
 
 # The published sizes, with random weights, so that nothing is downloaded.
 FIELDS = (
@@ -98,7 +99,9 @@ def _backward(model: Any, ids: Tensor, context: Any) -> Tensor:
 def three_layers(bench: Bench) -> None:
     """Forward and backward of a model so shallow that its two ends count."""
     if not bench.emulated:
-        return say("skipped: this needs the emulated link")
+        return bench.skip("the step of 3 layers", "it needs the emulated link")
+    if not bench.has("transformers", "the step of 3 layers"):
+        return
     import transformers
 
     sizes, grid = dict(zip(FIELDS, (3, 512, 1376, 8, 8, 2048), strict=True)), tp.Grid()
@@ -116,14 +119,16 @@ def three_layers(bench: Bench) -> None:
 
 def step(bench: Bench, balanced: bool = False) -> None:
     if balanced and not bench.emulated:
-        return say("skipped: this needs the emulated link")
+        return bench.skip("the training step on a balanced link", "it needs the emulated link")
+    if not bench.has("transformers", "the training step"):
+        return
     import transformers
 
     grid, ranks = tp.Grid(), dist.get_world_size()
     name, length = ("Llama-3.2-1B", 4096) if bench.on_gpu else ("SmolLM2-135M", 1536)
     sizes = dict(zip(FIELDS, MODELS[name], strict=True))
-    if sizes["num_key_value_heads"] % ranks:
-        return say(f"skipped: DTensor needs {name}'s {sizes['num_key_value_heads']} KV heads to divide by {ranks}")
+    if (heads := sizes["num_key_value_heads"]) % ranks:
+        return bench.skip("the training step", f"DTensor needs {name}'s {heads} KV heads to divide by {ranks}")
     if bench.quick:
         name, sizes["num_hidden_layers"] = f"2 layers of {name}", 2
     torch.manual_seed(0)

@@ -9,12 +9,13 @@ from typing import Any
 import torch.distributed as dist
 
 import fusedtp as tp
-from bench import link
-from bench.harness import Bench
-from bench.linear import GPU_LAYERS
 from fusedtp.cli.launch import say
 from fusedtp.grid import scheme_of
 from fusedtp.tuning import file, planner, probes, tuner
+
+from . import link
+from .harness import Bench
+from .linear import GPU_LAYERS
 
 RATES = (100e6, 250e6, 600e6)  # bytes a second, for all ranks together
 # batch, sequence, hidden, inner
@@ -52,7 +53,7 @@ def _one(bench: Bench, grid: tp.Grid, linear: tuple[bool, int, int], batch: int,
 
 def choices(bench: Bench) -> None:
     if dist.get_world_size() == 1:
-        return say("skipped: this needs 2 or more ranks")
+        return bench.skip("the tuner", "it needs 2 or more ranks")
     grid = tp.Grid()
     shapes = bench.shapes(CPU_SHAPES, [(1, tokens, *layer) for layer in GPU_LAYERS for tokens in (2048, 8192)])
     for rate in bench.shapes(RATES, RATES) if bench.emulated else [None]:

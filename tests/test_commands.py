@@ -1,7 +1,6 @@
 """The commands that users run, each from start to end."""
 
 import functools
-import json
 import os
 import re
 import runpy
@@ -128,27 +127,6 @@ def test_demo_offline(run, tmp_path):
     (tmp_path / "text").write_text((ROOT / "README.md").read_text())
     assert "They match" in run("examples/finetune.py", "--model", "tiny", "--text", tmp_path / "text", "--steps", 3)
     assert "readable UTF-8 file" in run("examples/finetune.py", "--text", tmp_path / "missing", succeeds=False)
-
-
-@pytest.mark.cpu
-def test_benchmark(run, tmp_path):
-    assert "fusedtp is" in run("-m", "bench", "overlap", "--quick", "--link", "real", "--out", tmp_path)
-    results = json.loads((tmp_path / "overlap.json").read_text())
-    assert "local-first" in (tmp_path / "speed-up-by-shape.svg").read_text()
-    assert results["hardware"] and set(results["rows"][0]["speed_up"]) >= {"sequential", "local-first"}
-
-
-@pytest.mark.cpu
-@pytest.mark.parametrize("suite", ["timeline", pytest.param("rates", marks=pytest.mark.soak)])
-def test_benchmarks_on_the_emulated_link(suite, tmp_path):
-    if subprocess.run(["unshare", "--net", "--map-root-user", "true"], check=False).returncode:
-        pytest.skip("this user may not make a network namespace")
-    python("-m", "bench", suite, "--quick", "--out", tmp_path)
-    if suite == "timeline":
-        runs = json.loads((tmp_path / "timeline.json").read_text())["rows"][0]["runs"]
-        assert len(runs["sequential"]["matmul"]) == 1 < len(runs["fusedtp"]["matmul"]) and runs["fusedtp"]["transfer"]
-    plot = "timeline" if suite == "timeline" else "speed-up-by-link-rate"
-    assert "emulated link" in (tmp_path / f"{plot}.svg").read_text()
 
 
 @pytest.mark.cpu

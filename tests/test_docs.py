@@ -73,7 +73,7 @@ def test_python_examples(group, tmp_path):
 def test_commands_parse():
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
     commands = [shlex.split(line.partition("-m fusedtp ")[2], comments=True) for line in lines if "-m fusedtp " in line]
-    assert {command[0] for command in commands} == {"check", "tune", "plan"}
+    assert {command[0] for command in commands} == {"check", "tune", "plan", "bench"}
     for command in commands:
         make_parser().parse_args(command)
 

@@ -6,7 +6,7 @@ import torch
 import transformer
 import vit
 
-from bench import grids
+from bench import traffic
 from fusedtp.grid import scheme_of, variant
 
 from harness import DEVICE, on_grids
@@ -27,5 +27,5 @@ def test_examples_train_with_the_dense_losses(grid, name):
 def test_traffic_and_saved_activations_follow_the_formulas(grid):
     even = variant(grid, even=True)  # headers would count as traffic
     sizes = (6, 12, 36) if DEVICE == "cpu" else (18, 180, 216)  # on NCCL a small sum sends more, to save a round
-    formulas = grids.mlp_formulas(scheme_of(grid).sizes, 12 * sizes[0], *sizes[1:])
-    assert grids.measure_mlp(even, 12, *sizes, torch.float32) == {name: 4 * count for name, count in formulas.items()}
+    formulas = traffic.mlp_formulas(scheme_of(grid).sizes, 12 * sizes[0], *sizes[1:])
+    assert traffic.measure_mlp(even, 12, *sizes, torch.float32) == {name: 4 * count for name, count in formulas.items()}

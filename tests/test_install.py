@@ -48,6 +48,8 @@ def install_and_check(folder, cache, *arguments):
     first = run(*launcher, "fusedtp", "check", cwd=folder, FUSEDTP_CACHE=str(cache), GLOO_SOCKET_IFNAME="lo")
     second = run(python, "-m", "fusedtp", "check", cwd=folder, FUSEDTP_CACHE=str(cache))
     assert "\nPASS" in first and "\nPASS" in second and "compiling" not in second
+    timed = run(python, "-m", "fusedtp", "bench", "overlap", "--quick", cwd=folder, FUSEDTP_CACHE=str(cache))
+    assert "Best rival" in timed and (folder / "results/overlap.json").exists()
     assert first.count("compiling for torch") <= 1
     return "compiling for torch" in first
 

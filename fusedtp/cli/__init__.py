@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from fusedtp.cli import _check, _plan, _tune
+from fusedtp.cli import _bench, _check, _plan, _tune
 from fusedtp.native import builder
 
 
@@ -13,7 +13,7 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="command")
     build = commands.add_parser("build", help="compile the extension now, and print where it is")
     build.set_defaults(command=lambda _: print(builder.find_or_build()))
-    for command in (_check, _tune, _plan):
+    for command in (_check, _tune, _plan, _bench):
         command.register(commands)
     return parser
 

@@ -1,0 +1,45 @@
+"""megatron-core's own linear layers, with sequence parallelism. Activations are [tokens, 1, features]."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+NAME, PACKAGE = "megatron-core", "megatron.core"
+
+
+@contextlib.contextmanager
+def started(device: torch.device) -> Iterator[None]:
+    """With all ranks in one tensor-parallel group. It allocates on CUDA's current device, whatever its inputs'."""
+    state = importlib.import_module(PACKAGE).parallel_state
+    on_cpu = mock.patch.object(torch.cuda, "current_device", lambda: "cpu")
+    with on_cpu if device.type == "cpu" else contextlib.nullcontext():
+        state.initialize_model_parallel(dist.get_world_size(), create_gloo_process_groups=False)
+        yield
+        state.destroy_model_parallel()
+
+
+def linear(weight: Tensor, column: bool) -> Any:
+    """`weight` is this rank's shard. The layer shares its memory."""
+    core, ranks = importlib.import_module(PACKAGE), dist.get_world_size()
+    config = core.ModelParallelConfig(
+        tensor_model_parallel_size=ranks,
+        sequence_parallel=ranks > 1,
+        params_dtype=weight.dtype,
+        use_cpu_initialization=weight.is_cpu,
+        perform_initialization=False,
+    )
+    (n, k), shared = weight.shape, {"config": config, "init_method": None, "bias": False, "skip_bias_add": False}
+    if column:
+        layer = core.tensor_parallel.ColumnParallelLinear(k, n * ranks, **shared)
+    else:
+        layer = core.tensor_parallel.RowParallelLinear(k * ranks, n, input_is_parallel=True, **shared)
+    layer.weight = nn.Parameter(weight.detach())
+    return layer

@@ -1,0 +1,46 @@
+"""The sizes of a model's layer and of its batch, from which a suite takes its shapes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fusedtp.tuning import config
+
+
+class Model(NamedTuple):
+    name: str
+    hidden: int
+    queries: int  # the whole width of q
+    keys: int  # of k, and of v
+    inner: int
+    vocabulary: int = 0
+    gated: bool = True
+    batch: int = 1
+    length: int = 2048
+
+    @property
+    def tokens(self) -> int:
+        return self.batch * self.length
+
+    def on(self, batch: int, length: int) -> Model:
+        return self._replace(batch=batch, length=length)
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.batch} x {self.length} tokens"
+
+
+LLAMA_8B, LLAMA_70B = Model("8B", 4096, 4096, 1024, 14336), Model("70B", 8192, 8192, 1024, 28672)
+SMALL = Model("small", 512, 512, 128, 1792)
+TINY = Model("tiny", 64, 64, 64, 128, 256, length=64)  # for emulated GPUs, which multiply on the CPU
+
+
+def read(source: str) -> Model:
+    sizes = config.read(source)
+    queries, keys = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
+    name = f"{sizes.hidden} x {sizes.inner}"
+    return Model(name, sizes.hidden, queries, keys, sizes.inner, sizes.vocabulary, sizes.gated)
+
+
+def share(size: int, ranks: int) -> int:
+    """The fullest rank's. Every rank gets as much, since the rivals know only even shards."""
+    return -(-size // ranks)
