@@ -1,10 +1,15 @@
 // What Python needs besides the operators: build facts, counters, the header exchange and the cost model.
+#include <pybind11/operators.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/headeronly/version.h>
 
+#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/norm.h"
 #include "kernels/fused_gemm.h"
 #include "kernels/norm.h"
+#include "schedules/grid_model.h"
+#include "schedules/head.h"
 #include "schedules/pieces.h"
 #include "schedules/search.h"
 #include "transport/transport.h"
@@ -89,7 +94,18 @@ void bind_tuning(py::module_& module) {
       .def(py::init<double, double, double, double, double, double, double, double, double, int64_t,
                     int64_t>(),
            "flops"_a, "bandwidth"_a, "latency"_a, "launch"_a, "idle_rows"_a, "handling"_a, "streaming"_a,
-           "pair_bandwidth"_a, "memory"_a, "multiprocessors"_a, "nccl_multiprocessors"_a);
+           "pair_bandwidth"_a, "memory"_a, "multiprocessors"_a, "nccl_multiprocessors"_a)
+      .def_readonly("flops", &Machine::flops)
+      .def_readonly("bandwidth", &Machine::bandwidth)
+      .def_readonly("latency", &Machine::latency)
+      .def_readonly("launch", &Machine::launch)
+      .def_readonly("idle_rows", &Machine::idle_rows)
+      .def_readonly("handling", &Machine::handling)
+      .def_readonly("streaming", &Machine::streaming)
+      .def_readonly("pair_bandwidth", &Machine::pair_bandwidth)
+      .def_readonly("memory", &Machine::memory)
+      .def_readonly("multiprocessors", &Machine::multiprocessors)
+      .def_readonly("nccl_multiprocessors", &Machine::nccl_multiprocessors);
   record<Choice>(module, "Choice")
       .def(py::init<Problem, int64_t, Form, int64_t>())
       .def_readonly("problem", &Choice::problem)
@@ -115,6 +131,41 @@ void bind_tuning(py::module_& module) {
         use_tuning(transport_for(group, c10::Device(device)), std::move(tuning));
       },
       py::call_guard<py::gil_scoped_release>());
+}
+
+void bind_planning(py::module_& module) {
+  record<Links>(module, "Links")
+      .def(py::init<double, double>())
+      .def_readonly("inside", &Links::inside)
+      .def_readonly("between", &Links::between);
+  record<Line>(module, "Line").def(py::init<int64_t, int64_t>());
+  record<LinearSizes>(module, "LinearSizes").def(py::init<int64_t, int64_t, int64_t, int64_t>());
+  record<Cost>(module, "Cost")
+      .def(py::init<double>())
+      .def_readonly("seconds", &Cost::seconds)
+      .def_readonly("sent_bytes", &Cost::sent_bytes)
+      .def(py::self + py::self)
+      .def(py::self * double());
+  record<Passes>(module, "Passes")
+      .def_readonly("forward", &Passes::forward)
+      .def_readonly("backward", &Passes::backward);
+  record<Cluster>(module, "Cluster")
+      .def(py::init<Machine, Links, int64_t, int64_t, int64_t>())
+      .def("hosts", &Cluster::hosts)
+      .def("gather", &Cluster::gather)
+      .def("scatter", &Cluster::scatter)
+      .def("gemm", &Cluster::gemm)
+      .def("overlap", &Cluster::overlap)
+      .def("linear", &predict_linear)
+      .def("summa", &predict_summa)
+      .def("head", &predict_head);
+
+  module.attr("MOST_NORM_RANKS") = cuda::kMaxNormRanks;
+  module.attr("MOST_TERMS") = cuda::kMaxTerms;
+  module.attr("H100_LINKS") = Links(kLinksOfAnH100);
+  module.def("h100",
+             [](int64_t element_size) { return round_figures_for_an_h100(element_size, true, 2, 1); });
+  module.def("tokens_in_a_chunk", &tokens_in_a_chunk);
 }
 
 Transport::Facts transport_facts(const std::string& group, const std::string& device) {
@@ -144,6 +195,7 @@ PYBIND11_MODULE(_C, module) {
                              [](const Transport::Facts& facts) { return facts.hosts.count() == 1; });
   module.def("transport_facts", &transport_facts, py::call_guard<py::gil_scoped_release>());
   bind_tuning(module);
+  bind_planning(module);
 }
 
 }  // namespace fusedtp

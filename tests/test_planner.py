@@ -4,16 +4,23 @@ import dataclasses
 import json
 
 import pytest
+import torch
 
 from fusedtp.cli import make_parser
 from fusedtp.native import C
-from fusedtp.tuning import config
+from fusedtp.tuning import config, search
 from fusedtp.tuning.file import Machine, Nodes, Problem
-from fusedtp.tuning.planner import Cluster, predict_step
+from fusedtp.tuning.job import Job, Options
+from fusedtp.tuning.planner import Cluster, linear_elements, predict_step
 
 pytestmark = pytest.mark.cpu
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
+LLAMA_70B = LLAMA | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2, "vocab_size": 32000}
+SMALL = config.Sizes(3, 64, 256, heads=8, kv_heads=8, head_dim=8, vocabulary=128, gated=True, tied=False)
+LAYER, TABLE, TOKENS = 4 * 64 * 64 + 3 * 64 * 256, 64 * 128, 8 * 32  # its weights, and 8 samples of 32
+GRIDS_OF_8 = ({"y": 8}, {"depth": 2, "row": 2, "col": 2}, {"x": 2, "y": 2, "z": 2}, {"x": 4, "y": 1, "z": 2})
 GIVEN = ["--tflops", "600", "--inside", "300"]
 IDEAL = Machine(flops=2**21, bandwidth=2**10, latency=0, launch=0, idle_rows=0, handling=0, streaming=0)
 
@@ -90,13 +97,125 @@ def test_a_slight_predicted_gain_is_not_taken():
         assert C.best_choice(problem, dataclasses.replace(IDEAL, bandwidth=bandwidth).native()).pieces == pieces
 
 
-def test_with_free_links_every_grid_takes_the_dense_flops_over_its_ranks():
-    model = config.Sizes(3, 64, 256, heads=8, kv_heads=8, head_dim=8, vocabulary=128, gated=True, tied=False)
-    weights, tokens = 3 * (4 * 64 * 64 + 3 * 64 * 256) + 64 * 128, 8 * 32
-    flops = 6 * tokens * weights + 3 * 7 * tokens * 32 * 64
-    for axes in ({"y": 8}, {"depth": 2, "row": 2, "col": 2}, {"x": 2, "y": 2, "z": 2}, {"x": 4, "y": 1, "z": 2}):
-        step = predict_step(Cluster(axes, IDEAL, Nodes(4, 1e20, 1e20), 2), model, 8, 32)
-        assert step.seconds == pytest.approx(flops / 8 / IDEAL.flops)
+@pytest.mark.parametrize("fused_loss", [False, True])
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("axes", GRIDS_OF_8, ids=str)
+def test_with_free_links_every_grid_takes_the_dense_flops_over_its_ranks(axes, recompute, fused_loss):
+    flops = 6 * TOKENS * (3 * LAYER + TABLE) + 3 * 7 * TOKENS * 32 * 64
+    flops += recompute * 3 * 2 * TOKENS * (LAYER + 32 * 64)
+    options = Options(2, 2, recompute, fused_loss)
+    step = predict_step(Cluster(axes, IDEAL, Nodes(4, 1e20, 1e20), 2, grids=4), SMALL, 8, 32, options)
+    assert step.seconds == pytest.approx(flops / 8 / IDEAL.flops)
+
+
+def test_experts_take_the_flops_of_the_chosen_ones():
+    def seconds(model):
+        return predict_step(Cluster({"y": 4}, IDEAL, Nodes(4, 1e20, None), 2), model, 8, 32).seconds
+
+    experts = config.Experts(layers=2, count=16, chosen=3, inner=64, shared=64)  # together as wide as the MLP
+    assert seconds(dataclasses.replace(SMALL, experts=experts)) == pytest.approx(seconds(SMALL))
+
+
+@pytest.mark.parametrize("axes", GRIDS_OF_8, ids=str)
+def test_the_cost_models_traffic_is_that_of_the_formulas(axes):
+    def sent(*linears):
+        return 2 * sum(linear_elements(axes, column, TOKENS, k, n)["sent"] for column, k, n in linears)
+
+    step = predict_step(Cluster(axes, IDEAL, Nodes(4, 1e3, 1e2), 2), SMALL, 8, 32)
+    assert step.sent_bytes == pytest.approx(3 * sent(*SMALL.linears()) + sent((True, 64, 128)))
+
+
+def test_a_linears_time_is_that_of_the_schedule_that_a_run_would_choose():
+    gpu = Machine(6.5e14, 3.2e11, 1.2e-5, 4e-6, 0, 0, 0, 8e10, 2.6e12, 132, 24)
+    cluster = Cluster({"y": 8}, gpu, Nodes(8, 3.2e11, None), 2)
+    for schedule, linear in (("gather", (True, 8192, 4096, 14336)), ("scatter", (False, 8192, 14336, 4096))):
+        problem = Problem(schedule, 8, 8192, 4096, 1792).native(2)
+        chosen, whole = (C.predict_seconds(problem, gpu.native(), pieces) for pieces in (None, 0))
+        assert cluster.forward_seconds(*linear) == pytest.approx(chosen) and chosen < whole
+
+
+@pytest.mark.parametrize(
+    ("replicas", "shards", "layer", "table", "over_the_network"),
+    [  # bytes sent for each weight: it is gathered in 2 bytes, twice for a layer, and its gradient is summed in 4
+        (1, 4, 3 / 4 * 8, 3 / 4 * 6, 1 / 3),
+        (4, 1, 3 / 4 * 8, 3 / 4 * 8, 1 / 3),
+        (2, 2, 4 + 2, 3 + 2, None),
+    ],
+)
+def test_data_parallel_transfers(replicas, shards, layer, table, over_the_network):
+    def step(inside, between):
+        cluster = Cluster({"y": 1}, IDEAL, Nodes(2, inside, between), 2, grids=4)
+        return predict_step(cluster, SMALL, 8, 32, Options(replicas, shards))
+
+    sent = 3 * LAYER * layer + 2 * TABLE * table
+    assert step(1, 1).sent_bytes == pytest.approx(sent)
+    crossing = sent * over_the_network if over_the_network else 2 * (3 * LAYER + 2 * TABLE)
+    assert step(1e20, 1).seconds == pytest.approx(crossing, rel=1e-3)
+    # On fast links, the transfers of all layers but one are hidden.
+    exposed = step(1e7, 1e20).seconds - step(1e20, 1e20).seconds
+    assert 0 < exposed < sent / 1e7 / 2
+
+
+def test_llama_70b_on_64_h100s(plan):
+    arguments = ["--gpus", 64, "--batch", 8, "--length", 4096]
+    report = plan(*arguments, "--json", config=LLAMA_70B)
+    rows, state = report["predicted"], 70.5e9 * 16
+    assert [row["tokens_per_second"] for row in rows] == sorted((row["tokens_per_second"] for row in rows), reverse=True)
+    for row in rows:
+        assert row["ranks"] * row["data_parallel"] == 64 and row["replicas"] * row["shards"] == row["data_parallel"]
+        assert state * row["replicas"] / 64 < row["memory_bytes"] <= 79 * 2**30 - row["allowance_bytes"]
+        assert row["tokens_per_second"] == pytest.approx(row["data_parallel"] * 8 * 4096 / row["seconds"])
+        assert row["tokens_per_second"] < 64 * 650e12 / (6 * 69e9)
+    assert rows[0]["ranks"] <= 8 and rows[0]["shards"] > 1 and rows[0]["fused_loss"]
+    assert report["left_out"]["8 replicas x Grid('1d')"].endswith("GiB a rank with recomputation")
+    assert f"Fastest: {rows[0]['data_parallel']} data-parallel grids" in plan(*arguments, config=LLAMA_70B)
+
+
+def test_recomputation_is_taken_only_where_it_is_needed(plan):
+    def row(*arguments):
+        rows = plan("--gpus", 8, "--ranks", 1, "--length", 8192, "--allowance", 1, "--json", *arguments)["predicted"]
+        return next(row for row in rows if row["shards"] == 8)
+
+    roomy = row()
+    needed = roomy["memory_bytes"] / 2**30 + 1
+    tight = row("--memory", needed - 0.01)
+    assert row("--memory", needed + 0.01) == roomy and row("--recompute") == tight
+    assert (roomy["recompute"], tight["recompute"]) == (False, True)
+    assert 1.2 < tight["seconds"] / roomy["seconds"] < 4 / 3
+    assert row("--no-fused-loss")["memory_bytes"] != roomy["memory_bytes"]
+    with pytest.raises(SystemExit, match="no grid fits"):
+        row("--memory", needed - 0.01, "--no-recompute")
+
+
+def test_ranks_alone_plans_one_grid_as_a_plain_script_runs_it(plan):
+    rows = plan("--ranks", 4, "--batch", 4, *GIVEN, "--json")["predicted"]
+    assert {(row["data_parallel"], row["recompute"], row["fused_loss"]) for row in rows} == {(1, False, False)}
+    assert plan("--ranks", 4, "--gpus", 4, "--batch", 4, *GIVEN, "--json", "--no-fused-loss", "--memory", 999)[
+        "predicted"
+    ] == rows
+
+
+def test_the_allowance_counts_communicators_and_peer_buffers(plan):
+    rows = plan("--gpus", 16, "--ranks", 8, "--batch", 2, "--json")["predicted"]
+    row = next(row for row in rows if (row["grid"], row["shards"]) == ("Grid('1d')", 2))
+    assert row["allowance_bytes"] == pytest.approx(2 * 2**30 + 3 * 2 * 2048 * 4096 * 2 + row["memory_bytes"] / 10)
+
+
+def test_experts_are_planned_in_1d_with_all_their_weights(plan):
+    report = plan("--gpus", 32, "--batch", 4, "--json", config=MIXTRAL)
+    assert {row["grid"] for row in report["predicted"]} == {"Grid('1d')"}
+    assert min(row["memory_bytes"] for row in report["predicted"]) > 46.7e9 * 16 / 32
+    assert report["left_out"]["8 shards x Grid('2d')"] == "experts need the 1D grid"
+    assert "32 shards x Grid('1d')" in report["left_out"]  # 8 experts do not spread over 32 shards
+
+
+@pytest.mark.parametrize("flag", ["--ranks", "--gpus"])
+def test_many_ranks_leave_few_grids_to_simulate(plan, monkeypatch, flag):
+    simulated = []
+    monkeypatch.setattr(search, "predict_step", lambda *given: simulated.append(given) or predict_step(*given))
+    tiny = LLAMA | {"hidden_size": 24, "intermediate_size": 22, "num_attention_heads": 8, "num_key_value_heads": 4}
+    assert plan(flag, 720720, *GIVEN, "--between", 45, "--json", config=tiny)["predicted"]
+    assert len(simulated) < 400  # of over 7000
 
 
 def test_a_slow_network_keeps_activations_inside_the_nodes(plan):
@@ -129,7 +248,19 @@ def test_the_table_says_that_it_is_predicted(plan):
         (["--tflops", 1], LLAMA, "expected --inside"),
         ([*GIVEN, "--gpus-per-node", 2], LLAMA, "expected --between"),
         (["--tuning", "missing.json"], LLAMA, "missing.json cannot be read"),
-        (GIVEN, LLAMA | {"model_type": "mixtral"}, "model_type among .* got 'mixtral'"),
+        (GIVEN, LLAMA | {"model_type": "jamba"}, "model_type among .* got 'jamba'"),
+        ([*GIVEN, "--gpus", 6], LLAMA, "expected --ranks to divide --gpus, got 4 and 6"),
+        ([*GIVEN, "--gpus", 16], LLAMA, "expected --between"),
+        ([*GIVEN, "--fused-loss"], LLAMA | {"model_type": "vit"}, "expected a language model"),
+        *[
+            (GIVEN, LLAMA | {"tie_word_embeddings": value}, f"tie_word_embeddings in .* true or false.* got {value!r}")
+            for value in ("false", "true", "", 0, 1)
+        ],
+        (GIVEN, LLAMA | {"num_hidden_layers": True}, "num_hidden_layers in .* got True"),
+        (GIVEN, LLAMA | {"num_key_value_heads": 5}, "num_key_value_heads in .* a divisor of the 32 heads, got 5"),
+        (GIVEN, MIXTRAL | {"num_local_experts": "8"}, "num_local_experts in .* got '8'"),
+        (GIVEN, MIXTRAL | {"num_experts_per_tok": 9}, "num_experts_per_tok in .* at most the 8 experts"),
+        (GIVEN, MIXTRAL | {"model_type": "qwen3_moe", "mlp_only_layers": "[0]"}, "mlp_only_layers in .* a list"),
         (GIVEN, LLAMA | {"hidden_size": "4096"}, "hidden_size in .* a positive integer, got '4096'"),
         (GIVEN, [], "model_type among"),
     ],
@@ -137,3 +268,26 @@ def test_the_table_says_that_it_is_predicted(plan):
 def test_bad_input(plan, arguments, config, message):
     with pytest.raises(SystemExit, match=message):
         plan("--ranks", 4, *arguments, config=config)
+
+
+def test_it_asks_for_gpus_or_ranks(plan):
+    with pytest.raises(SystemExit, match="expected --gpus, for a whole job, or --ranks"):
+        plan(*GIVEN)
+
+
+@pytest.mark.parametrize("family", sorted(set(config.FAMILIES) - {"vit"}))
+def test_a_config_is_read_as_transformers_reads_it(family, tmp_path):
+    """The file has only the keys that we require, so this also holds our defaults to theirs."""
+    transformers = pytest.importorskip("transformers")
+    given = {"hidden_size": 128, "num_attention_heads": 64, "num_hidden_layers": 4, "vocab_size": 50}
+    given |= {} if family == "gpt2" else {"intermediate_size": 40}
+    given |= {"num_experts": 4, "num_experts_per_tok": 2} if family in config.WITH_EXPERTS else {}
+    given |= {"moe_intermediate_size": 24, "decoder_sparse_step": 2, "mlp_only_layers": [0, 1]} if "_moe" in family else {}
+    given |= {"shared_expert_intermediate_size": 16} if family == "qwen2_moe" else {}
+    (tmp_path / "config.json").write_text(json.dumps(given | {"model_type": family}))
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+    matrices = [each for name, each in model.named_parameters() if each.dim() > 1 and "wpe" not in name]
+    job = Job(config.read(str(tmp_path)), {"y": 1}, 1, 1, 2, Options())
+    weights = job.ends + sum(count * job.weights(layer) for count, layer in job.model.kinds())
+    assert weights == sum(each.numel() for each in matrices if len(each) > 1)

@@ -25,16 +25,6 @@ int64_t divide_up(int64_t count, int64_t by) {
   return (count + by - 1) / by;
 }
 
-// Each chunk reads and writes the weight's float32 gradient. With as many tokens as features, that is less
-// than its logits' traffic, and half logits of two chunks take as much memory as that gradient. Smaller
-// chunks expose less of the first gather, but on a GPU one under 2048 tokens leaves that GEMM waiting for
-// memory.
-int64_t tokens_in_a_chunk(int64_t tokens, const at::Tensor& x) {
-  constexpr int64_t kFewest = 256, kMost = 4096, kChunksWanted = 4;
-  const int64_t efficient = x.is_cpu() ? kFewest : 2048;
-  return std::min(std::clamp(x.size(1), kFewest, kMost), std::max(tokens / kChunksWanted, efficient));
-}
-
 // cuBLAS's fastest kernels want rows of whole 16 bytes, so on a GPU the products may get a few more classes.
 // Their weights are 0, and so are their logits, which the softmax leaves alone.
 Head padded(Head head) {
@@ -52,7 +42,9 @@ class Chunks {
       : sizes_(head.tokens.splits() ? head.tokens.sizes : std::vector{head.x.size(0)}),
         rank_(head.tokens.splits() ? head.tokens.transport->rank() : 0) {
     const int64_t widest = std::ranges::max(sizes_), shards = std::ssize(sizes_);
-    const int64_t wanted = head.chunk_tokens ? head.chunk_tokens : tokens_in_a_chunk(widest * shards, head.x);
+    const int64_t wanted = head.chunk_tokens
+                               ? head.chunk_tokens
+                               : tokens_in_a_chunk(widest * shards, head.x.size(1), head.x.is_cpu());
     count_ = divide_up(widest, std::max<int64_t>(wanted / shards, 1));
     step_ = divide_up(widest, std::max<int64_t>(count_, 1));
   }
@@ -219,6 +211,16 @@ LocalLogits unpadded(const Head& given, const at::Tensor& logits, const at::Tens
 }
 
 }  // namespace
+
+// Each chunk reads and writes the weight's float32 gradient. With as many tokens as features, that is less
+// than its logits' traffic, and half logits of two chunks take as much memory as that gradient. Smaller
+// chunks expose less of the first gather, but on a GPU one under 2048 tokens leaves that GEMM waiting for
+// memory.
+int64_t tokens_in_a_chunk(int64_t tokens, int64_t features, bool on_cpu) {
+  constexpr int64_t kFewest = 256, kMost = 4096, kChunksWanted = 4;
+  const int64_t efficient = on_cpu ? kFewest : 2048;
+  return std::min(std::clamp(features, kFewest, kMost), std::max(tokens / kChunksWanted, efficient));
+}
 
 std::vector<at::Tensor> head_forward(const Head& given, bool detailed, const at::Tensor& upstream,
                                      at::IntArrayRef needs) {

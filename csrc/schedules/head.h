@@ -16,6 +16,9 @@ struct Head {
   int64_t chunk_tokens;  // 0 to have it chosen. Equal on all ranks
 };
 
+// Where `chunk_tokens` is 0. `tokens` are those of all ranks.
+int64_t tokens_in_a_chunk(int64_t tokens, int64_t features, bool on_cpu);
+
 // `needs` has a flag for x, the weight and the bias. Both return the gradients that it asks for, of which the
 // last two are in float32 or better. `upstream` and `statistics` have a row for each target: see
 // kernels/cuda/softmax.h.

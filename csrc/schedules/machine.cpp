@@ -1,6 +1,7 @@
 #include "schedules/machine.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 namespace fusedtp {
@@ -24,6 +25,15 @@ double in_waves(double batch, double m, double n, int64_t multiprocessors) {
 }
 
 }  // namespace
+
+double Links::to_all(int64_t ranks, int64_t crossings) const {
+  return crossings ? (ranks - 1) / std::max(crossings / between, (ranks - 1 - crossings) / inside) : inside;
+}
+
+// All of NCCL's channels could fill the link twice. It deals them out among a power of two of peers.
+double Links::to_one(int64_t ranks, int64_t crossings) const {
+  return crossings ? between : std::min(2 * inside / std::bit_ceil<uint64_t>(ranks), inside);
+}
 
 void Clock::gemm(double batch, double m, double n, double k, bool adds) {
   const double rows = batch * m;

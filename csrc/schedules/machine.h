@@ -23,6 +23,16 @@ struct Machine {
   bool copy_engines = false;         // a window has the latency for each peer, and a wait for it is a kernel
 };
 
+// Bytes a second out of one rank, within its node and to other nodes.
+struct Links {
+  double inside, between;
+
+  // For one of `ranks`, when this many of the others' shards come over its own network link.
+  double to_all(int64_t ranks, int64_t crossings) const;
+  // The same to one peer, over NCCL.
+  double to_one(int64_t ranks, int64_t crossings) const;
+};
+
 // The two resources of a rank, and when each is next free.
 class Clock {
  public:

@@ -1,6 +1,5 @@
 #include "schedules/tuning.h"
 
-#include <bit>
 #include <cstring>
 
 namespace fusedtp {
@@ -34,28 +33,23 @@ Machine round_figures_for_a_core(const Transport& team, double element_size) {
 
 // Round figures for the links of an H100.
 Machine with_links(Machine machine, bool nccl, int64_t ranks, int64_t hosts) {
-  constexpr double kNvlink = 3.2e11, kNetwork = 4e10;
-  constexpr double kAllChannels = 32 * 2e10;  // NCCL deals them out among a power of two of peers
   machine.copy_engines = !nccl;
-  machine.bandwidth = kNvlink;
   machine.latency = nccl ? 1.2e-5 : 5e-6;
   machine.nccl_multiprocessors = nccl ? 24 : 0;
-  machine.pair_bandwidth = nccl ? std::min(kAllChannels / std::bit_ceil<uint64_t>(ranks), kNvlink) : 0;
-  if (hosts > 1) {  // of the shards that a rank needs, one from each other host crosses its own network link
-    machine.bandwidth = (ranks - 1) / std::max((hosts - 1) / kNetwork, (ranks - hosts) / kNvlink);
-    machine.pair_bandwidth = kNetwork;
-  }
+  // Of the shards that a rank needs, one from each other host crosses its own network link.
+  machine.bandwidth = kLinksOfAnH100.to_all(ranks, hosts - 1);
+  machine.pair_bandwidth = nccl || hosts > 1 ? kLinksOfAnH100.to_one(ranks, hosts - 1) : 0;
   return machine;
 }
 
-Machine round_figures_for_an_h100(const Transport& team, double element_size, int64_t ranks, int64_t hosts) {
+}  // namespace
+
+Machine round_figures_for_an_h100(int64_t element_size, bool nccl, int64_t ranks, int64_t hosts) {
   Machine machine = {element_size == 2 ? 6.5e14 : 5e13, 0, 0, 4e-6, 0};
   machine.memory = 2.6e12;
   machine.multiprocessors = 132;
-  return with_links(machine, team.facts().collectives, ranks, hosts);
+  return with_links(machine, nccl, ranks, hosts);
 }
-
-}  // namespace
 
 const Choice* nearest_choice(const std::vector<Choice>& choices, const Problem& problem) {
   const Choice* nearest = nullptr;
@@ -75,7 +69,7 @@ Machine Tuning::machine(const Workload& work, const Transport& team, const at::T
   const int64_t size = like.element_size();
   const auto round_figures = [&](int64_t ranks, int64_t hosts) {
     return like.is_cpu() ? round_figures_for_a_core(team, size)
-                         : round_figures_for_an_h100(team, size, ranks, hosts);
+                         : round_figures_for_an_h100(size, team.facts().collectives, ranks, hosts);
   };
   const Machine round = round_figures(work.problem.ranks, work.hosts);
   const auto found = std::find_if(rates.rbegin(), rates.rend(),

@@ -39,6 +39,9 @@ struct Tuning {
 // The choice for this problem, or for the nearest number of tokens that is near enough.
 const Choice* nearest_choice(const std::vector<Choice>& choices, const Problem& problem);
 
+constexpr Links kLinksOfAnH100 = {3.2e11, 4e10};
+Machine round_figures_for_an_h100(int64_t element_size, bool nccl, int64_t ranks, int64_t hosts);
+
 // The same GPU on its other transport, with round figures for that one's links.
 Machine with_nccl(const Machine& machine, const Problem& problem);
 Machine with_copy_engines(const Machine& machine);
