@@ -12,6 +12,7 @@
 #include "schedules/head.h"
 #include "schedules/pieces.h"
 #include "schedules/search.h"
+#include "transport/claim.h"
 #include "transport/transport.h"
 
 namespace py = pybind11;
@@ -186,6 +187,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("fused_flops", [] { return fused_flops().load(); });
   module.def("has_fused_gemm", [](const std::string& device) { return has_fused_gemm(c10::Device(device)); });
   module.def("share_headers", &share_headers);
+  record<Claim>(module, "Claim")
+      .def(py::init<const std::vector<std::string>&>())
+      .def("__enter__", [](const Claim&) {})
+      .def("__exit__", [](Claim& claim, const py::args&) { claim.finish(); });
   record<Transport::Facts>(module, "TransportFacts")
       .def_readonly("name", &Transport::Facts::name)
       .def_readonly("size", &Transport::Facts::size)

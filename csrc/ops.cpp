@@ -11,6 +11,7 @@
 #include "schedules/sliced_scatter.h"
 #include "schedules/softmax.h"
 #include "schedules/summa.h"
+#include "transport/claim.h"
 
 namespace fusedtp {
 namespace {
@@ -26,8 +27,14 @@ at::Tensor or_undefined(const Optional& tensor) {
 
 // Held by every operator. The caller has applied autocast already, and some backends change the device.
 struct Scope {
-  explicit Scope(const at::Tensor& tensor) : device(tensor.device()) {}
+  Scope(const at::Tensor& tensor, c10::ArrayRef<std::string> groups)
+      : claim(groups), device(tensor.device()) {}
+  ~Scope() noexcept(false) {
+    if (std::uncaught_exceptions() == exceptions) claim.finish();
+  }
 
+  Claim claim;
+  int exceptions = std::uncaught_exceptions();
   c10::DeviceGuard device;
   c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
   at::AutoDispatchBelowADInplaceOrView no_autograd;
@@ -59,7 +66,7 @@ Tensors linear_op(const at::Tensor& x, at::TensorList weights, const OptionalTen
                   bool keep_gathered, Names groups, at::IntArrayRef dims, at::IntArrayRef input_sizes,
                   at::IntArrayRef output_sizes, at::IntArrayRef weight_sizes, int64_t pieces,
                   at::IntArrayRef features) {
-  const Scope scope(x);
+  const Scope scope(x, groups);
   TORCH_CHECK_VALUE(biases.size() == weights.size(),
                     "fusedtp::linear: expected one bias or None for each weight");
   Tensors dense_biases;
@@ -75,7 +82,7 @@ Tensors linear_backward_op(at::TensorList grads, const Optional& x, at::TensorLi
                            at::IntArrayRef needs, Names groups, at::IntArrayRef dims,
                            at::IntArrayRef input_sizes, at::IntArrayRef output_sizes,
                            at::IntArrayRef weight_sizes, int64_t pieces, at::IntArrayRef features) {
-  const Scope scope(grads.at(0));
+  const Scope scope(grads.at(0), groups);
   TORCH_CHECK_VALUE(grads.size() == weights.size() && needs.size() == 1 + 2 * weights.size(),
                     "fusedtp::linear_backward: expected one gradient and two flags for each weight");
   const LinearPlan plan = linear_plan(groups, dims, {input_sizes, output_sizes, weight_sizes},
@@ -112,7 +119,7 @@ SummaPlan summa_plan(const Names& groups, int64_t form, at::IntArrayRef sizes, b
 // With `weight`, b is a linear layer's [out, in], and stands for its transpose.
 at::Tensor summa_op(const at::Tensor& a, const at::Tensor& b, const Optional& bias, Names groups,
                     int64_t form, at::IntArrayRef sizes, bool weight, int64_t pieces, at::IntArrayRef scale) {
-  const Scope scope(a);
+  const Scope scope(a, groups);
   return summa_forward(a, weight ? b.t() : b, or_undefined(bias),
                        summa_plan(groups, form, sizes, weight, pieces, scale, a));
 }
@@ -120,7 +127,7 @@ at::Tensor summa_op(const at::Tensor& a, const at::Tensor& b, const Optional& bi
 Tensors summa_backward_op(const at::Tensor& grad, const Optional& a, const Optional& b, at::IntArrayRef needs,
                           Names groups, int64_t form, at::IntArrayRef sizes, bool weight, int64_t pieces,
                           at::IntArrayRef scale) {
-  const Scope scope(grad);
+  const Scope scope(grad, groups);
   return summa_backward(grad, or_undefined(a), weight && b ? b->t() : or_undefined(b),
                         summa_plan(groups, form, sizes, weight, pieces, scale, grad), needs);
 }
@@ -128,7 +135,7 @@ Tensors summa_backward_op(const at::Tensor& grad, const Optional& a, const Optio
 std::tuple<at::Tensor, at::Tensor> norm_op(const at::Tensor& x, const Optional& weight, const Optional& bias,
                                            double eps, bool centred, std::string group,
                                            at::IntArrayRef widths) {
-  const Scope scope(x);
+  const Scope scope(x, group);
   return norm_forward(x, or_undefined(weight), or_undefined(bias), eps, centred,
                       partition(group, x.dim() - 1, widths, x));
 }
@@ -136,21 +143,21 @@ std::tuple<at::Tensor, at::Tensor> norm_op(const at::Tensor& x, const Optional& 
 Tensors norm_backward_op(const at::Tensor& dy, const at::Tensor& x, const Optional& weight,
                          const Optional& bias, const at::Tensor& saved, at::IntArrayRef needs, bool centred,
                          std::string group, at::IntArrayRef widths) {
-  const Scope scope(x);
+  const Scope scope(x, group);
   return norm_backward(dy, x, or_undefined(weight), or_undefined(bias), saved, centred,
                        partition(group, x.dim() - 1, widths, x), needs);
 }
 
 at::Tensor softmax_op(const at::Tensor& logits, const at::Tensor& targets, const Optional& weights,
                       bool detailed, std::string group) {
-  const Scope scope(logits);
+  const Scope scope(logits, group);
   const LocalLogits local(logits, targets, or_undefined(weights), {});
   return SharedSums(find(group, logits).get(), local.sums(detailed)).finish();
 }
 
 at::Tensor softmax_backward_op(const at::Tensor& logits, const at::Tensor& targets, const Optional& weights,
                                const at::Tensor& statistics, const at::Tensor& upstream) {
-  const Scope scope(logits);
+  const Scope scope(logits, {});
   const at::Tensor gradient = allocate(logits.sizes(), logits.options());
   LocalLogits(logits, targets, or_undefined(weights), {}).gradient_into(gradient, statistics, upstream);
   return gradient;
@@ -164,7 +171,7 @@ Partition tokens_of(const std::string& group, at::IntArrayRef sizes, const at::T
 Tensors head_op(const at::Tensor& x, const at::Tensor& weight, const Optional& bias,
                 const at::Tensor& targets, bool detailed, const Optional& upstream, at::IntArrayRef needs,
                 std::string group, at::IntArrayRef sizes, double scale, double cap, int64_t chunk_tokens) {
-  const Scope scope(x);
+  const Scope scope(x, group);
   return head_forward({x.contiguous(),
                        weight,
                        or_undefined(bias),
@@ -179,7 +186,7 @@ Tensors head_backward_op(const at::Tensor& x, const at::Tensor& weight, const Op
                          const at::Tensor& targets, const at::Tensor& statistics, const at::Tensor& upstream,
                          at::IntArrayRef needs, std::string group, at::IntArrayRef sizes, double scale,
                          double cap, int64_t chunk_tokens) {
-  const Scope scope(x);
+  const Scope scope(x, group);
   return head_backward({x.contiguous(),
                         weight,
                         or_undefined(bias),
@@ -191,12 +198,12 @@ Tensors head_backward_op(const at::Tensor& x, const at::Tensor& weight, const Op
 }
 
 at::Tensor scaled_op(const at::Tensor& gradient, const at::Tensor& factor, at::ScalarType dtype) {
-  const Scope scope(gradient);
+  const Scope scope(gradient, {});
   return scaled(gradient, factor, dtype);
 }
 
 at::Tensor all_gather_op(const at::Tensor& x, std::string group, int64_t dim, at::IntArrayRef sizes) {
-  const Scope scope(x);
+  const Scope scope(x, group);
   const Partition in = partition(group, dim, sizes, x);
   if (!in.splits()) return x.clone(at::MemoryFormat::Contiguous);
   const std::vector<int64_t> shape = in.whole_shape(x.sizes());
@@ -204,7 +211,7 @@ at::Tensor all_gather_op(const at::Tensor& x, std::string group, int64_t dim, at
 }
 
 at::Tensor reduce_scatter_op(const at::Tensor& x, std::string group, int64_t dim, at::IntArrayRef sizes) {
-  const Scope scope(x);
+  const Scope scope(x, group);
   const Partition out = partition(group, dim, sizes, x);
   if (!out.splits()) return x.clone(at::MemoryFormat::Contiguous);
   const Split split = out.split(x.sizes());
@@ -214,7 +221,7 @@ at::Tensor reduce_scatter_op(const at::Tensor& x, std::string group, int64_t dim
 }
 
 at::Tensor all_reduce_op(const at::Tensor& x, std::string group) {
-  const Scope scope(x);
+  const Scope scope(x, group);
   const auto transport = find(group, x);
   if (!transport) return x.clone(at::MemoryFormat::Contiguous);
   return start_all_reduce(*transport, x)->finish().view(x.sizes());
@@ -222,7 +229,7 @@ at::Tensor all_reduce_op(const at::Tensor& x, std::string group) {
 
 at::Tensor route_op(const at::Tensor& x, std::string group, at::IntArrayRef shape, at::IntArrayRef sends,
                     at::IntArrayRef receives, bool summed, int64_t pair_numel) {
-  const Scope scope(x);
+  const Scope scope(x, group);
   return route(find(group, x).get(), x, shape, sends, receives, summed, pair_numel);
 }
 

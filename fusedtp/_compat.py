@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import math
 from collections.abc import Callable, Sequence
@@ -187,6 +188,10 @@ def devices_of(group: dist.ProcessGroup) -> list[torch.device]:
     return group._device_types
 
 
+def is_live(group: dist.ProcessGroup | None) -> bool:
+    return group in dist.distributed_c10d._world.pg_map
+
+
 def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
     return group._get_backend(device)
 
@@ -213,12 +218,30 @@ def unflatten(mesh: DeviceMesh, sizes: tuple[int, ...], names: tuple[str, ...], 
     return mesh._unflatten(0, sizes, names, options)
 
 
+def unflatten_onto(
+    mesh: DeviceMesh, sizes: tuple[int, ...], names: tuple[str, ...], groups: Sequence[dist.ProcessGroup]
+) -> DeviceMesh:
+    """As `unflatten`, with these groups in place of new ones."""
+    bare, root = copy.copy(mesh), root_of(mesh)
+    bare._root_mesh = root
+    del bare._dim_group_names
+    result = bare._unflatten(0, sizes, names)
+    result._dim_group_names = [group.group_name for group in groups]
+    getattr(root, "_pg_registry", {}).update({group.group_name: group for group in groups})  # not in every version
+    return result
+
+
 def root_of(mesh: DeviceMesh) -> DeviceMesh:
     return mesh._get_root_mesh()
 
 
 def forget_groups(mesh: DeviceMesh) -> None:
     getattr(mesh, "_pg_registry", {}).clear()  # not in every version
+
+
+def forget_meshes() -> None:
+    """DTensor's caches answer with any equal mesh that they have seen. Part of them is the calling thread's own."""
+    importlib.import_module("torch.distributed.tensor.debug")._clear_sharding_prop_cache()
 
 
 def symmetric_memory() -> Any:

@@ -1,6 +1,7 @@
 """Differentiable tensor-parallel operations on plain local tensors.
 
-Every rank of `group` calls the same function. By default the ranks first compare shapes on the host, so
+Every rank of `group` calls the same functions in the same order, from one thread at a time.
+By default the ranks first compare shapes on the host, so
 shards may be uneven or empty, and a mismatch raises on every rank. `even=True` promises equal sizes along
 the split dimension and skips that; torch.compile needs it. Results are scattered in `torch.chunk`'s sizes.
 `pieces` is how many parts each shard travels in: None asks the cost model, and 0 turns pipelining off.
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from fusedtp._core import autograd, checks
 from fusedtp._core.autograd import COPIED, LinearPlan, Partition
+from fusedtp._core.claims import claiming, names_of
 from fusedtp._core.head import Options, SplitHead
 from fusedtp._core.headers import Describe, agree, by_rank
 from fusedtp._core.schemes import Summa, summa_plan
@@ -44,6 +46,9 @@ def _resolve(op: str, group: Any) -> dist.ProcessGroup:
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"{op}: expected group to be an initialised process group that holds this rank, got {group!r}")
     return group
+
+
+_claims_group = claiming(lambda *_, group=None, **__: names_of(dist.group.WORLD if group is None else group))
 
 
 def _sizes(op: str, group: dist.ProcessGroup, even: bool, describe: Describe) -> list[list[int]]:
@@ -102,6 +107,7 @@ def all_gather_matmul(
     even: bool = False,
     pieces: int | None = None,
 ) -> list[Tensor]: ...
+@_claims_group
 def all_gather_matmul(
     x: Tensor,
     weight: Any,
@@ -182,6 +188,7 @@ def _matmul_sum(
     return plan.run(x, [weight], [bias])[0]
 
 
+@_claims_group
 def matmul_reduce_scatter(
     x: Tensor,
     weight: Tensor,
@@ -199,6 +206,7 @@ def matmul_reduce_scatter(
     return _matmul_sum("matmul_reduce_scatter", x, weight, bias, group, dim, even, pieces)
 
 
+@_claims_group
 def matmul_all_reduce(
     x: Tensor,
     weight: Tensor,
@@ -212,6 +220,7 @@ def matmul_all_reduce(
     return _matmul_sum("matmul_all_reduce", x, weight, bias, group, None, even, pieces)
 
 
+@_claims_group
 def linear_cross_entropy(
     x: Tensor,
     weight: Tensor,
@@ -264,6 +273,7 @@ def linear_cross_entropy(
     return SplitHead(x, weight, bias, first, ranks.group, dim, sizes).cross_entropy(target, options)
 
 
+@claiming(lambda *_, grid=None, **__: [scheme_of(grid).comm.name] if isinstance(grid, Grid) else [])
 def summa_matmul(
     a: Tensor, b: Tensor, *, grid: Grid, transpose_a: bool = False, transpose_b: bool = False, pieces: int | None = None
 ) -> Tensor:
@@ -333,6 +343,7 @@ def _norm(
     return autograd.norm(x, weight, bias, eps, op == "layer_norm", _partition(group, x.dim() - 1, widths))
 
 
+@_claims_group
 def layer_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -346,6 +357,7 @@ def layer_norm(
     return _norm("layer_norm", x, weight, bias, eps, group, even)
 
 
+@_claims_group
 def rms_norm(
     x: Tensor, weight: Tensor | None = None, eps: float | None = None, *, group: Group, even: bool = False
 ) -> Tensor:
@@ -353,6 +365,7 @@ def rms_norm(
     return _norm("rms_norm", x, weight, None, eps, group, even)
 
 
+@_claims_group
 def all_gather(x: Tensor, dim: int, *, group: Group, even: bool = False) -> Tensor:
     """The ranks' tensors joined along `dim`. Backward sums, for a result that each rank uses differently."""
     op = "all_gather"
@@ -366,6 +379,7 @@ def all_gather(x: Tensor, dim: int, *, group: Group, even: bool = False) -> Tens
     return autograd.AllGather.apply(x, _partition(group, dim % x.dim(), sizes))
 
 
+@_claims_group
 def reduce_scatter(x: Tensor, dim: int, *, group: Group, even: bool = False) -> Tensor:
     """This rank's chunk, along `dim`, of the sum over ranks. Backward gathers."""
     op = "reduce_scatter"

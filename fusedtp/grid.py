@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fusedtp._core import checks, debug, meshes
+from fusedtp._core.claims import claiming
 from fusedtp._core.headers import agree, by_rank
 from fusedtp._core.layout import LayoutSpec
 from fusedtp._core.schemes import GatherScatter, Scheme, Summa
@@ -66,6 +67,8 @@ def axis_sizes(scheme: str, ranks: int, depth: int = 1, shape: Sequence[int] | N
 
 class Grid:
     """Arranges ranks for one scheme of tensor parallelism. Every rank of the job constructs it.
+
+    Grids of one shape on one mesh share their process groups, which last until `destroy_process_group`.
 
     Args:
         scheme: "1d", "2d", "2.5d" or "3d".
@@ -127,12 +130,16 @@ class Grid:
         return spell(self.scheme, self._scheme.sizes)
 
 
+_claims_grid = claiming(lambda self, *_, **__: [self._spec.comm.name])
+
+
 class Layout:
     """Activations are `[batch, sequence, ..., features]`, or `[rows, features]`. Get one from a Grid."""
 
     def __init__(self, spec: LayoutSpec) -> None:
         self._spec = spec
 
+    @_claims_grid
     def split(
         self, full: Tensor, *, sections: int | Sequence[int] | None = None, head_dim: int | None = None
     ) -> Tensor:
@@ -146,6 +153,7 @@ class Layout:
         spec.scheme.whole.enter(op, full, check=check, floating=False)
         return mark(spec.receive(op, full, full.shape, ((),) * full.dim(), cut=cuts[0]), "samples")
 
+    @_claims_grid
     def gather(
         self, local: Tensor, *, sections: int | Sequence[int] | None = None, head_dim: int | None = None
     ) -> Tensor:
@@ -154,6 +162,7 @@ class Layout:
         shape = spec.enter(op, local, lambda size: spec.cut(op, size, sections, head_dim), floating=False)
         return spec.gather(local, shape, spec.cut(op, shape[-1], sections, head_dim))
 
+    @_claims_grid
     def sum(self, value: Tensor, *, features: bool = False) -> Tensor:
         """Adds each rank's total over its tokens. With `features`, the totals also cover its features alone."""
         spec, comm = self._spec, self._spec.comm

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fusedtp import _compat
 from fusedtp._core.autograd import Partition, first_order, joined, operands
+from fusedtp._core.claims import claim
 from fusedtp._core.sharding import Axes, Cut, Ragged, Sharding, Span, Topology, chunk_sizes
 from fusedtp.native import ops
 
@@ -21,7 +22,8 @@ _BROADCAST_BYTES = 64 << 20  # what a rank holds of a parameter besides its own 
 
 def _broadcast(dense: Tensor, group: dist.ProcessGroup) -> None:
     if dense.numel() and group.size() > 1:
-        dist.broadcast(dense.view(-1).view(torch.uint8), group=group, group_src=0)
+        with claim(group):
+            dist.broadcast(dense.view(-1).view(torch.uint8), group=group, group_src=0)
 
 
 class Communicator:

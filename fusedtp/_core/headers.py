@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from fusedtp import _compat
 from fusedtp._compat import timeout_of
+from fusedtp._core.claims import claim
 from fusedtp.native import C
 
 HEADER_BYTES = 1020  # and 4 for their checksum
@@ -45,7 +46,7 @@ def host_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
     return _host_groups[group]
 
 
-def _from_all(group: dist.ProcessGroup, value: int) -> list[int]:
+def from_all(group: dist.ProcessGroup, value: int) -> list[int]:
     """Over the group's own backend. No rank returns before all have called."""
     device = "cpu" if _reaches_cpus(group) else group.bound_device_id or _compat.devices_of(group)[0]
     values = torch.empty(group.size(), dtype=torch.int64, device=device)
@@ -60,7 +61,7 @@ def _connect(group: dist.ProcessGroup, store: dist.Store) -> Any:
         backend = dist.ProcessGroupGloo(store, group.rank(), group.size(), min(timeout_of(group), CONNECT_TIMEOUT))
     except RuntimeError as error:
         cause = f" On this rank: {error}"
-    if failed := [rank for rank, connected in enumerate(_from_all(group, backend is not None)) if not connected]:
+    if failed := [rank for rank, connected in enumerate(from_all(group, backend is not None)) if not connected]:
         raise RuntimeError(
             f"fusedtp: ranks compare shapes over Gloo, which could not connect on {name_ranks(failed)}. Set "
             "GLOO_SOCKET_IFNAME to a network interface on which the hosts reach each other, as NCCL_SOCKET_IFNAME "
@@ -72,7 +73,7 @@ def _connect(group: dist.ProcessGroup, store: dist.Store) -> Any:
 def _private_gloo(group: dist.ProcessGroup) -> dist.ProcessGroup:
     # new_group() would need every rank of the job. A key of its own in the job's store needs the members alone.
     # The group's name will not do for that key: it can differ between ranks.
-    prefix = f"fusedtp/host/{_from_all(group, secrets.randbits(63))[0]}"
+    prefix = f"fusedtp/host/{from_all(group, secrets.randbits(63))[0]}"
     store = dist.PrefixStore(prefix, _compat.default_store())
     host = _compat.gloo_group(prefix, store, _connect(group, store))
     host.set_timeout(timeout_of(group))
@@ -127,7 +128,8 @@ def agree(group: dist.ProcessGroup, op: str, describe: Describe) -> list[list[in
     if torch.compiler.is_compiling():
         return _outside_graph(group, op, describe)
     header = _write(op, describe)
-    with _compat.no_dispatch_modes():  # a selective checkpoint would expect this exchange in its recomputation too
+    # A selective checkpoint would expect this exchange in its recomputation too.
+    with claim(group), _compat.no_dispatch_modes():
         return _compare(op, *C.share_headers(host_group(group).group_name, header))
 
 

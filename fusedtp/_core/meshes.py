@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import platform
 import re
+import weakref
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,9 +17,26 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from fusedtp import _compat
 from fusedtp._compat import timeout_of
 from fusedtp._core.communicator import Communicator
-from fusedtp._core.headers import agree, host_group
+from fusedtp._core.headers import agree, from_all, host_group
 from fusedtp._core.sharding import Axes, Topology
 from fusedtp.native import C
+
+_SETTINGS = ("FUSEDTP_TRANSPORT", "FUSEDTP_FORM", "FUSEDTP_TUNING", "FUSEDTP_MULTI_HOST")  # a group reads them once
+
+
+class _Lines(NamedTuple):
+    """The groups that were made for a grid. torch owns them."""
+
+    settings: Any
+    groups: list[weakref.ref[dist.ProcessGroup]]
+
+    def serve(self, settings: Any) -> bool:
+        return settings == self.settings and all(_compat.is_live(line()) for line in self.groups)
+
+
+# By the mesh's group, then by the device type and the axes' sizes. Each list is as long on every rank.
+_lines: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Any, list[_Lines]]] = weakref.WeakKeyDictionary()
+_in_meshes: set[weakref.ref[dist.ProcessGroup]] = set()  # the groups of the parameters' meshes so far
 
 
 def join_job(device_type: str | None = None, **options: Any) -> None:
@@ -38,13 +56,11 @@ def world_mesh() -> DeviceMesh:
     if not dist.is_initialized():
         join_job()
     world: Any = dist.group.WORLD
-    on_gpus = torch.cuda.is_available() and "nccl" in str(dist.get_backend_config(world))
-    if on_gpus and world.bound_device_id:  # or the mesh would guess one
+    if not (torch.cuda.is_available() and "nccl" in str(dist.get_backend_config(world))):
+        return DeviceMesh.from_group(world, "cpu", mesh_dim_names=("tp",))  # beside a GPU, a new mesh makes a group
+    if world.bound_device_id:  # or the mesh would guess one
         torch.cuda.set_device(world.bound_device_id)
-    mesh = init_device_mesh("cuda" if on_gpus else "cpu", (world.size(),), mesh_dim_names=("tp",))
-    if mesh.get_group() is not world:
-        mesh.get_group().set_timeout(timeout_of(world))
-    return mesh
+    return init_device_mesh("cuda", (world.size(),), mesh_dim_names=("tp",))
 
 
 def device_of(group: dist.ProcessGroup, device_type: str) -> torch.device:
@@ -87,19 +103,45 @@ def _fast_lane(timeout: timedelta | None, max_ctas: int = 0) -> Any:
     return options
 
 
-def _unflatten(mesh: DeviceMesh, topology: Topology) -> DeviceMesh:
-    """New groups along the topology's axes. The result keeps the mesh's root, which fully_shard needs."""
-    group = mesh.get_group()
-    if mesh.mesh_dim_names is None:
-        mesh = DeviceMesh(mesh.device_type, mesh.mesh, mesh_dim_names=("tp",))
+def _new_lines(mesh: DeviceMesh, topology: Topology, max_ctas: int) -> DeviceMesh:
+    timeout = timeout_of(mesh.get_group())
     if mesh.device_type == "cuda":
-        max_ctas = _max_ctas(group)
-        options = {axis: _fast_lane(timeout_of(group), max_ctas) for axis in topology.names}
+        options = {axis: _fast_lane(timeout, max_ctas) for axis in topology.names}
         return _compat.unflatten(mesh, topology.sizes, topology.names, options)
     result = _compat.unflatten(mesh, topology.sizes, topology.names)
     for line in result.get_all_groups():
-        line.set_timeout(timeout_of(group))
+        line.set_timeout(timeout)
     return result
+
+
+def _unflatten(mesh: DeviceMesh, topology: Topology) -> DeviceMesh:
+    """Groups along the topology's axes. The result keeps the mesh's root, which fully_shard needs.
+
+    Destroying a group takes all its ranks, and they drop a grid at different times. So its groups stay for the next."""
+    group = mesh.get_group()
+    if mesh.mesh_dim_names is None:
+        mesh = DeviceMesh.from_group(group, mesh.device_type, mesh_dim_names=("tp",))
+    max_ctas = _max_ctas(group) if mesh.device_type == "cuda" else 0
+    settings = timeout_of(group), max_ctas, [os.environ.get(name) or None for name in _SETTINGS]
+    earlier = _lines.setdefault(group, {}).setdefault((mesh.device_type, topology.sizes), [])
+    if earlier:
+        live = [index for index, lines in enumerate(earlier) if lines.serve(settings)]
+        # If one rank of the job needs new groups, all must make them.
+        index, *others = set(from_all(dist.group.WORLD, max(live, default=-1)))  # type: ignore[arg-type]
+        if index >= 0 and not others:
+            groups: Any = [line() for line in earlier[index].groups]
+            return _compat.unflatten_onto(mesh, topology.sizes, topology.names, groups)
+    result = _new_lines(mesh, topology, max_ctas)
+    earlier.append(_Lines(settings, [weakref.ref(line) for line in result.get_all_groups()]))
+    return result
+
+
+def _forget_destroyed(groups: list[dist.ProcessGroup]) -> None:
+    """After `destroy_process_group`, DTensor would put the new grid's parameters on an old grid's mesh."""
+    if destroyed := {group for group in _in_meshes if not _compat.is_live(group())}:
+        _compat.forget_meshes()
+        _in_meshes.difference_update(destroyed)
+    _in_meshes.update(map(weakref.ref, groups))
 
 
 def build(mesh: DeviceMesh, topology: Topology, parameter_axes: Axes) -> tuple[Communicator, DeviceMesh]:
@@ -114,6 +156,7 @@ def build(mesh: DeviceMesh, topology: Topology, parameter_axes: Axes) -> tuple[C
     if len(topology.names) <= 1:
         if topology.names and mesh.device_type == "cuda" and can_make_groups:
             group = _unflatten(mesh, topology).get_group()
+        _forget_destroyed(mesh.get_all_groups())
         return Communicator(topology, group, dict.fromkeys(topology.names, group)), mesh
     if not can_make_groups:
         raise ValueError(
@@ -121,6 +164,7 @@ def build(mesh: DeviceMesh, topology: Topology, parameter_axes: Axes) -> tuple[C
             f"got a mesh of ranks {ranks} alone"
         )
     lines = _unflatten(mesh, topology)
+    _forget_destroyed(lines.get_all_groups())
     comm = Communicator(topology, group, {axis: lines.get_group(axis) for axis in topology.names})
     if parameter_axes == topology.names:
         return comm, lines

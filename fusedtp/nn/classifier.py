@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedtp._core import checks, lazy, origins
+from fusedtp._core.claims import claims_grid
 from fusedtp._core.debug import BatchCheck
 from fusedtp.grid import Grid
 from fusedtp.nn import dense
@@ -51,6 +52,7 @@ class Classifier(GridModule):
         layer = cls(module.in_features, module.out_features, module.bias is not None, "meta", grid=grid, **options)
         return layer._take(module)
 
+    @claims_grid
     def forward(self, x: Tensor) -> Tensor:
         comm, outer, x = self.scheme.comm, self.scheme.outer, checks.autocast(x)
         size = (self.out_features, self.in_features)

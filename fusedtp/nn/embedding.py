@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp._core import checks, lazy
+from fusedtp._core.claims import claims_grid
 from fusedtp._core.debug import BatchCheck
 from fusedtp._core.sharding import Axes
 from fusedtp.grid import Grid
@@ -79,6 +80,7 @@ class Embedding(GridModule):
         sizes = m.num_embeddings, m.embedding_dim, m.padding_idx, m.max_norm, m.norm_type, m.scale_grad_by_freq
         return cls(*sizes, m.sparse, device="meta", grid=grid, **options)._take(m)
 
+    @claims_grid
     def forward(self, ids: Tensor) -> Tensor:
         """Each rank looks all the ids up in its own block, and the blocks then move to their places."""
         op, comm, target = type(self).__name__, self.scheme.comm, self.target

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fusedtp import _compat
 from fusedtp._core import checks
+from fusedtp._core.claims import claiming
 from fusedtp._core.debug import check_batch
 from fusedtp._core.head import GridHead, Options
 from fusedtp._core.layout import LayoutSpec
@@ -54,6 +55,7 @@ class Reader:
     def __exit__(self, *error: Any) -> None:
         self.head.reader = None
 
+    @claiming(lambda self, *_, **__: [self.head.scheme.comm.name])
     def __call__(self, x: Any, layout: LayoutSpec, part: Tensor | None = None) -> Tensor:
         """`part` is this rank's, of an `x` that only looks whole."""
         head = self.head

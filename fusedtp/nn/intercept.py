@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusedtp import _compat
 from fusedtp._core import checks, origins
+from fusedtp._core.claims import claiming, names_of
 from fusedtp._core.communicator import Communicator
 from fusedtp._core.headers import Describe, agree
 from fusedtp._core.sharding import Topology, chunk
@@ -51,6 +52,10 @@ def _join(part: Tensor, comm: Communicator, total: int) -> Tensor:
     return comm.redistribute(part, [*part.shape[:-1], total], (*whole, ("line",)), (*whole, ()))
 
 
+_claims_mesh = claiming(lambda input, weight, *_, **__: names_of(*weight.device_mesh.get_all_groups()))
+
+
+@_claims_mesh
 def _embedding(
     input: Any,
     weight: DTensor,
@@ -95,6 +100,7 @@ def _embedding(
     return result
 
 
+@_claims_mesh
 def _linear(input: Any, weight: DTensor, bias: Any = None) -> Tensor:
     """The weight stays where it is: each rank multiplies its block, and the results are summed and joined."""
     op, x, line = "F.linear", checks.autocast(input), ("line",)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fusedtp._core import checks
 from fusedtp._core.autograd import operands
+from fusedtp._core.claims import claiming
 from fusedtp._core.layout import LayoutSpec
 from fusedtp._core.schemes import Product
 from fusedtp._core.sharding import Cut, Ragged
@@ -170,6 +171,7 @@ def enter(layers: Sequence[_Linear], x: Tensor, layout: LayoutSpec) -> list[int]
     )
 
 
+@claiming(lambda layers, *_, **__: [layers[0].scheme.comm.name])
 def project(layers: Sequence[_Linear], x: Tensor, known: list[int] | None = None, whole: bool = False) -> list[Any]:
     """The outputs of layers of one kind that read the same input, which travels once.
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedtp._core import checks, origins
+from fusedtp._core.claims import claims_grid
 from fusedtp._core.debug import check_batch
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.softmax import LOG_PROB, MEAN_LOG_PROB, LogitStatistics
@@ -87,6 +88,7 @@ class CrossEntropyLoss(GridModule):
         m = module
         return cls(m.weight, None, m.ignore_index, None, m.reduction, m.label_smoothing, grid=grid, **options)._take(m)
 
+    @claims_grid
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
         op, inner = "CrossEntropyLoss", self.scheme.inner
         logits, target = for_loss(op, self.scheme, logits, target)

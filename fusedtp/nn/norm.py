@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fusedtp import _compat
 from fusedtp._core import autograd, checks
 from fusedtp._core.autograd import Partition
+from fusedtp._core.claims import claims_grid
 from fusedtp._core.sharding import Span
 from fusedtp.grid import Grid
 from fusedtp.nn import dense
@@ -53,6 +54,7 @@ class _Norm(GridModule):
         self._fill(self.weight, self._initializers[0], nn.init.ones_)
         self._fill(self.bias, self._initializers[1], nn.init.zeros_)
 
+    @claims_grid
     def forward(self, x: Tensor) -> Tensor:
         if type(x) is BatchOfOne:
             return x.through(self.forward)

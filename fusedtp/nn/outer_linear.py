@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedtp._core import checks
+from fusedtp._core.claims import claims_grid
 from fusedtp.grid import Grid
 from fusedtp.nn.module import GridModule
 
@@ -21,6 +22,7 @@ class OuterLinear(GridModule):
         self.register_parameter("bias", None if dense.bias is None else self._empty((1,), ((),), "meta", None))
         self._take(dense)
 
+    @claims_grid
     def forward(self, x: Tensor) -> Tensor:
         comm, outer, x = self.scheme.comm, self.scheme.outer, checks.autocast(x)
         weight, bias = comm.copied([self.weight, self.bias], outer.axes, self)

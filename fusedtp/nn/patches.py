@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedtp._core import checks
+from fusedtp._core.claims import claims_grid
 from fusedtp._core.debug import BatchCheck
 from fusedtp.grid import Grid
 from fusedtp.nn import dense
@@ -109,6 +110,7 @@ class PatchEmbedding(GridModule):
         layer = cls(image_size, m.kernel_size, m.in_channels, m.out_channels, grid=grid, **options)
         return layer._take(module)
 
+    @claims_grid
     def forward(self, images: Tensor) -> Tensor:
         """Each rank cuts out the patches of its own tokens, and projects them onto its own features."""
         comm, outer, (height, width) = self.scheme.comm, self.scheme.outer, self.patch_size
