@@ -1,12 +1,16 @@
 """save, load and the whole-tensor state, between grids and the dense model."""
 
 import copy
+import io
 import json
 import os
+import random
 import shutil
 import signal
+import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,11 +19,12 @@ from torch import nn
 import fusedtp as tp
 from fusedtp.checkpoint import _folder
 
-from harness import DEVICE, from_all, on_grids, on_ranks, pool, same
+from harness import DEVICE, from_all, on_grids, on_ranks, pool, raises_everywhere, same
 from harness.models import auto_class, batch, images, in_full_precision, tiny
 
 pytestmark = pytest.mark.once
-FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint-format-1"
+FIXTURES = {number: Path(__file__).parent / "fixtures" / f"checkpoint-format-{number}" for number in (1, 2)}
+FIXTURE = FIXTURES[1]
 
 
 def steps(model, optimizer, batches):
@@ -96,16 +101,32 @@ def counting(model):
 
 
 @on_grids("one", "1d-3", "2d-4")
-def test_the_released_format_opens(grid):
-    """The fixture was saved on 2 ranks, after one AdamW step at a rate of 0 whose gradients were the weights."""
+@pytest.mark.parametrize("number", FIXTURES)
+def test_the_released_formats_open(grid, number):
+    """Each fixture was saved on 2 ranks, after one AdamW step at a rate of 0 whose gradients were the weights."""
     model = small(grid)
     optimizer = torch.optim.AdamW(model.parameters())
-    tp.load(FIXTURE, model, optimizer)
+    tp.load(FIXTURES[number], model, optimizer)
     assert optimizer.param_groups[0]["lr"] == 0
     for parameter, value in zip(model.parameters(), counting(model).values()):
         same(parameter, value, 0)
         same(optimizer.state[parameter]["exp_avg"], 0.1 * value, 1e-6)
         assert optimizer.state[parameter]["step"] == 1
+
+
+@on_grids("1d-2")
+def test_the_extra_state_of_format_2_opens(grid):
+    """Rank r had seeded its default generators with 10 + r, and its own with 20 + r."""
+    model, rank = small(grid), dist.get_rank()
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.AdamW(model.parameters()), 99)
+    extra = {"step": 0, "rank": None, "scheduler": scheduler, "order": torch.Generator()}
+    with warnings.catch_warnings(action="ignore"):  # on GPUs, that it was saved on CPUs
+        tp.load(FIXTURES[2], model, extra=extra, generators=True)
+    assert (extra["step"], extra["rank"], scheduler.step_size, scheduler.last_epoch) == (1, rank, 5, 1)
+    for generator, seed in ((torch.default_generator, 10), (extra["order"], 20)):
+        same(torch.rand(3, generator=generator), torch.rand(3, generator=torch.Generator().manual_seed(seed + rank)), 0)
+    assert random.random() == random.Random(10 + rank).random()
+    assert np.random.rand() == np.random.RandomState(10 + rank).rand()
 
 
 @on_grids("1d-2")
@@ -132,7 +153,7 @@ def test_a_bad_checkpoint_names_the_cause_and_changes_nothing(tmp_path):
         return folder
 
     def newer(file):
-        file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 2}))
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 3}))
 
     (tmp_path / "cut.safetensors").write_bytes(b"\x40" + bytes(9))
     model, wider = small(), small(width=4)
@@ -141,7 +162,7 @@ def test_a_bad_checkpoint_names_the_cause_and_changes_nothing(tmp_path):
         ("truncated or damaged: expected .* bytes, got 10", (damaged("*.distcp", lambda f: os.truncate(f, 10)), model)),
         (r"\.metadata is missing", (damaged(".metadata", Path.unlink), model)),
         (r"fusedtp\.json is truncated", (damaged("fusedtp.json", lambda f: os.truncate(f, 10)), model)),
-        ("expected checkpoint format 1, got 2", (damaged("fusedtp.json", newer), model)),
+        ("expected checkpoint format 1 or 2, got 3", (damaged("fusedtp.json", newer), model)),
         (r"0\.weight is \[5, 3\], expected \[5, 4\]", (FIXTURE, wider)),
         ("state of AdamW, expected SGD", (FIXTURE, model, torch.optim.SGD(model.parameters()))),
         ("other parameter groups", (FIXTURE, model, torch.optim.AdamW(model[0].parameters()))),
@@ -182,3 +203,99 @@ def test_a_save_that_cannot_start_fails_on_every_rank(grid, tmp_path):
     with pytest.raises(ValueError, match="after parallelize"):
         tp.save(tmp_path, small(grid), torch.optim.AdamW(small().parameters()))
     assert from_all(1) == [1, 1]
+
+
+# Extra state
+
+
+class Run:
+    """Training that draws from every generator, with other seeds on each rank."""
+
+    def __init__(self, dense, grid, seed):
+        self.model = tp.parallelize(copy.deepcopy(dense), grid)
+        self.optimizer = adamw(self.model)
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, 5)
+        self.extra = {"step": 0, "scheduler": scheduler, "data": torch.Generator().manual_seed(seed)}
+        for reseed in (torch.manual_seed, random.seed, np.random.seed):
+            reseed(seed + dist.get_rank())
+
+    def until(self, end):
+        while self.extra["step"] < end:
+            self.extra["step"] += 1
+            ids = torch.randint(1, 30, (4, 6), generator=self.extra["data"])
+            steps(self.model, self.optimizer, [{"input_ids": ids.to(DEVICE)}])
+            self.extra["scheduler"].step()
+        return tp.full_state_dict(self.model)
+
+
+@on_grids("1d-2", pytest.param("3d-1x2x2", marks=pytest.mark.soak))
+def test_a_resume_with_dropout_is_exact(grid, tmp_path):
+    def draws():
+        return random.gauss(), np.random.randn(), torch.rand(()).item(), torch.rand((), device=DEVICE).item()
+
+    dense = tiny("gpt2", resid_pdrop=0.2, embd_pdrop=0.2, attn_pdrop=0.2)
+    run = Run(dense, grid, 1)
+    run.until(2), draws()
+    tp.save(tmp_path, run.model, run.optimizer, extra=run.extra)
+    expected = run.until(4), draws()
+    for generators in (True, False):
+        run = Run(dense, grid, 7)
+        tp.load(tmp_path, run.model, run.optimizer, extra=run.extra, generators=generators)
+        assert run.extra["step"] == 2
+        weights = run.until(4)
+        assert all(torch.equal(weights[key], expected[0][key]) for key in weights) == generators
+        assert [ours == theirs for ours, theirs in zip(draws(), expected[1])] == [generators] * 4
+
+
+@on_grids("one", "1d-3")
+def test_generators_are_left_alone_on_another_number_of_ranks(grid):
+    model, extra = small(grid), {"step": 0, "rank": None, "order": torch.Generator()}
+    before = torch.get_rng_state(), extra["order"].get_state()
+    with pytest.warns(UserWarning) as caught:
+        tp.load(FIXTURES[2], model, extra=extra, generators=True)
+    first, second = [str(each.message) for each in caught]
+    assert f"on 2 ranks, and is loaded on {dist.get_world_size()}" in first
+    assert "the default generators, extra['order']" in first and "['rank']" in second
+    assert (extra["step"], extra["rank"]) == (1, 0)
+    with pytest.warns(UserWarning, match="format 1. Not restored: the default generators"):
+        tp.load(FIXTURES[1], model, generators=True)
+    with warnings.catch_warnings(action="error"):
+        tp.load(FIXTURES[2], model, extra={"step": 0})
+    torch.testing.assert_close((torch.get_rng_state(), extra["order"].get_state()), before, rtol=0, atol=0)
+
+
+@on_grids("1d-2")
+def test_bad_extra_state_is_refused_on_every_rank(grid, tmp_path):
+    model, rank = small(grid), dist.get_rank()
+    for kind, message, extra in [
+        (TypeError, r"extra\['loss'\] to hold only .* float64 .*rank 1", {"loss": np.float64(1) if rank else 1.0}),
+        (TypeError, r"extra\['f'\] to hold only", {"f": lambda: 0}),
+        (TypeError, r"extra\['average'\], got a DTensor", {"average": model}),
+        (TypeError, "a dict with strings for keys, got list", [1]),
+        (ValueError, r"disagree on the entries of extra: \['0'\] on rank 0", {str(rank): 0}),
+    ]:
+        raises_everywhere(kind, message, lambda: tp.save(tmp_path / "run", model, extra=extra))
+    assert not (tmp_path / "run").exists()
+
+    before, other = tp.full_state_dict(model), torch.optim.lr_scheduler.LinearLR(adamw(model))
+    for kind, message, number, options in [
+        (ValueError, r"without \['epoch'\] in extra.*rank 1", 2, {"extra": {"epoch" if rank else "step": 0}}),
+        (ValueError, r"without \['step'\]", 1, {"extra": {"step": 0}}),
+        (ValueError, "state of StepLR in .*, expected LinearLR", 2, {"extra": {"scheduler": other}}),
+        (ValueError, "state of no object in .*, expected torch.Generator", 2, {"extra": {"step": torch.Generator()}}),
+        (TypeError, "generators to be a bool", 2, {"generators": [1]}),
+    ]:
+        raises_everywhere(kind, message, lambda: tp.load(FIXTURES[number], model, **options))
+    torch.testing.assert_close(tp.full_state_dict(model), before, rtol=0, atol=0)
+
+
+@on_grids("1d-2", "2d-4")
+def test_pickling_says_how_to_save(grid):
+    llama = tp.parallelize(tiny("llama"), grid, fused_loss=True)
+    steps(llama, adamw(llama), [{"input_ids": batch()["input_ids"]}])
+    copies = tp.parallelize(nn.Linear(3, 3), grid, {})
+    for each in (llama, llama.model.layers[0], small(grid), copies, tp.ColumnLinear(4, 4, grid=grid), grid):
+        with pytest.raises(TypeError, match=r"fusedtp\.save\(folder, model\).*full_state_dict"):
+            torch.save(each, io.BytesIO())
+    inputs = batch()
+    same(copy.deepcopy(llama)(**inputs).loss, llama(**inputs).loss, 0)

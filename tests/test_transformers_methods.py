@@ -213,7 +213,7 @@ def test_a_failed_save_is_an_error_on_every_rank(grid, tmp_path):
     (tmp_path / "file").touch()
     (tmp_path / "taken" / "model.safetensors").mkdir(parents=True, exist_ok=True)
     raises_everywhere(OSError, "rank 0 could not write", lambda: model.save_pretrained(tmp_path / "file"))
-    raises_everywhere(RuntimeError, "could not write.*directory", lambda: model.save_pretrained(tmp_path / "taken"))
+    raises_everywhere(OSError, "could not write.*directory", lambda: model.save_pretrained(tmp_path / "taken"))
     with OutOfHostMemory():
         raises_everywhere(RuntimeError, "could not write.*MemoryError", lambda: model.save_pretrained(tmp_path))
     main = dist.get_rank() == 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -35,6 +35,13 @@ class Communicator:
         self.axis_names: dict[str, str] = {axis: line.group_name for axis, line in axis_groups.items()}
         self.buckets: Any = None  # those of the running forward pass: see buckets.py
         self.sources = 0  # how many were made: see partial.py
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "cannot pickle a parallelized model or its grid: this rank holds only a part of the weights, and its "
+            "connections to the other ranks. Call fusedtp.save(folder, model) on every rank, or pass "
+            "fusedtp.full_state_dict(model) to torch.save."
+        )
 
     def place(self, axis: str) -> int:
         return self.topology.place(self.rank, axis)

@@ -1,18 +1,45 @@
 """A checkpoint's folder. `fusedtp.json` names the current data folder, and is replaced last and in one step, so a
-save that is killed at any point leaves the checkpoint before it whole."""
+save that is killed at any point leaves the checkpoint before it whole.
+
+Format 1 lists each file's size. Format 2 lists each file's records, which are what a rank reads in one piece, with
+their lengths and checksums, and ends with a checksum of its own text."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import json
 import os
 import re
 import secrets
 import shutil
+import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any, BinaryIO
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "fusedtp.json"
 _DATA = re.compile(r"data-[0-9a-f]{16}")
+_READ_BYTES = 1 << 20
+
+Records = list[tuple[int, int]]  # the length and the CRC-32 of each, from a file's start to its end
+
+
+def _crc32(stream: BinaryIO, length: int) -> int:
+    checksum = 0
+    for done in range(0, length, _READ_BYTES):
+        checksum = zlib.crc32(stream.read(min(_READ_BYTES, length - done)), checksum)
+    return checksum
+
+
+def records_of(file: Path, lengths: Iterable[int]) -> Records:
+    with file.open("rb") as stream:
+        return [(length, _crc32(stream, length)) for length in lengths]
+
+
+def _sealed(fields: Mapping[str, Any]) -> bytes:
+    return json.dumps({**fields, "crc32": zlib.crc32(json.dumps(fields).encode())}).encode() + b"\n"
 
 
 def _sync(path: Path) -> None:
@@ -23,42 +50,89 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def begin(path: Path) -> Path:
-    data = path / f"data-{secrets.token_hex(8)}"
-    data.mkdir(parents=True)
-    return data
+class Draft:
+    """A data folder that no manifest names yet."""
+
+    def __init__(self, path: Path) -> None:
+        self.data, self.committed = path / f"data-{secrets.token_hex(8)}", False
+        self.new_folders: list[Path] = []
+
+    def begin(self) -> str:
+        self.new_folders = [folder for folder in self.data.parents if not folder.exists()]
+        self.data.mkdir(parents=True)
+        return self.data.name
+
+    def commit(self, records: Mapping[str, Records]) -> None:
+        """A file that `records` lacks is one record."""
+        data, path, files = self.data, self.data.parent, sorted(self.data.iterdir())
+        whole = {file.name: records_of(file, [file.stat().st_size]) for file in files if file.name not in records}
+        manifest = data / MANIFEST
+        manifest.write_bytes(_sealed({"format": FORMAT, "data": data.name, "records": {**whole, **records}}))
+        for written in (*files, manifest, data):
+            _sync(written)
+        manifest.replace(path / MANIFEST)
+        self.committed = True
+        _sync(path)
+        for other in path.iterdir():
+            if other != data and _DATA.fullmatch(other.name):
+                shutil.rmtree(other, ignore_errors=True)
+
+    def discard(self) -> None:
+        if not self.committed:
+            shutil.rmtree(self.data, ignore_errors=True)
+            for folder in self.new_folders:
+                with contextlib.suppress(OSError):
+                    folder.rmdir()
 
 
-def commit(data: Path) -> None:
-    path, files = data.parent, sorted(data.iterdir())
-    manifest = {"format": FORMAT, "data": data.name, "bytes": {file.name: file.stat().st_size for file in files}}
-    draft = data / MANIFEST
-    draft.write_text(json.dumps(manifest, indent=1) + "\n")
-    for written in (*files, draft, data):
-        _sync(written)
-    draft.replace(path / MANIFEST)
-    _sync(path)
-    for other in path.iterdir():
-        if other != data and _DATA.fullmatch(other.name):
-            shutil.rmtree(other, ignore_errors=True)
-
-
-def current(path: Path) -> Path:
-    """The data folder, once all its files have been found whole."""
-    if not (path / MANIFEST).is_file():
-        raise FileNotFoundError(f"load: expected {MANIFEST} or safetensors in {path}. No save has finished there.")
+def _parse(file: Path) -> tuple[str, dict[str, int], dict[str, Records] | None]:
+    """The data folder's name, its files' sizes, and their records. Damage to the number of the format cannot turn
+    the checks off, since format 1 has other keys."""
+    text = file.read_bytes()
     try:
-        manifest = json.loads((path / MANIFEST).read_text())
+        manifest = json.loads(text)
         version = manifest["format"]
+        if version == 1:
+            return _DATA.findall(manifest["data"])[0], dict(manifest["bytes"]), None
         if version == FORMAT:
-            data, sizes = path / _DATA.findall(manifest["data"])[0], dict(manifest["bytes"])
+            if text != _sealed({key: value for key, value in manifest.items() if key != "crc32"}):
+                raise ValueError("it fails its checksum")
+            sizes = {name: sum(length for length, _ in records) for name, records in manifest["records"].items()}
+            return _DATA.findall(manifest["data"])[0], sizes, manifest["records"]
     except (ValueError, LookupError, TypeError) as error:
-        raise ValueError(f"load: {path / MANIFEST} is truncated or damaged: {error!r}") from None
-    if version != FORMAT:
-        raise ValueError(f"load: expected checkpoint format {FORMAT}, got {version} in {path}. Upgrade fusedtp.")
-    for name, expected in sizes.items():
-        if not (data / name).is_file():
-            raise ValueError(f"load: the checkpoint's file {data / name} is missing")
-        if (actual := (data / name).stat().st_size) != expected:
-            raise ValueError(f"load: {data / name} is truncated or damaged: expected {expected} bytes, got {actual}")
-    return data
+        raise ValueError(f"load: {file} is truncated or damaged: {type(error).__name__}: {error}") from None
+    raise ValueError(
+        f"load: expected checkpoint format 1 or {FORMAT}, got {version} in {file}. Upgrade fusedtp, if a newer one "
+        "wrote it."
+    )
+
+
+class Stored:
+    """The current data folder, once the manifest has been found sound and all files of the right size."""
+
+    def __init__(self, path: Path) -> None:
+        if not (path / MANIFEST).is_file():
+            raise FileNotFoundError(f"load: expected {MANIFEST} or safetensors in {path}. No save has finished there.")
+        name, sizes, self.records = _parse(path / MANIFEST)
+        self.data = path / name
+        for name, expected in sizes.items():
+            if not (file := self.data / name).is_file():
+                raise ValueError(f"load: the checkpoint's file {file} is missing")
+            if (actual := file.stat().st_size) != expected:
+                raise ValueError(f"load: {file} is truncated or damaged: expected {expected} bytes, got {actual}")
+
+    def check(self, name: str, contents: Mapping[int, str]) -> None:
+        """Raises unless the records at these offsets, which hold `contents`, are as they were written."""
+        if self.records is None:
+            return
+        records = self.records[name]
+        by_offset = dict(zip(itertools.accumulate((length for length, _ in records), initial=0), records, strict=False))
+        with (self.data / name).open("rb") as stream:
+            for offset, what in sorted(contents.items()):
+                stream.seek(offset)
+                length, expected = by_offset[offset]
+                if (actual := _crc32(stream, length)) != expected:
+                    raise ValueError(
+                        f"load: {self.data / name} is damaged: expected the checksum {expected:08x} for {what}, "
+                        f"got {actual:08x}"
+                    )

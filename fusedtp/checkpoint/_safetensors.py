@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fusedtp.checkpoint.full import fill, own_state
+from fusedtp.checkpoint.full import check_fit, fill, own_state
 from fusedtp.hf import compat as hf
 
 # Buffers that older releases of Transformers saved.
@@ -55,25 +56,27 @@ class _Experts:
         )
 
 
-def load(files: list[Path], model: nn.Module) -> None:
+def prepare(files: list[Path], model: nn.Module, stack: contextlib.ExitStack) -> Callable[[], None]:
+    """Opens the files on `stack`, and checks that they fit. The result loads them."""
     import safetensors
 
-    rename = hf.key_renamer(model, own_state(model))
+    op, state = f"load: {files[0].parent}", own_state(model)
+    rename = hf.key_renamer(model, state)
     slices: dict[str, Any] = {}
-    with contextlib.ExitStack() as stack:
-        for file in files:
-            try:
-                opened: Any = stack.enter_context(safetensors.safe_open(file, "pt"))
-            except safetensors.SafetensorError as error:
-                raise ValueError(f"load: {file} is truncated or damaged: {error}") from None
-            for key in opened.keys():  # noqa: SIM118
-                name, place = rename(key)
-                if place is None:
-                    slices[name] = opened.get_slice(key)
-                else:
-                    expert = int(re.findall(r"\.(\d+)\.", key)[-1])
-                    slices.setdefault(name, _Experts(name)).parts[expert, place] = opened.get_slice(key)
-        patterns = [*_OBSOLETE, *hf.ignored_keys(model)]
-        spare = [key for key in slices if any(re.search(pattern, key) for pattern in patterns)]
-        shapes = {key: part.get_shape() for key, part in slices.items()}
-        fill(f"load: {files[0].parent}", model, shapes, lambda key, block: slices[key][block or ...], spare)
+    for file in files:
+        try:
+            opened: Any = stack.enter_context(safetensors.safe_open(file, "pt"))
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"load: {file} is truncated or damaged: {error}") from None
+        for key in opened.keys():  # noqa: SIM118
+            name, place = rename(key)
+            if place is None:
+                slices[name] = opened.get_slice(key)
+            else:
+                expert = int(re.findall(r"\.(\d+)\.", key)[-1])
+                slices.setdefault(name, _Experts(name)).parts[expert, place] = opened.get_slice(key)
+    patterns = [*_OBSOLETE, *hf.ignored_keys(model)]
+    spare = [key for key in slices if any(re.search(pattern, key) for pattern in patterns)]
+    shapes = {key: part.get_shape() for key, part in slices.items()}
+    check_fit(op, state, shapes, spare)
+    return lambda: fill(op, model, shapes, lambda key, block: slices[key][block or ...], spare)

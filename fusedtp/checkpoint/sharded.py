@@ -1,60 +1,40 @@
-"""save and load, on torch.distributed.checkpoint. Tensors are stored under their dense names and shapes, so any
-grid, or none, can read them."""
+"""save and load. Tensors are stored under their dense names and shapes, so any grid, or none, can read them."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from fusedtp._core.headers import agree
-from fusedtp.checkpoint import _folder, _safetensors
+from fusedtp._core.headers import agree, name_ranks
+from fusedtp.checkpoint import _extra, _folder, _optimizer, _safetensors, ranks
 from fusedtp.checkpoint.full import check_fit, keys_by_tensor, materialize, own_state, restore_extras
 
 T = TypeVar("T")
-EXTRAS = "extras.pt"  # all that is not a tensor
+EXTRAS = "extras.pt"  # all but the model's and the optimizer's tensors
 
 
-def _dcp() -> Any:
-    import torch.distributed.checkpoint  # takes a second, which `import fusedtp` should not pay
+def save(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+) -> None:
+    """Writes a checkpoint to a folder that all ranks see, replacing the one in it. Every rank of the job calls it.
 
-    return torch.distributed.checkpoint
+    It also holds each rank's default generators, and its `extra`: plain values, `torch.Generator`s, and objects with a
+    `state_dict`, such as a scheduler. A save that fails raises on every rank, and leaves the folder as it was.
+    """
+    from fusedtp.checkpoint import _tensors
 
-
-def _on_first_rank(action: Callable[[], T]) -> T:
-    """Every rank gets the result, or the error."""
-    if not dist.is_initialized():
-        return action()
-    outcome: list[Any] = [None]
-    if dist.get_rank() == 0:
-        try:
-            outcome = [action()]
-        except Exception as error:
-            outcome = [error]
-    dist.broadcast_object_list(outcome, 0)
-    if isinstance(outcome[0], Exception):
-        raise outcome[0]
-    return outcome[0]
-
-
-def _group_names(op: str, optimizer: Optimizer, state: Mapping[str, Any]) -> list[list[str]]:
-    keys = keys_by_tensor(state)
-    if any(parameter not in keys for group in optimizer.param_groups for parameter in group["params"]):
-        raise ValueError(f"{op}: the optimizer holds parameters that the model does not. Make it after parallelize().")
-    return [[keys[parameter][0] for parameter in group["params"]] for group in optimizer.param_groups]
-
-
-def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None) -> None:
-    """Writes a checkpoint to a folder that all ranks see, replacing the one in it. Every rank of the job calls it."""
-    state = own_state(model)
+    state, job, first = own_state(model), ranks.of_job(), ranks.rank() == 0
     tensors = {f"model/{key}": value.detach() for key, value in state.items() if isinstance(value, Tensor)}
     extras: dict[str, Any] = {
         "ties": [keys for keys in keys_by_tensor(state).values() if len(keys) > 1],
@@ -66,121 +46,118 @@ def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | 
         if unfilled := [key for key, tensor in tensors.items() if tensor.is_meta]:
             raise ValueError(f"save: expected a model with values, got {unfilled[0]} on the meta device")
         if optimizer is not None:
-            extras["optimizer"] = _flatten_optimizer(optimizer, state, tensors)
+            extras["optimizer"] = _optimizer.flatten(optimizer, state, tensors)
         return {"the path": os.fspath(path)[-400:], "whether there is an optimizer": optimizer is not None}, []
 
-    if dist.is_initialized():
-        world: Any = dist.group.WORLD
-        agree(world, "save", describe)
+    if job:
+        agree(job[0], "save", describe)
     else:
         describe()
-    data = _on_first_rank(lambda: _folder.begin(Path(path)))
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there is one process
-        _dcp().save(tensors, checkpoint_id=data)
+    packed = ranks.together(job, "save", lambda: _extra.pack({} if extra is None else extra, state.values()))
+    draft = _folder.Draft(Path(path))  # only the first rank begins it
 
-    def finish() -> None:
-        torch.save(extras, data / EXTRAS)
-        torch.load(data / EXTRAS, weights_only=True)  # what load() could not read must not replace what it can
-        _folder.commit(data)
+    def step(action: Callable[[], T]) -> dict[int, T]:
+        def named() -> T:
+            try:
+                return action()
+            except OSError as error:
+                text = f"save: could not write {os.fspath(path)}: {error.strerror or error}"
+                raise (OSError(error.errno, text) if error.errno else OSError(text)) from error
 
-    _on_first_rank(finish)
+        return ranks.together(job, "save", named, draft.discard)
 
+    def begin() -> str:
+        rest = _extra.serialized("the model's and the optimizer's state", extras | _extra.merge([*packed.values()]))
+        name = draft.begin()
+        (draft.data / EXTRAS).write_bytes(rest)
+        return name
 
-def _flatten_optimizer(optimizer: Optimizer, state: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
-    """Adds its tensors to `tensors`, and returns the rest."""
-    groups = [
-        {**group, "params": names}
-        for group, names in zip(optimizer.param_groups, _group_names("save", optimizer, state), strict=True)
-    ]
-    others: dict[str, dict[str, Any]] = {}
-    for name in (name for group in groups for name in group["params"]):
-        for key, value in optimizer.state.get(state[name], {}).items():
-            if isinstance(value, Tensor):
-                tensors[f"optimizer/{name}/{key}"] = value
-            else:
-                others.setdefault(name, {})[key] = value
-    return {"class": type(optimizer).__name__, "groups": groups, "state": others}
+    data = Path(path, step(lambda: begin() if first else "")[0])
+    records = {name: each for own in step(lambda: _tensors.write(data, tensors)).values() for name, each in own.items()}
+    step(lambda: draft.commit(records) if first else None)
 
 
-def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None) -> None:
+def load(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    extra: MutableMapping[str, Any] | None = None,
+    generators: bool = False,
+) -> None:
     """Reads a checkpoint from `save`, made on any grid, or a Hugging Face folder of safetensors.
 
-    The model may be parallelized or dense, and may be on the meta device. Each rank reads its own blocks, and
-    nothing travels. A checkpoint that does not fit raises before anything is changed.
-    """
-    path = Path(path)
-    if not (path / _folder.MANIFEST).exists() and (files := _safetensors.files_in(path)):
-        if optimizer is not None:
-            raise ValueError(f"load: expected optimizer=None for {path}: safetensors hold no optimizer state")
-        return _safetensors.load(files, model)
+    The model may be parallelized or dense, and may be on the meta device. Each rank reads its own blocks. A checkpoint
+    that is damaged or does not fit raises before anything is changed, on all ranks that hold a part of the model.
 
-    data, op, state = _folder.current(path), f"load: {path}", own_state(model)
-    extras = torch.load(data / EXTRAS, map_location="cpu", weights_only=True)
-    stored = _dcp().FileSystemReader(data).read_metadata().state_dict_metadata
+    Args:
+        extra: is filled in place. Its objects are given their saved state, and its plain values are replaced.
+        generators: whether to restore each rank's default generators, which takes as many ranks as saved them.
+    """
+    groups, finish = ranks.holding(own_state(model).values()), list[Callable[[], None]]()
+
+    def prepare() -> str:
+        folder = Path(path)
+        if not isinstance(generators, bool):
+            raise TypeError(f"load: expected generators to be a bool, got {generators!r}. Put your own in extra.")
+        if not (folder / _folder.MANIFEST).exists() and (files := _safetensors.files_in(folder)):
+            if optimizer is not None:
+                raise ValueError(f"load: expected optimizer=None for {folder}: safetensors hold no optimizer state")
+            if extra or generators:
+                raise ValueError(f"load: expected no extra and no generators for {folder}: safetensors hold neither")
+            finish.append(_safetensors.prepare(files, model, opened))
+            return "safetensors"
+        stored = _folder.Stored(folder)
+        finish.append(_prepare(stored, model, optimizer, {} if extra is None else extra, generators))
+        return stored.data.name
+
+    with contextlib.ExitStack() as opened:
+        found = ranks.together(groups, "load", prepare)
+        if len(names := dict.fromkeys(found.values())) > 1:
+            listed = [f"{name} on {name_ranks([at for at in found if found[at] == name])}" for name in names]
+            raise ValueError(f"load: expected all ranks to find the same checkpoint, got {'; '.join(listed)}")
+        ranks.together(groups, "load", finish[0])
+
+
+def _prepare(
+    stored: _folder.Stored,
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    extra: MutableMapping[str, Any],
+    generators: bool,
+) -> Callable[[], None]:
+    """Checks all that this rank will read, and changes nothing. The result loads it."""
+    from fusedtp.checkpoint import _tensors
+
+    op, state = f"load: {stored.data.parent}", own_state(model)
+    stored.check(EXTRAS, {0: "the extra state"})
+    extras = torch.load(stored.data / EXTRAS, map_location="cpu", weights_only=True)
+    metadata = _tensors.metadata_of(stored)
+    items = metadata.state_dict_metadata
     check_fit(
-        op, state, {key.removeprefix("model/"): item.size for key, item in stored.items() if key.startswith("model/")}
+        op, state, {key.removeprefix("model/"): item.size for key, item in items.items() if key.startswith("model/")}
     )
-    wanted = {}
+    weights, templates = {}, {}
     for tensor, keys in keys_by_tensor(state).items():
-        present = [key for key in keys if f"model/{key}" in stored]
+        present = [key for key in keys if f"model/{key}" in items]
         if len(present) > 1 and not any(set(present) <= set(tie) for tie in extras["ties"]):
             raise ValueError(f"{op} has separate values for {present}, which the model ties")
-        wanted[f"model/{present[0]}"] = tensor
+        weights[f"model/{present[0]}"] = tensor
     if optimizer is not None:
-        _check_optimizer(op, optimizer, state, extras["optimizer"])
+        _optimizer.check(op, optimizer, state, extras["optimizer"])
+        templates = {key: _optimizer.template(key, items[key], state) for key in items if key.startswith("optimizer/")}
+    restorer = _extra.Restorer(op, extras, extra, generators)
+    _tensors.check(stored, metadata, weights | templates)
 
-    materialize(op, model, state)
-    tensors = {key: tensor.detach() for key, tensor in wanted.items()}
-    moments = (
-        {}
-        if optimizer is None
-        else {key: _buffer(key, item, state) for key, item in stored.items() if key.startswith("optimizer/")}
-    )
-    try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            _dcp().load(tensors | moments, checkpoint_id=data, no_dist=True)
-    except _dcp().CheckpointException as error:
-        cause = next(iter(error.failures.values()))[0]
-        raise ValueError(f"{op} is damaged, and the model may be partly loaded: {cause}") from cause
-    restore_extras(model, extras["model"])
-    if optimizer is not None:
-        _restore_optimizer(optimizer, state, extras["optimizer"], moments)
+    def finish() -> None:
+        materialize(op, model, state)
+        moments = {
+            key: torch.empty_like(like.detach(), dtype=items[key].properties.dtype) for key, like in templates.items()
+        }
+        _tensors.read(op, stored, {key: tensor.detach() for key, tensor in weights.items()} | moments)
+        restore_extras(model, extras["model"])
+        if optimizer is not None:
+            _optimizer.restore(optimizer, state, extras["optimizer"], moments)
+        restorer.restore(state.values())
 
-
-def _check_optimizer(op: str, optimizer: Optimizer, state: Mapping[str, Any], saved: Mapping[str, Any] | None) -> None:
-    if saved is None:
-        raise ValueError(f"{op} was saved without an optimizer")
-    if saved["class"] != type(optimizer).__name__:
-        raise ValueError(f"{op} has the state of {saved['class']}, expected {type(optimizer).__name__}")
-    ours, theirs = (
-        [set(names) for names in _group_names("load", optimizer, state)],
-        [set(group["params"]) for group in saved["groups"]],
-    )
-    if ours != theirs:
-        raise ValueError(
-            f"{op} has other parameter groups: sizes {[len(g) for g in theirs]}, expected {[len(g) for g in ours]}"
-        )
-
-
-def _buffer(key: str, item: Any, state: Mapping[str, Any]) -> Tensor:
-    name, _, field = key.removeprefix("optimizer/").rpartition("/")
-    if field != "step" and item.size == state[name].shape:
-        return torch.empty_like(state[name].detach(), dtype=item.properties.dtype)
-    if isinstance(state[name], DTensor) and len(item.size):
-        raise ValueError(f"load: expected {key} to be a scalar or to have its parameter's shape, got {list(item.size)}")
-    return torch.empty(item.size, dtype=item.properties.dtype)
-
-
-def _restore_optimizer(
-    optimizer: Optimizer, state: Mapping[str, Any], saved: Mapping[str, Any], moments: Mapping[str, Tensor]
-) -> None:
-    """Torch pairs saved state with parameters by position, and takes any hashable ids: here, the names."""
-    by_name = {name: dict(values) for name, values in saved["state"].items()}
-    for key, tensor in moments.items():
-        name, _, field = key.removeprefix("optimizer/").rpartition("/")
-        by_name.setdefault(name, {})[field] = tensor
-    groups = [
-        {**group, "params": names}
-        for group, names in zip(saved["groups"], _group_names("load", optimizer, state), strict=True)
-    ]
-    optimizer.load_state_dict({"state": by_name, "param_groups": groups})
+    return finish

@@ -219,7 +219,8 @@ class TrainerSteps:
     """Gives plain names to the private steps of Trainer that the mixin replaces. `stock` is Trainer's own step."""
 
     write_model: Callable[[str | None, Callable[..., None]], None]
-    write_checkpoint: Callable[[Callable[[], None]], None]
+    write_checkpoint: Callable[[str, Callable[[], None]], None]
+    write_own_file: Callable[..., None]
     write_training_state: Callable[[str], None]
     check_checkpoint: Callable[[str], None]
     read_training_state: Callable[[str], None]
@@ -228,9 +229,15 @@ class TrainerSteps:
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         self.write_model(output_dir, super()._save)  # type: ignore[misc]
 
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        stock = super()._save_checkpoint  # type: ignore[misc]
-        self.write_checkpoint(lambda: stock(*args, **kwargs))
+    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        stock, run = super()._save_checkpoint, self._get_output_dir(trial)  # type: ignore[misc, attr-defined]
+        self.write_checkpoint(run, lambda: stock(model, trial, *args, **kwargs))
+
+    def _save_scaler(self, output_dir: str) -> None:
+        self.write_own_file(super()._save_scaler, output_dir)  # type: ignore[misc]
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        self.write_own_file(super()._save_rng_state, output_dir)  # type: ignore[misc]
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self.write_training_state(output_dir)

@@ -3,11 +3,13 @@ The other ranks hold one whole tensor at a time."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,8 +19,10 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
 from fusedtp._core.headers import agree, name_ranks
+from fusedtp.checkpoint import ranks
 from fusedtp.checkpoint.full import own_state
 from fusedtp.hf import compat
+from fusedtp.hf.staging import staged
 from fusedtp.hf.whole import Method
 
 OP = "save_pretrained"
@@ -40,10 +44,12 @@ class Save(Method):
         options = dict(zip(self.names, args, strict=False)) | kwargs
         state = own_state(self.module) if options.get("state_dict") is None else options["state_dict"]
         if not _distinct(state):
-            return self.__wrapped__(save_directory, *args, **kwargs)
+            writes = ranks.rank() == 0 and options.get("is_main_process", True) and not os.path.isfile(save_directory)
+            with _target(save_directory, options) if writes else contextlib.nullcontext(save_directory) as target:
+                return self.__wrapped__(target, *args, **kwargs)
 
-        def write(collected: dict[str, Any]) -> None:
-            self.__wrapped__(save_directory, **options | {"state_dict": collected})
+        def write(target: Any, collected: dict[str, Any]) -> None:
+            self.__wrapped__(target, **options | {"state_dict": collected})
 
         return write_whole(OP, self.module, state, save_directory, write, options)
 
@@ -53,16 +59,18 @@ def write_whole(
     model: Any,
     state: Mapping[str, Any],
     folder: Any,
-    write: Callable[[dict[str, Any]], None],
+    write: Callable[[Any, dict[str, Any]], None],
     options: Mapping[str, Any],
 ) -> None:
-    """Every rank calls this, and rank 0 calls `write` with whole tensors. `options` are those of `save_pretrained`."""
+    """Every rank calls this, and rank 0 calls `write` with a folder and whole tensors. `options` are those of
+    `save_pretrained`."""
     tensors, collected = _distinct(state), dict(state)  # what is not needed stays on the meta device
     if not _will_write(op, tensors, options):
         return
 
     def prepare() -> list[int]:
-        os.makedirs(folder, exist_ok=True)  # Transformers only logs that a file is in the way
+        if os.path.isfile(folder):  # Transformers would only log it
+            raise FileExistsError("a file is in the way")
         for tensor, keys in tensors:
             collected.update(dict.fromkeys(keys, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")))
         return _needed(model, collected, [keys[0] for _, keys in tensors], options)
@@ -81,9 +89,15 @@ def write_whole(
     def finish() -> None:
         if failures:
             raise failures[0]
-        write(collected)
+        with _target(folder, options) as target:
+            write(target, collected)
 
     _on_rank_0(op, folder, finish)
+
+
+def _target(folder: Any, options: Mapping[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    """An upload is part of the library's method, and one that fails must not cost the files."""
+    return contextlib.nullcontext(folder) if options.get("push_to_hub") else staged(Path(folder))
 
 
 def _needed(model: Any, state: Mapping[str, Any], keys: list[str], options: Mapping[str, Any]) -> list[int]:

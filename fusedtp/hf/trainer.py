@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 import transformers
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from transformers.trainer import SCHEDULER_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from fusedtp._core.spread import plain
 from fusedtp.checkpoint.full import own_state
+from fusedtp.checkpoint.ranks import together
 from fusedtp.checkpoint.sharded import load, save
 from fusedtp.hf import trainer_checks as checks
 from fusedtp.hf.accelerator import GridAccelerator
@@ -25,6 +28,7 @@ from fusedtp.hf.fused_loss import keeping_logits
 from fusedtp.hf.log_probs import serve_trl
 from fusedtp.hf.replicas import Replicas, from_first
 from fusedtp.hf.saving import write_whole
+from fusedtp.hf.staging import CheckpointFolder
 from fusedtp.hf.trainer_state import Trained, reshard
 from fusedtp.nn.dropout import Dropout
 from fusedtp.nn.embedding import Embedding
@@ -135,14 +139,32 @@ class TrainerMixin(TrainerSteps, _Stock):
     def write_model(self, folder: str | None, stock: Callable[..., None]) -> None:
         reshard(self.model)
         folder = self.args.output_dir if folder is None else folder
-        write_whole("save_model", self.model, own_state(self.model), folder, functools.partial(stock, folder), {})
+        write_whole("save_model", self.model, own_state(self.model), folder, stock, {})
 
-    def write_checkpoint(self, stock: Callable[[], None]) -> None:
-        stock()
-        args, state = self.args, self.state
-        if args.save_only_model and args.load_best_model_at_end and state.best_global_step == state.global_step:
-            save(state.best_model_checkpoint, Trained(self.model, self.optimizer))
-        self.replicas.meet("Trainer: saving a checkpoint")  # the first rank writes its last file alone
+    def write_checkpoint(self, run: str, stock: Callable[[], None]) -> None:
+        """Trainer deletes older checkpoints in its last step, so the ranks compare notes after each earlier one."""
+        args, state, best = self.args, self.state, self.state.best_model_checkpoint
+        folder = CheckpointFolder(Path(run, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"))
+        first, job, op = self.replicas.job.rank() == 0, [self.replicas.job], "Trainer: saving a checkpoint"
+
+        def write() -> None:
+            if args.save_only_model and args.load_best_model_at_end and state.best_global_step == state.global_step:
+                save(folder.path, Trained(self.model, self.optimizer))
+            card = functools.partial(self.write_own_file, self.create_model_card)  # TRL writes one first
+            with _replaced(self, "create_model_card", card):
+                stock()
+
+        def undo() -> None:
+            state.best_model_checkpoint = best
+            if first:
+                folder.undo()
+
+        together(job, op, lambda: folder.begin() if first else None)
+        together(job, op, write, undo, at_once=(torch.OutOfMemoryError, dist.DistError))
+        together(job, op, lambda: folder.finish() if first else None)
+
+    def write_own_file(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        together([self.replicas.job], "Trainer: saving a file of a checkpoint", lambda: stock(*args, **kwargs))
 
     def write_training_state(self, folder: str) -> None:
         save(folder, Trained(self.model, self.optimizer), _unwrapped(self.optimizer))
@@ -177,11 +199,17 @@ def _unwrapped(optimizer: Any) -> torch.optim.Optimizer:
     return optimizer
 
 
-@contextlib.contextmanager
-def _adapters_kept(model: nn.Module) -> Iterator[None]:
+def _adapters_kept(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """DPOTrainer adds the adapter "ref" and fills it. A new one would be dense, so it gets the one that is there."""
-    vars(model)["add_adapter"] = lambda *args, **kwargs: None
+    return _replaced(model, "add_adapter", lambda *args, **kwargs: None)
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    own = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = method
     try:
         yield
     finally:
-        del vars(model)["add_adapter"]
+        del vars(owner)[name]
+        vars(owner).update(own)
