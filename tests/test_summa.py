@@ -59,6 +59,12 @@ def test_half_precision_accumulates_in_float32(grid):
 
 
 @on_grids("2d-4")
+def test_a_term_of_the_forward_product_may_exceed_float16(grid):
+    a = tile(torch.tensor([300, -296], dtype=torch.float16, device=DEVICE).expand(2, 2), 2, dist.get_rank())
+    assert summa_matmul(a, torch.full_like(a, 256), grid=grid).item() == 1024
+
+
+@on_grids("2d-4")
 def test_bad_input(grid):
     a, rank = randn(2, 3), dist.get_rank()
     raises_everywhere(ValueError, "inner dimensions, got 6 and 4", lambda: summa_matmul(a, a, grid=grid))

@@ -1,6 +1,8 @@
 // Picks the class that carries out each form of a sum.
 #include "schedules/reduction.h"
 
+#include <c10/util/accumulate.h>
+
 #include "schedules/all_reduce.h"
 #include "schedules/gather.h"
 #include "schedules/ring_scatter.h"
@@ -72,9 +74,16 @@ std::unique_ptr<Reduction> make_all_reduce(Transport& transport, const Box& whol
 }
 
 std::unique_ptr<Reduction> start_all_reduce(Transport& transport, const at::Tensor& term) {
-  auto sum =
-      make_all_reduce(transport, Box{{}, {1, term.numel(), 1}}, term.options(), {}, {}, /*batched=*/false);
-  sum->produce([&](size_t, const at::Tensor& partial) { partial.view(term.sizes()).copy_(term); });
+  return start_all_reduce(transport, term.sizes(), term.options(),
+                          [&](const at::Tensor& to) { to.copy_(term); });
+}
+
+std::unique_ptr<Reduction> start_all_reduce(Transport& transport, at::IntArrayRef shape,
+                                            const at::TensorOptions& options,
+                                            const std::function<void(const at::Tensor&)>& fill) {
+  const Box flat = {{}, {1, c10::multiply_integers(shape), 1}};
+  auto sum = make_all_reduce(transport, flat, options, {}, {}, /*batched=*/false);
+  sum->produce([&](size_t, const at::Tensor& partial) { fill(partial.view(shape)); });
   return sum;
 }
 

@@ -44,5 +44,9 @@ std::unique_ptr<Reduction> make_all_reduce(Transport& transport, const Box& whol
 
 // Starts the sum of a tensor that is at hand, and leaves it unchanged. The result is flat: [1, numel, 1].
 std::unique_ptr<Reduction> start_all_reduce(Transport& transport, const at::Tensor& term);
+// The same with no copy: `fill` writes the term where it is sent from.
+std::unique_ptr<Reduction> start_all_reduce(Transport& transport, at::IntArrayRef shape,
+                                            const at::TensorOptions& options,
+                                            const std::function<void(const at::Tensor&)>& fill);
 
 }  // namespace fusedtp

@@ -27,15 +27,67 @@ std::vector<int64_t> slice_edges(int64_t total, const SummaPlan& plan, int64_t s
   return edges;
 }
 
-Window broadcast(const Transport& transport, int64_t root, const at::Tensor& data) {
-  Window window;
-  window.pattern = Window::Pattern::kBroadcast;
-  if (transport.rank() != root) window.receives.push_back({root, data});
-  for (int64_t step = 1; step < transport.size() && transport.rank() == root; ++step) {
-    window.sends.push_back({transport.neighbour(step), data});
+// One step's panel, broadcast in slices.
+struct Broadcast {
+  int64_t root = 0;
+  std::vector<at::Tensor> slices;  // as they are stored
+  std::vector<size_t> windows;
+};
+
+// The broadcasts of all steps on one group, added and started in the order of the steps.
+class Broadcasts {
+ public:
+  Broadcasts(Transport& transport, int64_t bytes)
+      : transport_(transport),
+        exchange_(transport.open(bytes)),
+        swaps_(transport.size() == 2 && transport.facts().collectives) {}
+
+  // The step whose taper cuts this one's panel. A swap lasts as long as its larger half, so both are cut
+  // alike.
+  int64_t cut_as(int64_t step) const { return swaps_ ? 0 : step; }
+
+  // On NCCL two broadcasts would run in turn, each over one direction of the link. So a pair of ranks swaps
+  // its two panels in the same windows.
+  void add_first_two(Broadcast& first, Broadcast& second) {
+    if (!swaps_) return add(first), add(second);
+    for (size_t t = 0; t < first.slices.size(); ++t) {
+      const bool sends_first = first.root == transport_.rank();
+      const int64_t peer = transport_.neighbour(1);
+      first.windows.push_back(exchange_->add({{{peer, (sends_first ? first : second).slices[t]}},
+                                              {{peer, (sends_first ? second : first).slices[t]}}}));
+    }
+    second.windows = first.windows;
   }
-  return window;
-}
+
+  void add(Broadcast& panel) {
+    for (const at::Tensor& slice : panel.slices) {
+      Window window;
+      window.pattern = Window::Pattern::kBroadcast;
+      if (transport_.rank() != panel.root) window.receives.push_back({panel.root, slice});
+      for (int64_t step = 1; step < transport_.size() && transport_.rank() == panel.root; ++step) {
+        window.sends.push_back({transport_.neighbour(step), slice});
+      }
+      panel.windows.push_back(exchange_->add(std::move(window)));
+    }
+  }
+
+  void start(const Broadcast& panel, int64_t t) {
+    if (panel.windows[t] == started_) exchange_->start(started_++);
+  }
+  void wait(const Broadcast& panel, int64_t t) {
+    if (panel.root != transport_.rank()) exchange_->wait(panel.windows[t]);
+  }
+  void retire(const Broadcast& panel) {
+    for (size_t window : panel.windows) exchange_->retire(window);
+  }
+  void finish() { exchange_->finish(); }
+
+ private:
+  Transport& transport_;
+  std::unique_ptr<Exchange> exchange_;
+  bool swaps_;
+  size_t started_ = 0;
+};
 
 // Bounds a panel whose other dimension is `extent`.
 int64_t panel_bytes(const SummaPlan& plan, int64_t extent, const at::Tensor& like) {
@@ -48,30 +100,33 @@ at::TensorOptions wide(const at::Tensor& like) {
 
 // C[i, j] = sum over k of A[i, k] B[k, j]. Row i starts at k = i, where it has its B panels already, so the
 // first matmul needs one slice of A and nothing else. A is broadcast along the row; B moves round the column.
-at::Tensor gather_both(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias,
-                       const SummaPlan& plan, Order b_order) {
+void gather_both(const at::Tensor& result, const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias,
+                 const SummaPlan& plan, Order b_order) {
   Transport &row = *plan.row, &column = *plan.column;
   const int64_t q = row.size(), m = a.size(0), n = b.size(1);
-  const auto a_exchange = row.open(panel_bytes(plan, m, a)),
-             b_exchange = column.open(panel_bytes(plan, n, a));
-  const at::Tensor sums = allocate({m, n}, wide(a));
+  Broadcasts a_panels(row, panel_bytes(plan, m, a));
+  const auto b_exchange = column.open(panel_bytes(plan, n, a));
+  // Rounding the first of two terms costs bfloat16 what a 1D scatter does. In float16 it could overflow.
+  const bool in_place =
+      result.dtype() == wide(result).dtype() || (q == 2 && result.scalar_type() == at::kBFloat16);
+  const at::Tensor sums = in_place ? result : allocate({m, n}, wide(result));
 
   struct Step {
     at::Tensor a, b;
     std::vector<int64_t> rows, columns;
-    std::vector<size_t> a_windows, b_windows;
+    Broadcast a_panel;
+    std::vector<size_t> b_windows;
   };
-  const auto post = [&](int64_t s) {
+  const auto prepare = [&](int64_t s) {
     const int64_t k = column.neighbour(s), depth = plan.sizes[k];
     Step step = {k == row.rank() ? a : allocate({m, depth}, a.options()),
                  s == 0 ? b : b_order.make(depth, n, a.options()),
-                 slice_edges(m, plan, s),
+                 slice_edges(m, plan, a_panels.cut_as(s)),
                  slice_edges(n, plan, s),
-                 {},
+                 {k, {}, {}},
                  {}};
     for (int64_t t = 0; t < plan.slices; ++t) {
-      step.a_windows.push_back(
-          a_exchange->add(broadcast(row, k, step.a.slice(0, step.rows[t], step.rows[t + 1]))));
+      step.a_panel.slices.push_back(step.a.slice(0, step.rows[t], step.rows[t + 1]));
       if (s == 0) continue;
       const auto slice = [&](const at::Tensor& panel) {
         return b_order.stored(panel.slice(1, step.columns[t], step.columns[t + 1]));
@@ -82,15 +137,18 @@ at::Tensor gather_both(const at::Tensor& a, const at::Tensor& b, const at::Tenso
   };
   const auto start = [&](const Step& step) {
     for (int64_t t = 0; t < plan.slices; ++t) {
-      a_exchange->start(step.a_windows[t]);
+      a_panels.start(step.a_panel, t);
       if (!step.b_windows.empty()) b_exchange->start(step.b_windows[t]);
     }
   };
 
-  Step next = post(0);
+  Step next = prepare(0);
   for (int64_t s = 0; s < q; ++s) {
-    const Step step = std::exchange(next, {});
-    if (s + 1 < q) next = post(s + 1);
+    Step step = std::exchange(next, {});
+    if (s + 1 < q) {
+      next = prepare(s + 1);
+      s == 0 ? a_panels.add_first_two(step.a_panel, next.a_panel) : a_panels.add(next.a_panel);
+    }
     if (s == 0) start(step);
     // Where transfers compete for the link, the second step's would starve the first's, which nothing hides
     // yet.
@@ -98,14 +156,17 @@ at::Tensor gather_both(const at::Tensor& a, const at::Tensor& b, const at::Tenso
     if (s + 1 < q && !holds_back) start(next);
 
     // Multiplies all that the slices so far allow: the new rows of A, then the new columns of B.
-    const bool has_a = step.a.is_same(a), has_b = s == 0;
+    const bool has_a = step.a_panel.root == row.rank(), has_b = s == 0;
     const auto multiply = [&](int64_t top, int64_t bottom, int64_t left, int64_t right) {
-      matmul_wide(sums.slice(0, top, bottom).slice(1, left, right), step.a.slice(0, top, bottom),
-                  step.b.slice(1, left, right), s > 0);
+      const at::Tensor out = sums.slice(0, top, bottom).slice(1, left, right),
+                       first = step.a.slice(0, top, bottom), second = step.b.slice(1, left, right);
+      if (!in_place) return matmul_wide(out, first, second, s > 0);
+      if (s > 0) return matmul_add(out, first, second);
+      matmul_into(out, first, second, bias.defined() ? bias.slice(0, left, right) : bias);
     };
     int64_t rows = 0, columns = 0;
     for (int64_t t = 0; t < plan.slices; ++t) {
-      if (!has_a) a_exchange->wait(step.a_windows[t]);
+      a_panels.wait(step.a_panel, t);
       if (!has_b) b_exchange->wait(step.b_windows[t]);
       if (holds_back && t + 1 == plan.slices) start(next);
       const bool all_rows = has_a && !holds_back;
@@ -116,129 +177,163 @@ at::Tensor gather_both(const at::Tensor& a, const at::Tensor& b, const at::Tenso
       std::tie(rows, columns) = std::pair(more_rows, more_columns);
     }
     if (s + 2 >= q) continue;  // nothing more will be allocated, so waiting for the sends would gain nothing
-    for (size_t window : step.a_windows) a_exchange->retire(window);
+    a_panels.retire(step.a_panel);
     for (size_t window : step.b_windows) b_exchange->retire(window);
   }
-  a_exchange->finish();
+  a_panels.finish();
   b_exchange->finish();
-  return (bias.defined() ? sums.add_(bias) : sums).to(a.scalar_type());
+  if (!in_place) result.copy_(bias.defined() ? sums.add_(bias) : sums);
 }
 
 // The result of the rank at place k in `summing` is the sum, over that group, of fixed @ moving_k^T, where
 // moving_k comes from place k in `spreading`. Each rank works for the others first and for itself last.
-at::Tensor spread_and_sum(const at::Tensor& fixed, const at::Tensor& moving, Transport& spreading,
-                          Transport& summing, const SummaPlan& plan, Order moving_order, Order result_order,
-                          const std::function<void()>& midway) {
-  const int64_t q = summing.size(), m = fixed.size(0), depth = fixed.size(1),
-                own = plan.sizes[summing.rank()];
-  const auto panels = spreading.open(panel_bytes(plan, depth, fixed)),
-             terms = summing.open(panel_bytes(plan, m, fixed));
-  const at::Tensor sums = result_order.make(m, own, wide(fixed)).zero_();
+void spread_and_sum(const at::Tensor& result, const at::Tensor& fixed, const at::Tensor& moving,
+                    Transport& spreading, Transport& summing, const SummaPlan& plan, Order moving_order,
+                    Order result_order, const std::function<void()>& midway) {
+  const int64_t q = summing.size(), m = fixed.size(0), depth = fixed.size(1), own = result.size(1);
+  Broadcasts panels(spreading, panel_bytes(plan, depth, fixed));
+  const auto terms = summing.open(panel_bytes(plan, m, fixed));
+  // Of the others' terms. A single one is added to the result as it is.
+  const at::Tensor sums = q == 2 ? result : result_order.make(m, own, wide(result));
 
-  struct Slice {
-    at::Tensor panel, outgoing, incoming, sums;
-    size_t panel_window = 0, term_window = 0;
-  };
-  const auto post = [&](int64_t s) {
-    const int64_t k = summing.neighbour(s + 1);
-    const std::vector<int64_t> theirs = slice_edges(plan.sizes[k], plan, s), ours = slice_edges(own, plan, s);
-    std::vector<Slice> slices(plan.slices);
-    for (int64_t t = 0; t < plan.slices; ++t) {
-      Slice& slice = slices[t];
-      const int64_t width = theirs[t + 1] - theirs[t];
-      slice.panel = k == spreading.rank() ? moving.narrow(0, theirs[t], width)
-                                          : moving_order.make(width, depth, fixed.options());
-      slice.panel_window = panels->add(broadcast(spreading, k, moving_order.stored(slice.panel)));
-      slice.sums = sums.slice(1, ours[t], ours[t + 1]);
-      if (s + 1 == q) continue;
-      slice.outgoing = result_order.make(m, width, fixed.options());
-      slice.incoming = result_order.make(m, slice.sums.size(1), fixed.options());
-      slice.term_window = terms->add({{{k, result_order.stored(slice.outgoing)}},
-                                      {{summing.neighbour(-s - 1), result_order.stored(slice.incoming)}}});
+  struct Step {
+    Broadcast panel;
+    std::vector<int64_t> ours;  // the slices' edges in this rank's result
+    std::vector<at::Tensor> outgoing, incoming;
+    std::vector<size_t> term_windows;
+
+    at::Tensor slice(const at::Tensor& whole, int64_t t) const {
+      return whole.slice(1, ours[t], ours[t + 1]);
     }
-    return slices;
   };
-  const auto start = [&](const std::vector<Slice>& slices) {
-    for (const Slice& slice : slices) panels->start(slice.panel_window);
-  };
-
-  std::vector<Slice> previous, next = post(0);
-  for (int64_t s = 0; s < q; ++s) {
-    const std::vector<Slice> slices = std::exchange(next, {});
-    if (s + 1 < q) next = post(s + 1);
-    if (s == 0) start(slices);
-    start(next);
-
-    for (const Slice& slice : slices) {
-      if (summing.neighbour(s + 1) != spreading.rank()) panels->wait(slice.panel_window);
+  const auto prepare = [&](int64_t s) {
+    const int64_t k = summing.neighbour(s + 1);
+    const std::vector<int64_t> theirs = slice_edges(plan.sizes[k], plan, panels.cut_as(s));
+    Step step = {{k, {}, {}}, slice_edges(own, plan, panels.cut_as(s)), {}, {}, {}};
+    for (int64_t t = 0; t < plan.slices; ++t) {
+      const int64_t width = theirs[t + 1] - theirs[t];
+      step.panel.slices.push_back(
+          moving_order.stored(k == spreading.rank() ? moving.narrow(0, theirs[t], width)
+                                                    : moving_order.make(width, depth, fixed.options())));
       if (s + 1 == q) {
-        matmul_wide(slice.sums, fixed, slice.panel.t(), /*add=*/true);
-      } else {
-        matmul_into(slice.outgoing, fixed, slice.panel.t());
-        terms->start(slice.term_window);
+        step.outgoing.push_back(step.slice(result, t));
+        continue;
       }
+      step.outgoing.push_back(result_order.make(m, width, fixed.options()));
+      step.incoming.push_back(result_order.make(m, step.ours[t + 1] - step.ours[t], fixed.options()));
+      step.term_windows.push_back(
+          terms->add({{{k, result_order.stored(step.outgoing[t])}},
+                      {{summing.neighbour(-s - 1), result_order.stored(step.incoming[t])}}}));
+    }
+    return step;
+  };
+  const auto start = [&](const Step& step) {
+    for (int64_t t = 0; t < plan.slices; ++t) panels.start(step.panel, t);
+  };
+
+  Step previous, next = prepare(0);
+  for (int64_t s = 0; s < q; ++s) {
+    Step step = std::exchange(next, {});
+    if (s + 1 < q) {
+      next = prepare(s + 1);
+      s == 0 ? panels.add_first_two(step.panel, next.panel) : panels.add(next.panel);
+      start(step);
+      start(next);
+    }
+
+    for (int64_t t = 0; t < plan.slices; ++t) {
+      panels.wait(step.panel, t);
+      matmul_into(step.outgoing[t], fixed, moving_order.stored(step.panel.slices[t]).t());
+      if (s + 1 < q) terms->start(step.term_windows[t]);
     }
     if (s == 0) midway();
-    for (const Slice& slice : std::exchange(previous, slices)) {  // these had a whole step to arrive
-      panels->retire(slice.panel_window);
-      terms->retire(slice.term_window);
-      slice.sums.add_(slice.incoming);
+    panels.retire(previous.panel);
+    for (int64_t t = 0; t < std::ssize(previous.incoming); ++t) {  // these had a whole step to arrive
+      terms->retire(previous.term_windows[t]);
+      const at::Tensor sum = previous.slice(sums, t);
+      s == 1 && q > 2 ? sum.copy_(previous.incoming[t]) : sum.add_(previous.incoming[t]);
     }
+    previous = std::move(step);
   }
-  panels->finish();
+  panels.finish();
   terms->finish();
-  return sums.to(fixed.scalar_type());
+  if (q > 2) result.add_(sums);
 }
 
-// The result is contiguous, except that A^TB for a weight is the transpose of a contiguous matrix.
+// `result` is contiguous, except that A^TB for a weight is the transpose of a contiguous matrix.
 at::Tensor product(
-    Product form, const at::Tensor& a, const at::Tensor& b, const SummaPlan& plan,
+    const at::Tensor& result, Product form, const at::Tensor& a, const at::Tensor& b, const SummaPlan& plan,
     const at::Tensor& bias = {}, const std::function<void()>& midway = [] {}) {
   const Order weight_order = {plan.weight};
   const at::Tensor left = form == Product::kAtB ? a.t() : a, right = form == Product::kABt ? b.t() : b;
   if (!plan.row) {
-    const at::Tensor result =
-        Order{plan.weight && form == Product::kAtB}.make(left.size(0), right.size(1), a.options());
     matmul_into(result, left, right, bias);
-    return result;
+  } else if (form == Product::kAB) {
+    gather_both(result, a, b, bias, plan, weight_order);
+  } else if (form == Product::kABt) {
+    spread_and_sum(result, a, b, *plan.column, *plan.row, plan, weight_order, {false}, midway);
+  } else {
+    spread_and_sum(result.t(), b.t(), left, *plan.row, *plan.column, plan, {true}, {!plan.weight}, midway);
   }
-  if (form == Product::kAB) return gather_both(a, b, bias, plan, weight_order);
-  if (form == Product::kABt)
-    return spread_and_sum(a, b, *plan.column, *plan.row, plan, weight_order, {false}, midway);
-  return spread_and_sum(b.t(), left, *plan.row, *plan.column, plan, {true}, {!plan.weight}, midway).t();
+  return result;
+}
+
+// This rank's block of a product, as it is stored.
+std::array<int64_t, 2> result_shape(Product form, const at::Tensor& a, const at::Tensor& b,
+                                    const SummaPlan& plan) {
+  const auto own = [&](const std::shared_ptr<Transport>& line) {
+    return plan.sizes[line ? line->rank() : 0];
+  };
+  if (form == Product::kAB) return {a.size(0), b.size(1)};
+  if (form == Product::kABt) return {a.size(0), own(plan.row)};
+  if (plan.weight) return {b.size(1), own(plan.column)};
+  return {own(plan.column), b.size(1)};
+}
+
+at::Tensor new_product(
+    Product form, const at::Tensor& a, const at::Tensor& b, const SummaPlan& plan,
+    const at::Tensor& bias = {}, const std::function<void()>& midway = [] {}) {
+  return product(allocate(result_shape(form, a, b, plan), a.options()), form, a, b, plan, bias, midway);
 }
 
 }  // namespace
 
 at::Tensor summa_forward(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias,
                          const SummaPlan& plan) {
-  return product(plan.form, a, b, plan, bias);
+  return new_product(plan.form, a, b, plan, bias);
 }
 
 std::vector<at::Tensor> summa_backward(const at::Tensor& grad, const at::Tensor& a, const at::Tensor& b,
                                        const SummaPlan& plan, at::IntArrayRef needs) {
   const at::Tensor g = grad.contiguous();
   at::Tensor da, db;
+  std::array<int64_t, 2> shape = {};
   std::unique_ptr<Reduction> over_depth;
   if (needs.at(1)) {
-    db = plan.form == Product::kAB    ? product(Product::kAtB, a, g, plan)
-         : plan.form == Product::kABt ? product(Product::kAtB, g, a, plan)
-                                      : product(Product::kAB, a, g, plan);
-    db = Order{plan.weight}.stored(db);
-    if (plan.depth) over_depth = start_all_reduce(*plan.depth, db);
+    const Product form = plan.form == Product::kAtB ? Product::kAB : Product::kAtB;
+    const at::Tensor &left = plan.form == Product::kABt ? g : a, &right = plan.form == Product::kABt ? a : g;
+    const auto fill = [&](const at::Tensor& stored) {
+      product(Order{plan.weight}.stored(stored), form, left, right, plan);
+    };
+    shape = result_shape(form, left, right, plan);
+    if (plan.depth && shape[0] * shape[1] > 0) {  // a sum of nothing might not ask for its term
+      over_depth = start_all_reduce(*plan.depth, shape, g.options(), fill);
+    } else {
+      fill(db = allocate(shape, g.options()));
+    }
   }
   if (needs[0]) {
     const auto midway = [&] {
       if (over_depth) over_depth->advance();
     };
-    da = plan.form == Product::kAB    ? product(Product::kABt, g, b, plan, {}, midway)
-         : plan.form == Product::kABt ? product(Product::kAB, g, b, plan)
-                                      : product(Product::kABt, b, g, plan);
+    da = plan.form == Product::kAB    ? new_product(Product::kABt, g, b, plan, {}, midway)
+         : plan.form == Product::kABt ? new_product(Product::kAB, g, b, plan)
+                                      : new_product(Product::kABt, b, g, plan);
   }
 
   std::vector<at::Tensor> results;
   if (needs[0]) results.push_back(da);
-  if (needs[1]) results.push_back(over_depth ? over_depth->finish().view(db.sizes()) : db);
+  if (needs[1]) results.push_back(over_depth ? over_depth->finish().view(shape) : db);
   return results;
 }
 
