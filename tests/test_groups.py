@@ -317,6 +317,18 @@ def test_a_grid_gets_new_groups_if_any_rank_needs_them(group):
 
 @pytest.mark.once
 @on_ranks(4)
+def test_a_mesh_whose_group_is_new_on_some_ranks_only(group):
+    row, column = divmod(group.rank(), 2)
+    across = [dist.new_group([0, 2]), dist.new_group([1, 3])][column]
+    old, new = [dist.new_group([0, 1]), dist.new_group([2, 3])][row], dist.new_group([2, 3])
+    for line in (old, new if row else old):
+        mesh = DeviceMesh.from_group([across, line], DEVICE, [[0, 1], [2, 3]], mesh_dim_names=("dp", "tp"))
+        trains_as_dense(tp.Grid("3d", mesh=mesh["tp"], shape=(1, 1, 2)))
+        trains_as_dense(tp.Grid("2.5d", mesh=mesh["tp"], depth=2))
+
+
+@pytest.mark.once
+@on_ranks(4)
 def test_a_grid_on_shared_groups_composes_with_fully_shard(group):
     for _ in range(2):
         mesh = init_device_mesh(DEVICE, (1, 4), mesh_dim_names=("dp", "tp"))

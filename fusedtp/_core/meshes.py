@@ -27,15 +27,15 @@ _SETTINGS = ("FUSEDTP_TRANSPORT", "FUSEDTP_FORM", "FUSEDTP_TUNING", "FUSEDTP_MUL
 class _Lines(NamedTuple):
     """The groups that were made for a grid. torch owns them."""
 
-    settings: Any
+    purpose: Any  # the mesh's group, the axes' sizes and the settings
     groups: list[weakref.ref[dist.ProcessGroup]]
 
-    def serve(self, settings: Any) -> bool:
-        return settings == self.settings and all(_compat.is_live(line()) for line in self.groups)
+    def serve(self, purpose: Any) -> bool:
+        return purpose == self.purpose and all(_compat.is_live(line()) for line in self.groups)
 
 
-# By the mesh's group, then by the device type and the axes' sizes. Each list is as long on every rank.
-_lines: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Any, list[_Lines]]] = weakref.WeakKeyDictionary()
+# By the job's group. All its ranks make groups together, so a list is as long on each.
+_lines: weakref.WeakKeyDictionary[dist.ProcessGroup, list[_Lines]] = weakref.WeakKeyDictionary()
 _in_meshes: set[weakref.ref[dist.ProcessGroup]] = set()  # the groups of the parameters' meshes so far
 
 
@@ -123,16 +123,17 @@ def _unflatten(mesh: DeviceMesh, topology: Topology) -> DeviceMesh:
         mesh = DeviceMesh.from_group(group, mesh.device_type, mesh_dim_names=("tp",))
     max_ctas = _max_ctas(group) if mesh.device_type == "cuda" else 0
     settings = timeout_of(group), max_ctas, [os.environ.get(name) or None for name in _SETTINGS]
-    earlier = _lines.setdefault(group, {}).setdefault((mesh.device_type, topology.sizes), [])
-    if earlier:
-        live = [index for index, lines in enumerate(earlier) if lines.serve(settings)]
+    purpose = weakref.ref(group), mesh.device_type, topology.sizes, settings
+    world: Any = dist.group.WORLD
+    if earlier := _lines.setdefault(world, []):
+        live = [index for index, lines in enumerate(earlier) if lines.serve(purpose)]
         # If one rank of the job needs new groups, all must make them.
-        index, *others = set(from_all(dist.group.WORLD, max(live, default=-1)))  # type: ignore[arg-type]
+        index, *others = set(from_all(world, max(live, default=-1)))
         if index >= 0 and not others:
             groups: Any = [line() for line in earlier[index].groups]
             return _compat.unflatten_onto(mesh, topology.sizes, topology.names, groups)
     result = _new_lines(mesh, topology, max_ctas)
-    earlier.append(_Lines(settings, [weakref.ref(line) for line in result.get_all_groups()]))
+    earlier.append(_Lines(purpose, [weakref.ref(line) for line in result.get_all_groups()]))
     return result
 
 
