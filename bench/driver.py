@@ -18,8 +18,8 @@ import torch.distributed as dist
 
 import fusedtp as tp
 from fusedtp.cli import launch
-from fusedtp.cli._options import count
 from fusedtp.cli.launch import say
+from fusedtp.cli.options import count
 from fusedtp.native import C
 
 from . import fused, grids, host, layer, linear, link, loss, model, norm, summary, timeline, traffic, training, tuner

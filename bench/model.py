@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from fusedtp.tuning import config
 
 
-class Model(NamedTuple):
+@dataclass(frozen=True)
+class Model:
     name: str
     hidden: int
     queries: int  # the whole width of q
@@ -23,7 +24,7 @@ class Model(NamedTuple):
         return self.batch * self.length
 
     def on(self, batch: int, length: int) -> Model:
-        return self._replace(batch=batch, length=length)
+        return replace(self, batch=batch, length=length)
 
     def __str__(self) -> str:
         return f"{self.name}, {self.batch} x {self.length} tokens"

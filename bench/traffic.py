@@ -11,7 +11,7 @@ from fusedtp.cli.launch import say
 from fusedtp.grid import grids_for, scheme_of
 from fusedtp.native import C
 from fusedtp.nn.module import local
-from fusedtp.tuning.planner import linear_elements
+from fusedtp.tuning.job import linear_elements
 
 from .harness import Bench
 

@@ -10,13 +10,18 @@ from fusedtp.cli import make_parser
 from fusedtp.native import C
 from fusedtp.tuning import config, search
 from fusedtp.tuning.file import Machine, Nodes, Problem
-from fusedtp.tuning.job import Job, Options
-from fusedtp.tuning.planner import Cluster, linear_elements, predict_step
+from fusedtp.tuning.job import Job, Options, linear_elements
+from fusedtp.tuning.planner import Cluster, predict_step
 
 pytestmark = pytest.mark.cpu
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
-LLAMA_70B = LLAMA | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+LLAMA_70B = LLAMA | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
 MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2, "vocab_size": 32000}
 SMALL = config.Sizes(3, 64, 256, heads=8, kv_heads=8, head_dim=8, vocabulary=128, gated=True, tied=False)
 LAYER, TABLE, TOKENS = 4 * 64 * 64 + 3 * 64 * 256, 64 * 128, 8 * 32  # its weights, and 8 samples of 32
@@ -160,7 +165,9 @@ def test_llama_70b_on_64_h100s(plan):
     arguments = ["--gpus", 64, "--batch", 8, "--length", 4096]
     report = plan(*arguments, "--json", config=LLAMA_70B)
     rows, state = report["predicted"], 70.5e9 * 16
-    assert [row["tokens_per_second"] for row in rows] == sorted((row["tokens_per_second"] for row in rows), reverse=True)
+    assert [row["tokens_per_second"] for row in rows] == sorted(
+        (row["tokens_per_second"] for row in rows), reverse=True
+    )
     for row in rows:
         assert row["ranks"] * row["data_parallel"] == 64 and row["replicas"] * row["shards"] == row["data_parallel"]
         assert state * row["replicas"] / 64 < row["memory_bytes"] <= 79 * 2**30 - row["allowance_bytes"]
@@ -190,9 +197,10 @@ def test_recomputation_is_taken_only_where_it_is_needed(plan):
 def test_ranks_alone_plans_one_grid_as_a_plain_script_runs_it(plan):
     rows = plan("--ranks", 4, "--batch", 4, *GIVEN, "--json")["predicted"]
     assert {(row["data_parallel"], row["recompute"], row["fused_loss"]) for row in rows} == {(1, False, False)}
-    assert plan("--ranks", 4, "--gpus", 4, "--batch", 4, *GIVEN, "--json", "--no-fused-loss", "--memory", 999)[
-        "predicted"
-    ] == rows
+    assert (
+        plan("--ranks", 4, "--gpus", 4, "--batch", 4, *GIVEN, "--json", "--no-fused-loss", "--memory", 999)["predicted"]
+        == rows
+    )
 
 
 def test_the_allowance_counts_communicators_and_peer_buffers(plan):
@@ -282,7 +290,9 @@ def test_a_config_is_read_as_transformers_reads_it(family, tmp_path):
     given = {"hidden_size": 128, "num_attention_heads": 64, "num_hidden_layers": 4, "vocab_size": 50}
     given |= {} if family == "gpt2" else {"intermediate_size": 40}
     given |= {"num_experts": 4, "num_experts_per_tok": 2} if family in config.WITH_EXPERTS else {}
-    given |= {"moe_intermediate_size": 24, "decoder_sparse_step": 2, "mlp_only_layers": [0, 1]} if "_moe" in family else {}
+    given |= (
+        {"moe_intermediate_size": 24, "decoder_sparse_step": 2, "mlp_only_layers": [0, 1]} if "_moe" in family else {}
+    )
     given |= {"shared_expert_intermediate_size": 16} if family == "qwen2_moe" else {}
     (tmp_path / "config.json").write_text(json.dumps(given | {"model_type": family}))
     with torch.device("meta"):

@@ -29,7 +29,6 @@ def claiming(names: Callable[..., list[str]]) -> Callable[[Function], Function]:
     """`names` is given the call's arguments. The call must run no backward pass, which on a GPU is another thread's."""
 
     def decorate(function: Function) -> Any:
-        @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return function(*args, **kwargs)
@@ -38,7 +37,7 @@ def claiming(names: Callable[..., list[str]]) -> Callable[[Function], Function]:
 
         # torch.compile keeps only a few graphs for one code object.
         call.__code__ = call.__code__.replace(co_name=function.__qualname__)
-        return call
+        return functools.wraps(function)(call)
 
     return decorate
 

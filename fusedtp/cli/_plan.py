@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fusedtp.cli import _options
+from fusedtp.cli.options import add_workload, amount, count
 from fusedtp.native import C
 from fusedtp.tuning import config, file, search
 from fusedtp.tuning.file import Machine, Nodes
@@ -23,9 +23,9 @@ MOST_LINES = 12  # of a table for --gpus
 
 def register(commands: Any) -> None:
     parser = commands.add_parser("plan", help="predict how best to spread a model over GPUs", description=__doc__)
-    _options.add_workload(parser, needs_config=True, dtype_help="the measurement's, else bfloat16")
-    parser.add_argument("--gpus", type=_options.count, help="in the job: also choose data parallelism and recomputation")
-    parser.add_argument("--ranks", type=_options.count, help="in one grid")
+    add_workload(parser, needs_config=True, dtype_help="the measurement's, else bfloat16")
+    parser.add_argument("--gpus", type=count, help="in the job: also choose data parallelism and recomputation")
+    parser.add_argument("--ranks", type=count, help="in one grid")
     switch = argparse.BooleanOptionalAction
     parser.add_argument("--recompute", action=switch, help="every layer (default: with --gpus, where it is needed)")
     parser.add_argument("--fused-loss", action=switch, help="in place of split logits (default: with --gpus)")
@@ -33,18 +33,18 @@ def register(commands: Any) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     hardware = parser.add_argument_group("hardware", "Without --tflops, what `tune` measured fills in the rest.")
     hardware.add_argument("--tuning", type=Path, help="the tuning file (default: the one that the operations use)")
-    hardware.add_argument("--tflops", type=_options.amount, help="the matmul rate that one rank reaches")
-    hardware.add_argument("--gpus-per-node", type=_options.count, help="(default with --tflops: 8)")
-    hardware.add_argument("--inside", type=_options.amount, metavar="GB/S", help="out of one rank, within its node")
-    hardware.add_argument("--between", type=_options.amount, metavar="GB/S", help="out of one rank, to other nodes")
+    hardware.add_argument("--tflops", type=amount, help="the matmul rate that one rank reaches")
+    hardware.add_argument("--gpus-per-node", type=count, help="(default with --tflops: 8)")
+    hardware.add_argument("--inside", type=amount, metavar="GB/S", help="out of one rank, within its node")
+    hardware.add_argument("--between", type=amount, metavar="GB/S", help="out of one rank, to other nodes")
     hardware.add_argument(
         "--memory",
-        type=_options.amount,
+        type=amount,
         metavar="GIB",
         help=f"leave out what needs more a rank (default with --gpus: {H100_GIB})",
     )
     hardware.add_argument(
-        "--allowance", type=_options.amount, metavar="GIB", help="of that, what holds no tensors (default: estimated)"
+        "--allowance", type=amount, metavar="GIB", help="of that, what holds no tensors (default: estimated)"
     )
     parser.set_defaults(command=_start)
 

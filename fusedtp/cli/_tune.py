@@ -12,7 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fusedtp.cli import _options, _tune_peer, launch
+from fusedtp.cli import _tune_peer, launch
+from fusedtp.cli.options import add_workload, count
 from fusedtp.grid import SCHEMES, Grid
 from fusedtp.tuning import config, file, probes, timing, tuner
 
@@ -22,10 +23,10 @@ Winners = dict[file.Problem, tuple[tuner.Trial, file.Choice]]
 
 def register(commands: Any) -> None:
     parser = commands.add_parser("tune", help="measure this hardware and tune the schedules", description=__doc__)
-    _options.add_workload(parser, needs_config=False, dtype_help="bfloat16 on GPUs, else float32")
+    add_workload(parser, needs_config=False, dtype_help="bfloat16 on GPUs, else float32")
     parser.add_argument(
         "--linear",
-        type=_options.count,
+        type=count,
         nargs=2,
         action="append",
         default=[],
@@ -33,10 +34,10 @@ def register(commands: Any) -> None:
         help="a column linear from HIDDEN to INNER features, and the row linear back; may be repeated",
     )
     parser.add_argument("--grid", choices=SCHEMES, default="1d")
-    parser.add_argument("--depth", type=_options.count, default=1, help="for --grid 2.5d")
-    parser.add_argument("--shape", type=_options.count, nargs=3, metavar=("X", "Y", "Z"), help="for --grid 3d")
+    parser.add_argument("--depth", type=count, default=1, help="for --grid 2.5d")
+    parser.add_argument("--shape", type=count, nargs=3, metavar=("X", "Y", "Z"), help="for --grid 3d")
     parser.add_argument("--sequence-parallel", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--repeats", type=_options.count, default=5, help="timed rounds in the first heat (default: 5)")
+    parser.add_argument("--repeats", type=count, default=5, help="timed rounds in the first heat (default: 5)")
     parser.add_argument(
         "--peer",
         action=argparse.BooleanOptionalAction,

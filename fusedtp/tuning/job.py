@@ -76,7 +76,7 @@ class Job:
 
     @property
     def fully_shard(self) -> bool:
-        """Whether its mixed precision casts the weights. Otherwise autocast does, which Transformers' experts ignore."""
+        """Whether its mixed precision casts the weights. If not, autocast does, which Transformers' experts ignore."""
         return self.options.grids > 1 or (self.model.experts is not None and self.element_size < self.wide_size)
 
     def _share(self, weights: float) -> float:

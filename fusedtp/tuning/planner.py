@@ -12,7 +12,6 @@ from fusedtp.tuning import memory
 from fusedtp.tuning.config import Experts, Layer, Sizes
 from fusedtp.tuning.file import Machine, Nodes
 from fusedtp.tuning.job import AxisSizes, Job, Options, batch_parts, ceil, head_parts
-from fusedtp.tuning.job import linear_elements as linear_elements
 
 Cost = Any  # see csrc/schedules/cluster.h
 
@@ -96,7 +95,9 @@ class _Costs:
     def _reduce(self, weights: float) -> Cost:
         wide = weights * self.job.wide_size / self.job.element_size
         own, native = wide / self.job.options.shards, self.native
-        return native.scatter(self.shards, wide) + native.scatter(self.replicas, own) + native.gather(self.replicas, own)
+        return (
+            native.scatter(self.shards, wide) + native.scatter(self.replicas, own) + native.gather(self.replicas, own)
+        )
 
     def layers(self, count: int, layer: Layer) -> Cost:
         """`fully_shard` gathers the next layer's weights and sums the last one's gradients meanwhile."""

@@ -24,7 +24,7 @@ CONTEXT_BYTES, COMMUNICATOR_BYTES, UNUSABLE_SHARE = GIB, GIB // 2, 0.1
 def allowance_bytes(job: Job, nodes: Nodes, tensor_bytes: float) -> float:
     options, axes = job.options, sum(size > 1 for size in job.axes.values())
     communicators = axes + (axes > 1) + (options.replicas > 1) + (options.shards > 1)
-    on_peer_memory = 1 < job.ranks == job.axes.get("y") <= nodes.ranks_each
+    on_peer_memory = 1 < job.ranks <= nodes.ranks_each and job.ranks == job.axes.get("y")
     buffers = (2 + options.fused_loss) * job.tokens * job.model.hidden * job.element_size * on_peer_memory
     return CONTEXT_BYTES + communicators * COMMUNICATOR_BYTES + buffers + UNUSABLE_SHARE * tensor_bytes
 
