@@ -18,18 +18,18 @@ from harness import DEVICE, from_all
 from harness.models import auto_class, transformers
 
 pytestmark = [pytest.mark.gpu, pytest.mark.soak]
-WITHIN, LENGTH = 0.15, 8
-SIZES = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 4}
-GATED = {"intermediate_size": 896, "num_key_value_heads": 4, "head_dim": 64, "vocab_size": 2048}
-QWEN_EXPERTS = GATED | {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+WITHIN, LENGTH = 0.15, 4
+SIZES = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 4}
+GATED = {"intermediate_size": 448, "num_key_value_heads": 4, "head_dim": 32, "vocab_size": 1024}
+QWEN_EXPERTS = GATED | {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
 FAMILIES = {
     "llama": GATED,
     "qwen3": GATED | {"tie_word_embeddings": True},
-    "gpt2": {"vocab_size": 2048, "bos_token_id": 0, "eos_token_id": 0},
-    "mixtral": GATED | {"num_local_experts": 4, "intermediate_size": 448},
-    "qwen2_moe": QWEN_EXPERTS | {"shared_expert_intermediate_size": 512, "mlp_only_layers": [0]},
+    "gpt2": {"vocab_size": 1024, "bos_token_id": 0, "eos_token_id": 0},
+    "mixtral": GATED | {"num_local_experts": 4, "intermediate_size": 224},
+    "qwen2_moe": QWEN_EXPERTS | {"shared_expert_intermediate_size": 256, "mlp_only_layers": [0]},
     "qwen3_moe": QWEN_EXPERTS,
-    "olmoe": GATED | {"num_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 128},
+    "olmoe": GATED | {"num_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 64},
 }
 CASES = {}
 
@@ -38,7 +38,7 @@ def case(name, ranks, family="llama", batch=256, grid=None, dtype=torch.bfloat16
     CASES[name] = ranks * Options(**options).grids, family, batch, grid or {}, dtype, sizes or {}, Options(**options)
 
 
-LARGE_VOCABULARY, DEEP = {"vocab_size": 16384, "num_hidden_layers": 2}, {"num_hidden_layers": 8}
+LARGE_VOCABULARY, DEEP = {"vocab_size": 8192, "num_hidden_layers": 2}, {"num_hidden_layers": 8}
 case("activations", 2)
 case("optimizer", 2, batch=4)
 case("float32", 2, dtype=torch.float32)
