@@ -66,7 +66,8 @@ case("experts-padded", 1, "mixtral", batch=4, sizes={"num_local_experts": 2}, sh
 
 
 def held():
-    gc.collect()
+    while gc.collect():  # a model under fully_shard takes more than one pass
+        pass
     peak_bytes(lambda: None, DEVICE)
     return torch.cuda.memory_stats()["active_bytes.all.current"]
 

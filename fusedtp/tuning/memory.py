@@ -92,7 +92,7 @@ def peak_bytes(job: Job) -> float:
         head += widest * copied * (shards > 1)  # the last layer's are on their way
         # A layer's weights and their gradients, the next one's weights, and the last one's gradients on their way.
         unsharded = widest * (copied * (1 + (shards > 1)) + size + wide * (shards > 1))
-        tail = job.ends * (size - copied + wide) + (widest * wide + job.ends * wide / shards) * (shards > 1)
+        tail = job.ends * (size - copied + wide)  # their gradients, and the buffer that sums them
     else:
         unsharded, tail = 0, job.table * wide * 2 * job.model.tied + job.ends * wide * (not job.model.tied)
     moments = [
