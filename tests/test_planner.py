@@ -176,6 +176,7 @@ def test_llama_70b_on_64_h100s(plan):
     assert rows[0]["ranks"] <= 8 and rows[0]["shards"] > 1 and rows[0]["fused_loss"]
     assert report["left_out"]["8 replicas x Grid('1d')"].endswith("GiB a rank with recomputation")
     assert f"Fastest: {rows[0]['data_parallel']} data-parallel grids" in plan(*arguments, config=LLAMA_70B)
+    assert plan("--gpus", 64, config=LLAMA_70B).count("64 shards x") == 1
 
 
 def test_recomputation_is_taken_only_where_it_is_needed(plan):

@@ -137,7 +137,8 @@ def _report(options: argparse.Namespace) -> dict[str, Any]:
 
 def _advice(row: dict[str, Any]) -> str:
     grids = f"{row['data_parallel']} data-parallel grids" if row["data_parallel"] > 1 else "one grid"
-    lines = [f"Fastest: {grids} of {row['ranks']} ranks, {row['grid']}"]
+    each = f"{row['ranks']} ranks, {row['grid']}" if row["ranks"] > 1 else "one rank, so no tensor parallelism"
+    lines = [f"Fastest: {grids} of {each}"]
     if row["data_parallel"] > 1:
         lines += [f"fully_shard on a mesh of {row['replicas']} to replicate x {row['shards']} to shard"]
     lines += ["recompute every layer" if row["recompute"] else "no recomputation"]
@@ -155,6 +156,8 @@ def _table(report: dict[str, Any], whole_job: bool) -> str:
     ]
     shown, reasons = (rows[:MOST_LINES], {} if rows else left_out) if whole_job else (rows, left_out)
     labels = [search.label(row["grid"], row["replicas"], row["shards"]) for row in shown]
+    if whole_job:
+        labels = [f"{name} of {row['ranks']}" for name, row in zip(labels, shown, strict=True)]
     width = max(30, *map(len, [*labels, *reasons])) + 2
     titles = f"{'step, ms':>12}{'sent, GiB':>12}{'memory, GiB':>14}{'allowance':>11}{'tokens/s':>12}{'recompute':>11}"
     lines.append(f"{'predicted, for one rank':{width}}{titles}")

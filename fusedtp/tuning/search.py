@@ -53,7 +53,8 @@ class Question:
         """A row for each way that fits, and by its label the reason against each of the others."""
         rows, left_out = [], {}
         for ranks in self._grid_sizes():
-            for scheme, extras in grids_for(ranks):
+            grids = list(grids_for(ranks))
+            for scheme, extras in grids[:1] if self.gpus and ranks == 1 else grids:  # on one rank all are alike
                 grid, axes = spell(scheme, extras), axis_sizes(scheme, ranks, **extras)
                 refusal = self._refusal(scheme, axes)
                 for options in self._data_parallelism(ranks):
