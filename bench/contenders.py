@@ -84,8 +84,8 @@ def matmul_then_all_reduce(x: Tensor, weight: Tensor) -> Tensor:
 def has_symmetric_memory(bench: Bench) -> bool:
     """Whether torch's fused operators can run here. All ranks call this."""
     what = f"torch's {SYMMETRIC}"
-    if not bench.on_gpu or bench.modelled or not 1 < dist.get_world_size() <= torch.cuda.device_count():
-        bench.skip(what, "it needs two or more GPUs on one host, a rank on each, and has no modelled clock")
+    if not bench.on_gpu or bench.on_emulated_gpu or not 1 < dist.get_world_size() <= torch.cuda.device_count():
+        bench.skip(what, "it needs two or more real GPUs on one host, with a rank on each")
         return False
     _compat.symmetric_memory()  # defines the operators
     return bench.peer_group(what) is not None

@@ -64,11 +64,10 @@ def run_suite(name: str, options: argparse.Namespace) -> None:
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     dtype = getattr(torch, options.dtype or ("bfloat16" if on_gpu else "float32"))
     bench = Bench(device, dtype, options.link == "emulated", 3 if options.quick else options.repeats, options.quick)
-    emulated_gpu = launch.hardware(device).startswith("Emulated")
-    bench.modelled = emulated_gpu and os.environ.get("EMULATED_H100", "0") != "0"
+    bench.modelled = bench.on_emulated_gpu and os.environ.get("EMULATED_H100", "0") != "0"
     suite = SUITES[name]
     if suite.takes_model:
-        bench.model = options.model or (model.TINY if emulated_gpu and not bench.modelled else None)
+        bench.model = options.model or (model.TINY if bench.on_emulated_gpu and not bench.modelled else None)
     setting = {
         "hardware": "Modelled H100 (no measurement)" if bench.modelled else launch.hardware(device),
         "ranks": dist.get_world_size(),

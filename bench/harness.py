@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fusedtp.cli.launch import say
+from fusedtp.cli.launch import hardware, say
 from fusedtp.native import C
 from fusedtp.tuning import timing
 
@@ -66,6 +66,10 @@ class Bench:
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    @property
+    def on_emulated_gpu(self) -> bool:
+        return hardware(self.device).startswith("Emulated")
 
     def shapes(self, cpu: Sequence[Any], gpu: Sequence[Any]) -> Sequence[Any]:
         return (gpu if self.on_gpu else cpu)[: 1 if self.quick else None]

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedtp import functional
-from fusedtp.cli.launch import hardware, say
+from fusedtp.cli.launch import say
 
 from .harness import OURS, Bench, Call
 from .model import share
@@ -50,7 +50,7 @@ def _op_by_op(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def _local_kernels(bench: Bench, centred: bool, width: int) -> dict[str, Callable[..., Tensor]]:
     stock: Any = F.layer_norm if centred else F.rms_norm
     kernels: dict[str, Any] = {EAGER: lambda x, *affine: stock(x, (width,), *affine, EPS)}
-    if hardware(bench.device).startswith("Emulated"):
+    if bench.on_emulated_gpu:
         bench.skip("torch.compile and Liger", "emulated GPUs do not run Triton's kernels")
         return kernels
     torch.compiler.reset()  # it gives up on a function after a few shapes

@@ -38,10 +38,16 @@ def test_a_config_gives_the_shapes_and_a_table_ends_the_run(workload, tmp_path):
     assert [line.split()[0] for line in lines] == ["layer", "overlap", "overlap", "overlap", "block", "loss"]
     assert "48 x 101, 2 x 33 tokens" in lines[0] and "66 x 48 x 78" in lines[-1]
     assert "[6/6]" in before and "Skipped the 3D linear: it needs a cubic number of ranks, 8 or more, got 2" in before
-    assert "Skipped torch's symmetric memory: it needs two or more GPUs" in before
+    assert "Skipped torch's symmetric memory: it needs two or more real GPUs" in before
     assert ("megatron-core" in rows(tmp_path, "layer")[0]["speed_up"]) == bool(importlib.util.find_spec("megatron"))
     assert {"sequential", "local-first", "fusedtp, pieces=0"} < set(rows(tmp_path, "overlap")[0]["contenders"])
     assert "local-first" in (tmp_path / "speed-up-by-shape.svg").read_text()
+
+
+@pytest.mark.gpu
+def test_the_usual_suites_on_gpus(workload, tmp_path):
+    assert "Best rival" in python("-m", "fusedtp", "bench", "--ranks", 2, *workload)
+    assert json.loads((tmp_path / "loss.json").read_text())["dtype"] == "torch.bfloat16"
 
 
 @pytest.mark.cpu
