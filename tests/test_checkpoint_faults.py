@@ -245,6 +245,7 @@ def test_save_on_a_full_disk(grid, tmp_path):
     identical(tp.full_state_dict(model), saved)
 
 
+@pytest.mark.cpu  # emulated GPUs gather through files, which the limit would hit too
 @on_grids("1d-2")
 @pytest.mark.parametrize("lora", [False, True])
 def test_save_pretrained_on_a_full_disk(grid, lora, tmp_path):

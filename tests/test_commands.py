@@ -21,7 +21,8 @@ from fusedtp.tuning import file
 from harness import DEVICE, on_ranks, pool
 
 ROOT = Path(__file__).parents[1]
-ENVIRONMENT = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+SEARCHED = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # the emulator is on it
+ENVIRONMENT = {"PYTHONPATH": SEARCHED, "GLOO_SOCKET_IFNAME": "lo"}
 SECONDS = 240
 
 
