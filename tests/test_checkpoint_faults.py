@@ -1,4 +1,4 @@
-"""Flipped bits and full disks: an error on every rank, and nothing lost."""
+"""Flipped bits, and disks that are full, slow or not shared: an error on every rank, and nothing lost."""
 
 import collections
 import contextlib
@@ -9,6 +9,8 @@ import itertools
 import random
 import resource
 import shutil
+import time
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +23,8 @@ from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.fsdp import fully_shard
 
 import fusedtp as tp
+from fusedtp import _compat
+from fusedtp._core.headers import host_group
 
 from harness import DEVICE, from_all, on_grids, on_ranks, raises_everywhere
 from harness.models import tiny, transformers
@@ -243,6 +247,32 @@ def test_save_on_a_full_disk(grid, tmp_path):
         assert error.errno in (errno.EFBIG, errno.ENOSPC)
     tp.load(tmp_path / "old", model)
     identical(tp.full_state_dict(model), saved)
+
+
+@on_grids("1d-2")
+def test_save_refuses_a_folder_that_each_rank_has_for_itself(grid, tmp_path):
+    (own := tmp_path / str(dist.get_rank())).mkdir()
+    with contextlib.chdir(own):
+        layer = tp.ColumnLinear(8, 8, grid=grid)
+        raises_everywhere(ValueError, "all ranks share, but rank 0 finds no run/data-", lambda: tp.save("run", layer))
+    assert not list(tmp_path.rglob("fusedtp.json"))
+
+
+@on_grids("1d-2")
+def test_save_pretrained_may_outlast_the_groups_timeout(grid, tmp_path):
+    def slowly(*args):
+        time.sleep(3)
+        return stock(*args)
+
+    model, stock = tp.parallelize(tiny("llama"), grid), tp.hf.staging._move_into
+    model.save_pretrained(tmp_path / "first")  # imports what it needs
+    groups = {each: _compat.timeout_of(each) for each in (dist.group.WORLD, host_group(dist.group.WORLD))}
+    with contextlib.ExitStack() as stack, mock.patch.object(tp.hf.staging, "_move_into", slowly):
+        for each, timeout in groups.items():
+            each.set_timeout(timedelta(seconds=2))
+            stack.callback(each.set_timeout, timeout)
+        model.save_pretrained(tmp_path / "slow")
+    assert contents(tmp_path / "slow") == contents(tmp_path / "first")
 
 
 @pytest.mark.cpu  # emulated GPUs gather through files, which the limit would hit too

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 import fusedtp as tp
 from bench.memory import peak_bytes
@@ -63,6 +64,40 @@ def test_setting_up_opens_no_connection_for_sends(group):
             layer, _ = tp.ColumnLinear.from_dense(dense, grid), tp.LayerNorm(8, grid=grid)
             same(layer.weight, dense.weight)
     assert counts.send_recv_calls == counts.reductions == 0
+
+
+@emulator.only
+@on_ranks(2)
+def test_a_checkpoint_asks_nothing_of_nccl(group, tmp_path):
+    """Also in torch's debug mode, where its object collectives refuse a group that it did not make."""
+    layer = tp.ColumnLinear(8, 8, grid=tp.Grid())
+    tp.save(tmp_path, layer)  # sets the hosts' group up
+    with (
+        mock.patch.object(dist.distributed_c10d, "get_debug_level", lambda: dist.DebugLevel.DETAIL),
+        emulator.counting() as counts,
+    ):
+        tp.save(tmp_path, layer)
+        tp.load(tmp_path, layer)
+    assert counts.nccl_launches == 0
+
+
+@on_ranks(2)
+def test_a_checkpoint_of_offloaded_weights_has_the_gpus_generator(group, tmp_path):
+    model = fully_shard(torch.nn.Linear(8, 8), offload_policy=CPUOffloadPolicy(pin_memory=False))
+    assert model.weight.is_cpu
+    tp.save(tmp_path, model)
+    expected = torch.rand(4, device="cuda")
+    tp.load(tmp_path, model, generators=True)
+    assert torch.equal(torch.rand(4, device="cuda"), expected)
+
+
+@on_ranks(1)
+def test_a_loaded_learning_rate_stays_on_the_gpu(group, tmp_path):
+    model = torch.nn.Linear(8, 8, device="cuda")
+    first, second = (torch.optim.SGD(model.parameters(), torch.tensor(lr, device="cuda")) for lr in (0.5, 0.25))
+    tp.save(tmp_path, model, first)
+    tp.load(tmp_path, model, second)
+    assert (lr := second.param_groups[0]["lr"]).is_cuda and lr == 0.5
 
 
 @on_ranks(2)

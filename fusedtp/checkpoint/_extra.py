@@ -49,7 +49,12 @@ def _kind(value: Any) -> str | None:
 
 
 def _gpu(state: Iterable[Any]) -> torch.device | None:
-    return next((value.device for value in state if isinstance(value, Tensor) and value.is_cuda), None)
+    for value in state:
+        if isinstance(value, Tensor) and value.is_cuda:
+            return value.device
+        if isinstance(value, DTensor) and value.device_mesh.device_type == "cuda":  # offloaded by fully_shard
+            return torch.device("cuda", torch.cuda.current_device())
+    return None
 
 
 def pack(extra: Mapping[str, Any], state: Iterable[Any]) -> Packed:

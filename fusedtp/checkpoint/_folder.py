@@ -65,6 +65,8 @@ class Draft:
     def commit(self, records: Mapping[str, Records]) -> None:
         """A file that `records` lacks is one record."""
         data, path, files = self.data, self.data.parent, sorted(self.data.iterdir())
+        if unseen := [name for name in records if not (data / name).is_file()]:
+            raise ValueError(f"save: expected a folder that all ranks share, but rank 0 finds no {data / unseen[0]}")
         whole = {file.name: records_of(file, [file.stat().st_size]) for file in files if file.name not in records}
         manifest = data / MANIFEST
         manifest.write_bytes(_sealed({"format": FORMAT, "data": data.name, "records": {**whole, **records}}))

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from fusedtp import _compat
 from fusedtp.checkpoint.full import keys_by_tensor
 
 
@@ -61,6 +62,12 @@ def template(key: str, item: Any, state: Mapping[str, Any]) -> Tensor:
     return torch.empty(item.size, dtype=item.properties.dtype)
 
 
+def _placed(saved: Any, current: Any) -> Any:
+    """A setting that is a tensor stays on its device. A CUDA graph would take a rate on the CPU for a constant."""
+    like = next(iter(_compat.tensors_in(current)), None)
+    return saved if like is None else _compat.map_tensors(lambda tensor: tensor.to(like.device), saved)
+
+
 def restore(
     optimizer: Optimizer, state: Mapping[str, Any], saved: Mapping[str, Any], moments: Mapping[str, Tensor]
 ) -> None:
@@ -70,7 +77,9 @@ def restore(
         name, _, field = key.removeprefix("optimizer/").rpartition("/")
         by_name.setdefault(name, {})[field] = tensor
     groups = [
-        {**group, "params": names}
-        for group, names in zip(saved["groups"], _group_names("load", optimizer, state), strict=True)
+        {key: _placed(value, current.get(key)) for key, value in group.items()} | {"params": names}
+        for group, current, names in zip(
+            saved["groups"], optimizer.param_groups, _group_names("load", optimizer, state), strict=True
+        )
     ]
     optimizer.load_state_dict({"state": by_name, "param_groups": groups})

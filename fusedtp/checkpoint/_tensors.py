@@ -4,6 +4,7 @@ leaves this module out."""
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,34 +16,39 @@ from fusedtp.checkpoint import ranks
 from fusedtp.checkpoint._folder import Records, Stored, records_of
 
 
-class _Writer(dcp.FileSystemWriter):
-    """Keeps the places of this rank's records."""
+def write(data: Path, tensors: dict[str, Tensor], step: Callable[[Callable[[], Any]], Any]) -> dict[str, Records]:
+    """Every rank of the job calls it, and the first gets the files' records. `step` runs an action on all ranks.
 
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+    These are the steps of `dcp.save`, which would send the plans and any exception through the GPUs."""
+    planner, writer, first = dcp.DefaultSavePlanner(), dcp.FileSystemWriter(data), ranks.rank() == 0
+
+    def propose() -> dcp.SavePlan:
+        planner.set_up_planner(tensors, writer.storage_meta(), first)
+        writer.set_up_storage_writer(first)
+        return writer.prepare_local_plan(planner.create_local_plan())
+
+    def divide() -> tuple[list[dcp.SavePlan], Any]:
+        plans, metadata = planner.create_global_plan(proposals)
+        return writer.prepare_global_plan(plans), metadata
+
+    def write_own() -> tuple[list[Any], dict[str, Records]]:
         try:
-            written = super().write_data(plan, planner)
+            results = writer.write_data(planner.finish_plan(plan), planner).wait()
         except RuntimeError as error:  # torch.save hides a failed write behind its failure to close the archive
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
             raise
-        self.places = sorted((result.storage_data for result in written.wait()), key=lambda place: place.offset)
-        return written
+        lengths: dict[str, list[int]] = {}
+        for place in sorted((result.storage_data for result in results), key=lambda place: place.offset):
+            lengths.setdefault(place.relative_path, []).append(place.length)
+        return results, {name: records_of(data / name, each) for name, each in lengths.items()}
 
-
-def write(data: Path, tensors: dict[str, Tensor]) -> dict[str, Records]:
-    """Every rank of the job calls it, and gets the records of its own files. Only a rank that failed raises."""
-    writer = _Writer(data)
-    try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there is one process
-            dcp.save(tensors, storage_writer=writer)
-    except dcp.CheckpointException as error:
-        if ranks.rank() in error.failures:
-            raise error.failures[ranks.rank()][0] from None
-        return {}
-    lengths: dict[str, list[int]] = {}
-    for place in writer.places:
-        lengths.setdefault(place.relative_path, []).append(place.length)
-    return {name: records_of(data / name, each) for name, each in lengths.items()}
+    proposals = ranks.to_first("save", step(propose))
+    plans, metadata = step(lambda: divide() if first else ([], None))
+    plan = ranks.dealt("save", plans)
+    written = ranks.to_first("save", step(write_own))
+    step(lambda: writer.finish(metadata, [results for results, _ in written]) if first else None)
+    return {name: each for _, records in written for name, each in records.items()}
 
 
 def metadata_of(stored: Stored) -> Any:

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from fusedtp._core.headers import agree, host_group, name_ranks
+from fusedtp._core import objects
+from fusedtp._core.headers import name_ranks
 
 T = TypeVar("T")
 Groups = Sequence[dist.ProcessGroup]
@@ -34,15 +35,23 @@ def holding(values: Iterable[Any]) -> Groups:
     return list(dict.fromkeys(group for mesh in meshes for group in mesh.get_all_groups()))
 
 
-def _gathered(groups: Groups, op: str, value: T) -> dict[int, T]:
-    """By rank in the job. What one line has collected passes on along the next. Only the hosts talk."""
+def gathered(groups: Groups, op: str, value: T) -> dict[int, T]:
+    """By rank in the job. What one line has collected passes on along the next."""
     values = {rank(): value}
     for group in (group for group in groups if group.size() > 1):
-        agree(group, op, lambda: ({}, []))
-        parts: list[Any] = [None] * group.size()
-        dist.all_gather_object(parts, values, host_group(group))
+        parts = objects.all_gather(group, op, values)
         values = dict(sorted((pair for part in parts for pair in part.items()), key=lambda pair: pair[0]))
     return values
+
+
+def to_first(op: str, value: T) -> list[T]:
+    """The values of the job's ranks on its first, and none on the others."""
+    return objects.gather(of_job()[0], op, value) if count() > 1 else [value]
+
+
+def dealt(op: str, values: Sequence[T]) -> T:
+    """This rank's entry of the first rank's `values`. The others pass none."""
+    return objects.scatter(of_job()[0], op, values) if count() > 1 else values[0]
 
 
 def _portable(error: Exception) -> tuple[type[Exception], int | None, str]:
@@ -59,26 +68,26 @@ def together(
     action: Callable[[], T],
     undo: Callable[[], Any] | None = None,
     at_once: tuple[type[Exception], ...] = (),
-) -> dict[int, T]:
-    """Each rank's result of `action`. If it raises on any, all run `undo`, wait for each other, and raise alike.
+) -> T:
+    """The result of `action`. If it raises on any rank, all run `undo`, wait for each other, and raise alike.
 
     The kinds `at_once` are not shared. They can strike between two collectives, where the others would never answer.
     """
-    result, own = None, None
+    result, own = None, None  # type: Any, Exception | None
     try:
         result = action()
     except at_once:
         raise
     except Exception as error:
         own = error
-    outcomes: dict[int, Any] = _gathered(groups, op, (result, None if own is None else _portable(own)))
-    failures = {at: failure for at, (_, failure) in outcomes.items() if failure}
+    outcomes = gathered(groups, op, None if own is None else _portable(own))
+    failures = {at: failure for at, failure in outcomes.items() if failure}
     if not failures:
-        return {at: value for at, (value, _) in outcomes.items()}
+        return result
     if undo:
         with contextlib.suppress(OSError):  # the first error is the one to report
             undo()
-        _gathered(groups, op, None)
+        gathered(groups, op, None)
     kind, number, text = first = next(iter(failures.values()))
     alike = [at for at, failure in failures.items() if failure == first]
     if own is not None and len(alike) == len(outcomes):

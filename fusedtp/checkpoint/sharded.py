@@ -53,10 +53,11 @@ def save(
         agree(job[0], "save", describe)
     else:
         describe()
-    packed = ranks.together(job, "save", lambda: _extra.pack({} if extra is None else extra, state.values()))
+    own = ranks.together(job, "save", lambda: _extra.pack({} if extra is None else extra, state.values()))
+    packed = ranks.to_first("save", own)
     draft = _folder.Draft(Path(path))  # only the first rank begins it
 
-    def step(action: Callable[[], T]) -> dict[int, T]:
+    def step(action: Callable[[], T]) -> T:
         def named() -> T:
             try:
                 return action()
@@ -67,13 +68,13 @@ def save(
         return ranks.together(job, "save", named, draft.discard)
 
     def begin() -> str:
-        rest = _extra.serialized("the model's and the optimizer's state", extras | _extra.merge([*packed.values()]))
+        rest = _extra.serialized("the model's and the optimizer's state", extras | _extra.merge(packed))
         name = draft.begin()
         (draft.data / EXTRAS).write_bytes(rest)
         return name
 
-    data = Path(path, step(lambda: begin() if first else "")[0])
-    records = {name: each for own in step(lambda: _tensors.write(data, tensors)).values() for name, each in own.items()}
+    data = Path(path, ranks.dealt("save", step(lambda: [begin()] * ranks.count() if first else [])))
+    records = _tensors.write(data, tensors, step)
     step(lambda: draft.commit(records) if first else None)
 
 
@@ -112,7 +113,7 @@ def load(
         return stored.data.name
 
     with contextlib.ExitStack() as opened:
-        found = ranks.together(groups, "load", prepare)
+        found = ranks.gathered(groups, "load", ranks.together(groups, "load", prepare))
         if len(names := dict.fromkeys(found.values())) > 1:
             listed = [f"{name} on {name_ranks([at for at in found if found[at] == name])}" for name in names]
             raise ValueError(f"load: expected all ranks to find the same checkpoint, got {'; '.join(listed)}")

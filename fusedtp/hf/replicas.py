@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedtp import _compat
-from fusedtp._core import random
-from fusedtp._core.headers import agree, host_group
+from fusedtp._core import objects, random
+from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
 
 T = TypeVar("T")
@@ -23,23 +23,19 @@ def from_first(group: dist.ProcessGroup, op: str, action: Callable[[], T]) -> T:
     """Runs `action` on the group's first rank. All get its result, or raise. Only the hosts talk."""
     if group.size() == 1:
         return action()
-    data, result, failure = b"", None, None
+    data, message, result, failure = b"", "", None, None  # type: bytes, str, Any, Exception | None
     if group.rank() == 0:
         try:
             result = action()
-            data = pickle.dumps((result, ""))
+            data = pickle.dumps(result)  # which may fail too
         except Exception as error:
-            data, failure = pickle.dumps((None, f"{type(error).__name__}: {error}")), error
-    size = agree(group, op, lambda: ({}, [len(data)]))[0][0]
-    buffer = bytearray(data or size)
-    host_group(group).broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0).wait()
+            message, failure = f"{type(error).__name__}: {error}", error
+    data, message = objects.broadcast(group, op, (data, message))
     if failure is not None:
         raise failure
-    if not data:
-        result, message = pickle.loads(buffer)
-        if message:
-            raise RuntimeError(f"{op} failed on rank {dist.get_global_rank(group, 0)} with {message}")
-    return result  # type: ignore[return-value]
+    if message:
+        raise RuntimeError(f"{op} failed on rank {dist.get_global_rank(group, 0)} with {message}")
+    return result if group.rank() == 0 else pickle.loads(data)
 
 
 class Replicas:

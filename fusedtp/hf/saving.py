@@ -9,6 +9,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
+from fusedtp._core import objects
 from fusedtp._core.headers import agree, name_ranks
 from fusedtp.checkpoint import ranks
 from fusedtp.checkpoint.full import own_state
@@ -27,6 +29,7 @@ from fusedtp.hf.whole import Method
 
 OP = "save_pretrained"
 PATIENCE_SECONDS = 30
+WRITE_TIMEOUT = timedelta(hours=6)  # a large model on a slow disk takes longer than NCCL's 10 minutes
 _ALL_RANKS = (
     "rank 0 is waiting for the other ranks, which hold parts of the weights. Call it on every rank, and not "
     "under `if rank == 0`."
@@ -154,7 +157,9 @@ def _on_rank_0(op: str, folder: Any, action: Callable[[], Any]) -> Any:
         except Exception as error:
             kind = next((kind for kind in (OSError, ValueError, TypeError) if isinstance(error, kind)), RuntimeError)
             outcome[1], cause = kind(f"{op}: rank 0 could not write {folder}: {type(error).__name__}: {error}"), error
-    dist.broadcast_object_list(outcome, 0)
+    world: Any = dist.group.WORLD
+    objects.wait_for_first(world, WRITE_TIMEOUT)
+    outcome = objects.broadcast(world, op, outcome)
     if outcome[1] is not None:
         raise outcome[1] from cause
     return outcome[0]
