@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusedtp import _compat
 
-from .harness import Bench
+from .harness import Bench, Call
 
 SYMMETRIC = "symmetric memory"
 all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -91,12 +91,23 @@ def has_symmetric_memory(bench: Bench) -> bool:
     return bench.peer_group(what) is not None
 
 
-def symmetric_gather(x: Tensor, rights: list[Tensor], dim: int) -> tuple[Tensor, list[Tensor]]:
-    """The gathered input, and its product with each matrix."""
+def symmetric_gather(x: Tensor, rights: list[Tensor], keep: bool = True) -> tuple[Any, list[Tensor]]:
+    """The input, gathered along its first dimension, if it is to be kept, and its product with each matrix."""
     world: Any = dist.group.WORLD
-    return torch.ops.symm_mem.fused_all_gather_matmul(x, rights, dim, world.group_name)
+    return torch.ops.symm_mem.fused_all_gather_matmul(x, rights, 0, world.group_name, return_A=keep)
 
 
-def symmetric_scatter(x: Tensor, right: Tensor, dim: int) -> Tensor:
+def symmetric_scatter(x: Tensor, right: Tensor) -> Tensor:
     world: Any = dist.group.WORLD
-    return torch.ops.symm_mem.fused_matmul_reduce_scatter(x, right, "sum", dim, world.group_name)
+    return torch.ops.symm_mem.fused_matmul_reduce_scatter(x, right, "sum", 0, world.group_name)
+
+
+def symmetric_column(x: Tensor, weights: list[Tensor]) -> Call:
+    """The sequence is put first beforehand. That spares torch a copy, and allows its multicast at few tokens."""
+    x, rights = x.transpose(0, 1).contiguous(), [weight.T for weight in weights]
+    return lambda: [y.transpose(0, 1) for y in symmetric_gather(x, rights, keep=False)[1]]
+
+
+def symmetric_row(x: Tensor, weight: Tensor) -> Call:
+    x = x.transpose(0, 1).contiguous()
+    return lambda: symmetric_scatter(x, weight.T).transpose(0, 1)

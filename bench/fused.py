@@ -14,7 +14,7 @@ from fusedtp import _compat, functional
 from fusedtp.cli.launch import say
 from fusedtp.native import builder
 
-from .contenders import SYMMETRIC, has_symmetric_memory, symmetric_gather, symmetric_scatter
+from .contenders import SYMMETRIC, has_symmetric_memory, symmetric_column, symmetric_row
 from .harness import OURS, Balance, Bench, Call
 
 RANKS, RANK, TIMEOUT_MS = 8, 3, 10_000
@@ -145,13 +145,12 @@ def _across_ranks(bench: Bench, group: dist.ProcessGroup, shape: Shape) -> None:
         x = bench.randn(shape.samples, shape.length // ranks, shape.hidden)
         weights = [bench.randn(width, shape.hidden, scale=shape.hidden**-0.5) for width in shape.widths]
         ours: Call = partial(functional.all_gather_matmul, x, weights, group=group, dim=1)
-        rights = [weight.T for weight in weights]
-        theirs: Call = lambda: symmetric_gather(x, rights, 1)[1]  # noqa: E731
+        theirs = symmetric_column(x, weights)
     else:
         x = bench.randn(shape.samples, shape.length // ranks * ranks, shape.widths[0])
         weight = bench.randn(shape.hidden, shape.widths[0], scale=shape.widths[0] ** -0.5)
         ours = partial(functional.matmul_reduce_scatter, x, weight, group=group, dim=1)
-        theirs = partial(symmetric_scatter, x, weight.T, 1)
+        theirs = symmetric_row(x, weight)
     bench.compare("forward on peer memory", str(shape), {f"torch's {SYMMETRIC}": theirs, OURS: ours})
 
 

@@ -89,26 +89,26 @@ class _SymmetricColumn(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        whole, (y,) = symmetric_gather(x, [weight.t()], 0)
+        whole, (y,) = symmetric_gather(x, [weight.t()])
         ctx.save_for_backward(whole, weight)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
         whole, weight = ctx.saved_tensors
-        return symmetric_scatter(dy, weight, 0), dy.t() @ whole
+        return symmetric_scatter(dy, weight), dy.t() @ whole
 
 
 class _SymmetricRow(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return symmetric_scatter(x, weight.t(), 0)
+        return symmetric_scatter(x, weight.t())
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
         x, weight = ctx.saved_tensors
-        whole, (dx,) = symmetric_gather(dy, [weight], 0)
+        whole, (dx,) = symmetric_gather(dy, [weight])
         return dx, whole.t() @ x
 
 

@@ -64,9 +64,6 @@ class Problem:
     def all_reduce(self, **options: Any) -> Call:
         return partial(functional.matmul_all_reduce, self.inner, self.down, group=self.bench.group, **options)
 
-    def symmetric_gather(self) -> Tensor:
-        return contenders.symmetric_gather(self.shard, [self.up.T], 1)[1][0]
-
     def sequential(self) -> dict[str, Call]:
         return {
             "gather": partial(contenders.gather_then_matmul, self.shard, self.up),
@@ -83,7 +80,7 @@ def overlap(bench: Bench) -> None:
         sequential = p.sequential()
         calls = {"sequential": sequential["gather"], "local-first": partial(contenders.local_first, p.shard, p.up)}
         if symmetric:
-            calls[contenders.SYMMETRIC] = p.symmetric_gather
+            calls[contenders.SYMMETRIC] = contenders.symmetric_column(p.shard, [p.up])
         calls |= {CONTROL: p.gather(pieces=0), OURS: p.gather()}
         targets = {"sequential": 1.7, "local-first": 1.3}
         bench.compare("gather-matmul", p.label, calls, balance=p.column, targets=targets)
@@ -91,7 +88,7 @@ def overlap(bench: Bench) -> None:
         stock = partial(contenders.matmul_then_collective, p.inner, p.down)
         calls = {"unoverlapped exchange": sequential["scatter"], "stock collective": stock}
         if symmetric:
-            calls[contenders.SYMMETRIC] = partial(contenders.symmetric_scatter, p.inner, p.down.T, 1)
+            calls[contenders.SYMMETRIC] = contenders.symmetric_row(p.inner, p.down)
         calls |= {CONTROL: p.scatter(pieces=0), OURS: p.scatter()}
         targets = {"unoverlapped exchange": 1.6, "stock collective": 2.4}
         bench.compare("matmul-scatter", p.label, calls, balance=p.row, targets=targets)

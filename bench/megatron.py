@@ -21,7 +21,11 @@ def started(device: torch.device) -> Iterator[None]:
     state = importlib.import_module(PACKAGE).parallel_state
     on_cpu = mock.patch.object(torch.cuda, "current_device", lambda: "cpu")
     with on_cpu if device.type == "cpu" else contextlib.nullcontext():
-        state.initialize_model_parallel(dist.get_world_size(), create_gloo_process_groups=False)
+        state.initialize_model_parallel(
+            dist.get_world_size(),
+            create_gloo_process_groups=False,
+            high_priority_stream_groups=["tp"] if device.type == "cuda" else None,  # as the other contenders' group
+        )
         yield
         state.destroy_model_parallel()
 

@@ -8,13 +8,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from test_commands import forked, python
+from torch.distributed._symmetric_memory import _test_mode
 
 import fusedtp as tp
-from bench import megatron, summary
+from bench import contenders, megatron, summary
 from bench.harness import Bench
 from fusedtp.cli import make_parser
 
-from harness import DEVICE, on_ranks
+from harness import DEVICE, on_ranks, same
 
 SIZES = {"hidden_size": 48, "intermediate_size": 101, "num_attention_heads": 3, "num_key_value_heads": 1}
 LLAMA = SIZES | {"model_type": "llama", "num_hidden_layers": 2, "vocab_size": 77}
@@ -48,6 +49,18 @@ def test_a_config_gives_the_shapes_and_a_table_ends_the_run(workload, tmp_path):
 def test_the_usual_suites_on_gpus(workload, tmp_path):
     assert "Best rival" in python("-m", "fusedtp", "bench", "--ranks", 2, *workload)
     assert json.loads((tmp_path / "loss.json").read_text())["dtype"] == "torch.bfloat16"
+
+
+@pytest.mark.gpu
+@pytest.mark.once
+@on_ranks(2)
+def test_the_symmetric_rivals_give_the_layouts_of_the_stock_ones(group):
+    """In torch's test mode, which runs its operators over NCCL."""
+    torch.manual_seed(group.rank())
+    x, weight = (torch.randn(shape, dtype=torch.float64, device=DEVICE) for shape in ((3, 4, 5), (6, 5)))
+    with _test_mode():
+        same(contenders.symmetric_column(x, [weight])()[0], contenders.gather_then_matmul(x, weight))
+        same(contenders.symmetric_row(x, weight)(), contenders.matmul_then_collective(x, weight))
 
 
 @pytest.mark.cpu
