@@ -2,9 +2,11 @@
 #include "aten.h"
 
 #include <ATen/Context.h>
+#include <ATen/ExpandUtils.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
@@ -13,14 +15,21 @@
 
 #include <set>
 
+#include "card.h"
 #include "emulator.h"
-#include "h100.h"
 
 namespace emulator {
 namespace {
 
 const std::set<std::string> kGemms = {"aten::mm",  "aten::addmm",   "aten::addmm_",
                                       "aten::bmm", "aten::baddbmm", "aten::baddbmm_"};
+
+// Under the modelled clock these are timed but not carried out on large tensors, whose pages then stay
+// untouched. Otherwise eight ranks of a large model would not fit in memory.
+const std::set<std::string> kElementwise = {"aten::add",   "aten::add_",  "aten::mul",
+                                            "aten::neg",   "aten::silu",  "aten::silu_backward",
+                                            "aten::fill_", "aten::zero_", "aten::cat"};
+constexpr int64_t kLargeBytes = 1 << 20;
 
 // These launch no kernel, or only make a copy.
 const std::set<std::string> kKept = {"aten::empty",
@@ -132,8 +141,8 @@ class Call {
       }
       work.on_link =
           copies_ && (on_peer(destination().const_data_ptr()) || on_peer(source().const_data_ptr()));
-      work.seconds = work.on_link ? h100::kCopyEngine + bytes_ / 2 / h100::kLink
-                                  : std::max(work.seconds, h100::memory_bound(bytes_));
+      work.seconds =
+          work.on_link ? card::copy_to_peer(bytes_ / 2) : std::max(work.seconds, card::memory_bound(bytes_));
     }
     if (host_waits()) c10::cuda::stream_synchronize(stream);
   }
@@ -185,16 +194,47 @@ class Call {
     });
   }
 
+  // The operand with the most elements, if this call is to be spared its work.
+  std::optional<at::Tensor> spared_operand() const {
+    if (!times_only() || !kElementwise.contains(name_)) return std::nullopt;
+    std::vector<at::Tensor> operands = read_;
+    for (const auto& [original, used] : written_) operands.push_back(original);
+    const at::Tensor largest = std::ranges::max(operands, {}, &at::Tensor::numel);
+    return largest.nbytes() > kLargeBytes ? std::optional(largest) : std::nullopt;
+  }
+
+  // An unfilled result for such a call, with the shape and the dtype that the real one would have.
+  at::Tensor spared_result(const at::Tensor& largest) const {
+    std::vector<int64_t> shape = largest.sizes().vec();
+    at::ScalarType dtype = largest.scalar_type();
+    const bool joins = name_ == "aten::cat";
+    const int64_t dim = joins ? c10::maybe_wrap_dim(given_[1].toInt(), largest.dim()) : 0;
+    if (joins) shape[dim] = 0;
+    for (const at::Tensor& operand : read_) {
+      if (operand.dim() > 0) dtype = c10::promoteTypes(dtype, operand.scalar_type());
+      if (!joins) shape = at::infer_size(shape, operand.sizes());
+      if (joins && operand.dim() == largest.dim()) shape[dim] += operand.size(dim);
+    }
+    const at::TensorOptions options = largest.options().dtype(dtype);
+    return largest.sizes() == shape ? at::empty_like(largest, options) : at::empty(shape, options);
+  }
+
   // Turns `on_host_` from the arguments into the results.
   void compute(Work& work) {
     if (times_only() && kGemms.contains(name_)) {
       const at::Tensor &a = read_.end()[-2], &b = read_.back();
-      work.seconds = h100::gemm(a.dim() == 3 ? a.size(0) : 1, a.size(-2), b.size(-1), a.size(-1));
+      work.seconds = card::gemm(a.dim() == 3 ? a.size(0) : 1, a.size(-2), b.size(-1), a.size(-1));
       if (written_.empty()) {
         std::vector<int64_t> shape = a.sizes().vec();
         shape.back() = b.size(-1);
         const at::Tensor product = at::empty(shape, a.options());
         written_.emplace_back(product, alias(product));
+      }
+      on_host_ = {written_[0].second};
+    } else if (const std::optional<at::Tensor> largest = spared_operand()) {
+      if (written_.empty()) {
+        const at::Tensor result = spared_result(*largest);
+        written_.emplace_back(result, alias(result));
       }
       on_host_ = {written_[0].second};
     } else if (copies_ && !meets_host_ && hollow(destination().nbytes())) {

@@ -99,15 +99,16 @@ def ninja_file(cuda: Path, nccl: Path, extension: Path, real_objects: list[Path]
         return str(output)
 
     def compiled(sources: Iterable[Path], *flags: str) -> list[str]:
-        return [step("compile", f"objects/{path.stem}.o", [path], f"-I{HERE}", *flags) for path in sorted(sources)]
+        flags = (f"-I{HERE}", f"-I{PROJECT / 'csrc'}", *flags)
+        return [step("compile", f"objects/{path.stem}.o", [path], *flags) for path in sorted(sources)]
 
     torch_headers = f"-isystem{TORCH}/include"
     torch_libraries = [f"-L{TORCH}/lib", "-lc10", "-lc10_cuda", "-ltorch_cpu"]
     # The slowest first.
-    aten = compiled([HERE / "aten.cpp"], torch_headers, f"-isystem{cuda}")
+    aten = compiled([HERE / "aten.cpp"], torch_headers, f"-isystem{cuda}", "-DAT_PER_OPERATOR_HEADERS")
     aten_library = step("link", "libemulated_aten.so", aten, *torch_libraries)
 
-    folders = [f"-I{folder}" for folder in (PROJECT / "csrc", HERE / "kernels/include", ON_HOST)]
+    folders = [f"-I{folder}" for folder in (HERE / "kernels/include", ON_HOST)]
     as_cuda = ["-fno-strict-aliasing", "-Wno-unknown-pragmas", "-Wno-maybe-uninitialized"]
     kernels = compiled([*HERE.glob("kernels/*.cpp"), ON_HOST / "fibers.cpp"], *folders, torch_headers, *as_cuda)
     step("link", extension, [*real_objects, *kernels, aten_library], "-fopenmp", *torch_libraries)

@@ -46,7 +46,7 @@ class Work {
 bool on_device(const void* pointer);
 bool on_peer(const void* pointer);
 
-// Whether the modelled clock is on.
+// Whether the modelled clock is on. A program may turn it on and off as it runs.
 bool times_only();
 
 // Under the modelled clock, large data is timed but not moved, so its pages are never touched.

@@ -1,8 +1,8 @@
 // Stands in for await_flags_kernel, whose source is PTX. The host waits, since work runs when it is enqueued.
 #include <span>
 
+#include "card.h"
 #include "emulator.h"
-#include "h100.h"
 #include "kernels/cuda/kernels.h"
 
 namespace fusedtp::cuda {
@@ -17,7 +17,7 @@ const char* await_flags(const AwaitFlags& all, const Context& context) {
     work.after_flag(wait.flag, wait.value);
     work.reads(wait.flag, sizeof(*wait.flag));
   }
-  work.seconds = emulator::h100::memory_bound(work.touched_bytes());
+  work.seconds = emulator::card::memory_bound(work.touched_bytes());
   return nullptr;
 }
 

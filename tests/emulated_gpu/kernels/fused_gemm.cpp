@@ -1,25 +1,23 @@
 // Stands in for the fused GEMM, with the real tile order, gate and counting.
 #include <unistd.h>
 
-#include <array>
 #include <chrono>
 #include <cstring>
 #include <map>
 #include <optional>
 
 #include "aten.h"
+#include "card.h"
 #include "emulator.h"
-#include "h100.h"
 #include "kernels/fused/gemm.h"
 
 namespace fusedtp::fused {
 namespace {
 
-namespace h100 = emulator::h100;
+namespace card = emulator::card;
 using emulator::Matrix;
 using emulator::Work;
 
-constexpr int kClusters = h100::kMultiprocessors / kClusterBlocks;
 constexpr char kName[] = "the fused GEMM";
 
 struct Host {
@@ -58,12 +56,12 @@ class StandIn {
       : gemm_(gemm), shards_(gemm.shards), float16_(float16), major_(major), stream_(stream) {
     int64_t staying = 0;
     for (int i = 0; i < gemm.count; ++i) staying += gemm.weights[i].features;
-    tile_seconds_ = h100::tile(kTileRows, gemm.tile_columns, gemm.gathers ? gemm.width : staying);
+    tile_seconds_ = card::tile(kTileRows, gemm.tile_columns, gemm.gathers ? gemm.width : staying);
     const double tokens = shards_.ranks * shards_.tokens();
     bytes_ = 2 * (tokens * (gemm.width * (gemm.kept ? 2 : 1) + staying) + gemm.width * staying);
     work_.emplace(stream, kName);
     start_ = work_->ready;
-    idle_.fill(start_ + h100::kLaunch);
+    idle_.assign(card::chosen().multiprocessors / kClusterBlocks, start_ + card::kLaunch);
   }
 
   void gather() {
@@ -134,14 +132,14 @@ class StandIn {
       for (int block = 0; block < kClusterBlocks; ++block) {
         if (const Tile tile = order_.at(shards_, turns_, block); tile.end > 0) body(tile);
       }
-      double& idle = idle_[turns_++ % kClusters];
+      double& idle = idle_[turns_++ % idle_.size()];
       idle = std::max(idle, gemm_.gathers ? work_->ready : 0) + tile_seconds_;
     }
   }
 
   // No sooner than the memory can move the bytes of the tiles so far.
   void end_work(bool last) {
-    const double moved = start_ + h100::memory_bound(last ? bytes_ : bytes_ * turns_ / order_.size());
+    const double moved = start_ + card::memory_bound(last ? bytes_ : bytes_ * turns_ / order_.size());
     work_->seconds = std::max(std::max(std::ranges::max(idle_), moved) - work_->ready, 0.0);
   }
 
@@ -200,7 +198,7 @@ class StandIn {
   void* const stream_;
   const TileOrder order_ = {shards_, gemm_.gathers, gemm_.columns()};
   std::optional<Work> work_;
-  std::array<double, kClusters> idle_;
+  std::vector<double> idle_;  // when each cluster next is
   std::pair<int, int> seen_ = {-1, 0};
   double tile_seconds_, bytes_, start_;
   int turns_ = 0;

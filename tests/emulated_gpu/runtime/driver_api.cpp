@@ -7,7 +7,7 @@
 
 #include <set>
 
-#include "h100.h"
+#include "card.h"
 #include "runtime/memory.h"
 #include "runtime/process.h"
 
@@ -137,7 +137,7 @@ CUresult cuMemSetAccess(CUdeviceptr, size_t, const CUmemAccessDesc*, size_t) {
 
 CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr at, cuuint32_t value, unsigned) {
   Work work(stream, "cuStreamWriteValue32", Work::kCopy);
-  work.seconds = h100::kFlag;
+  work.seconds = card::kFlag;
   work.raise_flag(reinterpret_cast<uint32_t*>(at), value);
   return CUDA_SUCCESS;
 }
@@ -149,7 +149,7 @@ CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr at, cuuint32_t value, 
   if (comparison != CU_STREAM_WAIT_VALUE_GEQ) return CUDA_ERROR_NOT_SUPPORTED;
   if (*counter != value) fail("a stream waits for %u, but the kernels so far count to %u", value, *counter);
   work.after_flag(counter, value);
-  work.seconds = h100::kFlag;
+  work.seconds = card::kFlag;
   return CUDA_SUCCESS;
 }
 

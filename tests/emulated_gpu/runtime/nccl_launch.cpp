@@ -1,19 +1,21 @@
 #include "runtime/nccl_launch.h"
 
-#include "h100.h"
+#include "card.h"
 #include "runtime/process.h"
 
 namespace emulator::nccl {
 
 Launch::~Launch() {
   work_.on_link = true;
-  work_.seconds = collective_bytes_ ? h100::kCollective + collective_bytes_ / h100::kLink : 0;
+  if (collective_bytes_) work_.seconds = card::collective(collective_, collective_bytes_, ranks_);
+  // Sends and receives are an all-to-all, unless they go to so few peers that their channels hold them back.
   for (const auto* direction : {&sent_, &received_}) {
     double total = 0;
     for (const auto& [peer, bytes] : *direction) {
       total += bytes;
-      const double slowest = std::max(h100::to_one_peer(bytes, ranks_), total / h100::kLink);
-      work_.seconds = std::max(work_.seconds, h100::kSendReceive + slowest);
+      work_.seconds = std::max(work_.seconds, card::collective(fusedtp::kAllToAll, total, ranks_));
+      if (std::ssize(*direction) < ranks_ - 1)
+        work_.seconds = std::max(work_.seconds, card::to_one_peer(bytes, ranks_));
     }
   }
 }
@@ -21,22 +23,24 @@ Launch::~Launch() {
 void Launch::send(Mailboxes& comm, Operation operation, int to, const void* data, size_t bytes) {
   comm.post(operation, to, data, bytes, work_.ready);
   const bool pairwise = operation == Operation::kSendRecv || operation == Operation::kAllToAll;
-  if (to != comm.rank) count_sent(pairwise ? kPairwise : kCollective, to, bytes);
-  if (operation == Operation::kSendRecv) {
-    sent_[to] += bytes;
-    ranks_ = comm.size;
-  }
+  ranks_ = comm.size;
+  if (to == comm.rank) return;
+  count_sent(pairwise ? kPairwise : kCollective, to, bytes);
+  if (pairwise) sent_[to] += bytes;
 }
 
 void Launch::receive(Mailboxes& comm, Operation operation, int from, void* data, size_t bytes) {
   work_.ready = std::max(work_.ready, comm.take(operation, from, data, bytes));
   ranks_ = comm.size;
-  if (operation == Operation::kSendRecv) {
+  if (from == comm.rank) return;  // the measured times include a rank's own part
+  if (operation == Operation::kSendRecv || operation == Operation::kAllToAll) {
     received_[from] += bytes;
-  } else if (from != comm.rank) {
-    if (operation == Operation::kAllToAll) received_[from] += bytes;  // NCCL builds it from sends
-    collective_bytes_ += bytes * (operation == Operation::kAllReduce ? 2.0 / comm.size : 1);
+    return;
   }
+  collective_ = operation == Operation::kAllReduce       ? fusedtp::kAllReduce
+                : operation == Operation::kReduceScatter ? fusedtp::kReduceScatter
+                                                         : fusedtp::kAllGather;
+  collective_bytes_ += bytes * (operation == Operation::kAllReduce ? 2.0 / comm.size : 1);
 }
 
 void Launch::touches(const void* start, size_t bytes, bool writes) {

@@ -5,6 +5,7 @@
 
 #include "emulator.h"
 #include "runtime/mailboxes.h"
+#include "schedules/nccl_fits.h"
 
 namespace emulator::nccl {
 
@@ -24,6 +25,7 @@ class Launch {
   Work work_;
   const char* name_;
   int ranks_ = 1;
+  fusedtp::Collective collective_ = fusedtp::kAllGather;  // which also stands for a broadcast and a reduce
   double collective_bytes_ = 0;
   std::map<int, double> sent_, received_;  // pairwise bytes, by peer
 };

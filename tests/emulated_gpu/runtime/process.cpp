@@ -39,8 +39,7 @@ int& current_device() {
 }
 
 bool times_only() {
-  static const bool on = setting("EMULATED_H100", 0);
-  return on;
+  return setting("EMULATED_H100", 0);
 }
 
 double now_ms() {

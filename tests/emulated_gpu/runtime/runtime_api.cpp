@@ -7,7 +7,7 @@
 #include <cstdio>
 #include <cstring>
 
-#include "h100.h"
+#include "card.h"
 #include "runtime/memory.h"
 #include "runtime/process.h"
 #include "runtime/streams.h"
@@ -16,11 +16,15 @@ using namespace emulator;
 
 namespace {
 
-// Kernels run on the host, so a small device keeps their grids small.
-constexpr int kMultiprocessors = 4, kComputeCapability = 9;
 constexpr size_t kMemoryBytes = size_t{80} << 30;
 
 bool pretends_to_capture = false;
+
+// Kernels run on the host, so a small device keeps their grids small. A program that may turn the clock on
+// sees the card's own count, since the cost model counts a GEMM's waves with it.
+int multiprocessors() {
+  return getenv("EMULATED_H100") ? card::chosen().multiprocessors : 4;
+}
 
 Event& event_of(cudaEvent_t handle) {
   return *reinterpret_cast<Event*>(handle);
@@ -75,9 +79,9 @@ cudaError_t cudaPeekAtLastError() {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* device, int index) {
   *device = {};
-  strcpy(device->name, "Emulated GPU (runs on the CPU)");
-  device->major = kComputeCapability;
-  device->multiProcessorCount = kMultiprocessors;
+  snprintf(device->name, sizeof(device->name), "Emulated %s (runs on the CPU)", card::chosen().name);
+  device->major = card::chosen().capability;
+  device->multiProcessorCount = multiprocessors();
   device->warpSize = 32;
   device->totalGlobalMem = kMemoryBytes;
   device->maxThreadsPerBlock = 1024;
@@ -93,8 +97,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* device, int index) {
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   *value = 0;
-  if (attribute == cudaDevAttrMultiProcessorCount) *value = kMultiprocessors;
-  if (attribute == cudaDevAttrComputeCapabilityMajor) *value = kComputeCapability;
+  if (attribute == cudaDevAttrMultiProcessorCount) *value = multiprocessors();
+  if (attribute == cudaDevAttrComputeCapabilityMajor) *value = card::chosen().capability;
   return cudaSuccess;
 }
 
@@ -181,7 +185,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   work.writes(to, bytes);
   if (!hollow(bytes) || !on_device(to) || !on_device(from)) memmove(to, from, bytes);
   work.on_link = on_peer(to) || on_peer(from);
-  work.seconds = work.on_link ? h100::kCopyEngine + bytes / h100::kLink : h100::memory_bound(2.0 * bytes);
+  work.seconds = work.on_link ? card::copy_to_peer(bytes) : card::memory_bound(2.0 * bytes);
   return cudaSuccess;
 }
 

@@ -3,7 +3,7 @@
 #include <cstdio>
 #include <map>
 
-#include "h100.h"
+#include "card.h"
 #include "runtime/memory.h"
 #include "runtime/process.h"
 #include "runtime/streams.h"
@@ -57,7 +57,8 @@ double schedule(const Work& work, Work::Kind kind, const Stream& stream, const c
   Device& device = the<Device>();
   const bool kernel = kind == Work::kKernel;
   double seconds = work.seconds;
-  if (kernel) seconds += h100::kBesideNccl * device.nccl.busy_between(work.ready, work.ready + seconds);
+  if (kernel)
+    seconds += card::loss_beside_nccl() * device.nccl.busy_between(work.ready, work.ready + seconds);
   double end = work.ready + seconds;
   if (times_only() && seconds > 0 && (work.on_link || kernel)) {
     end = (work.on_link ? device.link : device.multiprocessors).book(work.ready, seconds);

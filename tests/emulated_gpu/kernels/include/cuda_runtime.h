@@ -16,7 +16,7 @@
 #include <vector>
 
 #include "emulator.h"
-#include "h100.h"
+#include "card.h"
 
 namespace emulator {
 
@@ -54,6 +54,6 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Arguments), dim3 grid, dim3 block, v
   emulator::Work work(stream, declared.name);
   for (const auto& [start, bytes] : declared.reads) work.reads(start, bytes);
   for (const auto& [start, bytes] : declared.writes) work.writes(start, bytes);
-  work.seconds = emulator::h100::memory_bound(work.touched_bytes());
+  work.seconds = emulator::card::memory_bound(work.touched_bytes());
   return emulator::times_only() ? cudaSuccess : run_on_host(kernel, grid, block, arguments, shared, stream);
 }

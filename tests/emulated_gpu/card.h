@@ -1,0 +1,98 @@
+// A rough model of one GPU in a node of them. The rates are published or inferred, never measured here. It
+// knows nothing of host time, caches, or a GEMM that falls into a second wave beside NCCL.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstdlib>
+#include <string_view>
+#include <tuple>
+
+#include "emulator.h"
+#include "schedules/nccl_fits.h"
+
+namespace emulator::card {
+
+struct Card {
+  std::string_view setting;
+  const char* name;  // as the driver gives it
+  int capability, multiprocessors;
+  double flops, memory;  // a second, in whole waves of a GEMM and in a copy
+  double link;           // bytes a second that copy engines send to peers
+  fusedtp::NodeFits nccl;
+};
+
+constexpr Card kCards[] = {
+    {"a100", "NVIDIA A100-SXM4-80GB", 8, 108, 250e12, 1.7e12, 200e9, fusedtp::kFitsOfA100s},
+    {"h100", "NVIDIA H100 80GB HBM3", 9, 132, 700e12, 2.8e12, 340e9, fusedtp::kFitsOfH100s},
+    {"b200", "NVIDIA B200", 10, 148, 1500e12, 6.5e12, 600e9, fusedtp::kFitsOfB200s},
+    {"rtx-pro-6000", "NVIDIA RTX PRO 6000", 12, 188, 400e12, 1.5e12, 25e9, fusedtp::kFitsOfRtxPro6000s}};
+
+inline const Card& chosen() {
+  const char* wanted = getenv("EMULATED_CARD");
+  const Card* card = std::ranges::find(kCards, wanted ? wanted : "h100", &Card::setting);
+  if (card == std::end(kCards))
+    fail("expected EMULATED_CARD to be a100, h100, b200 or rtx-pro-6000, got '%s'", wanted);
+  return *card;
+}
+
+inline double number(const char* setting, double fallback) {
+  return getenv(setting) ? atof(getenv(setting)) : fallback;
+}
+
+constexpr double kLaunch = 3e-6, kSendReceive = 10e-6, kFlag = 2e-6;
+
+// The share of its speed that a kernel loses while NCCL holds multiprocessors.
+inline double loss_beside_nccl() {
+  return number("EMULATED_NCCL_LOSS", 0.2);
+}
+
+// torch's all-gathers on copy engines reach 25% to 50% of NCCL's rate from 1 to 16 MiB, and draw level at 64
+// (pytorch#182850). With seven copies each on 8 H100s, that puts a copy's fixed cost at 5 to 14 us.
+inline double copy_to_peer(double bytes) {
+  return 1e-6 * number("EMULATED_COPY_US", 10) + bytes / chosen().link;
+}
+
+inline double memory_bound(double bytes) {
+  return kLaunch + bytes / chosen().memory;
+}
+
+// Rows, columns and efficiency.
+constexpr std::tuple<double, double, double> kTiles[] = {
+    {128, 256, 1}, {256, 128, 1}, {128, 128, .9}, {64, 128, .7}};
+
+// One multiprocessor's time for one of those tiles.
+inline double tile(double rows, double columns, int64_t k) {
+  for (const auto& [high, wide, efficiency] : kTiles) {
+    if (high == rows && wide == columns)
+      return chosen().multiprocessors * 2 * rows * columns * k / (chosen().flops * efficiency);
+  }
+  abort();
+}
+
+// Whole waves of the best tile.
+inline double gemm(int64_t batch, int64_t m, int64_t n, int64_t k) {
+  double best = INFINITY;
+  for (const auto& [rows, columns, efficiency] : kTiles) {
+    const double tiles = batch * std::ceil(m / rows) * std::ceil(n / columns);
+    best = std::min(best, std::ceil(tiles / chosen().multiprocessors) * tile(rows, columns, k));
+  }
+  return kLaunch + best;
+}
+
+// `bytes` are those that a rank sends.
+inline double collective(fusedtp::Collective kind, double bytes, int ranks) {
+  return chosen().nccl.of(ranks)[kind].seconds(bytes);
+}
+
+// NCCL gives one peer 32 / ranks channels, and doubles that while a channel's part is over 16 MiB
+// (enqueue.cc). One channel's rate is the least certain figure.
+inline double to_one_peer(double bytes, int ranks) {
+  int channels = 32;
+  while (channels * ranks > 32 && channels > 1) channels /= 2;
+  while (bytes / channels > 16 << 20 && channels < 32) channels *= 2;
+  return kSendReceive + bytes / (channels * 1e9 * number("EMULATED_CHANNEL", 20));
+}
+
+}  // namespace emulator::card
