@@ -94,8 +94,13 @@ template <typename Arguments>
 const char* launch(void (*kernel)(Arguments), dim3 grid, dim3 block, const Context& context,
                    Arguments arguments) {
   void* pointers[] = {&arguments};
+#if __CUDACC_VER_MAJOR__ == 12  // its earlier versions have no overload for a pointer to a function
+  const auto function = reinterpret_cast<const void*>(kernel);
+#else
+  const auto function = kernel;
+#endif
   const cudaError_t status =
-      cudaLaunchKernel(kernel, grid, block, pointers, 0, static_cast<cudaStream_t>(context.stream));
+      cudaLaunchKernel(function, grid, block, pointers, 0, static_cast<cudaStream_t>(context.stream));
   return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
 }
 

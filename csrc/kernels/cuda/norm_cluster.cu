@@ -8,7 +8,10 @@
 #include "kernels/cuda/norm_backward.cuh"
 #include "kernels/cuda/row_queue.cuh"
 
-#if __CUDA_ARCH__ == 900
+// That instruction came with CUDA 12.1.
+#define FUSEDTP_HAS_ST_ASYNC (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201)
+
+#if __CUDA_ARCH__ == 900 && FUSEDTP_HAS_ST_ASYNC
 #include "kernels/cuda/cluster_sum.cuh"
 #endif
 
@@ -29,7 +32,7 @@ using Queue = RowQueue<T, kLanes<T>, kPacks<T>>;
 template <typename T, int N, bool kBias>
 __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
     norm_cluster_kernel(const __grid_constant__ Backward<Wide<T>> job) {
-#if __CUDA_ARCH__ == 900
+#if __CUDA_ARCH__ == 900 && FUSEDTP_HAS_ST_ASYNC
   using W = Wide<T>;
   constexpr int K = kPacks<T>;
   const Norm& norm = job.norm;
@@ -158,7 +161,7 @@ const char* norm_find_clusters(const Norm& norm, bool sums_bias, Clusters& clust
   clusters = {};
   return with_type(norm.dtype, [&]<typename T>(T) -> const char* {
     const Work work = work_for<T>(norm, sums_bias);
-    if (work.warps > kMostBlocks * kMostWarps) return nullptr;
+    if (!FUSEDTP_HAS_ST_ASYNC || work.warps > kMostBlocks * kMostWarps) return nullptr;
     const cudaError_t status = find_cached(work, clusters);
     return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
   });
