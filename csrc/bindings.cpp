@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 #include <torch/headeronly/version.h>
 
+#include "backward_graph.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/norm.h"
 #include "kernels/fused_gemm.h"
@@ -44,12 +45,13 @@ std::vector<py::bytes> share_headers(const std::string& group, const std::string
 }
 
 // For a group on `device` that has yet to be made, of the same ranks as the CPU group `host`.
-int64_t tuned_nccl_max_ctas(const std::string& host, const std::string& backend, const std::string& device) {
+NcclSettings tuned_nccl_settings(const std::string& host, const std::string& backend,
+                                 const std::string& device) {
   const c10::InferenceMode plain_tensors;
   Transport& carrier = transport_for(host, at::kCPU)->for_one_off();
   Transport::Facts facts = carrier.facts();
   facts.name = backend;
-  return shared_tuning(facts, c10::Device(device), carrier, at::kCPU).nccl_max_ctas;
+  return shared_tuning(facts, c10::Device(device), carrier, at::kCPU).nccl;
 }
 
 // The least time with this form and these pieces. Either may be left to the cost model.
@@ -91,11 +93,16 @@ void bind_tuning(py::module_& module) {
       .def_readonly("staying", &Problem::staying)
       .def_readonly("element_size", &Problem::element_size)
       .def_readonly("feeders", &Problem::feeders);
+  record<Fit>(module, "Fit").def(py::init<double, double, double>());
+  record<NcclSettings>(module, "NcclSettings")
+      .def(py::init<int64_t, int64_t, int64_t>())
+      .def_readonly("max_ctas", &NcclSettings::max_ctas)
+      .def_readonly("window_bytes", &NcclSettings::window_bytes);
   record<Machine>(module, "Machine")
-      .def(py::init<double, double, double, double, double, double, double, double, double, int64_t,
-                    int64_t>(),
+      .def(py::init<double, double, double, double, double, double, double, double, double, int64_t, int64_t,
+                    double>(),
            "flops"_a, "bandwidth"_a, "latency"_a, "launch"_a, "idle_rows"_a, "handling"_a, "streaming"_a,
-           "pair_bandwidth"_a, "memory"_a, "multiprocessors"_a, "nccl_multiprocessors"_a)
+           "pair_bandwidth"_a, "memory"_a, "multiprocessors"_a, "nccl_multiprocessors"_a, "host"_a)
       .def_readonly("flops", &Machine::flops)
       .def_readonly("bandwidth", &Machine::bandwidth)
       .def_readonly("latency", &Machine::latency)
@@ -106,7 +113,9 @@ void bind_tuning(py::module_& module) {
       .def_readonly("pair_bandwidth", &Machine::pair_bandwidth)
       .def_readonly("memory", &Machine::memory)
       .def_readonly("multiprocessors", &Machine::multiprocessors)
-      .def_readonly("nccl_multiprocessors", &Machine::nccl_multiprocessors);
+      .def_readonly("nccl_multiprocessors", &Machine::nccl_multiprocessors)
+      .def_readonly("host", &Machine::host)
+      .def_readwrite("collectives", &Machine::collectives);
   record<Choice>(module, "Choice")
       .def(py::init<Problem, int64_t, Form, int64_t>())
       .def_readonly("problem", &Choice::problem)
@@ -115,21 +124,23 @@ void bind_tuning(py::module_& module) {
       .def_readonly("streams", &Choice::streams);
   record<Rates>(module, "Rates").def(py::init<int64_t, Machine>());
   record<Tuning>(module, "Tuning")
-      .def(py::init<std::vector<Rates>, std::vector<Choice>, int64_t>())
+      .def(py::init<std::vector<Rates>, std::vector<Choice>>())
+      .def_readwrite("nccl", &Tuning::nccl)
       .def_readwrite("peer_forward", &Tuning::peer_forward)
       .def_readwrite("peer_backward", &Tuning::peer_backward);
 
   module.attr("CANDIDATES") = kCandidates;
+  module.attr("TOKEN_REACH") = kTokenReach;
   module.def("predict_seconds", &predict_seconds, "problem"_a, "machine"_a, "pieces"_a = py::none(),
              "afterwards"_a = 0.0, "form"_a = py::none());
   module.def("best_choice", &best_choice);
-  module.def("tuned_nccl_max_ctas", &tuned_nccl_max_ctas, py::call_guard<py::gil_scoped_release>());
+  module.def("tuned_nccl_settings", &tuned_nccl_settings, py::call_guard<py::gil_scoped_release>());
   module.def("last_choice", [] { return last_choice(); });
   module.def("last_transport", [] { return last_transport(); });
   module.def(
       "use_tuning",
       [](const std::string& group, const std::string& device, Tuning tuning) {
-        use_tuning(transport_for(group, c10::Device(device)), std::move(tuning));
+        use_tuning(transport_for(group, c10::Device(device)), c10::Device(device), std::move(tuning));
       },
       py::call_guard<py::gil_scoped_release>());
 }
@@ -164,8 +175,10 @@ void bind_planning(py::module_& module) {
   module.attr("MOST_NORM_RANKS") = cuda::kMaxNormRanks;
   module.attr("MOST_TERMS") = cuda::kMaxTerms;
   module.attr("H100_LINKS") = Links(kLinksOfAnH100);
-  module.def("h100",
-             [](int64_t element_size) { return round_figures_for_an_h100(element_size, true, 2, 1); });
+  module.def("published_rates", [](const std::string& name, int64_t multiprocessors, int64_t element_size,
+                                   int64_t ranks) {
+    return published_rates(gpu_named(name, multiprocessors), element_size, /*nccl=*/true, ranks, /*hosts=*/1);
+  });
   module.def("tokens_in_a_chunk", &tokens_in_a_chunk);
 }
 
@@ -187,6 +200,11 @@ PYBIND11_MODULE(_C, module) {
   module.def("fused_flops", [] { return fused_flops().load(); });
   module.def("has_fused_gemm", [](const std::string& device) { return has_fused_gemm(c10::Device(device)); });
   module.def("share_headers", &share_headers);
+  module.def("sequence_numbers", &sequence_numbers);
+  module.def("skip_sequence_numbers", &skip_sequence_numbers);
+  py::class_<GradientQueue, std::shared_ptr<GradientQueue>>(module, "GradientQueue", py::module_local())
+      .def(py::init(&GradientQueue::create))
+      .def_property_readonly("id", &GradientQueue::id);
   record<Claim>(module, "Claim")
       .def(py::init<const std::vector<std::string>&>())
       .def("__enter__", [](const Claim&) {})

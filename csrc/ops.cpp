@@ -78,17 +78,33 @@ Tensors linear_op(const at::Tensor& x, at::TensorList weights, const OptionalTen
   return linear_forward(x, weights, dense_biases, plan, keep_gathered);
 }
 
+// `turn` is empty, or has the id of a GradientQueue and then the fields of a Turn.
 Tensors linear_backward_op(at::TensorList grads, const Optional& x, at::TensorList weights, bool regather,
                            at::IntArrayRef needs, Names groups, at::IntArrayRef dims,
                            at::IntArrayRef input_sizes, at::IntArrayRef output_sizes,
-                           at::IntArrayRef weight_sizes, int64_t pieces, at::IntArrayRef features) {
+                           at::IntArrayRef weight_sizes, int64_t pieces, at::IntArrayRef features,
+                           at::IntArrayRef turn) {
   const Scope scope(grads.at(0), groups);
   TORCH_CHECK_VALUE(grads.size() == weights.size() && needs.size() == 1 + 2 * weights.size(),
                     "fusedtp::linear_backward: expected one gradient and two flags for each weight");
   const LinearPlan plan = linear_plan(groups, dims, {input_sizes, output_sizes, weight_sizes},
                                       {pieces, features.at(0), features.at(1), find(groups.at(3), grads[0])},
                                       grads[0], weights[0]);
-  return linear_backward(grads, or_undefined(x), weights, plan, regather, needs);
+  const auto queue = turn.empty() ? std::make_shared<GradientQueue>() : GradientQueue::find(turn.at(0));
+  return linear_backward(grads, or_undefined(x), weights, plan, regather, needs, *queue,
+                         turn.empty() ? Turn{} : Turn{turn.at(1), turn.at(2), turn.at(3), turn.at(4)});
+}
+
+// Those that linear_backward left in the queue. `like` gives the device.
+Tensors weight_gradients_op(const at::Tensor& like, int64_t queue, int64_t key) {
+  const Scope scope(like, {});
+  return GradientQueue::find(queue)->take(key);
+}
+
+// See RegisteredBuffer.
+void use_registered_op(const at::Tensor& bytes, std::string group) {
+  const Scope scope(bytes, group);
+  transport_for(group, bytes.device())->for_one_off().registered.adopt(bytes);
 }
 
 // The groups are the row's, the column's, the depth's and the whole team's. `scale` is the largest block's
@@ -253,8 +269,13 @@ TORCH_LIBRARY(fusedtp, library) {
          &linear_op);
   define(
       "linear_backward(Tensor[] grads, Tensor? x, Tensor[] weights, bool regather, int[] "
-      "needs, " FUSEDTP_LINEAR_PLAN ") -> Tensor[]",
+      "needs, " FUSEDTP_LINEAR_PLAN ", int[] turn=[]) -> Tensor[]",
       &linear_backward_op);
+  // These two have side effects, and compiled code never calls them.
+  library.def("weight_gradients(Tensor like, int queue, int key) -> Tensor[]",
+              torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, &weight_gradients_op));
+  library.def("use_registered(Tensor bytes, str group) -> ()",
+              torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, &use_registered_op));
   define("summa(Tensor a, Tensor b, Tensor? bias, " FUSEDTP_SUMMA_PLAN ") -> Tensor", &summa_op);
   define("summa_backward(Tensor grad, Tensor? a, Tensor? b, int[] needs, " FUSEDTP_SUMMA_PLAN ") -> Tensor[]",
          &summa_backward_op);

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import importlib
 import math
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -39,8 +40,41 @@ def map_tensors(function: Callable[[Tensor], Any], values: Any) -> Any:
     return tree_map_only(Tensor, function, values) if tensors_in(values) else values
 
 
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
+
+
+def orders_backward() -> bool:
+    """Whether a backward pass is running its nodes by their sequence numbers, as compiled autograd does not."""
+    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+    return in_backward() and not (compiler and compiler.in_compiled_autograd_region)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """The running pass holds the callback. If an exception ends the pass, the callback is dropped uncalled."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def set_sequence_number(node: Any, number: int) -> None:
+    node._set_sequence_nr(number)
+
+
+def gradient_readers() -> list[str]:
+    """The names of the nodes that count on the parameters' gradients so far, with no edge to say so: the one at the
+    start of an FSDP unit, and a reentrant checkpoint's, whose own backward pass may hold such a unit."""
+    functions = [torch.utils.checkpoint.CheckpointFunction]
+    if "torch.distributed.fsdp" in sys.modules:
+        groups = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_param_group")
+        functions.append(groups.RegisterPostBackwardFunction)
+    return [function._backward_cls.__name__ for function in functions]  # type: ignore[attr-defined]
 
 
 def recomputing() -> bool:

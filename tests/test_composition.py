@@ -154,6 +154,8 @@ def test_opcheck_on_every_operator(group):
     assert {function.name() for function, _ in last_calls} >= defined - {
         "fusedtp::flagged_gemm",
         "fusedtp::counted_gemm",
+        "fusedtp::weight_gradients",
+        "fusedtp::use_registered",
     }
     for (function, _), args in last_calls.items():
         torch.library.opcheck(function, args)

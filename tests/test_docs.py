@@ -16,7 +16,7 @@ from fusedtp.cli import make_parser
 from harness import DEVICE, from_all, on_grids, on_ranks, same
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):

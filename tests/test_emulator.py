@@ -8,12 +8,14 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _SymmetricMemory
 
+from bench.contenders import all_gather_flat, reduce_scatter_flat
 from bench.memory import peak_bytes
 from fusedtp import native
 from fusedtp.functional import all_gather_matmul, layer_norm, matmul_reduce_scatter, reduce_scatter
@@ -163,7 +165,7 @@ def test_a_flag_orders_what_was_written_before_it(behind_flag):
 
 
 def on_the_modelled_clock(function):
-    """What `function` returns in a new process, since the clock must be chosen before the first use of a GPU."""
+    """What `function` returns in a new process, whose device then has the card's count of multiprocessors."""
     with pool.context().Pool(1, os.putenv, ("EMULATED_H100", "1")) as process:
         return process.apply_async(function).get(timeout=120)
 
@@ -201,6 +203,32 @@ def time_a_norm():
 def test_the_clock_charges_a_kernel_for_its_bytes():
     x_y_and_saved = 4 * 4096 * (1024 + 1024 + 2)
     assert on_the_modelled_clock(time_a_norm) == pytest.approx(1e3 * (3e-6 + x_y_and_saved / 2.8e12), rel=1e-5)
+
+
+@pytest.mark.once
+@on_ranks(2)
+@pytest.mark.parametrize(
+    ("card", "gather", "scatter", "all_reduce"),
+    [("a100", 266, 230, 392), ("h100", 159, 169, 255), ("b200", 95, 99, 147), ("rtx-pro-6000", 1067, 1132, 1840)],
+)
+def test_the_clock_gives_a_cards_published_times(group, card, gather, scatter, all_reduce):
+    """In microseconds, for 64 MiB on two ranks."""
+    whole = torch.empty(32 << 20, dtype=torch.float16, device="cuda")
+    half = torch.empty_like(whole[: 16 << 20])
+    calls = {
+        gather: lambda: all_gather_flat(whole, half),
+        scatter: lambda: reduce_scatter_flat(half, whole),
+        all_reduce: lambda: dist.all_reduce(whole),
+    }
+    with mock.patch.dict(os.environ, EMULATED_H100="1", EMULATED_CARD=card):
+        for expected, call in calls.items():
+            marks = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+            call()
+            marks[0].record()
+            call()
+            marks[1].record()
+            torch.cuda.synchronize()
+            assert 1e3 * marks[0].elapsed_time(marks[1]) == pytest.approx(expected, rel=0.15)
 
 
 @pytest.mark.once
@@ -333,6 +361,7 @@ emulator::Declaration declare(const emulator::Launched<Job>& job) {
 @pytest.mark.parametrize("declared", [True, False])
 def test_a_kernel_compiles_only_with_a_declaration(declared):
     folders = [f"-I{folder}" for folder in (EMULATOR, EMULATOR / "kernels/include", NATIVE / "cuda_on_host")]
+    folders += [f"-I{EMULATOR.parents[1] / 'csrc'}"]
     command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", *folders, "-x", "c++", "-"]
     done = subprocess.run(command, input=KERNEL + DECLARATION * declared, capture_output=True, text=True)
     assert (done.returncode == 0) == declared, done.stderr

@@ -24,7 +24,7 @@ SLOW_GPU = Machine(1e9, 1e7, 1e-6, 1e-6, 0, 0, 0, pair_bandwidth=1e6, memory=1e1
 
 def tune(group, machine=None, choices=(), element_size=8):
     rates = [C.Rates(element_size, machine.native())] if machine else []
-    C.use_tuning(group.group_name, DEVICE, C.Tuning(rates, [choice.native(element_size) for choice in choices], 0))
+    C.use_tuning(group.group_name, DEVICE, C.Tuning(rates, [choice.native(element_size) for choice in choices]))
 
 
 @on_ranks(3, 4)

@@ -125,12 +125,12 @@ def test_the_fused_form_is_refused_without_peer_memory_on_gpus(group):
 @pytest.mark.parametrize("keeps", [False, True])
 def test_nothing_is_copied_out_of_the_buffers_on_the_callers_stream(group, keeps):
     x, weight = sparse(1024, 16), sparse(8, 16).requires_grad_(keeps)
-    # Each sends to 3 peers: a copy, a flag and a release.
+    # Each sends to 3 peers: a copy and a flag. One call releases them all.
     for form, function, kernels, copies in [
-        ("fused", all_gather_matmul, 2, 9),  # the wait for releases, and the GEMM
-        ("fused", matmul_reduce_scatter, 1 + 4 + 2, 9 + 3),  # its stand-in is a kernel a shard; a wait and the sum
-        ("ring", all_gather_matmul, 1 + 4 + 3, 9 + 4 * keeps),  # a GEMM a shard, and a wait for each that travels
-        ("ring", matmul_reduce_scatter, 1 + 4 + 2, 9),
+        ("fused", all_gather_matmul, 2, 7),  # the wait for releases, and the GEMM
+        ("fused", matmul_reduce_scatter, 1 + 4 + 2, 7 + 3),  # its stand-in is a kernel a shard; a wait and the sum
+        ("ring", all_gather_matmul, 1 + 4 + 3, 7 + 4 * keeps),  # a GEMM a shard, and a wait for each that travels
+        ("ring", matmul_reduce_scatter, 1 + 4 + 2, 7),
     ]:
         with group_with(**PEER, FUSEDTP_FORM=form) as fresh:
             for _ in range(3):  # the first two set up the buffers
@@ -267,7 +267,7 @@ def test_nccl_serves_a_capture_and_is_warm_for_it(group, tmp_path):
             with emulator.counting() as counted:
                 assert column(fresh) == 2 / 3
             launches.append((counted.nccl_launches, counted.send_recv_calls))
-        assert min(launches[0]) > 0 and launches[1] == (0, 0)
+        assert launches[0][0] > 0 and launches[1] == (0, 0)
         with emulator.pretended_capture():
             assert column(fresh) == 0 and on_nccl()
         assert column(fresh) == 2 / 3

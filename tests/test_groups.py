@@ -203,6 +203,7 @@ def _every_operator_asks(group):
             tp.Dropout(grid=tp.Grid(sequence_parallel=False))(x),
         ):
             result.sum().backward()
+        torch.ops.fusedtp.use_registered(torch.empty(0, dtype=torch.uint8), group.group_name)
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fusedtp::")]
     schemas = {name: str(getattr(torch.ops.fusedtp, name.partition("::")[2]).default._schema) for name in names}
     with pytest.raises(RuntimeError, match=DROPPED), C.Claim([group.group_name]):

@@ -25,18 +25,9 @@ from fusedtp.functional import (
 from fusedtp.grid import scheme_of
 
 from harness import emulator, from_all, on_ranks, own, pool, randn, same
-from harness.linears import all_three, group_with
+from harness.linears import group_with
 
 pytestmark = [pytest.mark.gpu, pytest.mark.once]
-
-
-@emulator.only
-@on_ranks(4)
-def test_no_reduction_carries_a_sum(group):
-    with group_with(FUSEDTP_TRANSPORT="c10d") as fresh, emulator.counting() as counts:
-        for pieces in (0, 2):
-            all_three(fresh, (2, 256, 64), 1, out=64, pieces=pieces)
-    assert counts.nccl_launches > 0 and counts.reductions == 0
 
 
 @emulator.only

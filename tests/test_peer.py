@@ -203,6 +203,6 @@ def test_the_protocol_is_clean_under_thread_sanitizer(ranks, exchanges):
 @pytest.mark.cpu
 def test_thread_sanitizer_catches_a_buffer_reused_before_its_release(tmp_path):
     header = shutil.copytree(CSRC / "transport", tmp_path / "transport") / "peer_protocol.h"
-    before, after = header.read_text().split("{peer, epoch_ - 1}")
-    header.write_text(before + "{peer, epoch_ - 2}" + after)
+    before, after = header.read_text().split("for_all_peers(epoch_ - 1)")
+    header.write_text(before + "for_all_peers(epoch_ - 2)" + after)
     assert "data race" in under_thread_sanitizer(tmp_path, 3, 3000).stderr

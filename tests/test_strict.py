@@ -100,7 +100,8 @@ def test_backward_sums_under_the_weight_gradient(ranks, dim):
     for log in logged(ranks, call):
         kinds = " ".join(kind if kind in ("gemm", "wait") else "window" for kind, _ in log)
         assert "window wait" not in kinds and kinds.count("window") == kinds.count("wait") > 0
-        assert log[[kind for kind, _ in log].index("wait") - 1] in (("gemm", 6), ("gemm", 3))
+        kind, rows = log[[kind for kind, _ in log].index("wait") - 1]
+        assert kind == "gemm" and rows <= 6  # of the weight's gradient: the input's has 8 or more
 
 
 def check_linear(ranks, shape, pieces, kind, dim, regather=False):
@@ -150,7 +151,7 @@ def test_a_slice_is_one_collective_for_all_peers(monkeypatch):
     options, weight = {"even": True, "pieces": 3, "dim": 1}, torch.ones(3, 5)
     for x, collective in ((torch.ones(1, 48, 5), "all_to_all"), (torch.ones(3, 16, 5), "all_gather")):
         for log in logged(4, lambda group: functional.all_gather_matmul(x, weight, group=group, **options)):
-            assert log == [(collective, 0)] * 3 + [("wait", 16 * 20 * (3 + (len(x) > 1))), ("gemm", 64)] * 3
+            assert log == [(collective, 0)] * 3 + [("wait", 16 * 20 * 4), ("gemm", 64)] * 3
     x = torch.ones(1, 192, 5)
     for log in logged(4, lambda group: functional.matmul_reduce_scatter(x, weight, group=group, **options)):
         assert kinds_of(log) == ["gemm", "all_to_all"] * 3 + ["wait"] * 3

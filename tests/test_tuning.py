@@ -23,7 +23,7 @@ from fusedtp.tuning.file import Choice, Machine, Nodes, Problem, Setup, Verdict
 
 from harness import DEVICE, from_all, on_grids, on_ranks, randn, same
 
-FIXTURES = {version: Path(__file__).parent / "fixtures" / f"tuning-format-{version}.json" for version in (1, 2, 3)}
+FIXTURES = {version: Path(__file__).parent / "fixtures" / f"tuning-format-{version}.json" for version in range(1, 5)}
 FAST_LINK = Machine(flops=1e10, bandwidth=1e15, latency=0, launch=1e-6, idle_rows=0, handling=0, streaming=0)
 PROBLEM = Problem("gather", ranks=2, tokens=200, travelling=6, staying=4)
 
@@ -62,9 +62,8 @@ def test_all_ranks_follow_rank_0s_file(group, tmp_path):
     path = tmp_path / str(group.rank())
     file.store(path, setup_for(group, pieces=(7, 3)[group.rank()]))
     with tuned_by(path) as (fresh, reports):
-        untuned = int(has_copy_engines(fresh))  # there a ring multiplies straight out of the buffer
-        assert [pieces_taken(fresh, tokens) for tokens in (200, 180, 240, 150, 300)] == [7, 7, 7, untuned, untuned]
-        assert pieces_taken(fresh, out=5) == untuned and not reports
+        assert [pieces_taken(fresh, tokens) for tokens in (200, 180, 240, 150, 300)] == [7, 7, 7, 0, 0]
+        assert pieces_taken(fresh, out=5) == 0 and not reports
     with tuned_by(path if group.rank() else "off") as (fresh, reports):
         assert pieces_taken(fresh) == 0 and not reports
 
@@ -90,7 +89,7 @@ def test_a_damaged_or_foreign_file_is_reported_and_ignored(group, tmp_path):
         "is damaged": text[: len(text) // 2],
         "expected pieces to be an integer from 0 to 64, got 700": text.replace('"pieces": 7', '"pieces": 700'),
         "expected form to be one of whole, sliced, ring, fused, got 'Ring'": text.replace('"ring"', '"Ring"'),
-        "has format 4": text.replace('"format": 3', '"format": 4'),
+        "has format 5": text.replace('"format": 4', '"format": 5'),
         "is for 2 ranks of Other": text.replace('"hardware": "', '"hardware": "Other '),
         "cannot be read": None,
     }
@@ -157,22 +156,36 @@ def test_a_format_1_choice_keeps_the_form_that_it_was_timed_in(tmp_path, schedul
     assert file.read(tmp_path / "file")[0].choices[0].form == form
 
 
+def as_format_4(setup):
+    machine = setup["machine"] | {"host": 0, "collectives": None}
+    return setup | {"machine": machine, "carve_out": 0, "nccl_window_bytes": 0}
+
+
 def test_format_2_opens_and_loses_nothing(tmp_path):
     (setup,) = file.read(FIXTURES[2])
     assert (setup.nccl_max_ctas, setup.machine.pair_bandwidth, setup.machine.multiprocessors) == (16, 8e10, 132)
     assert [str(choice) for choice in setup.choices] == ["sliced 4 on two streams", "ring 1", "whole"]
     file.store(tmp_path / "file", setup)
     (stored,) = json.loads(FIXTURES[2].read_text())["setups"]
-    assert json.loads((tmp_path / "file").read_text())["setups"] == [stored | {"peer": None}]
+    assert json.loads((tmp_path / "file").read_text())["setups"] == [as_format_4(stored | {"peer": None})]
 
 
-def test_format_3_opens_and_is_what_is_written(tmp_path):
+def test_format_3_opens_and_loses_nothing(tmp_path):
     passed, failed = file.read(FIXTURES[3])
     assert [str(choice) for choice in passed.peer.forward + passed.peer.backward] == ["fused 1", "ring 2", "fused 2"]
     assert failed.peer == Verdict("It did not finish in 600 s.")
     for setup in (passed, failed):
         file.store(tmp_path / "file", setup)
-    assert json.loads((tmp_path / "file").read_text()) == json.loads(FIXTURES[3].read_text())
+    stored = json.loads(FIXTURES[3].read_text())["setups"]
+    assert json.loads((tmp_path / "file").read_text())["setups"] == list(map(as_format_4, stored))
+
+
+def test_format_4_opens_and_is_what_is_written(tmp_path):
+    (setup,) = file.read(FIXTURES[4])
+    assert (setup.carve_out, setup.machine.collectives.all_reduce.bandwidth) == (16, 4.3e11)
+    file.store(tmp_path / "file", setup)
+    file.store(tmp_path / "file", dataclasses.replace(setup, choices=(), carve_out=0, nccl_window_bytes=0))
+    assert json.loads((tmp_path / "file").read_text()) == json.loads(FIXTURES[4].read_text())
 
 
 def test_a_verdict_lasts_until_its_problem_is_tried_again_or_one_fails(tmp_path):

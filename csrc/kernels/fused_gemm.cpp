@@ -30,6 +30,8 @@ Major major_of(const at::Tensor& weight) {
   return weight.stride(0) == 1 ? Major::kK : Major::kN;
 }
 
+std::array<std::atomic<bool>, 128> is_shared;  // by device, whose index is a signed byte
+
 #ifdef FUSEDTP_CUTLASS
 
 struct Variant {
@@ -64,8 +66,8 @@ void launch(const Gemm& gemm, const at::Tensor& weight) {
   const c10::DeviceGuard guard(weight.device());
   const Variant variant = kVariants[weight.scalar_type() == at::kHalf][static_cast<int>(major_of(weight))];
   const auto stream = c10::cuda::getCurrentCUDAStream(weight.get_device());
-  check_launch(variant.launch(gemm, resident_clusters(weight.device()), weight.get_device(), stream.stream()),
-               "the fused GEMM");
+  const int clusters = std::max(resident_clusters(weight.device()) - is_shared.at(weight.get_device()), 1);
+  check_launch(variant.launch(gemm, clusters, weight.get_device(), stream.stream()), "the fused GEMM");
 }
 
 #else
@@ -182,7 +184,8 @@ bool fused_gemm_supports(at::TensorList activations, at::TensorList weights, at:
          std::ranges::all_of(weights, fits);
 }
 
-void load_fused_gemm(c10::Device device) {
+void load_fused_gemm(c10::Device device, bool shared) {
+  if (shared) is_shared.at(device.index()) = true;
   if (has_fused_gemm(device)) resident_clusters(device);
 }
 

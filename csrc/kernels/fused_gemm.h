@@ -32,7 +32,8 @@ bool has_fused_gemm(c10::Device device);
 // Whether the dtypes and the layouts suit it too. A bias may be undefined.
 bool fused_gemm_supports(at::TensorList activations, at::TensorList weights, at::TensorList biases = {});
 // Loading can block until the device is idle, so call this before enqueuing anything that waits for a peer.
-void load_fused_gemm(c10::Device device);
+// If ranks share the device, a copy between them may be a kernel, so the GEMM then leaves one cluster free.
+void load_fused_gemm(c10::Device device, bool shared);
 
 // outs[i] = shards @ weights[i] + biases[i], as [samples, ranks, rows, _]. `landed` is
 // [ranks, samples, rows, _], and `own` stands for this rank's part of it. `kept`, if defined, gets the shards

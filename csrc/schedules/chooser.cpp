@@ -23,9 +23,9 @@ const Choice* Chooser::fitting(const std::vector<Choice>& choices) const {
 }
 
 const Choice* Chooser::tuned(const Machine& machine) const {
-  // The tuner times a sum with nothing after it. Where GEMMs are counted in waves, the model can tell better
-  // what is left to hide.
-  if (work.weight_gradient && machine.multiprocessors) return nullptr;
+  // The tuner times an operation with no other work at hand. Where GEMMs are counted in waves, the model can
+  // tell better what is left to hide.
+  if (has_other_work() && machine.multiprocessors) return nullptr;
   const Choice* found = fitting(tuning.choices);
   return found && (!form || found->form == form) ? found : nullptr;
 }
@@ -33,8 +33,17 @@ const Choice* Chooser::tuned(const Machine& machine) const {
 Workload Chooser::on(const Machine& machine) const {
   Workload adapted = work;
   adapted.fusable &= machine.copy_engines;
-  adapted.weight_gradient &= machine.multiprocessors > 0;
+  if (machine.multiprocessors) return adapted;
+  adapted.weight_gradient = false;
+  adapted.waiting_flops = 0;
   return adapted;
+}
+
+// A GEMM beside NCCL is slower, so less of it fits.
+Cover Chooser::cover(const Machine& machine, const Pipelining& how) const {
+  if (!work.backward || !work.problem.tokens) return {machine};
+  if (machine.guessed || !machine.bandwidth) return {machine, std::nullopt};
+  return {machine, exposed_seconds(on(machine), machine, how) * (1 - machine.share_of_nccl())};
 }
 
 Decided Chooser::decide(const Machine& machine, const Choice* given) const {
@@ -43,32 +52,36 @@ Decided Chooser::decide(const Machine& machine, const Choice* given) const {
                          : best_pipelining(adapted, machine, form, pieces);
   how.streams = given ? given->streams : 1;
   const Choice choice = {work.problem, how.pieces, how.form, how.streams};
-  // On a CPU the weight gradient hides all of a sum, and fine pieces would only cost.
-  if (work.weight_gradient && !adapted.weight_gradient && !pieces && how.pieces > 1) how = {how.form, 1};
+  // On a CPU the weight gradients hide all of a transfer, and fine pieces would only cost.
+  if (has_other_work() && !machine.multiprocessors && !pieces && how.pieces > 1) how = {how.form, 1};
+  Decision decision = {how, cover(machine, how)};
+  if (!machine.copy_engines && (how.pieces > 0 || has_other_work()))
+    decision.carve_out = tuning.nccl.carve_out;
 
   adapted.widths = own_widths;
   const bool may_join = own_widths.size() > 1 && machine.memory && work.problem.tokens &&
                         work.problem.travelling && std::ranges::count(own_widths, 0) == 0;
-  if (!may_join && how.form != Form::kFused) return {{how}, choice};
+  if (!may_join && how.form != Form::kFused) return {decision, choice};
   const Prediction own = predict(adapted, machine, how);
-  return {{how, own.joins, own.tile_columns}, choice};
+  decision.joins = own.joins;
+  decision.tile_columns = own.tile_columns;
+  return {decision, choice};
 }
 
-Options Chooser::options(const Machine& machine) const {
+Options Chooser::options(const Machine& machine, const Machine& other) const {
   const Choice* given = tuned(machine);
   Options options = {decide(machine, given), {}};
   if (!is_free()) return options;
   if (!machine.copy_engines) {
     options.verdict = fitting(work.backward ? tuning.peer_backward : tuning.peer_forward);
     if (options.verdict && options.verdict->form != Form::kWhole)
-      options.other = decide(with_copy_engines(machine), options.verdict);
+      options.other = decide(other, options.verdict);
   } else if (!given) {
-    const Machine nccl = with_nccl(machine, work.problem);
-    const Decided collective = decide(nccl, nullptr);
+    const Decided collective = decide(other, nullptr);
     const auto seconds = [&](const Machine& rates, const Decided& decided) {
       return predict(on(rates), rates, decided.decision.how).seconds;
     };
-    if (seconds(nccl, collective) < seconds(machine, options.own)) options.other = collective;
+    if (seconds(other, collective) < seconds(machine, options.own)) options.other = collective;
   }
   return options;
 }

@@ -24,14 +24,17 @@ struct Chooser {
   std::optional<Form> form;
   std::optional<int64_t> pieces;
 
-  Options options(const Machine& machine) const;
+  // `other` has the rates of the team's other transport.
+  Options options(const Machine& machine, const Machine& other) const;
 
  private:
+  bool has_other_work() const { return work.weight_gradient || work.waiting_flops > 0; }
   bool is_free() const { return !pieces && !form && work.one_group; }
   bool fits(const Choice& choice) const;
   const Choice* fitting(const std::vector<Choice>& choices) const;
   const Choice* tuned(const Machine& machine) const;
   Workload on(const Machine& machine) const;
+  Cover cover(const Machine& machine, const Pipelining& how) const;
   Decided decide(const Machine& machine, const Choice* given) const;
 };
 

@@ -30,6 +30,7 @@ Machine Cluster::carrying(std::initializer_list<Traffic> mix) const {
   Machine result = machine;
   if (elements == 0) return result;
   result.bandwidth = elements / to_all;
+  result.collectives = {};
   if (machine.pair_bandwidth) result.pair_bandwidth = elements / to_one;
   return result;
 }
@@ -70,12 +71,9 @@ Cost Cluster::gemm(double batch, double m, double n, double k) const {
 }
 
 Cost Cluster::overlap(const Cost& work, const Cost& transfers) const {
-  const double taken = machine.multiprocessors
-                           ? std::min(1.0 * machine.nccl_multiprocessors / machine.multiprocessors, 1.0)
-                           : 0;
   Cost both = work + transfers;
-  both.seconds =
-      std::max({work.seconds + taken * transfers.seconds, transfers.seconds, both.inside, both.between});
+  both.seconds = std::max({work.seconds + machine.share_of_nccl() * transfers.seconds, transfers.seconds,
+                           both.inside, both.between});
   return both;
 }
 

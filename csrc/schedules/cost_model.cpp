@@ -40,6 +40,8 @@ class Simulation {
       other_work();
     } else if (problem_.schedule == Schedule::kSumma) {
       summa();
+    } else if (how_.nccl_sums) {
+      nccl_sum();
     } else if (problem_.schedule == Schedule::kAllReduce && how_.form != Form::kRing && !work_.two_level) {
       all_reduce();
     } else if (gathers_) {
@@ -52,6 +54,7 @@ class Simulation {
   }
 
   double run_fused(int64_t tile_columns) {
+    if (gathers_) waiting_work();
     play_fused_gemm(clock_, work_, how_.pieces, tile_columns);
     other_work();
     if (!gathers_) {
@@ -78,6 +81,17 @@ class Simulation {
     clock_.hand_over();
     clock_.handle(count);
     return clock_.send(count, peers);
+  }
+
+  double send(Collective kind, double count) {
+    clock_.hand_over();
+    clock_.handle(count);
+    return clock_.send(kind, count, p_);
+  }
+
+  // Where the ranks' parts of several samples interleave, an all-to-all is sends and receives one by one.
+  void spell_out(const Box& slice) {
+    if (slice.extent(0) > 1 && !copy_engines()) clock_.host += (p_ - 1) * clock_.machine().host / 2;
   }
 
   void multiply(double batch, double rows) {
@@ -107,8 +121,12 @@ class Simulation {
   }
   void sum(double tokens) { clock_.pass(elements(tokens) * (p_ + 1.0) / p_); }
 
+  // It runs before a gather's first GEMM, and after a sum's last.
+  void waiting_work() { clock_.work(work_.waiting_flops / clock_.machine().flops); }
+
   void other_work() {
     clock_.compute += afterwards_;
+    if (!gathers_) waiting_work();
     if (!work_.weight_gradient) return;
     if (joins_ == Joins::kWeightGradientsToo) {
       clock_.gemm(1, staying_, problem_.travelling, problem_.tokens);
@@ -122,7 +140,12 @@ class Simulation {
     if (work_.two_level && boxes.size() > 1)
       clock_.send(others_part(tokens_of(boxes[0])) / 2, p_ - 1);  // a first hop
     std::vector<double> lands;
-    for (const Box& box : boxes) lands.push_back(clock_.send(others_part(tokens_of(box)), p_ - 1));
+    for (const Box& box : boxes) {
+      const bool one_block = work_.even && !how_.all_to_all && box.extent(1) == work_.rows;
+      lands.push_back(clock_.send(one_block ? kAllGather : kAllToAll, others_part(tokens_of(box)), p_));
+      if (!one_block) spell_out(box);
+    }
+    waiting_work();
     join_operands();
     for (size_t i = 0; i < boxes.size(); ++i) {
       clock_.handle(others_part(tokens_of(boxes[i])));
@@ -146,7 +169,8 @@ class Simulation {
       multiply(boxes[i]);
       // A copy engine takes dense memory, and the ranks' parts of several samples interleave.
       if (copy_engines() && boxes[i].extent(0) > 1) clock_.pass(2 * elements(tokens_of(boxes[i])));
-      lands.push_back(send(others_part(tokens_of(boxes[i])), p_ - 1));
+      lands.push_back(send(kAllToAll, others_part(tokens_of(boxes[i]))));
+      spell_out(boxes[i]);
     }
     if (work_.two_level)
       lands.back() = clock_.send(others_part(tokens_of(boxes.back())) / 2, p_ - 1);  // a second hop
@@ -156,6 +180,17 @@ class Simulation {
       clock_.wait_kernel();
       sum(tokens_of(boxes[i]));
     }
+  }
+
+  void nccl_sum() {
+    const bool scatters = problem_.schedule == Schedule::kScatter;
+    if (fed_ > 0) clock_.wait(clock_.send(fed_ * problem_.tokens, problem_.feeders - 1));
+    join_operands();
+    for (const Box& box : slices()) {
+      multiply(box);
+      send(scatters ? kReduceScatter : kAllReduce, (scatters ? 1 : 2) * others_part(tokens_of(box)));
+    }
+    other_work();
   }
 
   // The own shard, then each piece as it lands.
@@ -169,6 +204,7 @@ class Simulation {
         lands.push_back(fed_ > 0 ? clock_.send(fed_ * rows, 1) : clock_.link);
       }
     }
+    if (gathers_) waiting_work();
     if (gathers_) join_operands();
     multiply(1, shard());
     for (size_t i = 0; i < lands.size(); ++i) {
@@ -207,8 +243,8 @@ class Simulation {
     double lands = 0, tokens = 0;
     for (const Box& box : slices()) {
       multiply(1, tokens = box.tokens());
-      if (p_ > 2) send(others_part(tokens), p_ - 1);
-      lands = send(p_ > 2 ? others_part(tokens) : elements(tokens), p_ - 1);
+      if (p_ > 2) send(kAllToAll, others_part(tokens));
+      lands = p_ > 2 ? send(kAllGather, others_part(tokens)) : send(kAllToAll, elements(tokens));
       if (box.hi[1] < work_.rows) sum(p_ > 2 ? tokens : 2 * tokens);
     }
     other_work();
@@ -247,7 +283,8 @@ class Simulation {
 Workload::Workload(const Problem& given)
     : problem(given),
       splits_tokens(given.schedule == Schedule::kGather || given.schedule == Schedule::kScatter),
-      widths{given.staying} {
+      widths{given.staying},
+      even(!splits_tokens || given.tokens % given.ranks == 0) {
   rows = splits_tokens ? (given.tokens + given.ranks - 1) / given.ranks : given.tokens;
 }
 
@@ -269,6 +306,14 @@ Prediction predict(const Workload& work, const Machine& machine, const Pipelinin
     if (seconds < best.seconds) best = {seconds, joins};
   }
   return best;
+}
+
+double exposed_seconds(Workload work, const Machine& machine, const Pipelining& how) {
+  work.weight_gradient = false;
+  work.waiting_flops = 0;
+  Machine ahead = machine;  // of the GPU, as the host is when there is more work
+  ahead.host = 0;
+  return predict(work, ahead, how).seconds - predict(work, ahead.with_instant_links(), how).seconds;
 }
 
 double sent_elements(const Problem& problem) {

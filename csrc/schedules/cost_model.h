@@ -37,9 +37,11 @@ struct Workload {
   int64_t hosts = 1;
   bool two_level = false;        // see Hosts
   bool weight_gradient = false;  // its GEMM follows, and the end of a sum travels under it
+  double waiting_flops = 0;      // of other layers' weight gradients, which can be made under any transfer
   bool backward = false;
   bool one_group = false;  // it is a 1D operation, which may move to another transport of its group
   bool fusable = false;    // its shards and the hardware suit the fused form
+  bool even = false;       // its shards and its dtype suit NCCL's own collectives
 
   auto operator<=>(const Workload&) const = default;
 };
@@ -57,6 +59,9 @@ struct Prediction {
 // which the end of a sum may travel. The result includes them.
 Prediction predict(const Workload& work, const Machine& machine, const Pipelining& how,
                    double afterwards = 0);
+
+// The seconds for which the transfers are exposed, if no other work is at hand.
+double exposed_seconds(Workload work, const Machine& machine, const Pipelining& how);
 
 // The elements that a rank sends in all.
 double sent_elements(const Problem& problem);

@@ -44,7 +44,8 @@ at::Tensor as_shards(const PeerMemoryExchange::Landing& landing, const at::Tenso
 
 std::vector<at::Tensor> fused_gather_matmul(const at::Tensor& shard, at::TensorList weights,
                                             at::TensorList biases, const Partition& partition,
-                                            const Decision& decision, bool keep) {
+                                            const Decision& decision, bool keep,
+                                            const std::function<void()>& meanwhile) {
   Transport& transport = *partition.transport;
   std::vector<int64_t> shape = partition.whole_shape(shard.sizes());
   const Tiling tiling = tiling_of(partition, shape, decision, gather_taper(transport.size()));
@@ -58,6 +59,7 @@ std::vector<at::Tensor> fused_gather_matmul(const at::Tensor& shard, at::TensorL
   const auto exchange = transport.open(shard.nbytes());
   const at::Tensor to_all = as_matrix(shard).expand({transport.size(), -1, -1});
   for (size_t window : add_ring(transport, *exchange, tiling.shards, to_all)) exchange->start(window);
+  if (meanwhile) meanwhile();
   const auto landing = exchange->in_place()->landing();
   gather_gemm(outputs, kept, shard, as_shards(landing, shard), weights, biases, tiling,
               arrivals_of(landing.flags, landing.flag_stride, landing.before, transport.timeout().count()));

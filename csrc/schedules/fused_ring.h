@@ -11,9 +11,11 @@ namespace fusedtp {
 // In both, `partition` splits the tokens evenly, and the operands are as fused_gemm_supports() wants them.
 
 // gather(shard) @ weights[i] + biases[i] for each weight, and then the gathered tensor if `keep`.
+// `meanwhile` runs once the transfers have started, before the kernel that waits for them.
 std::vector<at::Tensor> fused_gather_matmul(const at::Tensor& shard, at::TensorList weights,
                                             at::TensorList biases, const Partition& partition,
-                                            const Decision& decision, bool keep);
+                                            const Decision& decision, bool keep,
+                                            const std::function<void()>& meanwhile = {});
 
 // This rank's shard of the sum, over the ranks and the weights, of ins[i] @ weights[i].
 class FusedScatter {

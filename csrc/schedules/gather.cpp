@@ -27,6 +27,7 @@ Gather::Gather(Transport& transport, const at::Tensor& shard, const Split& split
       whole_(!keep && reads_in_place(transport, split, how)
                  ? at::Tensor()
                  : allocate(split.whole().shape(), shard.options())),
+      all_to_all_(how.all_to_all),
       in_place_(reads_in_place(transport, split, how)),
       exchange_(transport.open(split.largest_numel() * shard.element_size())) {
   const Box& all = split.whole();
@@ -94,13 +95,21 @@ std::vector<size_t> Gather::add_slices(const std::vector<Slice>& slices, bool wh
       i == 0 ? exchange_->start(index) : windows.push_back(index);
     } else if (const Slice& slice = slices[i]; is_collective(slice)) {
       const int axis = split_.axis();
+      const at::Tensor block = slice.blocks[0].of(whole_);
       const at::Tensor by_rank =
-          slice.blocks[0].of(whole_).unflatten(axis, {transport_.size(), slice.parts[0].extent(axis)});
+          slice.blocks[0].repeats > 1
+              ? block.unsqueeze(1)
+              : block.unflatten(axis, {transport_.size(), slice.parts[0].extent(axis)}).movedim(axis, 0);
       const at::Tensor mine = slice.parts[transport_.rank()].of(shard_, own_);
-      windows.push_back(exchange_->post(all_gather_window(transport_, mine, by_rank.movedim(axis, 0))));
+      windows.push_back(exchange_->post(all_gather_window(transport_, mine, by_rank)));
     } else {
       Window window = first_hop(slice);
       if (slice.even() && !transport_.hosts().two_level()) window.pattern = Window::Pattern::kAllToAll;
+      if (carries_own_part(slice)) {
+        const Box& mine = slice.parts[transport_.rank()];
+        window.sends.push_back({transport_.rank(), mine.of(shard_, own_)});
+        window.receives.push_back({transport_.rank(), mine.of(whole_)});
+      }
       windows.push_back(exchange_->post(std::move(window)));
     }
   }
@@ -108,15 +117,23 @@ std::vector<size_t> Gather::add_slices(const std::vector<Slice>& slices, bool wh
 
   for (const Slice& slice : slices) {
     const Box& mine = slice.parts[transport_.rank()];
-    if (relays || !is_collective(slice)) mine.of(whole_).copy_(mine.of(shard_, own_));
+    if (relays || !(is_collective(slice) || carries_own_part(slice)))
+      mine.of(whole_).copy_(mine.of(shard_, own_));
   }
   return windows;
 }
 
-// An all-gather fills one block. Rows from the middle of each shard would have to be copied to their places.
+// An all-gather fills one block. Rows from the middle of each shard would have to be copied to their places,
+// which only comes for free where everything is copied out of a registered buffer.
 bool Gather::is_collective(const Slice& slice) const {
-  return transport_.facts().collectives && slice.even() && slice.blocks.size() == 1 &&
-         slice.blocks[0].repeats == 1;
+  return transport_.facts().collectives && !all_to_all_ && slice.even() && slice.blocks.size() == 1 &&
+         (slice.blocks[0].repeats == 1 || transport_.registered.exists());
+}
+
+// NCCL's all-to-all can move the rank's own rows too, which saves a launch.
+bool Gather::carries_own_part(const Slice& slice) const {
+  return transport_.facts().collectives && !transport_.hosts().two_level() && slice.even() &&
+         split_.axis() == 1 && slice.parts[0].extent(0) == 1;
 }
 
 Window Gather::first_hop(const Slice& slice) const {

@@ -38,6 +38,7 @@ class Gather {
   void add_ring(const Box& region, int64_t pieces);
   std::vector<size_t> add_slices(const std::vector<Slice>& slices, bool whole);
   bool is_collective(const Slice& slice) const;
+  bool carries_own_part(const Slice& slice) const;
   Window first_hop(const Slice& slice) const;
   void add_second_hop(const Slice& slice, Window& window) const;
   void await(size_t window);
@@ -46,7 +47,8 @@ class Gather {
   Split split_;
   Box own_;
   at::Tensor shard_, whole_;
-  bool in_place_;  // pieces are used where they land, and copied to `whole_` only if there is one
+  bool all_to_all_;  // see Pipelining
+  bool in_place_;    // pieces are used where they land, and copied to `whole_` only if there is one
   std::unique_ptr<Exchange> exchange_;
   std::vector<std::vector<Stage>> stages_;  // by region
   // Windows that pass on what the one before them brought, and so have yet to start.

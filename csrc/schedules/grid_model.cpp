@@ -20,7 +20,8 @@ double chosen_seconds(const Workload& work, const Machine& machine, double after
   if (problem.ranks * problem.feeders > kMostRanksSearched)
     return std::min(seconds({}), seconds({Form::kSliced, kFewPieces}));
   const Tuning untuned;
-  return seconds(Chooser{untuned, work, work.widths, true, {}, {}}.options(machine).own.decision.how);
+  return seconds(
+      Chooser{untuned, work, work.widths, true, {}, {}}.options(machine, machine).own.decision.how);
 }
 
 // The weight's gradient where `x` splits the weight: a scatter in one piece.

@@ -24,8 +24,10 @@ std::vector<at::Tensor> linear_forward(const at::Tensor& x, at::TensorList weigh
                                        const LinearPlan& plan, bool keep_gathered);
 
 // `needs` has a flag for x, then for each weight, then for each bias. Returns the gradients that it asks
-// for, in that order. `x` is the gathered input, or the shard if `regather`.
+// for, in that order, but leaves the weights' in the queue if the turn defers them. `x` is the gathered
+// input, or the shard if `regather`.
 std::vector<at::Tensor> linear_backward(at::TensorList grads, const at::Tensor& x, at::TensorList weights,
-                                        const LinearPlan& plan, bool regather, at::IntArrayRef needs);
+                                        const LinearPlan& plan, bool regather, at::IntArrayRef needs,
+                                        GradientQueue& queue, const Turn& turn);
 
 }  // namespace fusedtp

@@ -1,4 +1,5 @@
-#include "kernels/allocate.h"
+#include <c10/util/accumulate.h>
+
 #include "kernels/join.h"
 #include "kernels/matmul.h"
 #include "schedules/fused_ring.h"
@@ -7,32 +8,18 @@
 namespace fusedtp {
 namespace {
 
-// grad^T @ x. `pipeline`'s sum is travelling meanwhile; if it has two rounds, each gets half of the GEMM.
-at::Tensor weight_gradient(const at::Tensor& grad, const at::Tensor& x, const LinearPlan& plan,
-                           Pipeline* pipeline) {
+// grad^T @ x in 3D, where the ranks that share the weight sum it.
+at::Tensor scattered_weight_gradient(const at::Tensor& grad, const at::Tensor& x, const Partition& weight) {
   const at::Tensor left = as_matrix(grad).t(), right = as_matrix(x);
-  if (plan.weight.splits()) {
-    Transport& transport = *plan.weight.transport;
-    const auto scatter =
-        make_scatter(transport, plan.weight.split({left.size(0), right.size(1)}), x.options(),
-                     {transport.hosts().two_level() ? Form::kSliced : Form::kRing, 1}, {},
-                     /*batched=*/false);
-    scatter->produce([&](size_t region, const at::Tensor& partial) {
-      const Box& box = scatter->regions()[region];
-      matmul_into(partial[0], left.narrow(0, box.lo[1], box.extent(1)), box.features_of(right, 1));
-    });
-    return scatter->finish()[0];
-  }
-
-  const at::Tensor result = allocate({left.size(0), right.size(1)}, x.options());
-  const bool two_rounds = pipeline && pipeline->has_second_round();
-  const int64_t first = two_rounds ? taper(left.size(0), 2)[0] : left.size(0);
-  matmul_into(result.slice(0, 0, first), left.slice(0, 0, first), right);
-  if (two_rounds) {
-    pipeline->advance();
-    matmul_into(result.slice(0, first), left.slice(0, first), right);
-  }
-  return result;
+  Transport& transport = *weight.transport;
+  const auto scatter = make_scatter(transport, weight.split({left.size(0), right.size(1)}), x.options(),
+                                    {transport.hosts().two_level() ? Form::kSliced : Form::kRing, 1}, {},
+                                    /*batched=*/false);
+  scatter->produce([&](size_t region, const at::Tensor& partial) {
+    const Box& box = scatter->regions()[region];
+    matmul_into(partial[0], left.narrow(0, box.lo[1], box.extent(1)), box.features_of(right, 1));
+  });
+  return scatter->finish()[0];
 }
 
 std::pair<at::Tensor, at::Tensor> join_for_backward(at::TensorList grads, at::TensorList weights) {
@@ -63,99 +50,131 @@ bool takes_turns(const LinearPlan& plan, bool regather, const Needs& needs) {
   return regather && needs.weights && plan.input.splits() && !plan.output.splits();
 }
 
-// Appends those of the weights and the biases. `x` is whole, and so are `grads`.
-void add_parameter_gradients(std::vector<at::Tensor>& results, at::TensorList grads, const at::Tensor& x,
-                             const LinearPlan& plan, at::IntArrayRef of_weights, at::IntArrayRef of_biases,
-                             Pipeline* travelling = nullptr) {
-  for (size_t i = 0; i < of_weights.size(); ++i) {
-    if (of_weights[i]) results.push_back(weight_gradient(grads[i], x, plan, travelling));
-  }
-  for (size_t i = 0; i < of_biases.size(); ++i) {
-    if (of_biases[i]) results.push_back(as_matrix(grads[i]).sum(0));
-  }
-}
+// One run of a linear's backward. Waiting weight gradients are made under its transfer: before its GEMM if
+// that follows a gather, and after it if a sum follows.
+class Backward {
+ public:
+  Backward(const at::Tensor& x, at::TensorList weights, const LinearPlan& plan, const Decision& decision,
+           const Needs& needs, GradientQueue& queue, const Turn& turn)
+      : x_(x),
+        weights_(weights),
+        plan_(plan),
+        decision_(decision),
+        needs_(needs),
+        queue_(queue),
+        turn_(turn) {}
 
-std::vector<at::Tensor> fused_backward(at::TensorList grads, const at::Tensor& x, at::TensorList weights,
-                                       const LinearPlan& plan, const Decision& decision, const Needs& needs) {
-  if (plan.output.transport) {
-    const auto gathered = fused_gather_matmul(grads[0], weights, {}, plan.output, decision, needs.parameters);
-    std::vector<at::Tensor> results = {gathered[0]};
-    add_parameter_gradients(results, gathered.back(), x, plan, needs.of_weights, needs.of_biases);
-    return results;
+  std::vector<at::Tensor> fused(at::TensorList grads) {
+    if (plan_.output.transport) {
+      const auto gathered = fused_gather_matmul(grads[0], weights_, {}, plan_.output, decision_,
+                                                needs_.parameters, [&] { fill(); });
+      start_parameter_gradients(gathered.back(), x_);
+      return results(gathered[0]);
+    }
+    std::vector<at::Tensor> ins = grads.vec(), rights = weights_.vec();
+    if (std::ssize(weights_) > fused::kMaxWeights) {
+      const auto [grad, weight] = join_for_backward(grads, weights_);
+      ins = {grad}, rights = {weight};
+    }
+    FusedScatter scatter(ins, rights, plan_.input, decision_);
+    start_parameter_gradients(grads, x_);
+    fill();
+    return results(scatter.finish());
   }
-  std::vector<at::Tensor> ins = grads.vec(), rights = weights.vec(), results(1);
-  if (std::ssize(weights) > fused::kMaxWeights) {
-    const auto [grad, weight] = join_for_backward(grads, weights);
-    ins = {grad}, rights = {weight};
-  }
-  FusedScatter scatter(ins, rights, plan.input, decision);
-  add_parameter_gradients(results, grads, x, plan, needs.of_weights, needs.of_biases);
-  results[0] = scatter.finish();
-  return results;
-}
 
-std::vector<at::Tensor> backward(std::vector<at::Tensor> grads, const at::Tensor& x, at::TensorList weights,
-                                 const LinearPlan& plan, const Decision& decision, bool regather,
-                                 const Needs& needs) {
-  if (decision.how.form == Form::kFused && fused_gemm_supports(grads, weights))
-    return fused_backward(grads, x, weights, plan, decision, needs);
+  std::vector<at::Tensor> in_pieces(std::vector<at::Tensor> grads, bool regather) {
+    // Transfers start in the order they are needed: the weight and the output gradient, then the input.
+    std::optional<Arriving> weight, grad, input;
+    std::optional<Pipeline> pipeline;
+    const Joins joins = decision_.joins;
+    at::Tensor first_grad = grads[0];
+    if (needs_.input) {
+      at::Tensor first_weight = weights_[0];
+      if (joins != Joins::kNone) std::tie(first_grad, first_weight) = join_for_backward(grads, weights_);
+      weight.emplace(first_weight, plan_.weight);
+      pipeline.emplace(first_grad, plan_.output, plan_.input,
+                       plan_.weight.whole_shape(weights_[0].sizes()).back(), piecewise(decision_.how),
+                       needs_.parameters);
+    } else {
+      grad.emplace(first_grad, plan_.output);
+    }
+    if (needs_.weights) input.emplace(x_, regather ? plan_.input : Partition{});
+    if (plan_.output.splits()) fill();
 
-  // Transfers start in the order they are needed: the weight and the output gradient, then the input.
-  std::optional<Arriving> weight, grad, input;
-  std::optional<Pipeline> pipeline;
-  const Joins joins = decision.joins;
-  at::Tensor first_grad = grads[0];
-  if (needs.input) {
-    at::Tensor first_weight = weights[0];
-    if (joins != Joins::kNone) std::tie(first_grad, first_weight) = join_for_backward(grads, weights);
-    weight.emplace(first_weight, plan.weight);
-    pipeline.emplace(first_grad, plan.output, plan.input, plan.weight.whole_shape(weights[0].sizes()).back(),
-                     piecewise(decision.how), needs.parameters);
-  } else {
-    grad.emplace(first_grad, plan.output);
-  }
-  if (needs.weights) input.emplace(x, regather ? plan.input : Partition{});
+    if (pipeline) {
+      const at::Tensor first = weight->get();
+      weight.reset();
+      pipeline->run([&](const Box& box, const at::Tensor& in, const at::Tensor& out) {
+        matmul_into(out, in, box.features_of(first, 1));
+        for (size_t i = 1; i < weights_.size() && joins == Joins::kNone; ++i) {
+          matmul_add(out, box.tokens_of(pipeline->fold(grads[i])), box.features_of(weights_[i], 1));
+        }
+        if (takes_turns(plan_, regather, needs_)) input->get();
+      });
+    }
+    if (joins == Joins::kNone) grads[0] = pipeline ? pipeline->gathered() : grad->get();
 
-  if (pipeline) {
-    const at::Tensor first = weight->get();
-    weight.reset();
-    pipeline->run([&](const Box& box, const at::Tensor& in, const at::Tensor& out) {
-      matmul_into(out, in, box.features_of(first, 1));
-      for (size_t i = 1; i < weights.size() && joins == Joins::kNone; ++i) {
-        matmul_add(out, box.tokens_of(pipeline->fold(grads[i])), box.features_of(weights[i], 1));
-      }
-      if (takes_turns(plan, regather, needs)) input->get();
-    });
+    const bool as_one =
+        joins == Joins::kWeightGradientsToo && std::ranges::all_of(needs_.of_weights, std::identity());
+    start_parameter_gradients(grads, input ? input->get() : at::Tensor(), as_one ? first_grad : at::Tensor());
+    if (!pipeline) return results({});
+    if (plan_.input.transport && pipeline->has_second_round()) {
+      fill([&] { pipeline->advance(); });
+    } else if (plan_.input.transport) {
+      fill();
+    }
+    return results(pipeline->finish());
   }
-  if (joins == Joins::kNone) grads[0] = pipeline ? pipeline->gathered() : grad->get();
 
-  std::vector<at::Tensor> results(needs.input ? 1 : 0);
-  Pipeline* travelling = pipeline ? &*pipeline : nullptr;
-  const at::Tensor whole_x = input ? input->get() : at::Tensor();
-  const bool as_one =
-      joins == Joins::kWeightGradientsToo && std::ranges::all_of(needs.of_weights, std::identity());
-  if (as_one) {
-    const at::Tensor all = weight_gradient(first_grad, whole_x, plan, travelling);
-    for (const at::Tensor& each : weights) results.push_back(allocate(each.sizes(), each.options()));
-    Copies copies;
-    copies.split(all, at::TensorList(results).slice(1), 0);
-    copies.run();
+ private:
+  void fill(const std::function<void()>& halfway = {}) { queue_.fill(turn_, decision_.cover, halfway); }
+
+  // Makes the biases' gradients, and queues the weights'. `x` is whole, and so are `grads`. If `joined` has
+  // them side by side, the weights share one GEMM.
+  void start_parameter_gradients(at::TensorList grads, const at::Tensor& x, const at::Tensor& joined = {}) {
+    std::vector<at::Tensor> needed;
+    for (size_t i = 0; i < grads.size(); ++i) {
+      if (needs_.of_weights[i]) needed.push_back(grads[i]);
+      if (needs_.of_biases[i]) of_biases_.push_back(as_matrix(grads[i]).sum(0));
+    }
+    if (needed.empty()) return;
+    if (plan_.weight.splits())
+      return of_weights_.push_back(scattered_weight_gradient(grads[0], x, plan_.weight));
+    const double tokens = c10::multiply_integers(x.sizes().slice(0, x.dim() - 1));
+    queue_.push(
+        turn_, 2 * tokens * plan_.pieces.in_features * plan_.pieces.out_features,
+        joined.defined() ? WeightGradients({joined}, x, widths_of(weights_)) : WeightGradients(needed, x));
   }
-  add_parameter_gradients(results, grads, whole_x, plan, as_one ? at::IntArrayRef() : needs.of_weights,
-                          needs.of_biases, travelling);
-  if (pipeline) results[0] = pipeline->finish();
-  return results;
-}
+
+  std::vector<at::Tensor> results(const at::Tensor& of_input) {
+    if (needs_.weights && !plan_.weight.splits() && !turn_.defers()) of_weights_ = queue_.take(turn_.key);
+    std::vector<at::Tensor> all(needs_.input ? 1 : 0, of_input);
+    all.insert(all.end(), of_weights_.begin(), of_weights_.end());
+    all.insert(all.end(), of_biases_.begin(), of_biases_.end());
+    return all;
+  }
+
+  const at::Tensor& x_;
+  at::TensorList weights_;
+  const LinearPlan& plan_;
+  const Decision& decision_;
+  const Needs& needs_;
+  GradientQueue& queue_;
+  Turn turn_;
+  std::vector<at::Tensor> of_weights_, of_biases_;
+};
 
 }  // namespace
 
 std::vector<at::Tensor> linear_backward(at::TensorList grads, const at::Tensor& x, at::TensorList weights,
-                                        const LinearPlan& plan, bool regather, at::IntArrayRef flags) {
+                                        const LinearPlan& plan, bool regather, at::IntArrayRef flags,
+                                        GradientQueue& queue, const Turn& turn) {
   check_plan(plan, weights.size());
   const Needs needs(flags, weights.size());
   std::vector<at::Tensor> dense;
   for (const at::Tensor& grad : grads) dense.push_back(grad.contiguous());
 
+  const double waiting_flops = queue.begin(turn);
   Decision decision;
   if (needs.input) {
     const int64_t features = plan.weight.whole_shape(weights[0].sizes()).back();
@@ -163,10 +182,15 @@ std::vector<at::Tensor> linear_backward(at::TensorList grads, const at::Tensor& 
     if (takes_turns(plan, regather, needs)) pieces.count = 0;
     decision = choose(plan, pieces, dense[0], /*backward=*/true, features,
                       plan.input.transport ? widths_of(weights) : std::vector{features},
-                      /*weight_gradient=*/needs.weights && !plan.output.splits());
+                      /*weight_gradient=*/needs.weights && !plan.output.splits(), waiting_flops);
   }
   return carry_out(plan, decision, [&](const LinearPlan& on, const Decision& decided) {
-    return backward(dense, x, weights, on, decided, regather, needs);
+    const bool warms_up = &decided != &decision;  // which must leave the pass's queue as it is
+    std::optional<GradientQueue> dropped;
+    if (warms_up) dropped.emplace().begin({});
+    Backward backward(x, weights, on, decided, needs, warms_up ? *dropped : queue, warms_up ? Turn{} : turn);
+    const bool fuses = decided.how.form == Form::kFused && fused_gemm_supports(dense, weights);
+    return fuses ? backward.fused(dense) : backward.in_pieces(dense, regather);
   });
 }
 

@@ -3,6 +3,7 @@
 #include <c10/util/accumulate.h>
 
 #include "kernels/fused/gemm.h"
+#include "schedules/all_reduce.h"
 
 namespace fusedtp {
 
@@ -18,7 +19,8 @@ std::vector<int64_t> widths_of(at::TensorList weights) {
 }
 
 Decision choose(const LinearPlan& plan, const Pieces& pieces, const at::Tensor& input, bool backward,
-                int64_t out_features, std::vector<int64_t> widths, bool weight_gradient) {
+                int64_t out_features, std::vector<int64_t> widths, bool weight_gradient,
+                double waiting_flops) {
   const Partition &in = backward ? plan.output : plan.input, &out = backward ? plan.input : plan.output;
   const Partition& partition = out.transport ? out : in;
   if (!partition.transport || (!out.transport && in.copies())) return {};
@@ -40,10 +42,15 @@ Decision choose(const LinearPlan& plan, const Pieces& pieces, const at::Tensor& 
     work.samples = split.widest().extent(0);
     work.rows = split.widest().extent(1);
     work.splits_tokens = split.axis() != kFeatureAxis;
+    work.even = split.axis() == 1 && split.even();
     work.fusable = work.one_group && split.axis() == 1 && split.even() && input.element_size() == 2 &&
                    partition.transport->size() <= fused::kMaxRanks && 0 < tokens &&
                    tokens <= fused::kMaxExtent && features > 0 && features % 8 == 0;
   }
+  // A small all-reduce is faster as one all-gather.
+  const bool small = out.copies() && tokens * features * input.element_size() <= AllReduce::kSmallBytes;
+  work.even &= input.is_floating_point() && !small;
+  work.waiting_flops = waiting_flops;
   work.widths = std::move(widths);
   work.weight_gradient = weight_gradient;
   return pieces.choose(work, *partition.transport, feeder, input);

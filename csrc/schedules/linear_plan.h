@@ -1,6 +1,7 @@
 // What a linear's forward and backward share: how the schedule is chosen, and carried out.
 #pragma once
 
+#include "schedules/carve_out.h"
 #include "schedules/linear.h"
 
 namespace fusedtp {
@@ -10,14 +11,16 @@ void check_plan(const LinearPlan& plan, size_t weights);
 std::vector<int64_t> widths_of(at::TensorList weights);
 
 // The choice for the pipeline that `input` enters, which is the output's gradient in backward. `widths` are
-// the weights' features on the side that does not travel.
+// the weights' features on the side that does not travel. For the last two, see Workload.
 Decision choose(const LinearPlan& plan, const Pieces& pieces, const at::Tensor& input, bool backward,
-                int64_t out_features, std::vector<int64_t> widths, bool weight_gradient = false);
+                int64_t out_features, std::vector<int64_t> widths, bool weight_gradient = false,
+                double waiting_flops = 0);
 
-// Runs `operation` with a plan and a decision: twice where there is a warm-up.
+// Runs `operation` with a plan and a decision: twice where there is a warm-up, whose result is dropped.
 template <typename Operation>
 std::vector<at::Tensor> carry_out(LinearPlan plan, const Decision& decision, const Operation& operation) {
   if (decision.warm_up) operation(plan, *decision.warm_up);
+  const CarveOut carve_out(decision.carve_out);
   if (decision.transport) (plan.input.transport ? plan.input : plan.output).transport = decision.transport;
   return operation(plan, decision);
 }

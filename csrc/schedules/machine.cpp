@@ -26,6 +26,15 @@ double in_waves(double batch, double m, double n, int64_t multiprocessors) {
 
 }  // namespace
 
+Machine Machine::with_instant_links() const {
+  Machine instant = *this;
+  instant.bandwidth = 1e30;
+  instant.pair_bandwidth = pair_bandwidth ? 1e30 : 0;
+  instant.latency = 0;
+  instant.collectives = {};
+  return instant;
+}
+
 double Links::to_all(int64_t ranks, int64_t crossings) const {
   return crossings ? (ranks - 1) / std::max(crossings / between, (ranks - 1 - crossings) / inside) : inside;
 }
@@ -35,11 +44,17 @@ double Links::to_one(int64_t ranks, int64_t crossings) const {
   return crossings ? between : std::min(2 * inside / std::bit_ceil<uint64_t>(ranks), inside);
 }
 
+// The host takes about twice as long to launch a kernel as the GPU does to start it.
+void Clock::launch() {
+  compute += machine_.launch;
+  if (machine_.host) host += 2 * machine_.launch;
+}
+
 void Clock::gemm(double batch, double m, double n, double k, bool adds) {
   const double rows = batch * m;
   const double traffic =
       machine_.memory ? (rows * (k + n * (1 + adds)) + n * k) * element_size_ / machine_.memory : 0;
-  compute += machine_.launch;
+  launch();
   if (machine_.multiprocessors == 0) {
     const double row = 2 * n * k / machine_.flops + machine_.streaming * (n + k) * element_size_;
     compute += std::max((rows + machine_.idle_rows) * row, traffic);
@@ -59,6 +74,12 @@ void Clock::gemm(double batch, double m, double n, double k, bool adds) {
   compute += done_meanwhile * crowded + (1 - done_meanwhile) * alone;
 }
 
+void Clock::work(double seconds) {
+  const double lost = machine_.share_of_nccl(), transferring = std::max(link - compute, 0.0);
+  const bool outlasts = seconds >= transferring * (1 - lost);
+  compute += outlasts ? seconds + transferring * lost : seconds / (1 - lost);
+}
+
 double Clock::tile(double rows, double columns, double k) const {
   const Tile* tile =
       std::ranges::find_if(kTiles, [&](const Tile& t) { return t.rows == rows && t.columns == columns; });
@@ -66,13 +87,24 @@ double Clock::tile(double rows, double columns, double k) const {
 }
 
 void Clock::pass(double elements) {
-  if (machine_.memory) compute += machine_.launch + elements * element_size_ / machine_.memory;
+  if (!machine_.memory) return;
+  launch();
+  compute += elements * element_size_ / machine_.memory;
 }
 
 double Clock::send(double elements, int64_t peers) {
   const double rate = machine_.pair_bandwidth ? std::min(machine_.bandwidth, peers * machine_.pair_bandwidth)
                                               : machine_.bandwidth;
-  return link += machine_.latency * (machine_.copy_engines ? peers : 1) + elements * element_size_ / rate;
+  const double calls = machine_.copy_engines ? peers : 1;
+  host += calls * machine_.host;
+  return link += calls * machine_.latency + elements * element_size_ / rate;
+}
+
+double Clock::send(Collective kind, double elements, int64_t ranks) {
+  const Fit& fit = machine_.collectives[kind];
+  if (!fit.gigabytes) return send(elements, ranks - 1);
+  host += machine_.host;
+  return link += fit.seconds(elements * element_size_);
 }
 
 }  // namespace fusedtp

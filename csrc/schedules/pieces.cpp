@@ -1,5 +1,6 @@
 #include "schedules/pieces.h"
 
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <set>
@@ -13,9 +14,16 @@ namespace {
 // Token counts may change at every step, for ever.
 constexpr size_t kMostDecisions = 4096;
 
+// What the ranks of a team have agreed on.
+struct Facts {
+  std::optional<Form> form;
+  bool ordered_sums;
+  Gpu gpu;
+};
+
 struct TeamState {
   Tuning tuning;
-  std::optional<Form> form;
+  Facts facts;
   std::optional<bool> has_kernel = {};  // on every rank
 
   std::mutex mutex = {};
@@ -30,11 +38,20 @@ struct Registry {
   std::map<std::weak_ptr<Transport>, std::shared_ptr<TeamState>, std::owner_less<>> teams;
 } registry;
 
-std::shared_ptr<TeamState> remember(const std::shared_ptr<Transport>& team, Tuning tuning,
-                                    std::optional<Form> form) {
+std::shared_ptr<TeamState> remember(const std::shared_ptr<Transport>& team, Tuning tuning, Facts facts) {
   const std::lock_guard lock(registry.mutex);
   std::erase_if(registry.teams, [](const auto& entry) { return entry.first.expired(); });
-  return registry.teams[team] = std::shared_ptr<TeamState>(new TeamState{std::move(tuning), form});
+  return registry.teams[team] = std::shared_ptr<TeamState>(new TeamState{std::move(tuning), facts});
+}
+
+// Rank 0's, whose card counts as unknown if the ranks differ. Collective.
+Gpu shared_gpu(Transport& setup, c10::Device device) {
+  Gpu gpu = gpu_of(device);
+  if (device.is_cpu()) return gpu;
+  const std::vector<std::string> all = setup.share({reinterpret_cast<char*>(&gpu), sizeof(gpu)}, device);
+  std::memcpy(&gpu, all[0].data(), sizeof(gpu));
+  if (std::ranges::count(all, all[0]) != std::ssize(all)) gpu.card = Gpu::kUnknown;
+  return gpu;
 }
 
 // The first call for a team is collective.
@@ -46,8 +63,23 @@ std::shared_ptr<TeamState> state_of(const std::shared_ptr<Transport>& team, c10:
   Transport& setup = team->for_one_off();
   const size_t form =
       setup.agree_on_setting("FUSEDTP_FORM", {"auto", "whole", "sliced", "ring", "fused"}, device);
-  return remember(team, shared_tuning(team->facts(), device, setup, device),
-                  form ? std::optional(static_cast<Form>(form - 1)) : std::nullopt);
+  const bool ordered_sums = setup.agree_on_setting("FUSEDTP_SUMS", {"auto", "ordered"}, device);
+  const Facts facts = {form ? std::optional(static_cast<Form>(form - 1)) : std::nullopt, ordered_sums,
+                       shared_gpu(setup, device)};
+  return remember(team, shared_tuning(team->facts(), device, setup, device), facts);
+}
+
+// The rates on the team's transport, and on its other one.
+std::pair<Machine, Machine> machines_for(const TeamState& state, const Workload& work, const Transport& team,
+                                         const at::Tensor& like) {
+  Machine own = state.tuning.machine(state.facts.gpu, work, team, like);
+  const bool nccl = team.facts().collectives;
+  own.ordered_sums = state.facts.ordered_sums || !nccl || like.is_cpu();
+  if (like.is_cpu()) return {own, own};
+  Machine other = with_links_of(
+      published_rates(state.facts.gpu, like.element_size(), !nccl, work.problem.ranks, /*hosts=*/1), own);
+  other.ordered_sums = state.facts.ordered_sums || nccl;
+  return {own, other};
 }
 
 // The most hosts that one of the groups spans, and whether any has two levels. Two groups that cross tie all
@@ -107,8 +139,10 @@ std::shared_ptr<Transport> other_transport(const std::shared_ptr<Transport>& tea
 
 }  // namespace
 
-void use_tuning(const std::shared_ptr<Transport>& team, Tuning tuning) {
-  remember(team, std::move(tuning), std::nullopt);
+void use_tuning(const std::shared_ptr<Transport>& team, c10::Device device, Tuning tuning) {
+  Facts facts = state_of(team, device)->facts;
+  facts.form.reset();
+  remember(team, std::move(tuning), facts);
 }
 
 std::optional<Choice>& last_choice() {
@@ -144,7 +178,7 @@ Decision Pieces::choose(const Workload& own, Transport& first, Transport& second
   const bool has_verdict =
       team->peer_on_demand && state->tuning.peer_forward.size() + state->tuning.peer_backward.size() > 0;
   TORCH_CHECK_VALUE(
-      state->form != Form::kFused || (on_peer_memory && has_kernel(*state, *team, like.device())),
+      state->facts.form != Form::kFused || (on_peer_memory && has_kernel(*state, *team, like.device())),
       "fusedtp: FUSEDTP_FORM=fused needs FUSEDTP_TRANSPORT=peer, Hopper GPUs and a build with "
       "nvidia-cutlass, got ",
       team->facts().name, " on ", like.device().type());
@@ -156,9 +190,11 @@ Decision Pieces::choose(const Workload& own, Transport& first, Transport& second
   auto found = state->decisions.find(key);
   if (found == state->decisions.end()) {
     if (state->decisions.size() >= kMostDecisions) state->decisions.clear();
-    const Chooser chooser = {state->tuning, work,        own.widths,
-                             staying > 0,   state->form, automatic() ? std::nullopt : std::optional(count)};
-    const Options options = chooser.options(state->tuning.machine(work, *team, like));
+    const Chooser chooser = {state->tuning,     work,
+                             own.widths,        staying > 0,
+                             state->facts.form, automatic() ? std::nullopt : std::optional(count)};
+    const auto [machine, other] = machines_for(*state, work, *team, like);
+    const Options options = chooser.options(machine, other);
     found = state->decisions.emplace(std::move(key), options).first;
   }
 

@@ -4,18 +4,20 @@
 #pragma once
 
 #include "schedules/tuning.h"
+#include "schedules/weight_gradients.h"
 
 namespace fusedtp {
 
-// Replaces a team's tuning on this rank, and lifts FUSEDTP_FORM. The caller sees to it that all ranks pass
-// the same.
-void use_tuning(const std::shared_ptr<Transport>& team, Tuning tuning);
+// Replaces a team's tuning on this rank, and lifts FUSEDTP_FORM. All ranks call this, with the same.
+void use_tuning(const std::shared_ptr<Transport>& team, c10::Device device, Tuning tuning);
 // This thread's latest choice, and the name of the transport that it is for.
 std::optional<Choice>& last_choice();
 std::string& last_transport();
 
 struct Decision {
   Pipelining how;
+  Cover cover = {};
+  int64_t carve_out = 0;  // see CarveOut
   // These two are this rank's own affair.
   Joins joins = Joins::kNone;
   int64_t tile_columns = 0;

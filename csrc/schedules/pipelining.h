@@ -20,6 +20,9 @@ struct Pipelining {
   int64_t streams = 1;  // with 2, the GEMMs take turns on two streams of a GPU
   // The sliced form's pieces, in tokens of the largest shard. If empty, they are about equal.
   std::vector<int64_t> lengths = {};
+  // For the whole and the sliced form over NCCL.
+  bool nccl_sums = false;   // a sum is NCCL's reduce-scatter or all-reduce, not an all-to-all and our kernel
+  bool all_to_all = false;  // a gather is an all-to-all even where an all-gather would serve
 };
 
 }  // namespace fusedtp

@@ -5,6 +5,7 @@
 
 #include "schedules/all_reduce.h"
 #include "schedules/gather.h"
+#include "schedules/nccl_sums.h"
 #include "schedules/ring_scatter.h"
 #include "schedules/sliced_scatter.h"
 
@@ -58,6 +59,7 @@ class ScatterThenGather final : public Reduction {
 std::unique_ptr<Reduction> make_scatter(Transport& transport, const Split& split,
                                         const at::TensorOptions& options, const Pipelining& how,
                                         const at::Tensor& bias, bool batched) {
+  if (how.nccl_sums) return std::make_unique<NcclScatter>(transport, split, options, how, bias);
   if (how.form == Form::kRing)
     return std::make_unique<RingScatter>(transport, split, options, how.pieces, bias);
   return std::make_unique<SlicedScatter>(transport, split, options, how, bias, batched);
@@ -66,6 +68,7 @@ std::unique_ptr<Reduction> make_scatter(Transport& transport, const Split& split
 std::unique_ptr<Reduction> make_all_reduce(Transport& transport, const Box& whole,
                                            const at::TensorOptions& options, const Pipelining& how,
                                            const at::Tensor& bias, bool batched) {
+  if (how.nccl_sums) return std::make_unique<NcclAllReduce>(transport, whole, options, how, bias);
   const bool small = AllReduce::is_small(transport, whole, options);
   if (how.form == Form::kRing || (transport.hosts().two_level() && !small)) {
     return std::make_unique<ScatterThenGather>(transport, whole, options, how, bias, batched);

@@ -1,5 +1,5 @@
-// Sums over ranks whose terms leave as they are computed. Terms travel in their own dtype, and are added in
-// rank order in float32 or better, so a result has the same bits on every rank and in every run.
+// Sums over ranks whose terms leave as they are computed. Terms travel in their own dtype. Unless NCCL adds
+// them up, they are added in rank order in float32 or better, so a result has the same bits in every run.
 #pragma once
 
 #include <functional>

@@ -7,7 +7,7 @@
 namespace fusedtp {
 namespace {
 
-// The rates may be wrong, and host time is not counted. So pipelining must promise this much,
+// The rates may be wrong. So pipelining must promise this much,
 constexpr double kClearGain = 0.04;
 // and on a GPU, where the host has to keep ahead, finer pieces this much more.
 constexpr double kGainOfMorePieces = 0.01;
@@ -31,12 +31,30 @@ std::vector<int64_t> edges_of(const Workload& work) {
   return edges;
 }
 
+// Settles which of NCCL's collectives carry the slices. Its own sums and all-gather stand unless an
+// all-to-all is clearly faster, since that opens connections which cost device memory.
+Pipelining with_best_collective(const Workload& work, const Machine& machine, Pipelining how) {
+  const Problem& problem = work.problem;
+  if (!work.even || problem.schedule == Schedule::kSumma || how.form > Form::kSliced) return how;
+  Pipelining pairwise = how;
+  if (problem.schedule == Schedule::kGather) {
+    pairwise.all_to_all = work.splits_tokens && machine.collectives[kAllToAll].gigabytes;
+  } else {
+    // A gather that feeds the sum hands over plain blocks, of which a slice has one for each rank.
+    how.nccl_sums =
+        machine.pair_bandwidth && !machine.ordered_sums && (how.form == Form::kWhole || problem.feeders == 1);
+  }
+  if (!(pairwise.all_to_all || how.nccl_sums) || machine.guessed || !machine.bandwidth) return how;
+  const double seconds = predict(work, machine, pairwise).seconds;
+  return seconds < (1 - kClearGain) * predict(work, machine, how).seconds ? pairwise : how;
+}
+
 // Equal slices can each waste most of a wave, so on a GPU every choice of edges is tried.
 Pipelining with_best_lengths(const Workload& work, const Machine& machine, Pipelining how) {
   if (how.form != Form::kSliced || !machine.multiprocessors || work.problem.schedule == Schedule::kSumma)
-    return how;
+    return with_best_collective(work, machine, how);
   const std::vector<int64_t> edges = edges_of(work);
-  Pipelining best = how;
+  Pipelining best = with_best_collective(work, machine, how);
   double least = INFINITY;
   for (unsigned chosen = 0; chosen < 1u << edges.size(); ++chosen) {
     if (std::popcount(chosen) + 1 != how.pieces) continue;
@@ -46,8 +64,9 @@ Pipelining with_best_lengths(const Workload& work, const Machine& machine, Pipel
       if (chosen >> i & 1) how.lengths.push_back(edges[i] - std::exchange(begin, edges[i]));
     }
     how.lengths.push_back(work.samples * work.rows - begin);
-    const double seconds = predict(work, machine, how).seconds;
-    if (seconds < least) std::tie(best, least) = std::pair(how, seconds);
+    const Pipelining candidate = with_best_collective(work, machine, how);
+    const double seconds = predict(work, machine, candidate).seconds;
+    if (seconds < least) std::tie(best, least) = std::pair(candidate, seconds);
   }
   return best;
 }
@@ -70,18 +89,17 @@ Pipelining best_pipelining(const Workload& work, const Machine& machine, std::op
                            std::optional<int64_t> pieces) {
   const Problem& problem = work.problem;
   const bool summa = problem.schedule == Schedule::kSumma;
-  if (pieces ? *pieces == 0 : form == Form::kWhole) return {};
+  const bool trivial = problem.ranks == 1 || !problem.tokens || !problem.travelling || !problem.staying;
+  const Pipelining whole = trivial ? Pipelining{} : with_best_collective(work, machine, {});
+  if (pieces ? *pieces == 0 : form ? form == Form::kWhole : machine.guessed) return whole;
   if (form == Form::kWhole || summa || (form == Form::kFused && !work.fusable)) form.reset();
   const std::vector<Form> forms = form ? std::vector{*form} : forms_to_try(work, machine);
-  if (problem.ranks == 1 || !problem.tokens || !problem.travelling || !problem.staying) {
-    return pieces ? Pipelining{forms[0], *pieces} : Pipelining{};
-  }
+  if (trivial) return pieces ? Pipelining{forms[0], *pieces} : whole;
 
   // An unknown link is taken to last as long as the matmul, which is where the choice matters most.
   const bool blind = machine.bandwidth == 0;
-  Machine assumed = machine, instant = machine;
-  instant.bandwidth = 1e30;
-  instant.latency = 0;
+  Machine assumed = machine;
+  const Machine instant = machine.with_instant_links();
   if (blind) {
     const double flops =
         2.0 * problem.tokens * (summa ? problem.ranks : 1) * problem.travelling * problem.staying;
@@ -89,7 +107,7 @@ Pipelining best_pipelining(const Workload& work, const Machine& machine, std::op
   }
   const double affordable = blind ? (1 + kBlindOverhead) * predict(work, instant, {}).seconds : 0;
 
-  Pipelining best;
+  Pipelining best = whole;
   // The fused form makes no more calls than the whole one does on peer memory.
   const double margin = work.fusable ? 0 : kClearGain;
   double to_beat = form || pieces ? INFINITY : (1 - margin) * predict(work, assumed, best).seconds;

@@ -1,8 +1,9 @@
-// What is known about the hardware: the measurements of `tune`, or else round figures.
+// What is known about the hardware: the measurements of `tune`, or else published rates.
 #pragma once
 
 #include <optional>
 
+#include "schedules/cards.h"
 #include "schedules/cost_model.h"
 #include "transport/transport.h"
 
@@ -24,27 +25,27 @@ struct Rates {
   Machine machine;
 };
 
+// The settings for NCCL that `tune` found to win. Each is off at 0.
+struct NcclSettings {
+  int64_t max_ctas = 0;      // a cap on NCCL's blocks
+  int64_t carve_out = 0;     // the multiprocessors that cuBLAS leaves to NCCL
+  int64_t window_bytes = 0;  // of the registered buffer in which copy engines carry the all-gathers
+};
+
 struct Tuning {
   std::vector<Rates> rates;
   std::vector<Choice> choices;
-  int64_t nccl_max_ctas = 0;  // 0: no cap
+  NcclSettings nccl = {};
   // The verdict of `tune` on an NCCL group: the choices that were right and faster on peer memory, the best
   // first. The whole form stands for NCCL.
   std::vector<Choice> peer_forward = {}, peer_backward = {};
 
   // For `like`'s device and dtype, on a transport like `team`'s.
-  Machine machine(const Workload& work, const Transport& team, const at::Tensor& like) const;
+  Machine machine(const Gpu& gpu, const Workload& work, const Transport& team, const at::Tensor& like) const;
 };
 
 // The choice for this problem, or for the nearest number of tokens that is near enough.
 const Choice* nearest_choice(const std::vector<Choice>& choices, const Problem& problem);
-
-constexpr Links kLinksOfAnH100 = {3.2e11, 4e10};
-Machine round_figures_for_an_h100(int64_t element_size, bool nccl, int64_t ranks, int64_t hosts);
-
-// The same GPU on its other transport, with round figures for that one's links.
-Machine with_nccl(const Machine& machine, const Problem& problem);
-Machine with_copy_engines(const Machine& machine);
 
 // What the tuning file has for such a group. Defined in bindings.cpp, since Python reads the file.
 Tuning stored_tuning(const Transport::Facts& facts, c10::Device device);

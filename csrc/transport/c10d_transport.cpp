@@ -9,6 +9,7 @@
 #include <deque>
 
 #include "kernels/allocate.h"
+#include "transport/peer_memory.h"
 
 #define FUSEDTP_RENAMED_COLLECTIVES (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14)
 
@@ -36,20 +37,30 @@ std::vector<Message> cut_into_runs(const std::vector<Message>& messages) {
   return runs;
 }
 
-// A dense tensor as NCCL gets it. Bytes, since NCCL has no code for some dtypes, and would throw in the
-// middle of a window. And not owned, since the backend of torch 2.11 to 2.14 marks what it sends and receives
-// with recordStream, which keeps a freed block from reuse until the GPU has caught up with the host. The
-// exchange holds the owner until the caller's stream has waited, which is all that safety needs.
-at::Tensor borrowed_bytes(const at::Tensor& dense) {
+// A dense tensor as NCCL gets it: flat, and not owned. The backend of torch 2.11 to 2.14 marks what it sends
+// and receives with recordStream, which keeps a freed block from reuse until the GPU has caught up with the
+// host. The exchange holds the owner until the caller's stream has waited, which is all that safety needs.
+at::Tensor borrowed(const at::Tensor& dense, caffe2::TypeMeta dtype) {
   const c10::Storage& owner = dense.storage();
   c10::Storage storage(c10::Storage::use_byte_size_t(), owner.nbytes(),
                        c10::DataPtr(const_cast<void*>(owner.data()), dense.device()));
-  at::Tensor bytes = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(dense.options().computeDispatchKey()),
-      caffe2::TypeMeta::Make<uint8_t>());
-  bytes.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef{static_cast<int64_t>(dense.nbytes())},
-                                                     {1}, dense.storage_offset() * dense.element_size());
-  return bytes;
+  at::Tensor flat = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(dense.options().computeDispatchKey()), dtype);
+  const int64_t each = dense.element_size() / dtype.itemsize();
+  flat.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef{dense.numel() * each}, {1},
+                                                    dense.storage_offset() * each);
+  return flat;
+}
+
+// What is only moved goes as bytes. NCCL has no code for some dtypes, and would throw in the middle of a
+// window.
+at::Tensor borrowed_bytes(const at::Tensor& dense) {
+  return borrowed(dense, caffe2::TypeMeta::Make<uint8_t>());
+}
+
+// Whether the ranks' parts of `whole`, [ranks, samples, ...], are worth a collective for each sample.
+bool goes_by_sample(const at::Tensor& whole) {
+  return travels_in_runs(whole.select(0, 0)) && whole.select(1, 0).is_contiguous();
 }
 
 class C10dExchange final : public Exchange {
@@ -89,8 +100,12 @@ class C10dExchange final : public Exchange {
     State& state = windows_.at(index);
     Window& window = state.window;
     pack(window.sends);
-    for (const Message& message : window.sends) bytes_sent() += static_cast<int64_t>(message.data.nbytes());
+    for (const auto& [peer, data] : window.sends) {
+      if (peer != transport_.rank()) bytes_sent() += static_cast<int64_t>(data.nbytes());
+    }
 
+    if (window.pattern == Window::Pattern::kReduceScatter) return reduce_scatter(state);
+    if (window.pattern == Window::Pattern::kAllReduce) return all_reduce(state);
     if (window.pattern == Window::Pattern::kAllGather) return all_gather(state);
     if (window.pattern == Window::Pattern::kAllToAll) return all_to_all(state);
     if (window.pattern == Window::Pattern::kBroadcast) return broadcast(state);
@@ -127,6 +142,7 @@ class C10dExchange final : public Exchange {
 
   void finish() override {
     for (size_t index = 0; index < windows_.size(); ++index) retire(index);
+    transport_.registered.take_back(this);
     finished_ = true;
   }
 
@@ -135,6 +151,7 @@ class C10dExchange final : public Exchange {
     Window window;  // keeps every buffer alive until its transfer has been waited for
     std::vector<std::pair<at::Tensor, at::Tensor>> unpack;
     std::vector<Work> arriving, leaving;
+    bool in_registered_buffer = false;
   };
 
   bool coalesces() const { return transport_.facts().collectives; }
@@ -145,6 +162,12 @@ class C10dExchange final : public Exchange {
       if (work) work->wait(coalesces() ? kNoTimeout : transport_.timeout());
     }
     works.clear();  // a second wait on a Gloo transfer would block
+  }
+
+  // A graph's replay would use the buffer without asking.
+  at::Tensor registered_like(const at::Tensor& whole) {
+    return transport_.registered.exists() && !peer::capturing() ? transport_.registered.lend(whole, this)
+                                                                : at::Tensor();
   }
 
   size_t declare(Window window) {
@@ -163,7 +186,10 @@ class C10dExchange final : public Exchange {
     };
     if (window.pattern != Window::Pattern::kAllGather) {
       for (Message& message : window.receives) make_dense(message.data);
-    } else if (!travels_in_runs(window.sends[0].data) || !window.whole.select(1, 0).is_contiguous()) {
+    } else if (const at::Tensor staged = registered_like(window.whole); staged.defined()) {
+      state.in_registered_buffer = true;
+      state.unpack.emplace_back(std::exchange(window.whole, staged), staged);
+    } else if (!goes_by_sample(window.whole)) {
       make_dense(window.whole);
     }
     state.window = std::move(window);
@@ -187,8 +213,11 @@ class C10dExchange final : public Exchange {
   // One all-gather; or, where the ranks' parts interleave, one for each sample. Before torch 2.15 those are
   // one launch.
   void all_gather(State& state) {
-    const at::Tensor &part = state.window.sends[0].data, &whole = state.window.whole;
+    const at::Tensor& whole = state.window.whole;
+    at::Tensor part = state.window.sends[0].data;
     if (part.numel() == 0) return;
+    // Copy engines read a registered buffer alone, so the all-gather then runs in place.
+    if (state.in_registered_buffer) part = whole.select(0, transport_.rank()).copy_(part);
     if (whole.is_contiguous()) {
       at::Tensor output = borrowed_bytes(whole), input = borrowed_bytes(part);
 #if FUSEDTP_RENAMED_COLLECTIVES
@@ -210,7 +239,40 @@ class C10dExchange final : public Exchange {
 #endif
   }
 
-  // The same sends and receives as in a window, for the host time of one call. Nothing goes to this rank.
+  // As all_gather(), the other way round.
+  void reduce_scatter(State& state) {
+    at::Tensor &whole = state.window.whole, &sum = state.window.sum;
+    bytes_sent() += static_cast<int64_t>(whole.nbytes() - sum.nbytes());
+    if (!goes_by_sample(whole)) whole = whole.contiguous();
+    if (whole.is_contiguous()) {
+      at::Tensor output = borrowed(sum, sum.dtype()), input = borrowed(whole, sum.dtype());
+#if FUSEDTP_RENAMED_COLLECTIVES
+      state.arriving = {backend_->reduce_scatter_single(output, input)};
+#else
+      state.arriving = {backend_->_reduce_scatter_base(output, input)};
+#endif
+      return;
+    }
+    std::vector<at::Tensor> outputs, inputs;
+    for (int64_t sample = 0; sample < sum.size(0); ++sample) {
+      outputs.push_back(borrowed(sum.select(0, sample), sum.dtype()));
+      inputs.push_back(borrowed(whole.select(1, sample), sum.dtype()));
+    }
+#if FUSEDTP_RENAMED_COLLECTIVES
+    state.arriving = {backend_->reduce_scatter_single_coalesced(outputs, inputs)};
+#else
+    state.arriving = {backend_->reduce_scatter_tensor_coalesced(outputs, inputs)};
+#endif
+  }
+
+  void all_reduce(State& state) {
+    const at::Tensor& sum = state.window.sum;
+    bytes_sent() += 2 * static_cast<int64_t>(sum.nbytes()) * (transport_.size() - 1) / transport_.size();
+    std::vector<at::Tensor> one = {borrowed(sum, sum.dtype())};
+    state.arriving = {backend_->allreduce(one)};
+  }
+
+  // The same sends and receives as in a window, for the host time of one call.
   void all_to_all(State& state) {
     const Window& window = state.window;
     if (window.sends[0].data.numel() == 0) return;

@@ -50,8 +50,8 @@ struct Signal {
 class Flags {
  public:
   virtual ~Flags() = default;
-  // Sets this rank's flag in `peer`'s memory, after everything that this rank has read or written so far.
-  virtual void raise(int64_t peer, Flag flag, uint32_t value) = 0;
+  // Sets this rank's flag in each peer's memory, after everything that this rank has read or written so far.
+  virtual void raise(Flag flag, const std::vector<Signal>& signals) = 0;
   // Holds back what follows until each peer's flag in this rank's memory has reached its value.
   virtual void await(Flag flag, const std::vector<Signal>& signals) = 0;
 };
@@ -87,11 +87,7 @@ class Lane {
   // One wait for all peers, since on a GPU each is a kernel.
   void await_releases() {
     if (std::exchange(writable_, true)) return;
-    std::vector<Signal> releases;
-    for (int64_t peer = 0; peer < std::ssize(peers_); ++peer) {
-      if (peer != rank_) releases.push_back({peer, epoch_ - 1});
-    }
-    memory_->await(Flag::kReleased, releases);
+    memory_->await(Flag::kReleased, for_all_peers(epoch_ - 1));
   }
 
   // Where this rank's next message goes in `peer`'s memory.
@@ -99,7 +95,7 @@ class Lane {
     await_releases();
     return region(rank_) + advance(peers_[peer].bytes_sent, bytes);
   }
-  void signal(int64_t peer) { memory_->raise(peer, Flag::kReady, ++peers_[peer].signals_sent); }
+  void signal(int64_t peer) { memory_->raise(Flag::kReady, {{peer, ++peers_[peer].signals_sent}}); }
 
   // Where `peer`'s next message will lie in this rank's memory, and the value of its next signal.
   int64_t expect(int64_t peer, int64_t bytes) {
@@ -111,9 +107,7 @@ class Lane {
 
   // Regions move with the stride, so every peer is told, whether it sent anything or not.
   void release() {
-    for (int64_t peer = 0; peer < std::ssize(peers_); ++peer) {
-      if (peer != rank_) memory_->raise(peer, Flag::kReleased, epoch_);
-    }
+    memory_->raise(Flag::kReleased, for_all_peers(epoch_));
     busy_ = false;
   }
 
@@ -122,6 +116,14 @@ class Lane {
     uint32_t signals_sent = 0, signals_expected = 0, signals_before = 0;
     int64_t bytes_sent = 0, bytes_expected = 0;
   };
+
+  std::vector<Signal> for_all_peers(uint32_t value) const {
+    std::vector<Signal> signals;
+    for (int64_t peer = 0; peer < std::ssize(peers_); ++peer) {
+      if (peer != rank_) signals.push_back({peer, value});
+    }
+    return signals;
+  }
 
   int64_t advance(int64_t& used, int64_t bytes) const {
     if (used + bytes > stride_) throw std::length_error("fusedtp: an exchange sends more than it declared");

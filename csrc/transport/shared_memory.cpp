@@ -83,7 +83,9 @@ class SharedMemory final : public Memory {
     return {};
   }
 
-  void raise(int64_t peer, Flag flag, uint32_t value) override { flag_in(peer, flag, rank_).raise(value); }
+  void raise(Flag flag, const std::vector<Signal>& signals) override {
+    for (const auto& [peer, value] : signals) flag_in(peer, flag, rank_).raise(value);
+  }
 
   void await(Flag kind, const std::vector<Signal>& signals) override {
     for (const auto& [peer, value] : signals) await(peer, kind, value);

@@ -8,7 +8,6 @@
 
 #ifdef FUSEDTP_CUDA
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
@@ -32,20 +31,55 @@ std::shared_ptr<c10::Event> now_on(c10::Stream stream) {
   return event;
 }
 
-// torch has no operator for this.
-void stream_wait_value(c10::Stream stream, const uint32_t* counter, uint32_t value) {
-  static const auto wait = [] {
-    void* function = nullptr;
-    C10_CUDA_CHECK(cudaGetDriverEntryPointByVersion("cuStreamWaitValue32", &function, 12000,
-                                                    cudaEnableDefault, nullptr));
-    TORCH_CHECK(function, "fusedtp: the driver has no cuStreamWaitValue32");
-    return reinterpret_cast<CUresult (*)(CUstream, CUdeviceptr, cuuint32_t, unsigned)>(function);
-  }();
-  const CUresult status =
-      wait(c10::cuda::CUDAStream(stream).stream(), reinterpret_cast<CUdeviceptr>(counter), value,
-           CU_STREAM_WAIT_VALUE_GEQ);  // which compares across the wrap
-  TORCH_CHECK(status == CUDA_SUCCESS, "fusedtp: cuStreamWaitValue32 failed with error ",
-              static_cast<int>(status));
+void* driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  C10_CUDA_CHECK(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr));
+#else
+  C10_CUDA_CHECK(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, nullptr));
+#endif
+  TORCH_CHECK(function, "fusedtp: the driver has no ", name);
+  return function;
+}
+
+// Has a stream wait for values and write values, in this order and in one call.
+void operate_on_memory(c10::Stream stream, std::vector<CUstreamBatchMemOpParams> operations) {
+  constexpr size_t kMostInBatch = 255;
+  static const auto batch =
+      reinterpret_cast<CUresult (*)(CUstream, unsigned, CUstreamBatchMemOpParams*, unsigned)>(
+          driver_function("cuStreamBatchMemOp"));
+  for (size_t first = 0; first < operations.size(); first += kMostInBatch) {
+    const CUresult status = batch(c10::cuda::CUDAStream(stream).stream(),
+                                  std::min(operations.size() - first, kMostInBatch), &operations[first], 0);
+    TORCH_CHECK(status == CUDA_SUCCESS, "fusedtp: cuStreamBatchMemOp failed with error ",
+                static_cast<int>(status));
+  }
+}
+
+CUstreamBatchMemOpParams waiting_for(const uint32_t* counter, uint32_t value) {
+  CUstreamBatchMemOpParams wait = {};
+  wait.waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
+  wait.waitValue.address = reinterpret_cast<CUdeviceptr>(counter);
+  wait.waitValue.value = value;
+  wait.waitValue.flags = CU_STREAM_WAIT_VALUE_GEQ;  // which compares across the wrap
+  return wait;
+}
+
+// The default flags put a fence before the write, so whoever sees it also sees the stream's earlier work.
+CUstreamBatchMemOpParams writing(void* flag, uint32_t value) {
+  CUstreamBatchMemOpParams write = {};
+  write.writeValue.operation = CU_STREAM_MEM_OP_WRITE_VALUE_32;
+  write.writeValue.address = reinterpret_cast<CUdeviceptr>(flag);
+  write.writeValue.value = value;
+  write.writeValue.flags = CU_STREAM_WRITE_VALUE_DEFAULT;
+  return write;
+}
+
+// Whether another rank of the group is on this GPU. Collective.
+bool shares_its_gpu(Transport& setup, c10::Device device) {
+  std::string bus(32, 0);
+  C10_CUDA_CHECK(cudaDeviceGetPCIBusId(bus.data(), bus.size(), device.index()));
+  return std::ranges::count(setup.share(bus, device), bus) > 1;
 }
 
 // What all groups on one device share: the pool of streams is small, and NCCL's come from it too.
@@ -112,16 +146,15 @@ class SymmetricMemory final : public Memory {
       allocation_ = symmetric::empty_strided_p2p({bytes}, {1}, at::kByte, device, std::nullopt, std::nullopt);
       allocation_.narrow(0, 0, flag_bytes).zero_();
     });
+    const bool shared = shares_its_gpu(setup, allocation_.device());
     together([&] {
       handle_ = symmetric::rendezvous(allocation_, group);
       TORCH_CHECK(handle_, "the rendezvous gave nothing");
-      for (int rank = 0; rank < setup.size(); ++rank) {
+      for (int rank = 0; rank < setup.size(); ++rank)
         buffers_.push_back(handle_->get_buffer(rank, {bytes}, at::kByte, 0));
-        flags_.push_back(handle_->get_buffer(rank, {flag_bytes / 4}, at::kUInt32, 0));
-      }
       // A kernel's first launch may wait for the device to go idle, which it never does during a wait.
       await(Flag::kReady, {{rank_, 0}});
-      load_fused_gemm(allocation_.device());
+      load_fused_gemm(allocation_.device(), shared);
     });
   }
 
@@ -152,16 +185,17 @@ class SymmetricMemory final : public Memory {
   Join when_counted(int64_t counter, uint32_t growth, int64_t peer,
                     const std::function<void()>& work) override {
     before_counting_->block(stream_for(peer));
-    stream_wait_value(stream_for(peer), first_counter() + counter, counted_.at(counter) += growth);
+    operate_on_memory(stream_for(peer),
+                      {waiting_for(first_counter() + counter, counted_.at(counter) += growth)});
     return run_on(stream_for(peer), work);
   }
 
-  void raise(int64_t peer, Flag flag, uint32_t value) override {
-    static const auto write =
-        c10::Dispatcher::singleton().findSchemaOrThrow("symm_mem::stream_write_value32_", "");
-    std::vector<c10::IValue> arguments = {flags_[peer], flag_offset(flag, rank_) / 4,
-                                          static_cast<int64_t>(value)};
-    write.callBoxed(arguments);
+  void raise(Flag flag, const std::vector<Signal>& signals) override {
+    std::vector<CUstreamBatchMemOpParams> writes;
+    for (const auto& [peer, value] : signals)
+      writes.push_back(
+          writing(static_cast<char*>(buffers_[peer].mutable_data_ptr()) + flag_offset(flag, rank_), value));
+    operate_on_memory(current(), std::move(writes));
   }
 
   void await(Flag flag, const std::vector<Signal>& signals) override {
@@ -197,7 +231,7 @@ class SymmetricMemory final : public Memory {
   Engine& engine_;
   at::Tensor allocation_;
   c10::intrusive_ptr<symmetric::SymmetricMemory> handle_;
-  std::vector<at::Tensor> buffers_, flags_;
+  std::vector<at::Tensor> buffers_;
   std::array<uint32_t, kCounters> counted_ = {};  // what each counter will reach
   std::shared_ptr<c10::Event> before_counting_;
 };

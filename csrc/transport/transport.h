@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "transport/hosts.h"
+#include "transport/registered_buffer.h"
 
 namespace fusedtp {
 
@@ -24,14 +25,18 @@ struct Message {
 struct Window {
   // Says that the messages spell a collective, which a backend may then use. Equal on all ranks.
   // kAllGather and kAllToAll have one message to and from each peer, all of one shape.
-  enum class Pattern { kDirect, kAllGather, kAllToAll, kBroadcast };
+  // kAllToAll may also have one to this rank. The two sums have no messages, and need a transport with
+  // `collectives`.
+  enum class Pattern { kDirect, kAllGather, kAllToAll, kBroadcast, kReduceScatter, kAllReduce };
 
   std::vector<Message> sends;
   std::vector<Message> receives;
   Pattern pattern = Pattern::kDirect;
   // kAllGather: the receive buffers as one view, [ranks, ...], with equal strides on all ranks. A transport
-  // with `collectives` fills the own part too.
+  // with `collectives` fills the own part too. kReduceScatter: the terms, in the same shape.
   at::Tensor whole = {};
+  // The dense result of a sum. For kAllReduce it holds this rank's term at first.
+  at::Tensor sum = {};
 };
 
 class PeerMemoryExchange;
@@ -137,6 +142,8 @@ class Transport {
   // Set where `auto` may move an operation from NCCL to peer memory. Collective. Returns the same group's
   // peer transport, with room for two such exchanges at once, or null on every rank if that cannot serve.
   std::function<std::shared_ptr<Transport>(int64_t pair_bytes)> peer_on_demand;
+  // Set where `tune` found NCCL's copy-engine collectives to win.
+  RegisteredBuffer registered;
   // Breaks every transport that this process has so far. A rank that has dropped out of one group's operation
   // is out of step in its other groups too, and would otherwise wait out a timeout in each.
   static void mark_broken() { ++failures_; }

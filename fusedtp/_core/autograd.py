@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
+from fusedtp._core import deferral
 from fusedtp.native import ops
 
 COPIED = -1
@@ -47,6 +48,7 @@ class LinearPlan(NamedTuple):
     pieces: int | None = None
     features: tuple[int, int] = (0, 0)
     everyone: str = ""  # needed where there are several groups
+    defers: bool = False  # its weight gradients may wait: see deferral.py. It needs `features`
 
     def arguments(self) -> tuple[Any, ...]:
         a, b, c = self.input, self.output, self.weight
@@ -59,7 +61,13 @@ class LinearPlan(NamedTuple):
         if len(weights) > 1 and (self.output.group or self.weight.group):  # that schedule takes one weight
             return _as_one(self, x, weights, biases)
         if torch.is_grad_enabled():
-            return _Linear.apply(self, x, *weights, *biases)
+            if not self.defers or torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta:
+                return _Linear.apply(self, x, *weights, *biases)
+            signal = None
+            if any([weight.requires_grad for weight in weights]):
+                *weights, signal = _Ticket.apply(*weights)
+            deferral.reserve_numbers()
+            return _DeferringLinear.apply(self, x, *weights, *biases, signal)
         tensors = in_dtype(x.dtype, [*weights, *biases])[0]
         return ops.linear.default(x, tensors[: len(weights)], tensors[len(weights) :], False, *self.arguments())
 
@@ -140,6 +148,56 @@ class _Linear(torch.autograd.Function):
         results = ops.linear_backward.default(grads, x, weights, plan.regather, flags(needs), *plan.arguments())
         dx, *others = spread(results, needs)
         return None, dx, *_compat.wrap(others, ctx.specs)
+
+
+class _Ticket(torch.autograd.Function):
+    """Gives a call its local weights, and gives autograd the weight gradients that the call has deferred.
+
+    Its last output has no elements. Its gradient says that the others are in the queue, and on which device."""
+
+    @staticmethod
+    def forward(ctx: Any, *weights: Tensor) -> tuple[Tensor, ...]:
+        tensors, ctx.specs = _compat.unwrap(weights)
+        aliases = [tensor.detach() for tensor in tensors]
+        ctx.mark_non_differentiable(*[t for t, needed in zip(aliases, ctx.needs_input_grad, strict=True) if not needed])
+        ctx.set_materialize_grads(False)
+        return *aliases, tensors[0].new_empty(0)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        *gradients, signal = grads
+        if signal is not None:
+            queued = ops.weight_gradients.default(signal, ctx.turn.queue, ctx.turn.key)
+            gradients = spread(queued, ctx.needs_input_grad)
+        return tuple(_compat.wrap(gradients, ctx.specs))
+
+
+class _DeferringLinear(torch.autograd.Function):
+    """`_Linear`, whose transfer in backward travels under waiting weight gradients. Its last argument is the last
+    output of its ticket, or None if all its weights are frozen."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: LinearPlan, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        *parameters, signal = rest
+        ctx.ticket, ctx.signal = (None, None) if signal is None else (signal.grad_fn, signal.detach())
+        return _Linear.forward(ctx, plan, x, *parameters)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (x, *weights), plan, needs = ctx.saved_tensors, ctx.plan, list(ctx.needs_input_grad[1:-1])
+        of_weights, unneeded, turn = slice(1, 1 + len(weights)), [False] * len(weights), None
+        if not torch.compiler.is_compiling() and _compat.orders_backward():
+            ticket = ctx.ticket if ctx.ticket and _compat.will_run(ctx.ticket) else None
+            turn = deferral.take_turn(plan.everyone, ctx, ticket)
+            if ticket is None:  # as in autograd.grad(loss, x)
+                needs[of_weights] = unneeded
+        results = ops.linear_backward.default(grads, x, weights, False, flags(needs), *plan.arguments(), turn or ())
+        if defers := turn is not None and turn.due != turn.position:
+            needs[of_weights] = unneeded
+        dx, *others = spread(results, needs)
+        return None, dx, *_compat.wrap(others, ctx.specs), ctx.signal if defers else None
 
 
 class _Summa(torch.autograd.Function):

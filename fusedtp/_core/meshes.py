@@ -6,7 +6,6 @@ import os
 import platform
 import re
 import weakref
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,12 +15,13 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fusedtp import _compat
 from fusedtp._compat import timeout_of
+from fusedtp._core import nccl
 from fusedtp._core.communicator import Communicator
-from fusedtp._core.headers import agree, from_all, host_group
+from fusedtp._core.headers import from_all
 from fusedtp._core.sharding import Axes, Topology
-from fusedtp.native import C
 
-_SETTINGS = ("FUSEDTP_TRANSPORT", "FUSEDTP_FORM", "FUSEDTP_TUNING", "FUSEDTP_MULTI_HOST")  # a group reads them once
+# A group reads these once.
+_SETTINGS = ("FUSEDTP_TRANSPORT", "FUSEDTP_FORM", "FUSEDTP_SUMS", "FUSEDTP_TUNING", "FUSEDTP_MULTI_HOST")
 
 
 class _Lines(NamedTuple):
@@ -48,7 +48,7 @@ def join_job(device_type: str | None = None, **options: Any) -> None:
         return
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    fast = _fast_lane(options.get("timeout") or dist.constants.default_pg_nccl_timeout)
+    fast = nccl.Settings().options(options.get("timeout") or dist.constants.default_pg_nccl_timeout)
     dist.init_process_group("nccl", device_id=device, pg_options=fast, **options)
 
 
@@ -79,35 +79,14 @@ def hardware(device: torch.device) -> str:
     return f"{name[1] if name else platform.machine()} CPU"
 
 
-def _max_ctas(group: dist.ProcessGroup) -> int:
-    """The user's cap on NCCL's blocks, else the one that `tune` found to win, else 0. Collective."""
-    blocks, device = os.environ.get("FUSEDTP_NCCL_MAX_CTAS"), device_of(group, "cuda")
-
-    def describe() -> tuple[dict[str, Any], list[int]]:
-        if blocks and (not blocks.isdecimal() or int(blocks) < 1):
-            raise ValueError(f"Grid: expected FUSEDTP_NCCL_MAX_CTAS to be a positive integer, got {blocks!r}")
-        return {"FUSEDTP_NCCL_MAX_CTAS": blocks or None}, []
-
-    agree(group, "Grid", describe)
-    if blocks or os.environ.get("FUSEDTP_TRANSPORT") == "peer":
-        return int(blocks or 0)
-    return C.tuned_nccl_max_ctas(host_group(group).group_name, _compat.backend_of(group, device).name(), str(device))
-
-
-def _fast_lane(timeout: timedelta | None, max_ctas: int = 0) -> Any:
-    """NCCL's kernels otherwise queue behind the very GEMMs that they should run beside."""
-    options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-    _compat.set_timeout(options, timeout)
-    if max_ctas:
-        options.config.max_ctas = max_ctas
-    return options
-
-
-def _new_lines(mesh: DeviceMesh, topology: Topology, max_ctas: int) -> DeviceMesh:
+def _new_lines(mesh: DeviceMesh, topology: Topology, settings: nccl.Settings) -> DeviceMesh:
     timeout = timeout_of(mesh.get_group())
     if mesh.device_type == "cuda":
-        options = {axis: _fast_lane(timeout, max_ctas) for axis in topology.names}
-        return _compat.unflatten(mesh, topology.sizes, topology.names, options)
+        options = {axis: settings.options(timeout) for axis in topology.names}
+        result = _compat.unflatten(mesh, topology.sizes, topology.names, options)
+        if settings.window_bytes:
+            nccl.register_window(result.get_group(), device_of(result.get_group(), "cuda"), settings.window_bytes)
+        return result
     result = _compat.unflatten(mesh, topology.sizes, topology.names)
     for line in result.get_all_groups():
         line.set_timeout(timeout)
@@ -121,8 +100,10 @@ def _unflatten(mesh: DeviceMesh, topology: Topology) -> DeviceMesh:
     group = mesh.get_group()
     if mesh.mesh_dim_names is None:
         mesh = DeviceMesh.from_group(group, mesh.device_type, mesh_dim_names=("tp",))
-    max_ctas = _max_ctas(group) if mesh.device_type == "cuda" else 0
-    settings = timeout_of(group), max_ctas, [os.environ.get(name) or None for name in _SETTINGS]
+    of_nccl = nccl.settings_for(group, device_of(group, "cuda")) if mesh.device_type == "cuda" else nccl.Settings()
+    if len(topology.names) > 1:  # `tune` tries the window on 1D grids alone
+        of_nccl = nccl.Settings(of_nccl.max_ctas)
+    settings = timeout_of(group), of_nccl, [os.environ.get(name) or None for name in _SETTINGS]
     purpose = weakref.ref(group), mesh.device_type, topology.sizes, settings
     world: Any = dist.group.WORLD
     if earlier := _lines.setdefault(world, []):
@@ -132,7 +113,7 @@ def _unflatten(mesh: DeviceMesh, topology: Topology) -> DeviceMesh:
         if index >= 0 and not others:
             groups: Any = [line() for line in earlier[index].groups]
             return _compat.unflatten_onto(mesh, topology.sizes, topology.names, groups)
-    result = _new_lines(mesh, topology, max_ctas)
+    result = _new_lines(mesh, topology, of_nccl)
     earlier.append(_Lines(purpose, [weakref.ref(line) for line in result.get_all_groups()]))
     return result
 

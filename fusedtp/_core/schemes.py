@@ -135,7 +135,9 @@ class GatherScatter(Scheme):
             over_x = comm.partition("x", 1, comm.extent(product.in_cut, shape[-1]))
         (first, k), (second, n) = [(over_y, "z"), (over_z, "y")][:: 1 if product.column else -1]
         widths = max(shape[-1] // size(k), 1), max(product.out_features // size(n), 1)
-        return LinearPlan(first, second, over_x, product.regather, product.pieces, widths, comm.name)
+        # On other grids a weight gradient has transfers of its own, and a layer that regathers is short of memory.
+        defers = comm.topology.names == ("y",) and not product.regather
+        return LinearPlan(first, second, over_x, product.regather, product.pieces, widths, comm.name, defers)
 
 
 class Summa(Scheme):

@@ -16,6 +16,7 @@ from fusedtp.tuning import config, file, search
 from fusedtp.tuning.file import Machine, Nodes
 from fusedtp.tuning.search import GIB
 
+H100 = "NVIDIA H100 80GB HBM3", 132  # its name and its multiprocessors
 H100_GIB, H100S_ON_A_NODE = 79, 8
 ORDERS = {"time": ("tokens_per_second", -1), "traffic": ("sent_bytes", 1), "memory": ("memory_bytes", 1)}
 MOST_LINES = 12  # of a table for --gpus
@@ -79,8 +80,8 @@ def _hardware(options: argparse.Namespace) -> tuple[str, str, Machine, Nodes]:
         source, dtype, machine, nodes = f"measured on {setup.place}", setup.dtype, setup.machine, setup.nodes
     elif options.tflops or options.gpus:  # what is not given is taken to be as on an H100
         source, dtype = "as given" if options.tflops else "round figures for H100s", options.dtype or "bfloat16"
-        h100 = C.h100(getattr(torch, dtype).itemsize)
-        machine = Machine(*[getattr(h100, field.name) for field in dataclasses.fields(Machine)])
+        h100 = C.published_rates(*H100, getattr(torch, dtype).itemsize, H100S_ON_A_NODE)
+        machine = Machine(*[getattr(h100, field.name) for field in dataclasses.fields(Machine)[:-1]])
         links = (None, None) if options.tflops else (C.H100_LINKS.inside, C.H100_LINKS.between)
         nodes = Nodes(H100S_ON_A_NODE, *links)
     else:

@@ -15,9 +15,8 @@ import torch.distributed as dist
 from fusedtp.cli import _tune_peer, launch
 from fusedtp.cli.options import add_workload, count
 from fusedtp.grid import SCHEMES, Grid
-from fusedtp.tuning import config, file, probes, timing, tuner
+from fusedtp.tuning import config, file, nccl_settings, probes, timing, tuner
 
-_CAP = "FUSEDTP_NCCL_MAX_CTAS"
 Winners = dict[file.Problem, tuple[tuner.Trial, file.Choice]]
 
 
@@ -89,24 +88,6 @@ def _grid(options: argparse.Namespace) -> Grid:
         launch.stop(f"tune: {error}")
 
 
-def _with_best_cap(options: argparse.Namespace, grid: Grid, setup: file.Setup, winners: Winners) -> file.Setup:
-    """A cap is fixed when a communicator is made, so each gets a grid of its own."""
-    grids = {0: grid}
-    for cap in tuner.NCCL_MAX_CTAS:
-        os.environ[_CAP] = str(cap)
-        grids[cap] = _grid(options)
-    del os.environ[_CAP]
-    cap, seconds = tuner.race_caps(setup, list(winners.values()), grids, options.repeats)
-    by_name = {str(blocks or "none"): value for blocks, value in seconds.items()}
-    launch.say(f"The cap on NCCL's blocks: {cap or 'none'}\n{timing.table(by_name)}")
-    if not cap:
-        return setup
-    if grid.scheme == "1d":  # the others' probes use the job's own group, which has no cap
-        setup = probes.measure(grids[cap], getattr(torch, setup.dtype), options.repeats)
-    machine = dataclasses.replace(setup.machine, nccl_multiprocessors=cap)
-    return dataclasses.replace(setup, machine=machine, nccl_max_ctas=cap)
-
-
 def _tune(options: argparse.Namespace, linears: list[tuple[bool, int, int]]) -> None:
     path = options.out or file.default_path()
     if path is None:
@@ -138,8 +119,9 @@ def _tune(options: argparse.Namespace, linears: list[tuple[bool, int, int]]) -> 
             choice, seconds = trial.race(setup, options.repeats)
             winners[trial.problem] = trial, choice
             launch.say(f"{heading}: {choice}\n{timing.table(seconds)}")
-        if winners and machine.pair_bandwidth and not os.environ.get(_CAP):
-            setup = _with_best_cap(options, grid, setup, winners)
+        if winners and machine.pair_bandwidth:
+            trials = nccl_settings.Trials(grid, lambda: _grid(options), winners.values(), options.repeats, launch.say)
+            setup = trials.best(setup)
     except ArithmeticError as error:
         launch.stop(f"{error}. Nothing was stored.")
 

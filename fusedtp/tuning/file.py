@@ -18,7 +18,7 @@ import torch.distributed as dist
 from fusedtp._core.meshes import hardware
 from fusedtp.native import C
 
-FORMAT = 3
+FORMAT = 4
 FORMS = tuple(C.Form.__members__)
 DTYPES = ("float64", "float32", "bfloat16", "float16")
 
@@ -41,6 +41,31 @@ def _numbers(record: Any, *names: str, least: float) -> None:
 
 
 @dataclass(frozen=True)
+class Collective:
+    """One of NCCL's collectives: the seconds that it takes however small, and the bytes a second out of a rank."""
+
+    latency: float
+    bandwidth: float
+
+    def __post_init__(self) -> None:
+        _numbers(self, "latency", least=0)
+        _numbers(self, "bandwidth", least=1)
+
+    def native(self) -> Any:
+        return C.Fit(1e6 * self.latency, 1e6 * self.latency, 1e-9 * self.bandwidth)
+
+
+@dataclass(frozen=True)
+class Collectives:
+    """In the order of csrc/schedules/nccl_fits.h."""
+
+    all_gather: Collective
+    reduce_scatter: Collective
+    all_to_all: Collective
+    all_reduce: Collective
+
+
+@dataclass(frozen=True)
 class Machine:
     """See csrc/schedules/machine.h."""
 
@@ -55,14 +80,20 @@ class Machine:
     memory: float = 0
     multiprocessors: int = 0
     nccl_multiprocessors: int = 0
+    host: float = 0
+    collectives: Collectives | None = None
 
     def __post_init__(self) -> None:
         _numbers(self, "flops", "bandwidth", least=1)
         _numbers(self, "latency", "launch", "idle_rows", "handling", "streaming", "pair_bandwidth", "memory", least=0)
+        _numbers(self, "host", least=0)
         _counts(self, "multiprocessors", "nccl_multiprocessors", least=0, most=1 << 16)
 
     def native(self) -> Any:
-        return C.Machine(**vars(self))
+        machine = C.Machine(**{name: value for name, value in vars(self).items() if name != "collectives"})
+        if self.collectives:
+            machine.collectives = [each.native() for each in vars(self.collectives).values()]
+        return machine
 
 
 @dataclass(frozen=True)
@@ -150,10 +181,13 @@ class Setup:
     choices: tuple[Choice, ...] = ()
     nccl_max_ctas: int = 0  # 0: no cap
     peer: Verdict | None = None
+    carve_out: int = 0  # the multiprocessors that cuBLAS leaves to NCCL
+    nccl_window_bytes: int = 0  # of the buffer for NCCL's copy-engine all-gathers; 0: they are off
 
     def __post_init__(self) -> None:
         _counts(self, "ranks")
-        _counts(self, "nccl_max_ctas", least=0, most=1 << 16)
+        _counts(self, "nccl_max_ctas", "carve_out", least=0, most=1 << 16)
+        _counts(self, "nccl_window_bytes", least=0)
         for name, kind in (("hardware", str), ("transport", str), ("one_host", bool)):
             _expect(self, name, type(getattr(self, name)) is kind, f"a {kind.__name__}")
         _expect(self, "dtype", self.dtype in DTYPES, f"one of {', '.join(DTYPES)}")
@@ -186,7 +220,9 @@ def native(setups: Sequence[Setup], whole_job: bool = True) -> Any:
     """A verdict's fused kernels serve only a group that is the whole job: see the deadlock in docs/limits.md."""
     rates = [C.Rates(setup.element_size, setup.machine.native()) for setup in setups]
     choices = [choice.native(setup.element_size) for setup in setups for choice in setup.choices]
-    tuning = C.Tuning(rates, choices, setups[-1].nccl_max_ctas if setups else 0)
+    tuning = C.Tuning(rates, choices)
+    if setups:
+        tuning.nccl = C.NcclSettings(setups[-1].nccl_max_ctas, setups[-1].carve_out, setups[-1].nccl_window_bytes)
     tuning.peer_forward = _peer_choices(setups, "forward", whole_job)
     tuning.peer_backward = _peer_choices(setups, "backward", whole_job)
     return tuning
@@ -216,10 +252,17 @@ def _choices(entries: list[Any]) -> tuple[Choice, ...]:
     return tuple(Choice(**choice | {"problem": Problem(**choice["problem"])}) for choice in entries)
 
 
+def _machine(fields: dict[str, Any]) -> Machine:
+    if (timed := {**fields}.get("collectives")) is None:
+        return Machine(**fields)
+    collectives: Any = Collectives(**{name: Collective(**each) for name, each in {**timed}.items()})
+    return Machine(**fields | {"collectives": collectives})
+
+
 def _setup(fields: dict[str, Any], version: int) -> Setup:
     for choice in fields["choices"] if version == 1 else ():
         choice["form"] = _form_in_format_1(fields, choice)
-    parts: Any = {"machine": Machine(**fields["machine"]), "nodes": Nodes(**fields["nodes"])}
+    parts: Any = {"machine": _machine(fields["machine"]), "nodes": Nodes(**fields["nodes"])}
     parts["choices"] = _choices(fields["choices"])
     if (peer := fields.get("peer")) is not None:
         parts["peer"] = Verdict(**peer | {name: _choices(peer[name]) for name in ("forward", "backward")})
@@ -230,7 +273,7 @@ def read(path: Path) -> list[Setup]:
     """Raises ValueError with the cause, whatever is wrong."""
     try:
         content = json.loads(path.read_bytes())
-        if (version := content["format"]) in (1, 2, FORMAT):
+        if (version := content["format"]) in (1, 2, 3, FORMAT):
             return [_setup(fields, version) for fields in content["setups"]]
     except OSError as error:
         raise ValueError(f"the tuning file {path} cannot be read: {error.strerror}") from None
@@ -243,7 +286,7 @@ def read(path: Path) -> list[Setup]:
 
 def _with_links_of(capped: Setup, setup: Setup) -> Setup:
     """A cap on NCCL's blocks goes with the rates that were measured under it."""
-    names = ("bandwidth", "latency", "pair_bandwidth", "nccl_multiprocessors")
+    names = ("bandwidth", "latency", "pair_bandwidth", "nccl_multiprocessors", "collectives")
     machine = dataclasses.replace(setup.machine, **{name: getattr(capped.machine, name) for name in names})
     return dataclasses.replace(setup, machine=machine, nodes=capped.nodes, nccl_max_ctas=capped.nccl_max_ctas)
 
@@ -266,8 +309,9 @@ def store(path: Path, setup: Setup) -> None:
     for other in read(path) if path.exists() else []:
         if (other.place, other.dtype) == (setup.place, setup.dtype):
             choices = {choice.problem: choice for choice in other.choices}
-            if other.nccl_max_ctas and not setup.choices:  # a run with no layers has tried no cap
-                setup = _with_links_of(other, setup)
+            if not setup.choices:  # a run with no layers has tried none of NCCL's settings
+                setup = _with_links_of(other, setup) if other.nccl_max_ctas else setup
+                setup = dataclasses.replace(setup, carve_out=other.carve_out, nccl_window_bytes=other.nccl_window_bytes)
             setup = dataclasses.replace(setup, peer=setup.peer or other.peer)
         else:
             setups.append(other)

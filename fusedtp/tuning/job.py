@@ -61,6 +61,11 @@ class Job:
         return math.prod(self.axes.values())
 
     @property
+    def defers(self) -> bool:
+        """Whether weight gradients wait for later transfers, as they do on a 1D grid."""
+        return 1 < self.ranks == self.axes.get("y")
+
+    @property
     def samples(self) -> int:
         """parallelize() pads the batch."""
         return ceil(self.batch, batch_parts(self.axes)) * batch_parts(self.axes)

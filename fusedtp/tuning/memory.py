@@ -51,7 +51,13 @@ class _Bytes:
         most = max(2 * self._input(True, hidden, hidden), 2 * self.tokens * ceil(layer.inner, self.parts) * self.size)
         if layer.experts:
             most = max(most, 4 * self._routed(layer.experts)[0])
-        return most + self.residual
+        return most + self.residual + self._waiting(layer)
+
+    def _waiting(self, layer: Layer) -> float:
+        """The operands of a deferred weight gradient, which would otherwise be gone: a row linear's gathered output
+        gradient, and its input."""
+        elements = self.model.hidden + ceil(layer.inner, self.parts)
+        return self.job.defers * self.tokens * elements * self.size
 
     def head(self) -> tuple[float, float]:
         """The most that the head and the loss hold, and then the head's gradient."""

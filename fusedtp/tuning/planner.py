@@ -69,6 +69,16 @@ class _Costs:
         passes = self.cluster.linear(column, self.job.samples, self.job.length, k, n)
         return passes.forward, passes.backward
 
+    def _deferred_backward(self, layer: Layer) -> Cost:
+        """In 1D, the linears' transfers travel under the layer's weight gradients. `fully_shard` leaves the first
+        gather of each layer exposed, since no gradient waits past its unit."""
+        job, native, line = self.job, self.native, self.cluster.line("y")
+        shapes = [(k, ceil(n, job.ranks)) if column else (ceil(k, job.ranks), n) for column, k, n in layer.linears]
+        of_inputs = sum((native.gemm(1, job.tokens, k, n) for k, n in shapes), C.Cost(0))
+        of_weights = sum((native.gemm(1, n, k, job.tokens) for k, n in shapes), C.Cost(0))
+        transfer, exposed = native.gather(line, job.tokens * self.model.hidden), int(job.fully_shard)
+        return of_inputs + transfer * exposed + native.overlap(of_weights, transfer * (len(shapes) - exposed))
+
     def _attention(self) -> tuple[Cost, Cost]:
         """Two matmuls in forward and five in backward. A causal mask spares half of each."""
         job, model = self.job, self.model
@@ -101,7 +111,11 @@ class _Costs:
 
     def layers(self, count: int, layer: Layer) -> Cost:
         """`fully_shard` gathers the next layer's weights and sums the last one's gradients meanwhile."""
-        parts = [self._attention(), *(self._linear(*linear) for linear in layer.linears)]
+        linears = [self._linear(*linear) for linear in layer.linears]
+        forward, backward = (sum(costs, C.Cost(0)) for costs in zip(*linears, strict=True))
+        if self.job.defers:
+            backward = min(backward, self._deferred_backward(layer), key=lambda cost: cost.seconds)
+        parts = [self._attention(), (forward, backward)]
         parts += [self._experts(layer.experts)] if layer.experts else []
         forward, backward = (sum(costs, C.Cost(0)) for costs in zip(*parts, strict=True))
         backward += forward * self.job.options.recompute

@@ -10,15 +10,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from fusedtp import _compat
 from fusedtp._core.meshes import hardware
 from fusedtp.grid import Grid, scheme_of
 from fusedtp.native import C, ops
 from fusedtp.tuning import timing
-from fusedtp.tuning.file import Machine, Nodes, Setup
+from fusedtp.tuning.file import Collective, Collectives, Machine, Nodes, Setup
 
 LEAST_GPU_LATENCY = 5e-6  # a kernel and a handshake
+COLLECTIVE_BYTES = 64 << 20
 
 
 def _matmuls(device: torch.device, dtype: torch.dtype, repeats: int) -> dict[str, Any]:
@@ -118,6 +120,38 @@ def _link(group: dist.ProcessGroup, device: torch.device, repeats: int) -> tuple
     return bandwidth, latency, min(busy.item(), seconds) / sent
 
 
+def _collectives(group: dist.ProcessGroup, device: torch.device, dtype: torch.dtype, repeats: int) -> Collectives:
+    """Each of NCCL's, on a whole tensor of about this many bytes and of half as many."""
+    ranks, elements = group.size(), COLLECTIVE_BYTES // dtype.itemsize // group.size() // 32 * 32
+    wholes = torch.zeros(2, ranks * elements, dtype=dtype, device=device)
+    gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+    scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+    def fit(call: Callable[[Tensor, Tensor], Any], rounds: int = 1) -> Collective:
+        """`call` is given two tensors of the whole size."""
+        seconds, besides = _slope(lambda size: partial(call, *wholes[:, : ranks * size]), elements, device, repeats)
+        return Collective(max(besides, LEAST_GPU_LATENCY), rounds * (ranks - 1) * dtype.itemsize / seconds)
+
+    return Collectives(
+        fit(lambda a, b: gather(a, b[: len(b) // ranks], group=group)),
+        fit(lambda a, b: scatter(a[: len(a) // ranks], b, group=group)),
+        fit(lambda a, b: dist.all_to_all_single(a, b, group=group)),
+        fit(lambda a, _: dist.all_reduce(a, group=group), rounds=2),
+    )
+
+
+def _host(group: dist.ProcessGroup, device: torch.device) -> float:
+    """The seconds that the host takes to start a gather, on the slowest rank."""
+    shard, seconds = torch.zeros(1, 16, dtype=torch.uint8, device=device), []
+    for _ in range(20):
+        start = time.perf_counter()
+        ops.all_gather.default(shard, group.group_name, 0, [1] * group.size())
+        seconds.append(time.perf_counter() - start)
+    slowest = torch.tensor(statistics.median(seconds), device=device)
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    return slowest.item()
+
+
 def _nodes(hosts: list[list[int]], device: torch.device, repeats: int, overall: float) -> Nodes:
     each = min(map(len, hosts))
     if len(hosts) == 1:
@@ -138,6 +172,9 @@ def measure(grid: Grid, dtype: torch.dtype, repeats: int) -> Setup:
     rates = (_waves if device.type == "cuda" else _matmuls)(device, dtype, repeats)
     if facts.collectives:
         rates["pair_bandwidth"] = _one_peer(group, device, repeats)
+    if device.type == "cuda":
+        rates["host"] = _host(group, device) / (1 if facts.collectives else facts.size - 1)
+        rates["collectives"] = _collectives(group, device, dtype, repeats) if facts.collectives else None
     machine = Machine(bandwidth=bandwidth, latency=latency, handling=handling, **rates)
     nodes = _nodes(facts.hosts, device, repeats, bandwidth)
     return Setup(

@@ -25,7 +25,6 @@ from fusedtp.tuning.file import Choice, Problem, Setup
 HEATS = (5, 3, 1)
 # What is off by default must save this share of the time to be turned on.
 CLEAR_WIN = 0.02
-NCCL_MAX_CTAS = (16, 8)
 
 Name = TypeVar("Name")
 _in_use: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
@@ -88,6 +87,11 @@ class Trial:
         with torch.enable_grad():  # training keeps the gathered input, which can change the path
             return self.layer(self.x).detach()
 
+    def train(self, tuning: Any) -> Sequence[Tensor]:
+        self._follow(tuning)
+        x = self.x.detach().requires_grad_()
+        return torch.autograd.grad(self.layer(x), (x, self.layer.weight), self.expected)
+
     def candidates(self) -> list[Choice]:
         assert self.problem
         forms = ["sliced"] if self.problem.schedule == "summa" else ["sliced", "ring"]
@@ -142,21 +146,22 @@ class Trial:
         return Trial(grid, *self.arguments)
 
 
-def race_caps(
-    setup: Setup, winners: Sequence[tuple[Trial, Choice]], grids: Mapping[int, Grid], repeats: int
-) -> tuple[int, dict[int, float]]:
-    """Times all the winners on each of `grids`, by its cap on NCCL's blocks. The first has none. Returns the cap to
-    use, and each one's median seconds."""
+def race_settings(
+    winners: Sequence[tuple[Trial, Choice]], entrants: Mapping[Name, tuple[Grid, Setup]], repeats: int
+) -> tuple[Name, dict[Name, float]]:
+    """Checks and times all the winners, forward and backward, on each entrant's grid and with its setup. The first
+    has the defaults. Returns the one to use, and each one's median seconds."""
 
-    tuning = file.native([dataclasses.replace(setup, choices=tuple(choice for _, choice in winners))])
-
-    def all_on(grid: Grid) -> timing.Call:
+    def all_on(grid: Grid, setup: Setup) -> timing.Call:
+        tuning = file.native([dataclasses.replace(setup, choices=tuple(choice for _, choice in winners))])
         trials = [trial.on(grid) for trial, _ in winners]
-        return lambda: [trial.run(tuning) for trial in trials]
+        for trial, (_, choice) in zip(trials, winners, strict=True):
+            trial.check(choice, trial.run(tuning), trial.expected)
+        return lambda: [trial.train(tuning) for trial in trials]
 
-    calls = {cap: all_on(grid) for cap, grid in grids.items()}
-    seconds = timing.samples(calls, grids[0].device, repeats << len(HEATS) - 1)
-    return challenge(seconds), {cap: statistics.median(values) for cap, values in seconds.items()}
+    calls = {name: all_on(*entrant) for name, entrant in entrants.items()}
+    seconds = timing.samples(calls, winners[0][0].grid.device, repeats << len(HEATS) - 1)
+    return challenge(seconds), {name: statistics.median(values) for name, values in seconds.items()}
 
 
 def both_ways(linears: Sequence[tuple[bool, int, int]]) -> list[tuple[bool, int, int]]:

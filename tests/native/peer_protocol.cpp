@@ -21,7 +21,9 @@ struct Memory final : Flags {
   SharedFlag& flag(int64_t owner, Flag kind, int64_t writer) {
     return *reinterpret_cast<SharedFlag*>(at(owner, flag_offset(kind, writer)));
   }
-  void raise(int64_t peer, Flag kind, uint32_t value) override { flag(peer, kind, rank).raise(value); }
+  void raise(Flag kind, const std::vector<Signal>& signals) override {
+    for (const auto& [peer, value] : signals) flag(peer, kind, rank).raise(value);
+  }
   void await(Flag kind, const std::vector<Signal>& signals) override {
     for (const auto& [peer, value] : signals) {
       flag(rank, kind, peer).await(value, [](auto waited) {

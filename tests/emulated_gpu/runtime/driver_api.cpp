@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <set>
+#include <span>
 
 #include "card.h"
 #include "runtime/memory.h"
@@ -42,8 +43,8 @@ CUresult cuDeviceGet(CUdevice* device, int index) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute, CUdevice) {
-  *value = 0;
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+  *value = attribute == CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED && setting("EMULATED_MULTICAST", 0);
   return CUDA_SUCCESS;
 }
 
@@ -135,21 +136,29 @@ CUresult cuMemSetAccess(CUdeviceptr, size_t, const CUmemAccessDesc*, size_t) {
   return CUDA_SUCCESS;
 }
 
+// One launch. Work runs when it is enqueued, so a value that is not there by now is not on its way.
+CUresult cuStreamBatchMemOp(CUstream stream, unsigned count, CUstreamBatchMemOpParams* operations, unsigned) {
+  Work work(stream, "cuStreamBatchMemOp", Work::kCopy);
+  for (const CUstreamBatchMemOpParams& each : std::span(operations, count)) {
+    work.seconds += card::kFlag;
+    if (each.operation == CU_STREAM_MEM_OP_WRITE_VALUE_32) {
+      work.raise_flag(reinterpret_cast<uint32_t*>(each.writeValue.address), each.writeValue.value);
+      continue;
+    }
+    if (each.operation != CU_STREAM_MEM_OP_WAIT_VALUE_32 || each.waitValue.flags != CU_STREAM_WAIT_VALUE_GEQ)
+      return CUDA_ERROR_NOT_SUPPORTED;
+    const auto* counter = reinterpret_cast<const uint32_t*>(each.waitValue.address);
+    if (*counter != each.waitValue.value)
+      fail("a stream waits for %u, but the kernels so far count to %u", each.waitValue.value, *counter);
+    work.after_flag(counter, *counter);
+  }
+  return CUDA_SUCCESS;
+}
+
 CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr at, cuuint32_t value, unsigned) {
   Work work(stream, "cuStreamWriteValue32", Work::kCopy);
   work.seconds = card::kFlag;
   work.raise_flag(reinterpret_cast<uint32_t*>(at), value);
-  return CUDA_SUCCESS;
-}
-
-// Work runs when it is enqueued, so a value that is not there by now is not on its way.
-CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr at, cuuint32_t value, unsigned comparison) {
-  Work work(stream, "cuStreamWaitValue32", Work::kCopy);
-  const auto* counter = reinterpret_cast<const uint32_t*>(at);
-  if (comparison != CU_STREAM_WAIT_VALUE_GEQ) return CUDA_ERROR_NOT_SUPPORTED;
-  if (*counter != value) fail("a stream waits for %u, but the kernels so far count to %u", value, *counter);
-  work.after_flag(counter, value);
-  work.seconds = card::kFlag;
   return CUDA_SUCCESS;
 }
 

@@ -15,8 +15,8 @@
 #include <mutex>
 #include <vector>
 
-#include "emulator.h"
 #include "card.h"
+#include "emulator.h"
 
 namespace emulator {
 

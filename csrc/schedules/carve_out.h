@@ -1,0 +1,49 @@
+// Asks cuBLAS to plan its GEMMs for fewer multiprocessors than the GPU has. Beside NCCL, a GEMM that counts
+// on all of them may fall into a second wave.
+#pragma once
+
+#include <ATen/Context.h>
+
+#include <mutex>
+
+namespace fusedtp {
+
+// torch's setting is global to the process and reaches cuBLASLt alone, so this selects that library too. Both
+// are restored when the last thread's CarveOut ends.
+class CarveOut {
+ public:
+  // With 0 multiprocessors it does nothing.
+  explicit CarveOut(int64_t multiprocessors) : active_(multiprocessors > 0) {
+    if (!active_) return;
+    const std::lock_guard lock(mutex_);
+    if (users_++ == 0)
+      before_ = {at::globalContext()._SMCarveout_EXPERIMENTAL(), at::globalContext().blasPreferredBackend()};
+    apply({multiprocessors, at::BlasBackend::Cublaslt});
+  }
+  CarveOut(const CarveOut&) = delete;
+  ~CarveOut() {
+    if (!active_) return;
+    const std::lock_guard lock(mutex_);
+    if (--users_ == 0) apply(before_);
+  }
+
+ private:
+  using Settings = std::pair<std::optional<int32_t>, at::BlasBackend>;
+
+  // Both setters warn that they are experimental, which a program may have turned into an error.
+  static void apply(const Settings& settings) {
+    struct : c10::WarningHandler {
+      void process(const c10::Warning&) override {}
+    } silence;
+    const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
+    at::globalContext()._setSMCarveout_EXPERIMENTAL(settings.first);
+    at::globalContext().setBlasPreferredBackend(settings.second);
+  }
+
+  bool active_;
+  static inline std::mutex mutex_;
+  static inline int users_ = 0;
+  static inline Settings before_;
+};
+
+}  // namespace fusedtp

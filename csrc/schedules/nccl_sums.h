@@ -1,0 +1,42 @@
+// Sums that NCCL adds up itself, whole or in slices. They round at each hop, as stock collectives do.
+#pragma once
+
+#include "schedules/reduction.h"
+#include "schedules/slices.h"
+
+namespace fusedtp {
+
+// Each step is one GEMM for the same slice of every rank's shard, and then a reduce-scatter.
+class NcclScatter final : public Reduction {
+ public:
+  // `split` shares out the rows evenly. In the sliced form, regions repeat.
+  NcclScatter(Transport& transport, const Split& split, const at::TensorOptions& options,
+              const Pipelining& how, const at::Tensor& bias);
+
+  void produce(const Producer& producer, Streams&& streams) override;
+  at::Tensor finish() override;
+
+ private:
+  Transport& transport_;
+  Box own_;
+  std::vector<Slice> slices_;
+  at::Tensor result_, bias_;
+  std::unique_ptr<Exchange> exchange_;
+};
+
+// Each step is one GEMM for some rows, and then an all-reduce in place.
+class NcclAllReduce final : public Reduction {
+ public:
+  // `whole` has one sample.
+  NcclAllReduce(Transport& transport, const Box& whole, const at::TensorOptions& options,
+                const Pipelining& how, const at::Tensor& bias);
+
+  void produce(const Producer& producer, Streams&& streams) override;
+  at::Tensor finish() override;
+
+ private:
+  at::Tensor result_, bias_;
+  std::unique_ptr<Exchange> exchange_;
+};
+
+}  // namespace fusedtp
