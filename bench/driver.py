@@ -22,7 +22,23 @@ from fusedtp.cli.launch import say
 from fusedtp.cli.options import count
 from fusedtp.native import C
 
-from . import fused, grids, host, layer, linear, link, loss, model, norm, summary, timeline, traffic, training, tuner
+from . import (
+    fused,
+    grids,
+    host,
+    layer,
+    linear,
+    link,
+    loss,
+    model,
+    norm,
+    step,
+    summary,
+    timeline,
+    traffic,
+    training,
+    tuner,
+)
 from .harness import Bench
 
 
@@ -35,6 +51,7 @@ class Suite:
 
 
 SUITES = {
+    "step": Suite(step.step, takes_model=True),
     "layer": Suite(layer.layer, takes_model=True),
     "overlap": Suite(linear.overlap, takes_model=True),
     "rates": Suite(linear.link_rates, takes_model=True),
@@ -50,13 +67,13 @@ SUITES = {
     "traffic": Suite(traffic.traffic, cpu_ranks=8),
     "training": Suite(training.step, cpu_ranks=3),
     "training-link": Suite(functools.partial(training.step, balanced=True), cpu_ranks=3),
-    "step": Suite(training.three_layers),
+    "step-link": Suite(training.three_layers),
     "host": Suite(host.host, transport="peer"),
     "loss": Suite(loss.loss, takes_model=True),
     "norm": Suite(norm.norms, takes_model=True),
     "tuner": Suite(tuner.choices),
 }
-USUAL = ("layer", "overlap", "block", "loss", "2.5d", "3d")
+USUAL = ("step", "layer", "overlap", "block", "loss", "2.5d", "3d")
 
 
 def run_suite(name: str, options: argparse.Namespace) -> None:
@@ -69,7 +86,7 @@ def run_suite(name: str, options: argparse.Namespace) -> None:
     if suite.takes_model:
         bench.model = options.model or (model.TINY if bench.on_emulated_gpu and not bench.modelled else None)
     setting = {
-        "hardware": "Modelled H100 (no measurement)" if bench.modelled else launch.hardware(device),
+        "hardware": launch.hardware(device) + ", modelled and not measured" * bench.modelled,
         "ranks": dist.get_world_size(),
         "cores": len(os.sched_getaffinity(0)),
         "gpus": torch.cuda.device_count(),
@@ -79,7 +96,7 @@ def run_suite(name: str, options: argparse.Namespace) -> None:
         "environment": {
             k: v
             for k, v in os.environ.items()
-            if k.startswith(("NCCL_", "CUDA_DEVICE", "FUSEDTP_T", "FUSEDTP_FORM", "FUSEDTP_NCCL"))
+            if k.startswith(("NCCL_", "CUDA_DEVICE", "FUSEDTP_T", "FUSEDTP_FORM", "FUSEDTP_SUMS", "FUSEDTP_NCCL"))
         },
     }
     progress = f"[{options.suites.index(name) + 1}/{len(options.suites)}]"

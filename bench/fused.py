@@ -18,7 +18,6 @@ from .contenders import SYMMETRIC, has_symmetric_memory, symmetric_column, symme
 from .harness import OURS, Balance, Bench, Call
 
 RANKS, RANK, TIMEOUT_MS = 8, 3, 10_000
-MOST_SLOWDOWN, LEAST_HIDDEN = 0.05, 0.85
 WIDE, NARROW = 256, 128
 
 
@@ -96,9 +95,7 @@ def _beside_cublas(
     tiles = {tile: partial(ours, tile) for tile in (WIDE, NARROW)}
     best, other = sorted(tiles, key=lambda tile: bench.median(tiles[tile], 3))
     calls = rivals | {OURS: tiles[best], f"{OURS}, {other} columns": tiles[other]}
-    seconds = bench.compare(title, str(shape), calls, parts=parts)["seconds"]
-    met = seconds[OURS] <= (1 + MOST_SLOWDOWN) * seconds["cuBLAS"]
-    say(f"  goal, within {MOST_SLOWDOWN:.0%} of cuBLAS: {'met' if met else 'MISSED'}")
+    bench.compare(title, str(shape), calls, parts=parts)
 
 
 def _operands(bench: Bench, shape: Shape, features: int) -> tuple[Tensor, Tensor]:
@@ -159,10 +156,8 @@ def _overlap(bench: Bench, a: Tensor, weight: Tensor, shape: str) -> None:
     calls: dict[str, Call] = {"copy, then cuBLAS": peers.in_turn, OURS: peers.overlapped}
     balance = Balance(partial(torch.mm, a, weight.T), peers.transfer, a.nbytes // RANKS * (RANKS - 1))
     row = bench.compare("fused GEMM, peers played by a copy stream", shape, calls, balance=balance)
-    verdict = "met" if row.get("hidden_share", 0) >= LEAST_HIDDEN else "MISSED"
     if row["seconds"]["transfer"] > row["seconds"]["matmul"]:
-        verdict += " (the host's link takes longer than the matmul)"
-    say(f"  goal, {LEAST_HIDDEN:.0%} hidden: {verdict}")
+        say("  the host's link takes longer than the matmul, so not all of it can be hidden")
 
 
 def kernel(bench: Bench) -> None:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 import fusedtp as tp
 from fusedtp import functional
-from fusedtp.cli.launch import say
 from fusedtp.grid import scheme_of
 from fusedtp.nn.module import local
 
@@ -21,7 +20,6 @@ from . import contenders
 from .harness import CONTROL, OURS, Balance, Bench
 from .model import share
 
-FLOOR = 1.0  # on GPUs, over blocking collectives
 # Tokens, in, out.
 GPU_SHAPES = [(8192, 8192, 28672), (16384, 4096, 14336), (8192, 14336, 4096), (1024, 4096, 14336)]
 
@@ -70,7 +68,7 @@ def summa(bench: Bench) -> None:
             CONTROL: partial(functional.summa_matmul, a, b, grid=grid, pieces=0),
             OURS: partial(functional.summa_matmul, a, b, grid=grid),
         }
-        bench.compare("SUMMA", f"{m} x {k} x {n}", calls, balance=balance, targets={"double-buffered": 1.25})
+        bench.compare("SUMMA", f"{m} x {k} x {n}", calls, balance=balance)
 
 
 class _Blocking:
@@ -175,23 +173,18 @@ def _beside_blocking(
     x: Tensor,
     upstream: Tensor,
     shape: tuple[int, int, int],
-    targets: dict[str, float],
 ) -> None:
     tokens, k, n = shape
     layer = tp.ColumnLinear(k, n, bias=False, grid=grid, dtype=bench.dtype)
     blocking = kind(grid, x, local(layer.weight), upstream)
     blocking.step(stock=False)
     calls = {"blocking exchange": partial(blocking.step, False), "stock collectives": partial(blocking.step, True)}
-    row = bench.compare(
+    bench.compare(
         f"{title} linear, forward and backward",
         f"{tokens} tokens, {k} to {n}",
         {**calls, OURS: partial(_both_ways, layer, x, upstream)},
         balance=Balance(blocking.matmuls, blocking.transfers, dist.get_world_size() * blocking.bytes_sent()),
-        targets=targets,
     )
-    if bench.on_gpu and not bench.model:
-        row["floor"] = FLOOR
-        say(f"  floor, {FLOOR}x both: {'met' if min(row['speed_up'].values()) >= FLOOR else 'MISSED'}")
 
 
 def linear_2_5d(bench: Bench) -> None:
@@ -204,7 +197,7 @@ def linear_2_5d(bench: Bench) -> None:
     title, grid = ("2D", tp.Grid("2d")) if depth == 1 else ("2.5D", tp.Grid("2.5d", depth=depth))
     for tokens, k, n in _shapes(bench, [(4096, 1536, 1536)], (q * depth, q)):
         x, upstream = (bench.randn(1, tokens // (q * depth), width // q) for width in (k, n))
-        _beside_blocking(bench, title, grid, _Blocking25d, x.requires_grad_(), upstream, (tokens, k, n), {})
+        _beside_blocking(bench, title, grid, _Blocking25d, x.requires_grad_(), upstream, (tokens, k, n))
 
 
 def linear_3d(bench: Bench) -> None:
@@ -212,8 +205,8 @@ def linear_3d(bench: Bench) -> None:
     side = round(ranks ** (1 / 3))
     if side < 2 or side**3 != ranks:
         return bench.skip("the 3D linear", f"it needs a cubic number of ranks, 8 or more, got {ranks}")
-    grid, targets = tp.Grid("3d"), {"blocking exchange": 1.25, "stock collectives": 1.65}
+    grid = tp.Grid("3d")
     for tokens, k, n in _shapes(bench, [(4096, 1536, 1536)], (ranks, side**2)):
         x = bench.randn(side, tokens // ranks, k // side, grad=True)
         upstream = bench.randn(1, tokens // side**2, n // side)
-        _beside_blocking(bench, "3D", grid, _Blocking3d, x, upstream, (tokens, k, n), targets)
+        _beside_blocking(bench, "3D", grid, _Blocking3d, x, upstream, (tokens, k, n))

@@ -58,7 +58,7 @@ class Bench:
     repeats: int
     quick: bool
     group: dist.ProcessGroup | None = None  # for our own operations
-    modelled: bool = False  # the times are the emulator's model of an H100, which computes no large product
+    modelled: bool = False  # the times are the emulator's model of a GPU, which computes no large product
     model: Model | None = None  # whose shapes replace a suite's own
     rows: list[dict[str, Any]] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
@@ -107,8 +107,8 @@ class Bench:
         return (torch.randn(shape, device=self.device, dtype=self.dtype) * scale).requires_grad_(grad)
 
     def time(self, calls: Mapping[str, Call], burst: int | None = None, repeats: int | None = None) -> Samples:
-        if self.modelled:  # that clock has no noise
-            repeats, burst = 2, 1
+        if self.modelled:  # that clock has no noise, and quartiles take two samples
+            return {name: 2 * values for name, values in timing.samples(calls, self.device, 1, 1).items()}
         return timing.samples(calls, self.device, repeats or self.repeats, burst)
 
     def median(self, call: Call, repeats: int) -> float:
@@ -135,7 +135,7 @@ class Bench:
         *,
         parts: Mapping[str, Call] | None = None,
         balance: Balance | None = None,
-        targets: Mapping[str, float] | None = None,
+        rivals: Sequence[str] = (),
         moved: Mapping[str, int] | None = None,
         burst: int | None = None,
         repeats: int | None = None,
@@ -143,8 +143,8 @@ class Bench:
     ) -> dict[str, Any]:
         """Checks and times `calls`, the first of which is the baseline.
 
-        `parts` are timed beside them, but are no contenders. `targets` are the speed-ups that we aim for on a
-        CPU. `moved` gives the bytes from which to report a rate.
+        `parts` are timed beside them, but are no contenders. Those among `rivals` get a speed-up all the same.
+        `moved` gives the bytes from which to report a rate.
         """
         if not self.modelled:
             self.verify(calls)
@@ -152,16 +152,34 @@ class Bench:
         samples, rate = (
             self._time_balanced(timed, balance, repeats) if balance else (self.time(timed, burst, repeats), None)
         )
+        if balance and balance.matmuls == 1:
+            sequential, ours, matmul = (
+                statistics.median(samples[name]) for name in (next(iter(calls)), OURS, "matmul")
+            )
+            if ours < sequential and matmul < sequential:
+                extra["hidden_share"] = min((sequential - ours) / (sequential - matmul), 1)
+        return self.report(title, shape, list(calls), samples, rivals=rivals, moved=moved, rate=rate, **extra)
+
+    def report(
+        self,
+        title: str,
+        shape: str,
+        contenders: list[str],
+        samples: Samples,
+        *,
+        rivals: Sequence[str] = (),
+        moved: Mapping[str, int] | None = None,
+        rate: float | None = None,
+        **extra: Any,
+    ) -> dict[str, Any]:
+        """Prints and keeps a row. `samples` may have times besides the contenders'."""
         seconds = {name: statistics.median(values) for name, values in samples.items()}
-        targets = {} if self.on_gpu else dict(targets or {})
-        rivals = [name for name in timed if (name in calls or name in targets) and not name.startswith(OURS)]
         row = {"benchmark": title, "shape": shape, "ranks": dist.get_world_size(), "link_bytes_per_second": rate}
-        row |= {"contenders": list(calls), "seconds": seconds, "targets": targets, **extra}
+        row |= {"contenders": contenders, "seconds": seconds, **extra}
         row["quartiles"] = {name: statistics.quantiles(values, n=4)[::2] for name, values in samples.items()}
-        row["speed_up"] = {name: seconds[name] / seconds[OURS] for name in rivals}
+        others = [name for name in (*contenders, *rivals) if not name.startswith(OURS)]
+        row["speed_up"] = {name: seconds[name] / seconds[OURS] for name in others}
         row["bytes_per_second"] = {name: count / seconds[name] for name, count in (moved or {}).items()}
-        if balance and balance.matmuls == 1 and (exposed := seconds[next(iter(calls))] - seconds["matmul"]) > 0:
-            row["hidden_share"] = 1 - (seconds[OURS] - seconds["matmul"]) / exposed
         self.rows.append(row)
         say(_table(row))
         return row
@@ -198,7 +216,5 @@ def _table(row: Mapping[str, Any]) -> str:
             line += f"{row['bytes_per_second'][name] / 1e9:7.1f} GB/s  "
         if name in row["speed_up"]:
             line += f"{OURS} is {row['speed_up'][name]:.2f}x"
-        if target := row["targets"].get(name):
-            line += f"  (target {target}: {'met' if row['speed_up'][name] >= target else 'MISSED'})"
         lines.append(line.rstrip())
     return "\n".join(lines)

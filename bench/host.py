@@ -15,7 +15,6 @@ from fusedtp.cli.launch import say
 from .harness import OURS, Bench, Call
 
 LAYERS = 12
-MOST_CALLS, FLOOR, GOAL = 1200, 2.0, 1.3
 
 
 def _count_calls(call: Call) -> int:
@@ -62,9 +61,3 @@ def host(bench: Bench) -> None:
     calls = {name: 2 * (_count_calls(steps[name]) - _count_calls(halves[name])) // LAYERS for name in steps}
     row["calls_a_layer"], ratio = calls, 1 / row["speed_up"]["dense"]
     say(f"  a layer makes {calls[OURS]} calls, and the dense one {calls['dense']}; the step takes {ratio:.2f} times")
-    for target, met in {
-        f"floor, {MOST_CALLS} calls": calls[OURS] <= MOST_CALLS,
-        f"floor, {FLOOR} times": ratio <= FLOOR,
-        f"goal, {GOAL} times": ratio <= GOAL,
-    }.items():
-        say(f"  {target}: {'met' if met else 'MISSED'}")

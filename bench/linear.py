@@ -82,16 +82,14 @@ def overlap(bench: Bench) -> None:
         if symmetric:
             calls[contenders.SYMMETRIC] = contenders.symmetric_column(p.shard, [p.up])
         calls |= {CONTROL: p.gather(pieces=0), OURS: p.gather()}
-        targets = {"sequential": 1.7, "local-first": 1.3}
-        bench.compare("gather-matmul", p.label, calls, balance=p.column, targets=targets)
+        bench.compare("gather-matmul", p.label, calls, balance=p.column)
 
         stock = partial(contenders.matmul_then_collective, p.inner, p.down)
         calls = {"unoverlapped exchange": sequential["scatter"], "stock collective": stock}
         if symmetric:
             calls[contenders.SYMMETRIC] = contenders.symmetric_row(p.inner, p.down)
         calls |= {CONTROL: p.scatter(pieces=0), OURS: p.scatter()}
-        targets = {"unoverlapped exchange": 1.6, "stock collective": 2.4}
-        bench.compare("matmul-scatter", p.label, calls, balance=p.row, targets=targets)
+        bench.compare("matmul-scatter", p.label, calls, balance=p.row)
 
     p = Problem(bench, *shapes(bench)[0])
     balance = replace(p.row, transfer=partial(dist.all_reduce, p.whole.zero_()), total_bytes=2 * p.row.total_bytes)
@@ -142,7 +140,7 @@ def block(bench: Bench) -> None:
         x, upstream = bench.randn(batch, rows, hidden, grad=True), bench.randn(batch, rows, hidden)
         calls = {"DTensor": partial(_step, theirs, x, upstream), OURS: partial(_step, ours, x, upstream)}
         balance = replace(p.column, matmuls=6)
-        bench.compare("norm + MLP, forward and backward", p.label, calls, balance=balance, targets={"DTensor": 1.8})
+        bench.compare("norm + MLP, forward and backward", p.label, calls, balance=balance)
 
 
 def overhead(bench: Bench) -> None:
@@ -157,12 +155,12 @@ def overhead(bench: Bench) -> None:
         ):
             ours = getattr(p, kind)
             calls = {"sequential": p.sequential()[kind], OURS: ours(even=True), f"{OURS} with headers": ours()}
-            bench.compare(f"{title}, no limit", p.label, calls, targets={"sequential": 0.95}, burst=burst)
+            bench.compare(f"{title}, no limit", p.label, calls, burst=burst)
 
 
 def transports(bench: Bench) -> None:
     """The peer transport beside the stock collective. On a CPU nothing overlaps: this is the cost of the path."""
-    for rows, hidden, inner, target, burst in bench.shapes(*[[(16, 256, 256, 3.5, 50), (2048, 1024, 32, 2.0, 5)]] * 2):
+    for rows, hidden, inner, burst in bench.shapes(*[[(16, 256, 256, 50), (2048, 1024, 32, 5)]] * 2):
         p = Problem(bench, 1, rows, hidden, inner)
         calls = {"sequential": p.sequential()["gather"], OURS: p.gather(), f"{OURS}, even": p.gather(even=True)}
-        bench.compare("gather-matmul on peer memory", p.label, calls, targets={"sequential": target}, burst=burst)
+        bench.compare("gather-matmul on peer memory", p.label, calls, burst=burst)

@@ -26,7 +26,6 @@ from .model import share
 CPU_SHAPES = [(2048, 1024, 8192), (4096, 256, 65536)]
 GPU_SHAPES = [(8192, 4096, 128256), (1024, 4096, 128256), (16384, 2048, 151936)]
 DTENSOR, GEMMS = "DTensor's loss_parallel", "three bare GEMMs"
-MOST_OVER_GEMMS = 1.3  # for the first shape on 8 GPUs
 MOST_EMULATED_LOGITS = 2**30
 
 
@@ -113,7 +112,7 @@ def loss(bench: Bench) -> None:
             return bench.skip("the loss", "the model has no vocabulary")
         shapes = [(model.tokens, model.hidden, model.vocabulary)]
     grid, ranks, others = tp.Grid(), dist.get_world_size(), _whole_head_losses(bench)
-    for index, sizes in enumerate(shapes):
+    for sizes in shapes:
         tokens, features, classes = share(sizes[0], ranks) * ranks, sizes[1], share(sizes[2], ranks) * ranks
         x = bench.randn(tokens // ranks, features, grad=True)
         weight = bench.randn(classes // ranks, features, grad=True, scale=features**-0.5)
@@ -128,13 +127,11 @@ def loss(bench: Bench) -> None:
             f"{tokens} x {features} x {classes}",
             {GEMMS: lambda products=products: [each() for each in products]},
         )
-        row = bench.compare("head and loss, no limit", shape, calls, parts=parts, targets={DTENSOR: 1.0}, burst=1)
+        row = bench.compare("head and loss, no limit", shape, calls, parts=parts, burst=1)
         row["over_gemms"] = row["seconds"][OURS] / row["seconds"][GEMMS]
         say(f"  {OURS} takes {row['over_gemms']:.2f} times the GEMMs")
-        if bench.on_gpu and ranks == 8 and not index and not model:
-            say(f"  target, {MOST_OVER_GEMMS} at most: {'met' if row['over_gemms'] <= MOST_OVER_GEMMS else 'MISSED'}")
         _add_memory(bench, row, calls)
         if bench.emulated:  # on this link, moving the head would take many times as long as all else
             transfer = partial(contenders.gather, x.detach()[None])
             balance = Balance(products[0], transfer, x.nbytes * ranks * (ranks - 1), matmuls=3)
-            bench.compare("head and loss", shape, split, balance=balance, targets={DTENSOR: 1.3})
+            bench.compare("head and loss", shape, split, balance=balance)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -47,3 +47,9 @@ def linear(weight: Tensor, column: bool) -> Any:
         layer = core.tensor_parallel.RowParallelLinear(k * ranks, n, input_is_parallel=True, **shared)
     layer.weight = nn.Parameter(weight.detach())
     return layer
+
+
+def on_tokens(weight: Tensor, column: bool) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """That layer as a function of [tokens, features], and its parameter."""
+    layer = linear(weight, column)
+    return lambda x: layer(x.unsqueeze(1))[0].squeeze(1), layer.weight

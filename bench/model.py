@@ -18,6 +18,8 @@ class Model:
     gated: bool = True
     batch: int = 1
     length: int = 2048
+    head_dim: int = 128
+    layers: int = 32
 
     @property
     def tokens(self) -> int:
@@ -30,16 +32,18 @@ class Model:
         return f"{self.name}, {self.batch} x {self.length} tokens"
 
 
-LLAMA_8B, LLAMA_70B = Model("8B", 4096, 4096, 1024, 14336), Model("70B", 8192, 8192, 1024, 28672)
-SMALL = Model("small", 512, 512, 128, 1792)
-TINY = Model("tiny", 64, 64, 64, 128, 256, length=64)  # for emulated GPUs, which multiply on the CPU
+LLAMA_8B, LLAMA_70B = Model("8B", 4096, 4096, 1024, 14336), Model("70B", 8192, 8192, 1024, 28672, layers=80)
+SMALL = Model("small", 512, 512, 128, 1792, head_dim=64, layers=8)
+# For emulated GPUs, which multiply on the CPU.
+TINY = Model("tiny", 64, 64, 64, 128, 256, length=64, head_dim=8)
 
 
 def read(source: str) -> Model:
     sizes = config.read(source)
     queries, keys = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
     name = f"{sizes.hidden} x {sizes.inner}"
-    return Model(name, sizes.hidden, queries, keys, sizes.inner, sizes.vocabulary, sizes.gated)
+    widths = sizes.hidden, queries, keys, sizes.inner, sizes.vocabulary
+    return Model(name, *widths, gated=sizes.gated, head_dim=sizes.head_dim, layers=sizes.layers)
 
 
 def share(size: int, ranks: int) -> int:

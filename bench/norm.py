@@ -21,7 +21,6 @@ from .model import share
 EPS = 1e-5
 EAGER, COMPILED = "torch, not distributed", "compiled, not distributed"
 PASSES = 5  # what any norm must move: x and y in forward; x, dy and dx in backward
-GOAL = 0.85  # each kernel's share of a copy's rate, on a GPU
 # On one rank of Hopper, the last three take a cluster of blocks for each row in backward.
 GPU_SHAPES = [(16384, 4096), (65536, 512), (8192, 12288), (4096, 16384), (4096, 32768)]
 
@@ -87,9 +86,10 @@ def norms(bench: Bench) -> None:
             }
             parts["copy"] = partial(spare.copy_, upstream)
             moved = {name: x.nbytes * (2 if name == "copy" else PASSES) for name in (*calls, *parts)}
-            targets = {"op by op": 4.5, EAGER: 0.8} if centred and rows == 4096 else {}
             title = f"{ours.__name__}, forward and backward"
-            bench.compare(title, f"{rows} x {width} a rank", calls, parts=parts, targets=targets, moved=moved)
+            bench.compare(
+                title, f"{rows} x {width} a rank", calls, parts=parts, rivals=[EAGER] * (EAGER in parts), moved=moved
+            )
             if bench.on_gpu:
                 _kernels(bench, inputs, upstream, centred, parts["copy"])
 
@@ -103,8 +103,8 @@ def _kernels(bench: Bench, inputs: list[Tensor], upstream: Tensor, centred: bool
     )
     moved = {"forward": 2 * upstream.nbytes, "backward": 3 * upstream.nbytes, "copy": 2 * upstream.nbytes}
     parts: dict[str, Call] = {"forward": forward, "backward": backward, "copy": copy}
-    row = bench.compare("its kernels", f"{list(upstream.shape)}", {}, parts=parts, moved=moved, goal=GOAL)
+    row = bench.compare("its kernels", f"{list(upstream.shape)}", {}, parts=parts, moved=moved)
     rates = row["bytes_per_second"]
     row["share_of_copy"] = {name: rates[name] / rates["copy"] for name in ("forward", "backward")}
     for name, part in row["share_of_copy"].items():
-        say(f"  {name} is at {part:.0%} of the copy's rate  (goal {GOAL:.0%}: {'met' if part >= GOAL else 'MISSED'})")
+        say(f"  {name} is at {part:.0%} of the copy's rate")

@@ -1,4 +1,4 @@
-"""The table that ends a run: for each comparison, what was fastest, and by how much."""
+"""The table that ends a run: for each comparison, what was fastest, and by how much. Then the step's verdict."""
 
 from __future__ import annotations
 
@@ -42,5 +42,21 @@ def _lines(suites: dict[str, dict[str, Any]]) -> Iterator[str]:
         yield "  ".join(aligned).rstrip()
 
 
+def _verdict(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """What the rows of suite `step` mean for a job."""
+    if rows:
+        yield "\nThrough all the layers, without the head, the loss and the optimizer:"
+    for row in rows:
+        what = row["shape"] + row["benchmark"].removeprefix("a layer of a step")
+        yield (
+            f"  {what}: {row['tokens_per_second']:,.0f} tokens a second. "
+            f"Exposed communication is {row['exposed_share']:.0%} of the step."
+        )
+    if advice := dict.fromkeys(line for row in rows for line in row["advice"]):
+        yield "To try next:"
+        yield from (f"  {line}" for line in advice)
+
+
 def table(folder: Path, names: Sequence[str]) -> str:
-    return "\n".join(_lines({name: json.loads((folder / f"{name}.json").read_text()) for name in names}))
+    suites = {name: json.loads((folder / f"{name}.json").read_text()) for name in names}
+    return "\n".join([*_lines(suites), *_verdict(suites["step"]["rows"] if "step" in suites else ())])

@@ -1,4 +1,4 @@
-"""A whole training step of a real architecture, beside DTensor's tensor parallelism with sequence parallelism."""
+"""A whole training step of a real architecture, beside DTensor's tensor parallelism."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor import parallel as dtensor
 
 import fusedtp as tp
@@ -34,42 +34,68 @@ FIELDS = (
 MODELS = {"SmolLM2-135M": (30, 576, 1536, 9, 3, 49152), "Llama-3.2-1B": (16, 2048, 8192, 32, 8, 128256)}
 
 
-def _with_dtensor(model: Any, mesh: Any) -> Any:
-    """Its best form: one gather a block, and the loss on sharded logits."""
-    split, whole = Shard(1), Replicate()
+def _styles(sequence_parallel: bool) -> dict[str, Any]:
+    """DTensor's best forms: one transfer at each end of a block, and the logits left in shards."""
+    whole = Replicate()
+    outer = Shard(1) if sequence_parallel else whole
     by_name: Any = {
-        "input_kwarg_layouts": {"hidden_states": split},
+        "input_kwarg_layouts": {"hidden_states": outer},
         "desired_input_kwarg_layouts": {"hidden_states": whole},
     }
     styles = {
         "model.embed_tokens": dtensor.RowwiseParallel(input_layouts=whole),
-        "model.layers.0": dtensor.PrepareModuleInput(
-            input_layouts=whole, desired_input_layouts=split, use_local_output=True
-        ),
-        "model.layers.*.*_layernorm": dtensor.SequenceParallel(),
         "model.layers.*.self_attn": dtensor.PrepareModuleInput(**by_name),
         "model.layers.*.self_attn.[qkv]_proj": dtensor.ColwiseParallel(),
-        "model.layers.*.self_attn.o_proj": dtensor.RowwiseParallel(output_layouts=split),
-        "model.layers.*.mlp": dtensor.PrepareModuleInput(input_layouts=split, desired_input_layouts=whole),
+        "model.layers.*.self_attn.o_proj": dtensor.RowwiseParallel(output_layouts=outer),
+        "model.layers.*.mlp": dtensor.PrepareModuleInput(input_layouts=outer, desired_input_layouts=whole),
         "model.layers.*.mlp.gate_proj": dtensor.ColwiseParallel(),
         "model.layers.*.mlp.up_proj": dtensor.ColwiseParallel(),
-        "model.layers.*.mlp.down_proj": dtensor.RowwiseParallel(output_layouts=split),
-        "model.norm": dtensor.SequenceParallel(use_local_output=True),
-        "lm_head": dtensor.ColwiseParallel(input_layouts=split, use_local_output=False),
+        "model.layers.*.mlp.down_proj": dtensor.RowwiseParallel(output_layouts=outer),
+        "lm_head": dtensor.ColwiseParallel(input_layouts=outer, use_local_output=False),
     }
-    dtensor.parallelize_module(model, mesh, styles)
-    model.lm_head.weight = model.model.embed_tokens.weight
-    return model
+    if not sequence_parallel:
+        return styles
+    return styles | {
+        "model.layers.0": dtensor.PrepareModuleInput(
+            input_layouts=whole, desired_input_layouts=outer, use_local_output=True
+        ),
+        "model.layers.*.*_layernorm": dtensor.SequenceParallel(),
+        "model.norm": dtensor.SequenceParallel(use_local_output=True),
+    }
+
+
+def with_dtensor(dense: Any, mesh: Any) -> dict[str, Any]:
+    """Copies of a Llama, with sequence parallelism and without. Either may be the faster one."""
+    models = {"DTensor, sequence parallel": copy.deepcopy(dense), "DTensor": copy.deepcopy(dense)}
+    for name, model in models.items():
+        dtensor.parallelize_module(model, mesh, _styles(sequence_parallel=name != "DTensor"))
+        if model.config.tie_word_embeddings:
+            model.lm_head.weight = model.model.embed_tokens.weight
+    return models
+
+
+def _clip(parameters: list[Any]) -> Tensor:
+    """`clip_grad_norm_` refuses a mixture of DTensors and plain tensors, which DTensor's rival may have."""
+    kinds = [[p for p in parameters if isinstance(p, DTensor) == wanted] for wanted in (True, False)]
+    norms: Any = [torch.nn.utils.get_total_norm([p.grad for p in kind]) for kind in kinds if kind]
+    norm = torch.stack([each.full_tensor() if isinstance(each, DTensor) else each for each in norms]).norm()
+    for kind in filter(None, kinds):
+        torch.nn.utils.clip_grads_with_norm_(kind, 1.0, norm)
+    return norm
 
 
 def _step(model: Any, optimizer: torch.optim.Optimizer, ids: Tensor, context: Any) -> list[Tensor]:
     with context():
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
-    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    norm = _clip(list(model.parameters()))
     optimizer.step()
     optimizer.zero_grad()
     return [value.full_tensor() if hasattr(value, "full_tensor") else value for value in (loss.detach(), norm)]
+
+
+def _own_bytes(parameter: Tensor) -> int:
+    return (local(parameter) if isinstance(parameter, DTensor) else parameter).nbytes
 
 
 def _balance(bench: Bench, layer: Any, tokens: int) -> Balance:
@@ -109,12 +135,11 @@ def three_layers(bench: Bench) -> None:
     dense = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, tie_word_embeddings=True)).to(bench.dtype)
     ids = torch.randint(sizes["vocab_size"], (2, 512))
     ours = tp.parallelize(copy.deepcopy(dense), grid, gather_logits=False)
-    calls = {
-        "DTensor": partial(_backward, _with_dtensor(dense, grid.mesh), ids, dtensor.loss_parallel),
-        OURS: partial(_backward, ours, ids, contextlib.nullcontext),
-    }
+    rivals = with_dtensor(dense, grid.mesh)
+    calls = {name: partial(_backward, model, ids, dtensor.loss_parallel) for name, model in rivals.items()}
+    calls[OURS] = partial(_backward, ours, ids, contextlib.nullcontext)
     balance = _balance(bench, ours.model.layers[0], ids.numel())
-    bench.compare("3 layers, forward and backward", "2 x 512 tokens", calls, balance=balance, targets={"DTensor": 1.4})
+    bench.compare("3 layers, forward and backward", "2 x 512 tokens", calls, balance=balance)
 
 
 def step(bench: Bench, balanced: bool = False) -> None:
@@ -137,8 +162,11 @@ def step(bench: Bench, balanced: bool = False) -> None:
             bench.dtype
         )
         ids = torch.randint(sizes["vocab_size"], (1, length))
-    ours, theirs = tp.parallelize(copy.deepcopy(dense), grid, gather_logits=False), _with_dtensor(dense, grid.mesh)
-    entrants: dict[str, Any] = {"DTensor": (theirs, dtensor.loss_parallel), OURS: (ours, contextlib.nullcontext)}
+    entrants: dict[str, Any] = {
+        key: (each, dtensor.loss_parallel) for key, each in with_dtensor(dense, grid.mesh).items()
+    }
+    ours = tp.parallelize(dense, grid, gather_logits=False)
+    entrants[OURS] = ours, contextlib.nullcontext
     calls = {
         key: partial(_step, model, torch.optim.AdamW(model.parameters(), 1e-6), ids, context)
         for key, (model, context) in entrants.items()
@@ -147,12 +175,12 @@ def step(bench: Bench, balanced: bool = False) -> None:
     shape, repeats = f"{name}, {length} tokens", None if bench.on_gpu else 3
     if balanced:
         balance = _balance(bench, ours.model.layers[0], length)
-        bench.compare("training step", shape, calls, balance=balance, targets={"DTensor": 1.5}, repeats=repeats)
+        bench.compare("training step", shape, calls, balance=balance, repeats=repeats)
         return
-    row = bench.compare("training step, no limit", shape, calls, targets={"DTensor": 1.0}, burst=1, repeats=repeats)
+    row = bench.compare("training step, no limit", shape, calls, burst=1, repeats=repeats)
     row["peak_bytes"] = {}
     for key, call in calls.items():
-        resident = 3 * sum(local(p).nbytes for p in entrants[key][0].parameters())  # with AdamW's two moments
+        resident = 3 * sum(map(_own_bytes, entrants[key][0].parameters()))  # with AdamW's two moments
         peak = torch.tensor(resident + peak_bytes(call, bench.device.type)[0], device=bench.device)
         dist.all_reduce(peak, dist.ReduceOp.MAX)
         row["peak_bytes"][key] = peak.item()

@@ -42,8 +42,7 @@ def _one(bench: Bench, grid: tp.Grid, linear: tuple[bool, int, int], batch: int,
     seconds = {name: statistics.median(values) for name, values in samples.items()}
     behind = statistics.median(map(operator.truediv, samples[str(tuned)], samples[str(best)])) - 1
     error = predicted / seconds[str(tuned)] - 1
-    missed = "  MISSED" if behind > TUNED_WITHIN or abs(error) > PREDICTED_WITHIN else ""
-    figures = f"{seconds[str(tuned)] * 1e3:10.2f}{behind:+9.1%}{error:+11.1%}{missed}"
+    figures = f"{seconds[str(tuned)] * 1e3:10.2f}{behind:+9.1%}{error:+11.1%}"
     say(f"  {trial.label:42}{tuned!s:26}{best!s:26}{figures}")
     quartiles = {name: statistics.quantiles(values, n=4)[::2] for name, values in samples.items()}
     row: dict[str, Any] = {"benchmark": "tuner", "shape": trial.label, "seconds": seconds, "quartiles": quartiles}

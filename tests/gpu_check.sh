@@ -6,8 +6,8 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 
 STAGES=(smoke bench peer forms suite) # the most informative first
-# In seconds. With the build, a stage ends within 9 minutes, and all of them within 25.
-declare -A LIMITS=([build]=180 [smoke]=280 [bench]=230 [peer]=250 [forms]=220 [suite]=340)
+# In seconds. With the build, a stage ends within 9 minutes, and all of them within 27.
+declare -A LIMITS=([build]=180 [smoke]=280 [bench]=350 [peer]=250 [forms]=220 [suite]=340)
 
 smoke() {
   step check 90 env FUSEDTP_TRANSPORT=c10d "$python" -m fusedtp check --ranks "$ranks"
@@ -22,6 +22,14 @@ bench() {
   mkdir -p "$figures"
   ((ranks <= gpus)) || say "$ranks ranks share a GPU: these figures show that the code runs, and are no speed claims." |
     tee "$figures/README.txt"
+  # One hardware queue makes NCCL start before the GEMM that follows it, and may hold the copy engines back.
+  local transport queues
+  for transport in c10d peer; do
+    for queues in 1 8; do
+      step "step-$transport-$queues-connections" 50 env FUSEDTP_TRANSPORT=$transport CUDA_DEVICE_MAX_CONNECTIONS=$queues \
+        "${bench[@]}" --out "$figures/$transport-$queues-connections" step
+    done
+  done
   step layer 90 "${bench[@]}" layer
   step loss 60 "${bench[@]}" loss
   step kernels 60 "${bench[@]}" fused norm

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import subprocess
 
 import pytest
@@ -35,10 +36,15 @@ def rows(folder, suite):
 def test_a_config_gives_the_shapes_and_a_table_ends_the_run(workload, tmp_path):
     output = forked("-m", "fusedtp", "bench", *workload)
     before, _, table = output.rpartition("\nSuite ")
+    table, _, verdict = table.partition("\n\n")
     lines = table.splitlines()[1:]
-    assert [line.split()[0] for line in lines] == ["layer", "overlap", "overlap", "overlap", "block", "loss"]
+    assert [line.split()[0] for line in lines] == ["step"] * 2 + ["layer"] + ["overlap"] * 3 + ["block", "loss"]
+    assert verdict.count("tokens a second. Exposed communication is") == 2 and ", checkpointed: " in verdict
+    assert not re.search(r"floor|goal|target|-\d+% hidden", output)
+    rivals = {"stock", "Transformers' own", "DTensor", "DTensor, sequence parallel", "no communication"}
+    assert rivals < set(rows(tmp_path, "step")[0]["seconds"])
     assert "48 x 101, 2 x 33 tokens" in lines[0] and "66 x 48 x 78" in lines[-1]
-    assert "[6/6]" in before and "Skipped the 3D linear: it needs a cubic number of ranks, 8 or more, got 2" in before
+    assert "[7/7]" in before and "Skipped the 3D linear: it needs a cubic number of ranks, 8 or more, got 2" in before
     assert "Skipped torch's symmetric memory: it needs two or more real GPUs" in before
     assert ("megatron-core" in rows(tmp_path, "layer")[0]["speed_up"]) == bool(importlib.util.find_spec("megatron"))
     assert {"sequential", "local-first", "fusedtp, pieces=0"} < set(rows(tmp_path, "overlap")[0]["contenders"])

@@ -1,0 +1,64 @@
+"""What a whole model needs to run under the emulator's modelled clock (docs/emulator.md), which computes no product."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+# Causal attention's rate over a large GEMM's, by a part of the card's name. From NVIDIA's timings: see nccl_fits.h.
+ATTENTION_RATES = {"A100": 0.55, "H100": 0.72, "B200": 0.5, "RTX PRO 6000": 0.6}
+BACKWARD_OVER_FORWARD = 2.5
+
+
+def clock_off() -> Any:
+    """A context for set-up that reads values."""
+    return mock.patch.dict(os.environ, EMULATED_H100="0")
+
+
+def afresh(call: Callable[[], Any]) -> Any:
+    """Empties torch's cache first. The emulator's memory is the host's, and a block stays there once it is touched."""
+    torch.cuda.empty_cache()
+    return call()
+
+
+def _spend(flops: float, like: Tensor) -> None:
+    """One wave of GEMM tiles that lasts as long as a fused attention kernel with this much work."""
+    device = torch.cuda.get_device_properties(like.device)
+    rate = next(rate for name, rate in ATTENTION_RATES.items() if name in device.name)
+    rows, columns = 128 * device.multi_processor_count, 256
+    depth = max(1, round(flops / rate / (2 * rows * columns)))
+    torch.mm(like.new_empty(1, 1).expand(rows, depth), like.new_empty(1, 1).expand(depth, columns))
+
+
+class _Attention(torch.autograd.Function):
+    """Its results have the strides of the queries, keys and values, as a fused kernel's do."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        ctx.save_for_backward(q, k, v)
+        _spend(2 * q.numel() * q.size(2), q)
+        return torch.empty_like(q)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        q, k, v = ctx.saved_tensors
+        _spend(BACKWARD_OVER_FORWARD * 2 * q.numel() * q.size(2), q)
+        return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+
+
+@contextlib.contextmanager
+def timed_attention() -> Iterator[None]:
+    """While the clock is on, attention is timed and not carried out."""
+    real = torch.nn.functional.scaled_dot_product_attention
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, *args: Any, **options: Any) -> Tensor:
+        return real(q, k, v, *args, **options) if os.environ["EMULATED_H100"] == "0" else _Attention.apply(q, k, v)
+
+    with mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", attend):
+        yield

@@ -1,0 +1,206 @@
+"""A training step through a Llama's layers, forward and backward, beside every other way to split them.
+
+A layer's time is the difference between steps of two depths, so the embedding and the head cancel out."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+import fusedtp as tp
+from fusedtp.native import C
+from fusedtp.nn.module import local
+from fusedtp.tuning import file
+
+from . import megatron, modelled, stock
+from .harness import OURS, Bench
+from .model import LLAMA_8B, LLAMA_70B, SMALL, Model, share
+from .training import with_dtensor
+
+SHALLOW, DEEP = 1, 3
+CLASSES_A_RANK = 32  # suite `loss` times a real head
+SILENT, TRANSFORMERS = "no communication", "Transformers' own"
+CPU_MODELS = [SMALL.on(2, 512)]
+GPU_MODELS = [LLAMA_8B.on(1, 8192), LLAMA_8B.on(4, 2048), LLAMA_8B.on(1, 2048), LLAMA_70B.on(1, 8192)]
+
+# From a depth and whether to checkpoint the layers, to this rank's gradient of the first layer's last weight.
+Step = Callable[[int, bool], Tensor]
+
+
+class _Job:
+    """A dense model and a batch, with sizes rounded up to even shards, which are all that the rivals know."""
+
+    def __init__(self, bench: Bench, model: Model) -> None:
+        import transformers
+
+        self.bench, self.transformers, ranks = bench, transformers, dist.get_world_size()
+        keys = share(model.keys // model.head_dim, ranks)
+        queries = share(share(model.queries // model.head_dim, ranks), keys) * keys
+        self.config = transformers.LlamaConfig(
+            hidden_size=model.hidden,
+            intermediate_size=share(model.inner, ranks) * ranks,
+            num_attention_heads=1,
+            num_hidden_layers=DEEP,
+            head_dim=model.head_dim,
+            vocab_size=CLASSES_A_RANK * ranks,
+            use_cache=False,
+        )
+        self.config.num_attention_heads, self.config.num_key_value_heads = queries * ranks, keys * ranks
+        shape = model.batch, share(model.length, ranks) * ranks
+        torch.manual_seed(0)
+        with torch.device("meta") if bench.modelled else bench.device:
+            self.dense = transformers.AutoModelForCausalLM.from_config(self.config, dtype=bench.dtype)
+        self.ids = torch.randint(self.config.vocab_size, shape).to(bench.device)
+        self.upstream = bench.randn(*shape, self.config.vocab_size)
+
+    def copy(self, convert: Callable[[Any], Any] = lambda model: model) -> Any:
+        if not self.bench.modelled:
+            return convert(copy.deepcopy(self.dense))
+        with modelled.clock_off():
+            model = convert(copy.deepcopy(self.dense))
+        return model.to_empty(device=self.bench.device)
+
+    def of_transformers(self, model: Any) -> Step:
+        kind = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"  # the older name
+        checkpointing = False
+
+        def step(depth: int, checkpoints: bool) -> Tensor:
+            nonlocal checkpointing
+            model.config.num_hidden_layers = depth
+            if checkpoints != checkpointing:
+                getattr(model, f"{kind}_checkpointing_{'enable' if checkpoints else 'disable'}")()
+                checkpointing = checkpoints
+            model.zero_grad()
+            logits = model(input_ids=self.ids).logits
+            (logits.full_tensor() if isinstance(logits, DTensor) else logits).backward(self.upstream)
+            return local(model.model.layers[0].mlp.down_proj.weight.grad)
+
+        return step
+
+    def by_hand(self, make: stock.MakeLinear, talks: bool = True) -> Step:
+        dense, (batch, length), ranks = self.copy(), self.ids.shape, dist.get_world_size()
+        attend = lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)  # noqa: E731
+        layers = [stock.Layer(layer, make, attend) for layer in dense.model.layers]
+        ids, upstream = (
+            t.transpose(0, 1).flatten(0, 1).chunk(ranks)[dist.get_rank()] for t in (self.ids, self.upstream)
+        )
+        ends = dense.model.embed_tokens, dense.model.norm, dense.lm_head
+        cos, sin = dense.model.rotary_emb(upstream, torch.arange(length, device=ids.device)[None])
+        rotate = partial(self.transformers.models.llama.modeling_llama.apply_rotary_pos_emb, cos=cos, sin=sin)
+
+        def step(depth: int, checkpoints: bool) -> Tensor:
+            x = ends[0](ids)
+            for layer in layers[:depth]:
+                x = checkpoint(layer, x, batch, rotate, use_reentrant=False) if checkpoints else layer(x, batch, rotate)
+            parameters = [p for layer in layers[:depth] for p in layer.parameters]
+            gradients = torch.autograd.grad(ends[2](ends[1](x)), [*parameters, ends[0].weight], upstream)
+            if talks:
+                dist.all_reduce(torch.cat([each for each in gradients if each.dim() == 1]))
+            return gradients[3]
+
+        return step
+
+    def silent(self) -> Step:
+        """The stock layers, which read one tensor that is at hand in place of each gather."""
+        whole = self.bench.randn(self.ids.numel(), self.config.hidden_size)
+        return self.by_hand(partial(stock.linear, gather=lambda _: whole), talks=False)
+
+    def transformers_own(self) -> Step:
+        settings = self.transformers.DistributedConfig(tp_size=dist.get_world_size())
+        self.transformers.logging.disable_progress_bar()
+        weights, config = self.copy().state_dict(), copy.deepcopy(self.config)
+        options = {"config": config, "state_dict": weights, "dtype": self.bench.dtype, "distributed_config": settings}
+        # On GPUs it would otherwise download kernels, which no other contender has.
+        return self.of_transformers(type(self.dense).from_pretrained(None, use_kernels=False, **options).train())
+
+    def contenders(self, grid: tp.Grid, with_megatron: bool) -> dict[str, Step]:
+        steps = {"stock": self.by_hand(stock.linear)}
+        if with_megatron:
+            steps[megatron.NAME] = self.by_hand(megatron.on_tokens)
+        what = f"{TRANSFORMERS} tensor parallelism"
+        if self.bench.modelled:
+            self.bench.skip(what, "its norms take all tokens on every rank, which is too much to emulate")
+        elif not hasattr(self.transformers, "DistributedConfig"):
+            self.bench.skip(what, "this Transformers has no DistributedConfig")
+        else:
+            steps[TRANSFORMERS] = self.transformers_own()
+        if not self.bench.on_gpu:
+            steps |= {name: self.of_transformers(model) for name, model in with_dtensor(self.dense, grid.mesh).items()}
+        return steps | {OURS: self.of_transformers(self.copy(lambda model: tp.parallelize(model, grid)))}
+
+
+def _advice(bench: Bench, exposed: float, loses: bool) -> Iterator[str]:
+    """What may make the step faster, the likeliest first."""
+    assert bench.group
+    facts = C.transport_facts(bench.group.group_name, str(bench.device))
+    if exposed < 0.05 and not loses:
+        return
+    path = file.default_path()
+    if not bench.emulated and not (path and path.exists()):
+        yield "Run `python -m fusedtp tune` with the same --config, --batch and --length, on the same ranks."
+    if bench.on_gpu:
+        one_queue = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
+        if one_queue != (facts.collectives and torch.cuda.get_device_capability()[0] < 10):
+            yield f"Run again {'without' if one_queue else 'with'} CUDA_DEVICE_MAX_CONNECTIONS=1."
+        if facts.collectives and facts.one_host:
+            yield "Run again with FUSEDTP_TRANSPORT=peer, whose copy engines take nothing from the GEMMs."
+    if exposed > 0.25 and dist.get_world_size() > 2:
+        yield "Use fewer ranks in a grid, and more data parallelism: `python -m fusedtp plan` compares the layouts."
+
+
+def _one(bench: Bench, model: Model, steps: dict[str, Step], silent: Step, checkpoints: bool) -> None:
+    if not bench.modelled:
+        bench.verify({name: partial(step, DEEP, checkpoints) for name, step in steps.items()})
+    timed = steps | {SILENT: silent}
+    calls: Any = {(name, n): partial(step, n, checkpoints) for name, step in timed.items() for n in (SHALLOW, DEEP)}
+    if bench.modelled:
+        calls = {key: partial(modelled.afresh, call) for key, call in calls.items()}
+    samples: Any = bench.time(calls, burst=3 if bench.on_gpu else 1)
+
+    def of_a_layer(shallow: float, deep: float) -> float:
+        return max((deep - shallow) / (DEEP - SHALLOW), deep / DEEP / 4)  # noise may exceed a tiny model's layer
+
+    layers = {name: list(map(of_a_layer, samples[name, SHALLOW], samples[name, DEEP])) for name in timed}
+    seconds = {name: statistics.median(values) for name, values in layers.items()}
+    exposed = max(1 - seconds[SILENT] / seconds[OURS], 0)
+    bench.report(
+        "a layer of a step" + ", checkpointed" * checkpoints,
+        str(model),
+        list(steps),
+        layers,
+        layers_in_model=model.layers,
+        tokens_per_second=model.tokens / (model.layers * seconds[OURS]),
+        exposed_share=exposed,
+        advice=list(_advice(bench, exposed, min(seconds[name] for name in steps) < seconds[OURS])),
+    )
+
+
+def step(bench: Bench) -> None:
+    if dist.get_world_size() == 1:
+        return bench.skip("the step", "it needs 2 or more ranks")
+    if not bench.has("transformers", "the step"):
+        return
+    grid = tp.Grid()
+    with contextlib.ExitStack() as stack:
+        if with_megatron := bench.has(megatron.PACKAGE, megatron.NAME):
+            stack.enter_context(megatron.started(bench.device))
+        if bench.modelled:
+            stack.enter_context(modelled.timed_attention())
+        for model in [bench.model] if bench.model else bench.shapes(CPU_MODELS, GPU_MODELS):
+            job = _Job(bench, model)
+            steps, silent = job.contenders(grid, with_megatron), job.silent()
+            for checkpoints in (False, True):
+                _one(bench, model, steps, silent, checkpoints)
+            del job, steps, silent  # before the next model is made
