@@ -81,7 +81,9 @@ Options Chooser::options(const Machine& machine, const Machine& other) const {
     const auto seconds = [&](const Machine& rates, const Decided& decided) {
       return predict(on(rates), rates, decided.decision.how).seconds;
     };
-    if (seconds(other, collective) < seconds(machine, options.own)) options.other = collective;
+    // Peer memory takes a copy and a flag for each peer where NCCL takes one call, so it must win clearly.
+    if ((1 - kClearGain) * seconds(other, collective) < seconds(machine, options.own))
+      options.other = collective;
   }
   return options;
 }

@@ -151,7 +151,7 @@ class Simulation {
       clock_.handle(others_part(tokens_of(boxes[i])));
       clock_.wait(lands[i]);
       clock_.wait_kernel();
-      if (copy_engines()) clock_.pass(2 * others_part(tokens_of(boxes[i])));  // out of the buffer
+      keep(tokens_of(boxes[i]) * (p_ - 1.0) / p_);
       multiply(boxes[i]);
     }
     other_work();
@@ -193,6 +193,11 @@ class Simulation {
     other_work();
   }
 
+  // Training keeps a gathered tensor for the weight gradient, so it is copied out of the peers' buffer.
+  void keep(double tokens) {
+    if (gathers_ && copy_engines()) clock_.pass(2 * elements(tokens));
+  }
+
   // The own shard, then each piece as it lands.
   void ring(const std::vector<int64_t>& lengths) {
     if (fed_ > 0) clock_.send(fed_ * shard(), 1);
@@ -206,12 +211,14 @@ class Simulation {
     }
     if (gathers_) waiting_work();
     if (gathers_) join_operands();
+    keep(shard());
     multiply(1, shard());
     for (size_t i = 0; i < lands.size(); ++i) {
       const double rows = lengths[i % lengths.size()];
       clock_.handle(elements(rows) + fed_ * rows);
       clock_.wait(lands[i]);
       if (gathers_ || i == 0) clock_.wait_kernel();  // a scatter waits once
+      keep(rows);
       // A gather's own part of a region is at hand, and the rest comes from the other feeders.
       for (int64_t feeder = 0; feeder < problem_.feeders; ++feeder) multiply(1, rows / problem_.feeders);
     }

@@ -140,10 +140,21 @@ class Backward {
     if (needed.empty()) return;
     if (plan_.weight.splits())
       return of_weights_.push_back(scattered_weight_gradient(grads[0], x, plan_.weight));
-    const double tokens = c10::multiply_integers(x.sizes().slice(0, x.dim() - 1));
     queue_.push(
-        turn_, 2 * tokens * plan_.pieces.in_features * plan_.pieces.out_features,
+        turn_, typical_flops(x),
         joined.defined() ? WeightGradients({joined}, x, widths_of(weights_)) : WeightGradients(needed, x));
+  }
+
+  // Of a typical rank's weight gradients. On a GPU, the multiprocessors that a narrow one leaves idle count
+  // too, since it hides a transfer for as long as it lasts.
+  double typical_flops(const at::Tensor& x) const {
+    const double tokens = c10::multiply_integers(x.sizes().slice(0, x.dim() - 1)), count = weights_.size();
+    const double in = plan_.pieces.in_features, out = plan_.pieces.out_features;
+    const Machine& machine = decision_.cover.machine;
+    if (!machine.multiprocessors) return 2 * tokens * in * out;
+    Clock clock(machine, x.element_size());
+    clock.gemm(1, std::ceil(out / count), in, tokens);
+    return count * clock.compute * machine.flops;
   }
 
   std::vector<at::Tensor> results(const at::Tensor& of_input) {

@@ -7,9 +7,7 @@
 namespace fusedtp {
 namespace {
 
-// The rates may be wrong. So pipelining must promise this much,
-constexpr double kClearGain = 0.04;
-// and on a GPU, where the host has to keep ahead, finer pieces this much more.
+// On a GPU, where the host has to keep ahead, finer pieces must promise this much more.
 constexpr double kGainOfMorePieces = 0.01;
 // Where the link's rate is unknown, pipelining may add this share to the matmul, and no more. That bounds
 // the loss on a link so fast that there was nothing to hide.

@@ -8,6 +8,9 @@
 
 namespace fusedtp {
 
+// The rates may be wrong, so a schedule must promise this gain to replace a simpler one.
+constexpr double kClearGain = 0.04;
+
 // The numbers of pieces worth trying. 0 means no pipelining.
 constexpr std::array<int64_t, 11> kCandidates = {0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 12};
 
