@@ -80,9 +80,11 @@ def test_a_mean_takes_three_products_and_what_is_frozen_takes_none(group):
 def test_ignored_tokens_and_masked_classes(group):
     x, weight, bias = randn(6, 4, grad=True), randn(8, 4, grad=True), randn(8)
     ours = [leaf(own(t, 0)) for t in (x, weight)]
-    nothing = linear_cross_entropy(*ours, torch.full((6,), -100, device=DEVICE), group=group)
-    assert nothing.isnan()
-    assert not any(grad.any() for grad in torch.autograd.grad(nothing, ours))
+    for reduction in ("mean", "sum", "none"):
+        ignored = linear_cross_entropy(*ours, torch.full((6,), -100, device=DEVICE), group=group, reduction=reduction)
+        nothing = ignored.sum() / 0
+        assert nothing.isnan()
+        assert not any(grad.any() for grad in torch.autograd.grad(nothing, ours))
 
     bias[3:] = -torch.inf  # all of the second rank's
     target = targets((6,), 3).int()

@@ -97,6 +97,18 @@ def test_a_model_with_a_tied_head(grid):
     compare_fused(model, dense, batch(1, 4) | {"shift_labels": targets((1, 4), VOCABULARY), "num_items_in_batch": 7})
 
 
+@on_grids("1d-2", "2d-4")
+@pytest.mark.parametrize("items", [None, 0, torch.tensor(0)], ids=["no-count", "int", "tensor"])
+def test_a_batch_with_no_label_has_zero_gradients(grid, items):
+    """Trainer passes a count of 0 when truncation has cut off the only answer."""
+    model, dense = twins(tiny("llama"), grid, fused_loss=True)
+    inputs = batch(2, 6) | {"labels": torch.full((2, 6), -100, device=DEVICE), "num_items_in_batch": items}
+    for each in (model, dense):
+        each(**inputs).loss.backward()
+    assert not any(parameter.grad.any() for parameter in dense.parameters())
+    same_gradients(model, dense, 0)
+
+
 @on_grids("1d-2")
 @pytest.mark.parametrize("gather_logits", [True, False, "dtensor"])
 def test_without_labels_a_model_is_as_ever(grid, gather_logits):

@@ -68,7 +68,9 @@ class SplitHead:
         factors = self._factors(self.take(target), options, share)
         # float16's gradients would underflow before a GradScaler's scale is known.
         if torch.is_grad_enabled() and self.x.dtype != torch.float16:
-            return HeadTotal.apply(*self._arguments(target, options), detailed, factors, *tensors)
+            total = HeadTotal.apply(*self._arguments(target, options), detailed, factors, *tensors)
+            # With no token to count, the caller may divide by zero. Backward would multiply zeros by that infinity.
+            return torch.where((target != options.ignore_index).any(), total, 0)
         rows = HeadStatistics.apply(*self._arguments(target, options), detailed, *tensors)
         return weighted(rows, factors, detailed).sum()
 
