@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import gc
 import os
 import statistics
 from collections.abc import Callable, Iterator
@@ -203,4 +204,5 @@ def step(bench: Bench) -> None:
             steps, silent = job.contenders(grid, with_megatron), job.silent()
             for checkpoints in (False, True):
                 _one(bench, model, steps, silent, checkpoints)
-            del job, steps, silent  # before the next model is made
+            del job, steps, silent
+            gc.collect()  # the models have reference cycles, and the next ones need their memory
