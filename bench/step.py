@@ -83,10 +83,11 @@ class _Job:
             if checkpoints != checkpointing:
                 getattr(model, f"{kind}_checkpointing_{'enable' if checkpoints else 'disable'}")()
                 checkpointing = checkpoints
-            model.zero_grad()
             logits = model(input_ids=self.ids).logits
             (logits.full_tensor() if isinstance(logits, DTensor) else logits).backward(self.upstream)
-            return local(model.model.layers[0].mlp.down_proj.weight.grad)
+            gradient = local(model.model.layers[0].mlp.down_proj.weight.grad)
+            model.zero_grad()
+            return gradient
 
         return step
 
@@ -126,6 +127,11 @@ class _Job:
         # On GPUs it would otherwise download kernels, which no other contender has.
         return self.of_transformers(type(self.dense).from_pretrained(None, use_kernels=False, **options).train())
 
+    def ours(self, grid: tp.Grid) -> Step:
+        """Each depth has its own model, since a bucket of gradients takes only the norms that the last pass used."""
+        steps = {n: self.of_transformers(self.copy(partial(tp.parallelize, grid=grid))) for n in (SHALLOW, DEEP)}
+        return lambda depth, checkpoints: steps[depth](depth, checkpoints)
+
     def contenders(self, grid: tp.Grid, with_megatron: bool) -> dict[str, Step]:
         steps = {"stock": self.by_hand(stock.linear)}
         if with_megatron:
@@ -139,7 +145,7 @@ class _Job:
             steps[TRANSFORMERS] = self.transformers_own()
         if not self.bench.on_gpu:
             steps |= {name: self.of_transformers(model) for name, model in with_dtensor(self.dense, grid.mesh).items()}
-        return steps | {OURS: self.of_transformers(self.copy(lambda model: tp.parallelize(model, grid)))}
+        return steps | {OURS: self.ours(grid)}
 
 
 def _advice(bench: Bench, exposed: float, loses: bool) -> Iterator[str]:
