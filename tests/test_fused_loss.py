@@ -82,9 +82,8 @@ def test_ignored_tokens_and_masked_classes(group):
     ours = [leaf(own(t, 0)) for t in (x, weight)]
     for reduction in ("mean", "sum", "none"):
         ignored = linear_cross_entropy(*ours, torch.full((6,), -100, device=DEVICE), group=group, reduction=reduction)
-        nothing = ignored.sum() / 0
-        assert nothing.isnan()
-        assert not any(grad.any() for grad in torch.autograd.grad(nothing, ours))
+        assert ignored.isnan() if reduction == "mean" else not ignored.any()
+        assert not any(grad.any() for grad in torch.autograd.grad(ignored.sum() / 0, ours))
 
     bias[3:] = -torch.inf  # all of the second rank's
     target = targets((6,), 3).int()

@@ -109,6 +109,14 @@ def test_a_batch_with_no_label_has_zero_gradients(grid, items):
     same_gradients(model, dense, 0)
 
 
+@on_grids("2d-4")
+def test_labels_on_only_some_ranks(grid):
+    inputs = batch(2, 6)
+    labels = inputs["labels"].clone()
+    labels[0] = -100
+    compare_fused(*twins(tiny("llama"), grid, fused_loss=True), inputs | {"labels": labels})
+
+
 @on_grids("1d-2")
 @pytest.mark.parametrize("gather_logits", [True, False, "dtensor"])
 def test_without_labels_a_model_is_as_ever(grid, gather_logits):
