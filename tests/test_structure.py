@@ -14,7 +14,9 @@ import fusedtp as tp
 pytestmark = pytest.mark.cpu
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted([*ROOT.glob("fusedtp/**/*.py"), *ROOT.glob("bench/*.py"), *ROOT.glob("docs/*.py")])
-COMPAT = [ROOT / "fusedtp/_compat.py", ROOT / "fusedtp/hf/compat.py"]
+COMPAT = [
+    ROOT / "fusedtp" / name for name in ("_compat.py", "_core/dtensors.py", "hf/compat.py", "hf/trainer_compat.py")
+]
 OF_TORCH = {*dir(torch), *dir(torch.Tensor), *dir(nn.Module())}
 
 

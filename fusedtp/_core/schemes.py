@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from fusedtp._core import checks, meshes
+from fusedtp._core import checks, dtensors, meshes
 from fusedtp._core.autograd import LinearPlan, Partition, SummaPlan
 from fusedtp._core.communicator import Communicator
 from fusedtp._core.headers import agree
@@ -90,9 +90,7 @@ class Scheme:
     def parameter(self, local: Tensor, shape: Sequence[int], sharding: Sequence[Axes], trains: bool) -> nn.Parameter:
         dims = {axis: dim for dim, axes in enumerate(sharding) for axis in axes}
         places: list[Placement] = [Shard(dims[axis]) if axis in dims else Replicate() for axis in self.mesh_axes]
-        dense = torch.empty(tuple(shape), device="meta")
-        value = DTensor.from_local(local, self.mesh, places or [Replicate()], shape=dense.shape, stride=dense.stride())
-        return nn.Parameter(value, trains)
+        return dtensors.parameter(local, self.mesh, places or [Replicate()], shape, trains)
 
     def sharding_of(self, parameter: DTensor) -> tuple[Axes, ...]:
         pairs = list(zip(self.mesh_axes, parameter.placements, strict=False))

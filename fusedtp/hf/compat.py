@@ -1,4 +1,4 @@
-"""Every private name of Transformers and PEFT that we use. Neither is imported until a model of theirs is met."""
+"""Every private name of Transformers' models and of PEFT that we use. Neither is imported until it is needed."""
 
 from __future__ import annotations
 
@@ -203,7 +203,7 @@ def balancing_loss(router_logits: Any, config: Any, attention_mask: Any, like: A
     )
 
 
-# Trainer and Accelerate
+# Accelerate
 
 
 def prepared_mark(model: Any) -> Any:
@@ -213,43 +213,3 @@ def prepared_mark(model: Any) -> Any:
 
 def set_prepared_mark(model: Any, value: Any) -> None:
     model._is_accelerate_prepared = value
-
-
-class TrainerSteps:
-    """Gives plain names to the private steps of Trainer that the mixin replaces. `stock` is Trainer's own step."""
-
-    write_model: Callable[[str | None, Callable[..., None]], None]
-    write_checkpoint: Callable[[str, Callable[[], None]], None]
-    write_own_file: Callable[..., None]
-    write_training_state: Callable[[str], None]
-    check_checkpoint: Callable[[str], None]
-    read_training_state: Callable[[str], None]
-    read_best_model: Callable[[], None]
-
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        self.write_model(output_dir, super()._save)  # type: ignore[misc]
-
-    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
-        stock, run = super()._save_checkpoint, self._get_output_dir(trial)  # type: ignore[misc, attr-defined]
-        self.write_checkpoint(run, lambda: stock(model, trial, *args, **kwargs))
-
-    def _save_scaler(self, output_dir: str) -> None:
-        self.write_own_file(super()._save_scaler, output_dir)  # type: ignore[misc]
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        self.write_own_file(super()._save_rng_state, output_dir)  # type: ignore[misc]
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        self.write_training_state(output_dir)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        self.check_checkpoint(resume_from_checkpoint)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        self.read_training_state(checkpoint)
-
-    def _load_best_model(self) -> None:
-        self.read_best_model()
-
-    def _move_model_to_device(self, model: Any, device: Any) -> None:
-        """It is on its grid's device already."""

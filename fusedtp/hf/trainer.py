@@ -23,12 +23,13 @@ from fusedtp.checkpoint.sharded import load, save
 from fusedtp.hf import trainer_checks as checks
 from fusedtp.hf.accelerator import GridAccelerator
 from fusedtp.hf.batches import SharedLoader
-from fusedtp.hf.compat import TrainerSteps, naming_untested
+from fusedtp.hf.compat import naming_untested
 from fusedtp.hf.fused_loss import keeping_logits
 from fusedtp.hf.log_probs import serve_trl
 from fusedtp.hf.replicas import Replicas, from_first
 from fusedtp.hf.saving import write_whole
 from fusedtp.hf.staging import CheckpointFolder
+from fusedtp.hf.trainer_compat import TrainerSteps
 from fusedtp.hf.trainer_state import Trained, reshard
 from fusedtp.nn.dropout import Dropout
 from fusedtp.nn.embedding import Embedding
