@@ -134,7 +134,7 @@ def three_layers(bench: Bench) -> None:
     torch.manual_seed(0)
     dense = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, tie_word_embeddings=True)).to(bench.dtype)
     ids = torch.randint(sizes["vocab_size"], (2, 512))
-    ours = tp.parallelize(copy.deepcopy(dense), grid, gather_logits=False)
+    ours = tp.parallelize(copy.deepcopy(dense), grid, gather_logits="dtensor")
     rivals = with_dtensor(dense, grid.mesh)
     calls = {name: partial(_backward, model, ids, dtensor.loss_parallel) for name, model in rivals.items()}
     calls[OURS] = partial(_backward, ours, ids, contextlib.nullcontext)
@@ -165,7 +165,7 @@ def step(bench: Bench, balanced: bool = False) -> None:
     entrants: dict[str, Any] = {
         key: (each, dtensor.loss_parallel) for key, each in with_dtensor(dense, grid.mesh).items()
     }
-    ours = tp.parallelize(dense, grid, gather_logits=False)
+    ours = tp.parallelize(dense, grid, gather_logits="dtensor")
     entrants[OURS] = ours, contextlib.nullcontext
     calls = {
         key: partial(_step, model, torch.optim.AdamW(model.parameters(), 1e-6), ids, context)

@@ -5,6 +5,7 @@ from fusedtp.checkpoint.full import full_state_dict, load_full_state_dict
 from fusedtp.checkpoint.sharded import load, save
 from fusedtp.compare import compare_with_dense
 from fusedtp.convert.parallelize import parallelize
+from fusedtp.convert.user_hooks import local_hook
 from fusedtp.grid import Grid, Layout
 from fusedtp.hf.log_probs import token_log_probs
 from fusedtp.nn.classifier import Classifier, VocabClassifier
@@ -40,6 +41,7 @@ __all__ = [
     "intercept",
     "load",
     "load_full_state_dict",
+    "local_hook",
     "parallelize",
     "plan",
     "save",

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import copy
 import importlib
+import inspect
+import itertools
 import math
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -20,7 +23,7 @@ from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.nn.modules import module as _modules
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import keystr, tree_leaves, tree_map_only, tree_map_with_path
 
 # Tensors and autograd
 
@@ -38,6 +41,36 @@ def tensors_in(values: Any) -> list[Tensor]:
 
 def map_tensors(function: Callable[[Tensor], Any], values: Any) -> Any:
     return tree_map_only(Tensor, function, values) if tensors_in(values) else values
+
+
+def map_named_tensors(function: Callable[[str, Tensor], Any], values: Any) -> Any:
+    """A tensor's name is its place in the containers, such as `[0]['mask']`."""
+    if not tensors_in(values):
+        return values
+    return tree_map_with_path(lambda path, x: function(keystr(path), x) if isinstance(x, Tensor) else x, values)
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int] | None:
+    """Each counts its tensor's changes in place. None if one was made in inference mode, which keeps no count."""
+    return None if any(map(Tensor.is_inference, tensors)) else list(map(operator.attrgetter("_version"), tensors))
+
+
+def graph_break(reason: str) -> None:
+    """While torch.compile traces. With `fullgraph=True` it raises, and shows the reason."""
+    torch._dynamo.graph_break(msg=reason)
+
+
+def infers_pipeline_shapes() -> bool:
+    """Whether torch's pipelining is running a stage on uninitialised inputs, to learn the shapes of its outputs."""
+    frame = inspect.currentframe() if "torch.distributed.pipelining" in sys.modules else None
+    while frame is not None:
+        if frame.f_code.co_name in (
+            "_shape_inference",
+            "_forward_metadata_inference",
+        ):  # the name depends on the version
+            return True
+        frame = frame.f_back
+    return False
 
 
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
@@ -164,7 +197,7 @@ def offsets_of(tensor: DTensor) -> Sequence[int]:
 
 WRAPPED_NAMES = ("_checkpoint_wrapped_module", "_orig_mod")  # what a wrapper adds to the names below it
 COMPILED_PREFIX = "_orig_mod."
-MODULE_STATE = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+MODULE_STATE = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "_call_impl"}
 
 
 def hook_state(module: nn.Module) -> dict[str, Any]:
@@ -174,9 +207,44 @@ def hook_state(module: nn.Module) -> dict[str, Any]:
 
 def call_hooks(module: nn.Module) -> list[Any]:
     """Those that would see its inputs, its outputs or their gradients, the global ones too."""
-    own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    shared = _modules._global_forward_pre_hooks, _modules._global_forward_hooks, _modules._global_backward_hooks
-    return [hook for table in (*own, *shared, _modules._global_backward_pre_hooks) if table for hook in table.values()]
+    return [hook for table in (*_HOOK_TABLES(module), *_GLOBAL_HOOKS) if table for hook in table.values()]
+
+
+_HOOK_TABLES = operator.attrgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_GLOBAL_HOOKS = [getattr(_modules, f"_global_{a}_{b}hooks") for a in ("forward", "backward") for b in ("pre_", "")]
+
+
+def hook_ids(modules: Sequence[nn.Module]) -> list[int]:
+    """Changes whenever `call_hooks` does for one of them. Like `outline`, it makes no Python call for a module."""
+    return list(itertools.chain(*_GLOBAL_HOOKS, *itertools.chain.from_iterable(map(_HOOK_TABLES, modules))))
+
+
+def outline(modules: Sequence[nn.Module]) -> list[Any]:
+    """Changes when one of them gains, loses or replaces a child or a `forward`, or gains or loses a tensor's name."""
+    children, parameters, buffers = [
+        map(operator.attrgetter(n), modules) for n in ("_modules", "_parameters", "_buffers")
+    ]
+    forwards = map(dict.get, map(vars, modules), itertools.repeat("forward"))
+    values = itertools.chain.from_iterable(map(operator.methodcaller("values"), children))
+    return [*values, *forwards, *itertools.chain(*parameters, *buffers)]
+
+
+def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """Calling the module will call `wrapper`, outside all its hooks. That should go on to `call_with_hooks`."""
+    vars(module)["_call_impl"] = wrapper
+
+
+def call_with_hooks(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return type(module)._call_impl(module, *args, **kwargs)
+
+
+def wrapped_hook(hook: Any) -> Any:
+    """The function inside the wrapper that torch puts around some hooks. None for any other hook."""
+    return hook.hook if isinstance(hook, _modules._WrappedHook) else None
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
 
 
 def output_hooks(module: nn.Module) -> list[Any]:
@@ -187,7 +255,8 @@ def output_hooks(module: nn.Module) -> list[Any]:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None
+    """By its `compile()`, or as the wrapper that torch.compile returns."""
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 def tables(module: nn.Module) -> tuple[Any, Any, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from fusedtp._core import checks, debug, meshes
+from fusedtp._core import checks, meshes, replicated
 from fusedtp._core.claims import claiming
 from fusedtp._core.headers import agree, by_rank
 from fusedtp._core.layout import LayoutSpec
@@ -107,13 +107,13 @@ class Grid:
                 raise ValueError(f"Grid: sequence_parallel=False expects scheme '1d', got {scheme!r}")
             sizes = axis_sizes(scheme, ranks, depth, shape)
             shared = {"scheme": scheme, "the axes": sizes, "sequence_parallel": sequence_parallel, "even": even}
-            return shared | {"FUSEDTP_DEBUG": debug.wanted()}, []
+            return shared | {"FUSEDTP_DEBUG": replicated.debugging()}, []
 
         agree(mesh.get_group(), "Grid", describe)
         self.scheme, self.sequence_parallel, self.even = scheme, sequence_parallel, even
         kind = Summa if scheme in ("2d", "2.5d") else GatherScatter
         sizes = axis_sizes(scheme, ranks, depth, shape)
-        self._show(kind(mesh, sizes, sequence_parallel, even, debug.wanted() and ranks > 1))
+        self._show(kind(mesh, sizes, sequence_parallel, even, replicated.debugging() and ranks > 1))
 
     def _show(self, scheme: Scheme) -> None:
         self._scheme, self.mesh, self.outer, self.inner = (
@@ -179,7 +179,8 @@ class Layout:
             if lines.setdefault(tuple([comm.topology.place(rank, axis) for axis in others]), shape) != shape:
                 raise ValueError(f"{op}: expected values of one shape, got {by_rank(shapes)}")
         spec.consume(value)
-        return spec.leave(comm.all_reduce(value, axes), () if features else spec.features)
+        total = comm.all_reduce(value, axes)
+        return spec.leave(total, spec.features) if spec.features and not features else spec.scheme.whole.leave(total)
 
     def parameter(self, tensor: Tensor) -> nn.Parameter:
         """A parameter with rank 0's values, whose last dimension is split as this layout's features are."""

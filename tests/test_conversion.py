@@ -139,7 +139,7 @@ def test_sampling_from_a_subclass(grid):
     class Chat(transformers.LlamaForCausalLM):
         pass
 
-    model, dense = twins(Chat(configuration("llama")).to(DEVICE, torch.float64), grid, gather_logits=False)
+    model, dense = twins(Chat(configuration("llama")).to(DEVICE, torch.float64), grid, gather_logits="dtensor")
 
     def sample(each, seed):
         torch.manual_seed(seed)
@@ -156,7 +156,7 @@ def test_a_hook_on_a_block_sees_and_changes_its_real_input(grid):
         each.model.layers[1].mlp.register_forward_pre_hook(lambda module, args: 2 * args[0])
         each.model.layers[1].mlp.register_forward_hook(lambda module, args, y: seen.append(args[0].detach()))
     compare_step(model, dense, batch())
-    same(grid.outer.gather(seen[0]), seen[1])
+    same(*seen)
 
 
 @on_grids("1d-2", "2d-4")

@@ -118,13 +118,13 @@ def test_labels_on_only_some_ranks(grid):
 
 
 @on_grids("1d-2")
-@pytest.mark.parametrize("gather_logits", [True, False, "dtensor"])
+@pytest.mark.parametrize("gather_logits", [True, "dtensor"])
 def test_without_labels_a_model_is_as_ever(grid, gather_logits):
     model, dense = twins(tiny("gpt2"), grid, fused_loss=True, gather_logits=gather_logits)
     inputs, twin = batch(2, 6), copy.deepcopy(model)
     compare_fused(model, dense, inputs)
     logits = model(inputs["input_ids"]).logits
-    same(grid.inner.gather(logits) if gather_logits is False else logits, dense(inputs["input_ids"]).logits)
+    same(logits, dense(inputs["input_ids"]).logits)
     same(*[each.eval().generate(inputs["input_ids"], max_new_tokens=2) for each in (model, dense)])
     as_tuple = twin(**inputs, return_dict=False)
     same(as_tuple[0], dense(**inputs).loss, 1e-6)
@@ -236,10 +236,12 @@ def test_split_logits_keep_a_loss_function_of_the_users(grid):
     dense, inputs = tiny("llama"), batch(2, 4)
     stock = dense.loss_function
     dense.loss_function = lambda logits, labels, **more: stock(logits, labels, **more) + logits.square().mean()
-    raises_everywhere(ValueError, "loss_function of its own", lambda: twins(dense, grid, gather_logits=False))
+    raises_everywhere(
+        ValueError, "'dtensor' for split logits, got False", lambda: twins(dense, grid, gather_logits=False)
+    )
     same(*[each(**inputs).loss for each in twins(dense, grid, gather_logits="dtensor")], 1e-6)
     dense.loss_function = functools.partial(stock)
-    same(*[each(**inputs).loss for each in twins(dense, grid, gather_logits=False)], 1e-6)
+    same(*[each(**inputs).loss for each in twins(dense, grid, gather_logits="dtensor")], 1e-6)
 
 
 @on_grids("1d-2")

@@ -10,7 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import fusedtp as tp
 from fusedtp import plan
-from fusedtp._core import debug, headers
+from fusedtp._core import headers
 
 from harness import DEVICE, from_all, on_grids, raises_everywhere, randn, same, same_gradients
 from harness.models import batch, compare_step, images, tiny, train_together, transformers, twins
@@ -60,11 +60,11 @@ def test_a_deep_copy_is_its_own_model(grid):
 @on_grids(*SMALL)
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])
 def test_loss_on_sharded_logits(grid, family):
-    model, dense = twins(tiny(family), grid, gather_logits=False)
+    model, dense = twins(tiny(family), grid, gather_logits="dtensor")
     for inputs in (batch(3, 7, padded=True), batch() | {"num_items_in_batch": torch.tensor(50)}):
         ours, theirs = model(**inputs), dense(**inputs)
-        assert ours.logits.shape[-1] < theirs.logits.shape[-1]
-        same(grid.inner.gather(ours.logits), theirs.logits, 1e-10)
+        assert ours.logits.to_local().shape[-1] < theirs.logits.shape[-1]
+        same(ours.logits, theirs.logits, 1e-10)
         same(ours.loss, theirs.loss, 1e-6)  # Transformers takes the dense loss in float32
         torch.autograd.backward([ours.loss, theirs.loss])
         same_gradients(model, dense, 1e-6)
@@ -112,7 +112,7 @@ def test_lora(grid, family):
 @on_grids(*SMALL)
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 def test_generation(grid, family):
-    model, dense = twins(tiny(family).eval(), grid, gather_logits=family == "gpt2")
+    model, dense = twins(tiny(family).eval(), grid, gather_logits=family == "gpt2" or "dtensor")
     inputs = batch(3, 5, padded=True)
     prompt = {key: inputs[key].flip(1) for key in ("input_ids", "attention_mask")} | {"max_new_tokens": 6}
     assert torch.equal(model.generate(**prompt), dense.generate(**prompt))
@@ -127,13 +127,11 @@ def test_generation(grid, family):
 
 @on_grids(*SMALL)
 def test_one_header_a_forward_pass_while_batches_divide(grid):
-    model, shared = twins(tiny("llama"), grid, gather_logits=False)[0], []
+    model, shared = twins(tiny("llama"), grid, gather_logits="dtensor")[0], []
     write = headers._write
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(headers, "_write", lambda op, describe: shared.append(op) or write(op, describe))
         model.generate(batch(1, 3)["input_ids"], max_new_tokens=2)  # uneven, but it leaves nothing to recompute
-        for _ in range(debug.FIRST_CHECKS):  # which compare their batches
-            model(**batch(4, 6))
         shared.clear()
         model(**batch(4, 6)).loss.backward()
     assert shared == ["LlamaModel"]

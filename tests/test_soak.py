@@ -10,11 +10,10 @@ import transformer
 from test_layers import mlp
 
 from bench.memory import peak_bytes
-from fusedtp._core import debug
 from fusedtp.grid import scheme_of
 from fusedtp.tuning import timing
 
-from harness import DEVICE, held_bytes, on_grids, randn
+from harness import DEVICE, from_all, held_bytes, on_grids, randn
 
 pytestmark = pytest.mark.soak
 STEPS = 2000
@@ -44,7 +43,11 @@ def test_two_thousand_steps_keep_memory_flat_and_copies_equal(grid):
 
     tensors = {name: (p.to_local(), sum(scheme_of(grid).sharding_of(p), ())) for name, p in model.named_parameters()}
     assert any(len(split) < grid.mesh.ndim for _, split in tensors.values())
-    assert debug._differing(grid, "soak", tensors) is None
+    topology = scheme_of(grid).comm.topology
+    for name, (block, split) in tensors.items():
+        copies = {}
+        for rank, values in enumerate(from_all(block.detach().cpu())):
+            assert values.equal(copies.setdefault(tuple(topology.place(rank, axis) for axis in split), values)), name
 
 
 test_two_thousand_steps_keep_memory_flat_and_copies_equal.seconds = 900

@@ -233,7 +233,7 @@ def test_compiled_code_keeps_the_gradients(grid):
 @on_grids("1d-2")
 def test_other_strings_are_refused(grid):
     value = "dtensor" if dist.get_rank() else "DTensor"
-    raises_everywhere(ValueError, "or 'dtensor', got 'DTensor'", lambda: heads(grid, gather_logits=value))
+    raises_everywhere(ValueError, "or 'dtensor' for split logits, got 'DTensor'", lambda: heads(grid, gather_logits=value))
     raises_everywhere(
         ValueError, "one Head", lambda: tp.parallelize(nn.Linear(2, 2), grid, {}, gather_logits="dtensor")
     )

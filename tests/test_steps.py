@@ -28,7 +28,8 @@ def test_a_cached_plan_is_for_one_whole_shape_and_skips_no_header(grid):
             counts.append([])
             patch.setattr(headers, "_write", lambda op, describe: counts[-1].append(op) or write(op, describe))
             compare(model, dense, (1, tokens, 8))
-    assert counts == [["outer.split", "LayerNorm", "ColumnLinear", "RowLinear", "outer.gather"]] * 4
+    layers = ["outer.split", "LayerNorm", "ColumnLinear", "RowLinear", "outer.gather"]
+    assert counts == [["Network", "Network", *layers]] + [["Network", *layers]] * 3  # the first compares the copies
     with torch.no_grad():
         for tokens in range(1, 200):
             model(randn(tokens, 8))
@@ -59,12 +60,12 @@ def transfers(step):
 
 @on_grids("1d-2", "1d-2-even")
 def test_the_ends_stay_split_and_the_norms_share_one_sum(grid):
-    (model, _), ids = twins(tiny("qwen3"), grid, gather_logits=False), batch()["input_ids"]
-    model(ids).logits.sum().backward()  # which shows the parameters that are used
+    (model, _), ids = twins(tiny("qwen3"), grid, gather_logits="dtensor"), batch()["input_ids"]
+    model(ids).logits.to_local().sum().backward()  # which shows the parameters that are used
     # The embedding's scatter and its backward.
-    assert transfers(lambda: model(ids).logits.sum().backward()) == (1, 2)
+    assert transfers(lambda: model(ids).logits.to_local().sum().backward()) == (1, 2)
     model.model.register_forward_hook(lambda *_: None)
-    assert transfers(lambda: model(ids).logits.sum().backward()) == (1, 4)
+    assert transfers(lambda: model(ids).logits.to_local().sum().backward()) == (1, 4)
 
 
 @on_grids(*GRIDS)

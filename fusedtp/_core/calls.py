@@ -46,3 +46,12 @@ class Around:
 
     def proceed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.inner(*args, **kwargs) if self.inner else type(self.module).forward(self.module, *args, **kwargs)
+
+
+def wrappers_of(module: nn.Module) -> list[Around]:
+    """The outermost comes first."""
+    found, forward = [], vars(module).get("forward")
+    while isinstance(forward, Around):
+        found.append(forward)
+        forward = forward.inner
+    return found

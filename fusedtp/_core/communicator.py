@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -17,6 +18,9 @@ from fusedtp._core.sharding import Axes, Cut, Ragged, Sharding, Span, Topology, 
 from fusedtp.native import ops
 
 _cached_route = functools.lru_cache(maxsize=1024)(Topology.route)
+# For `copied`: every rank uses the tensor alike, and all take rank 0's gradient. Kernels with atomics give gradients
+# that differ in their last bits, and an optimizer such as Adam would drive the copies apart.
+ALIKE: Axes = ("alike",)
 _BROADCAST_BYTES = 64 << 20  # what a rank holds of a parameter besides its own block
 
 
@@ -35,6 +39,8 @@ class Communicator:
         self.axis_names: dict[str, str] = {axis: line.group_name for axis, line in axis_groups.items()}
         self.buckets: Any = None  # those of the running forward pass: see buckets.py
         self.sources = 0  # how many were made: see partial.py
+        self.tokens: tuple[int, ...] = ()  # the whole batch and sequence sizes of the latest tensor that was split
+        self.splits = 0  # how many tensors were split
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
@@ -42,6 +48,17 @@ class Communicator:
             "connections to the other ranks. Call fusedtp.save(folder, model) on every rank, or pass "
             "fusedtp.full_state_dict(model) to torch.save."
         )
+
+    def note_split(self, shape: Sequence[int]) -> None:
+        self.tokens, self.splits = tuple(shape[:-1][:2]), self.splits + 1
+
+    @contextlib.contextmanager
+    def keeping_tokens(self) -> Iterator[None]:
+        tokens = self.tokens
+        try:
+            yield
+        finally:
+            self.tokens = tokens
 
     def place(self, axis: str) -> int:
         return self.topology.place(self.rank, axis)
@@ -166,6 +183,9 @@ class _Copied(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         flat = [grad.reshape(-1) for grad in grads if grad is not None]
-        parts = list(ctx.comm.all_reduce(joined(flat), ctx.axes).split([len(each) for each in flat])) if flat else []
+        comm, axes = ctx.comm, ctx.axes
+        if axes == ALIKE:
+            flat, axes = [torch.zeros_like(each) for each in flat] if comm.rank else flat, comm.topology.names
+        parts = list(comm.all_reduce(joined(flat), axes).split([len(each) for each in flat])) if flat else []
         sums = [None if grad is None else parts.pop(0).view(grad.shape).to(grad.dtype) for grad in grads]
         return None, None, *_compat.wrap(sums, ctx.specs)

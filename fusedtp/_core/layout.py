@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fusedtp._core import checks, debug, origins, partial
+from fusedtp._core import checks, origins, partial
+from fusedtp._core.comparisons import BATCH
 from fusedtp._core.headers import agree, by_rank
 from fusedtp._core.sharding import Axes, Cut, Sharding, Topology, cut_sections
 
@@ -75,14 +76,19 @@ class LayoutSpec:
                     raise self._misfit(op, f"{stated[0]} features, {expected} on this rank", f"shape {list(x.shape)}")
         else:
             shapes = tuple(map(tuple, agree(comm.group, op, describe)))
-            shape = list(_whole_shape(comm.topology, self.sharding(x.dim()), shapes))
+            shape = list(whole_shape(comm.topology, self.sharding(x.dim()), shapes))
             shape[-1], cut = stated or (shape[-1], features(shape[-1]) if callable(features) else None)
-            if shapes != (fitting := _local_shapes(comm.topology, self.sharding(x.dim(), cut), tuple(shape))):
+            if shapes != (fitting := local_shapes(comm.topology, self.sharding(x.dim(), cut), tuple(shape))):
                 raise self._misfit(op, f"shapes {by_rank(list(map(list, fitting)))}", by_rank(list(map(list, shapes))))
         if self.name == "whole":
-            debug.check_batch(scheme, op, {"the input": x})
+            self.compare(op, "the input", x)
         self.consume(x)
         return shape
+
+    def compare(self, op: str, name: str, whole: Tensor) -> None:
+        """Checks that all ranks hold the same values of a whole tensor that the user has passed."""
+        if not torch.compiler.is_compiling() and not self.scheme.inputs_compared:
+            self.scheme.comparisons.compare(op, BATCH, {name: whole})
 
     def _misfit(self, op: str, expected: str, actual: str) -> ValueError:
         if self.name == "whole":
@@ -104,6 +110,8 @@ class LayoutSpec:
                 y.grad_fn.metadata[partial.LABEL] = self.comm, axes, None
             if not self.scheme.trusted and len(axes) < len(self.comm.topology.names):
                 self.comm.sources += 1
+            if self.name == "whole" and not self.scheme.inputs_compared:
+                self.scheme.comparisons.compare_gradient("backward", "a whole result", y)
         return y
 
     def divides(self, shape: Sequence[int]) -> bool:
@@ -116,6 +124,8 @@ class LayoutSpec:
         """Moves a tensor of any sharding into this layout."""
         if not self.divides(shape):
             self.scheme.saw_uneven(op, shape, self)
+        if self.name == "outer" and not torch.compiler.is_compiling():
+            self.comm.note_split(shape)
         if partial and not self.axes:  # every rank wants it all, which an all-reduce does with less traffic
             x, partial = self.comm.all_reduce(x, partial), ()
             if not any(old):
@@ -127,7 +137,7 @@ class LayoutSpec:
 
 
 @functools.lru_cache(maxsize=256)
-def _whole_shape(topology: Topology, sharding: Any, shapes: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
+def whole_shape(topology: Topology, sharding: Any, shapes: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
     """Adds up each dimension over one line of ranks through rank 0."""
 
     def line(axes: Axes) -> list[int]:
@@ -138,5 +148,5 @@ def _whole_shape(topology: Topology, sharding: Any, shapes: tuple[tuple[int, ...
 
 
 @functools.lru_cache(maxsize=256)
-def _local_shapes(topology: Topology, sharding: Sharding, shape: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+def local_shapes(topology: Topology, sharding: Sharding, shape: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
     return tuple(tuple(topology.local_shape(sharding, shape, rank)) for rank in range(topology.size(*topology.names)))

@@ -43,7 +43,7 @@ def note_whole(y: Tensor) -> Tensor:
     return y
 
 
-def _is_whole(x: Tensor) -> bool:
+def is_whole(x: Tensor) -> bool:
     """A narrower part of a whole tensor may be a shard that was cut by hand."""
     if getattr(x.untyped_storage(), _WIDTH, None) == x.shape[-1]:
         return True
@@ -64,7 +64,7 @@ def _is_whole(x: Tensor) -> bool:
 def refuse_whole(op: str, logits: Tensor, inner: LayoutSpec) -> None:
     if torch.compiler.is_compiling() or not inner.features or type(logits) is not Tensor:
         return
-    if logits.shape[-1] > 1 and _is_whole(logits):  # a single class is also the first rank's shard
+    if logits.shape[-1] > 1 and is_whole(logits):  # a single class is also the first rank's shard
         raise ValueError(
             f"{op}: expected logits in {inner} or DTensor logits, got whole ones of shape {list(logits.shape)}. Use "
             "torch's own loss on them, or keep them split with gather_logits='dtensor' or a VocabClassifier."

@@ -212,6 +212,14 @@ def varying_axes(comm: Communicator, tensor: Tensor) -> Set:
     return frozenset([step[0] for step in steps if len(step) == 1])
 
 
+def axes_of_parts(comm: Communicator, tensor: Tensor) -> Set | None:
+    """`varying_axes`, or None if all tokens are equal, so that shards would look like copies."""
+    with _compat.no_dispatch_modes(), torch.no_grad():
+        rows = tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.flatten()
+        axes = varying_axes(comm, tensor)
+        return axes if axes or (rows != rows[:1]).any() or (len(rows) == 1 and rows.min() != rows.max()) else None
+
+
 def _recompute(
     comm: Communicator, edges: Sequence[Any], outputs: dict[int, _Record], function: Callable[..., Any], *inputs: Any
 ) -> Any:

@@ -1,46 +1,32 @@
-"""Seeds for random masks. They come from torch's generators, which activation checkpointing rewinds."""
+"""Random numbers on a grid: noise on a replicated tensor must be equal on all ranks, and noise on shards must differ.
+
+Both kinds of state live in torch's default generators, because those are what activation checkpointing rewinds. The
+*shared* state is the generators' own, copied from rank 0. A *per-rank* state is seeded from it for one module's call.
+"""
 
 from __future__ import annotations
 
+import pickle
+import random
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from fusedtp import _compat
+from fusedtp._core import objects
+from fusedtp._core.communicator import Communicator
+from fusedtp._core.headers import agree
+from fusedtp._core.sharding import Axes
 
 _SEED_BITS = 47
 
 
-def draw_seed() -> Tensor:
-    return torch.randint(1 << _SEED_BITS, (), device="cpu")
-
-
-def shard_seed(seed: int, shard: int) -> int:
-    """Differs between shards in the low 32 bits too, which are all that the CPU's generator reads."""
-    return (seed + shard * 0x9E3779B97F4A7C15) % (1 << 63)
-
-
 def default_generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-
-
-def fork(device: torch.device, choose: Callable[[int], int], always: bool = False) -> Callable[[], bool]:
-    """Seeds the generator with what `choose` makes of a digest of its state. The result undoes that, and says whether
-    anything was drawn meanwhile. Only then, or `always`, does it move on, by the same step however much was drawn."""
-    generator = default_generator(device)
-    before = generator.get_state()
-    state = before.numpy().data
-    generator.manual_seed(choose((zlib.adler32(state) << 32 | zlib.crc32(state)) % (1 << _SEED_BITS)))
-    fresh = generator.get_state().numpy().tobytes()
-
-    def join() -> bool:
-        drew = generator.get_state().numpy().tobytes() != fresh
-        generator.set_state(before)
-        if drew or always:
-            torch.rand((), device=device)
-        return drew
-
-    return join
 
 
 def capturing(device: torch.device) -> bool:
@@ -50,3 +36,92 @@ def capturing(device: torch.device) -> bool:
 def refuse_capture(op: str, device: torch.device) -> None:
     if capturing(device):
         raise RuntimeError(f"{op}: dropout cannot be captured in a CUDA graph: every replay would use the same mask")
+
+
+class Tracker:
+    """The random state of one grid. It covers torch's generators for the CPU and the device, Python's and NumPy's."""
+
+    def __init__(self, comm: Communicator, device: torch.device) -> None:
+        self.comm, self.device = comm, device
+
+    def _generators(self) -> list[torch.Generator]:
+        return list(dict.fromkeys([torch.default_generator, default_generator(self.device)]))
+
+    def _state(self) -> tuple[Any, ...]:
+        return random.getstate(), np.random.get_state(legacy=False), *map(_bytes_of, self._generators())
+
+    def digest(self) -> int:
+        """Of this rank's state, for a header."""
+        return 0 if capturing(self.device) else zlib.crc32(pickle.dumps(self._state()))
+
+    def share(self, op: str, digests: Sequence[int] | None = None) -> None:
+        """Gives every rank the state of rank 0. Pass all ranks' digests if a header has carried them already."""
+        if digests is None:
+            digests = [digest for (digest,) in agree(self.comm.group, op, lambda: ({}, [self.digest()]))]
+        if len(set(digests)) > 1:
+            with _compat.no_dispatch_modes():
+                of_python, of_numpy, *of_torch = objects.broadcast(self.comm.group, op, self._state())
+                for generator, state in zip(self._generators(), of_torch, strict=True):
+                    generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+            random.setstate(of_python)
+            np.random.set_state(of_numpy)
+
+    def _shard(self, axes: Axes) -> tuple[int, str]:
+        """This rank's block of a tensor that `axes` split, and the grid's group if other ranks hold that block too."""
+        comm, shard = self.comm, 0
+        for axis in axes:
+            shard = shard * comm.topology.size(axis) + comm.place(axis)
+        return shard, comm.name if len(axes) < len(comm.topology.names) else ""
+
+    def fork(self, axes: Axes, always: bool = False) -> Callable[[], bool]:
+        """Seeds the device's generator for draws that differ along `axes`, and agree along the other axes.
+
+        The function that it returns restores the state, and says whether anything was drawn. If so, or with `always`,
+        the state then moves on by one step, so that ranks with shards of different sizes stay in step."""
+        generator = default_generator(self.device)
+        before = generator.get_state()
+        state = before.numpy().data
+        seed = (zlib.adler32(state) << 32 | zlib.crc32(state)) % (1 << _SEED_BITS)
+        generator.manual_seed(_seed_of_shard(seed, *self._shard(axes)))
+        fresh = _bytes_of(generator)
+
+        def join() -> bool:
+            drew = _bytes_of(generator) != fresh
+            generator.set_state(before)
+            if drew or always:
+                torch.rand((), device=self.device)
+            return drew
+
+        return join
+
+    def mask(self, like: Tensor, keep: float, axes: Axes) -> Tensor:
+        """A dropout mask that is drawn as after `fork(axes)`. It is an operator, so torch.compile can hold it."""
+        seed = torch.randint(1 << _SEED_BITS, (), device="cpu")
+        return torch.ops.fusedtp.dropout_mask(like.detach(), seed, keep, *self._shard(axes))
+
+
+def _bytes_of(generator: torch.Generator) -> bytes:
+    return generator.get_state().numpy().tobytes()
+
+
+def _seed_of_shard(seed: int, shard: int, group: Any, shared: dict[str, Any] | None = None) -> int:
+    """With a `group`, all take rank 0's seed, since the caller may be inside a per-rank state. The results differ
+    between shards in their low 32 bits too, which are all that the CPU's generator reads."""
+    if group:
+        seed = agree(_compat.resolve_group(group), "Dropout", lambda: (shared or {}, [seed]))[0][0]
+    return (seed + shard * 0x9E3779B97F4A7C15) % (1 << 63)
+
+
+torch.library.define("fusedtp::dropout_mask", "(Tensor like, Tensor seed, float keep, int shard, str group) -> Tensor")
+
+
+@torch.library.impl("fusedtp::dropout_mask", "CompositeExplicitAutograd")
+def _mask(like: Tensor, seed: Tensor, keep: float, shard: int, group: str) -> Tensor:
+    refuse_capture("Dropout", like.device)
+    generator = torch.Generator(like.device).manual_seed(_seed_of_shard(int(seed), shard, group, {"p": 1 - keep}))
+    return like.new_empty(like.shape, dtype=torch.bool).bernoulli_(keep, generator=generator)
+
+
+@torch.library.register_fake("fusedtp::dropout_mask")
+def _mask_shape(like: Tensor, *options: Any) -> Tensor:
+    return like.new_empty(like.shape, dtype=torch.bool)

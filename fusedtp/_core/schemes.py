@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +15,10 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from fusedtp._core import checks, dtensors, meshes
 from fusedtp._core.autograd import LinearPlan, Partition, SummaPlan
 from fusedtp._core.communicator import Communicator
+from fusedtp._core.comparisons import Comparisons
 from fusedtp._core.headers import agree
 from fusedtp._core.layout import LayoutSpec
+from fusedtp._core.random import Tracker
 from fusedtp._core.sharding import Axes, Cut, Ragged, Topology, chunk_sizes
 
 
@@ -46,6 +49,8 @@ class Scheme:
     earlier_sources = 0  # those from before its forward pass
     batch = 0  # of the running forward pass, before padding
     is_split = False  # the running forward pass is between its split and its gather
+    inputs_compared = False  # a trusted model is running, and its whole tensors come from inputs that it has compared
+    in_hook: nn.Module | None = None  # the module whose hooks are running on whole tensors
     will_backward = stays_uneven = False
 
     def __init__(
@@ -59,6 +64,7 @@ class Scheme:
         self.mesh_axes = topology.live("depth", "row", "col", "y", "z", "x")
         self.feature_table: tuple[Axes, Axes] = ((), topology.live("row", "col", "y", "z", "x"))
         self.comm, self.mesh = meshes.build(mesh, topology, self.mesh_axes)
+        self.comparisons, self.random = Comparisons(self.comm, self.device, debug), Tracker(self.comm, self.device)
         self.lay_out()
 
     def lay_out(self) -> None:
@@ -70,8 +76,18 @@ class Scheme:
     def __deepcopy__(self, memo: dict[int, Any]) -> Scheme:
         return self  # a copy of a module lives on the same ranks
 
+    @contextlib.contextmanager
+    def changed(self, **attributes: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in attributes}
+        vars(self).update(attributes)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
     def begin_forward(self) -> None:
-        self.will_backward, self.even = torch.is_grad_enabled(), not self.stays_uneven
+        if self.in_model:
+            self.will_backward, self.even = torch.is_grad_enabled(), not self.stays_uneven
         if self.trusted and not torch.compiler.is_compiling():
             self.earlier_sources = self.comm.sources
 
@@ -96,8 +112,8 @@ class Scheme:
         pairs = list(zip(self.mesh_axes, parameter.placements, strict=False))
         return tuple([tuple([axis for axis, p in pairs if p.is_shard(dim)]) for dim in range(parameter.dim())])
 
-    def distribute(self, op: str, name: str, dense: Tensor, sharding: tuple[Axes, ...]) -> nn.Parameter:
-        """A parameter that holds rank 0's values, once all ranks are found to hold a tensor of this kind."""
+    def _block_of_rank_0(self, op: str, name: str, dense: Tensor, sharding: tuple[Axes, ...]) -> Tensor:
+        """The ranks first check that they all hold a tensor of this kind."""
 
         def describe() -> tuple[dict[str, Any], list[int]]:
             checks.tensor(op, name, dense, floating=False)
@@ -105,9 +121,16 @@ class Scheme:
 
         agree(self.comm.group, op, describe)
         if dense.is_meta:
-            local = dense.new_empty(self.comm.topology.local_shape(sharding, dense.shape, self.comm.rank))
-        else:
-            local = self.comm.from_rank_0(dense, sharding, self.device)
+            return dense.new_empty(self.comm.topology.local_shape(sharding, dense.shape, self.comm.rank))
+        return self.comm.from_rank_0(dense, sharding, self.device)
+
+    def replicate(self, op: str, name: str, dense: Tensor) -> Tensor:
+        """A plain tensor with rank 0's values."""
+        return self._block_of_rank_0(op, name, dense, ((),) * dense.dim())
+
+    def distribute(self, op: str, name: str, dense: Tensor, sharding: tuple[Axes, ...]) -> nn.Parameter:
+        """A parameter with rank 0's values."""
+        local = self._block_of_rank_0(op, name, dense, sharding)
         return self.parameter(local, dense.shape, sharding, dense.requires_grad)
 
 

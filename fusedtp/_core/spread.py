@@ -123,6 +123,8 @@ def _call(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return format(repr(args[0]), args[1])
     if is_split and getattr(function, "__module__", "") == "torch.distributed.distributed_c10d":
         raise TypeError(f"{name}: expected a plain tensor, got split DTensor logits. Call .full_tensor().")
+    for x in _compat.tensors_in([args, kwargs]) if is_split else ():
+        scheme.whole.compare(name, "a plain tensor beside DTensor logits", x)
     if name == "backward":  # it may be called without gradients, as by a reentrant checkpoint
         with torch.enable_grad():
             return _on_whole(scheme, function, args, kwargs)

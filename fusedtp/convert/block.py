@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from fusedtp._core.buckets import fsdp_unit
 from fusedtp._core.calls import Arguments, Around, Call
 from fusedtp._core.schemes import Scheme
-from fusedtp.convert.hooks import samples
-from fusedtp.convert.seeds import Seeds
+from fusedtp.convert.ends import samples
+from fusedtp.convert.seeds import EndOfSeeds, Seeds
 from fusedtp.hf import lora
-from fusedtp.nn.linear import project
+from fusedtp.nn.linear import RowLinear, project
 
 
 class BlockForward(Around):
@@ -28,9 +28,13 @@ class BlockForward(Around):
         self.children = children
         self.layers = [child.base_layer if lora.wraps(child) else child for child in children]
         self.swap: list[Tensor] = []
-        self.seeds = Seeds(scheme)
+        self.seeds = Seeds(scheme, scheme.comm.topology.names)
         for child in dict.fromkeys(children + self.layers):  # unloading an adapter puts its layer in its place
             child.register_forward_pre_hook(self.unmask, prepend=True)
+        if not scheme.outer.axes:  # what follows the last row linear is whole, and must be drawn alike
+            rows = [child.base_layer if lora.wraps(child) else child for child in module.children()]
+            for row in [row for row in rows if isinstance(row, RowLinear)][-1:]:
+                EndOfSeeds(self.seeds, row)
         super().__init__(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

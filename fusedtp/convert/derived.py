@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 from torch import nn
@@ -26,7 +27,7 @@ class _LocalColumn(rules.Column):
 
 
 class _OwnEmbedding(rules.Embed):
-    def check(self, rules: list[Rule]) -> None:
+    def check(self, columns: Container[nn.Module]) -> None:
         dense.expect(self.op, self.module, type(self.module))
 
     def build(self, grid: Grid) -> nn.Module:
@@ -50,7 +51,7 @@ class _Whole(Rule):
 
 class _Seeded(Rule):
     def apply(self, module: nn.Module) -> None:
-        SeededForward(self.scheme, module, self.entry.layout == "whole")
+        SeededForward(self.scheme, module, self.layout().axes)
 
 
 class _Experts(Rule):
@@ -73,12 +74,7 @@ class _Deal(Rule):
 
     def apply(self, module: Any) -> None:
         deal, scheme = self.entry, self.scheme
-        block = BlockForward(
-            scheme, module, [] if deal.gathers else [name for name, *_ in deal.columns], deal.per_sample
-        )
-        if not scheme.outer.axes:  # what follows the row linear is whole, and must be drawn alike
-            row = module.get_submodule(deal.row[0])
-            (row.base_layer if lora.wraps(row) else row).register_forward_hook(block.seeds.end)
+        BlockForward(scheme, module, [] if deal.gathers else [name for name, *_ in deal.columns], deal.per_sample)
         if deal.gathers:
             regions.GatherInput(scheme, module)
         if deal.flat and scheme.outer.axes:

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
 from fusedtp._core import partial
+from fusedtp._core.communicator import ALIKE
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Axes
 
@@ -41,7 +42,8 @@ class Leftover:
             self.misplaced.append(True)
         if self.axes is None or self.misplaced:
             return partial.source(scheme.comm, self.name, parameter)
-        value, rows = scheme.comm.copied([parameter], self.axes, self.owner)[0], self.part.rows
+        axes = () if scheme.in_hook not in (None, self.caller) else self.axes  # a hook calls it on whole tensors
+        value, rows = scheme.comm.copied([parameter], axes or ALIKE, self.owner)[0], self.part.rows
         if not rows or len(set(rows)) == len(rows):
             return value[rows[0] : rows[-1] + 1] if rows else value
         return torch.stack([value[row] for row in rows])

@@ -2,49 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Container
+from typing import Any, NoReturn
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
-from fusedtp.convert.hooks import Hook
 from fusedtp.grid import Layout
 
 
-class GatherRecorded(Hook):
-    """`outputs` tells for each key whether its first tensor is whole already."""
-
-    def __init__(self, scheme: Scheme, module: nn.Module, outputs: Mapping[str, bool]) -> None:
-        self.scheme, self.outputs = scheme, outputs
-        module.register_forward_hook(self, prepend=True)
-
-    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if isinstance(output, tuple):  # nothing comes before the hidden states that could be taken for them
-            return tuple([self._all(module, each, output[0]) if type(each) is tuple else each for each in output])
-        for key in self.outputs:
-            if output.get(key):
-                output[key] = self._all(module, output[key], output[0])
+def gathered(scheme: Scheme, op: str, output: Any, keys: Container[str]) -> Any:
+    if not keys:
         return output
+    if isinstance(output, tuple):  # nothing comes before the hidden states that could be taken for them
+        return tuple([_all(scheme, op, each, output[0]) if type(each) is tuple else each for each in output])
+    for key in [key for key in output if key in keys and output[key]]:
+        output[key] = _all(scheme, op, output[key], output[0])
+    return output
 
-    def _all(self, module: nn.Module, tensors: tuple[Any, ...], last: Tensor) -> tuple[Any, ...]:
-        skips = self.outputs.get("hidden_states") and getattr(tensors[0] if tensors else None, "ndim", 0) > 2
-        return tuple(
-            [
-                each if each is None or each is last or (skips and not index) else self._whole(module, each, last)
-                for index, each in enumerate(tensors)
-            ]
-        )
 
-    def _whole(self, module: nn.Module, part: Tensor, last: Tensor) -> Tensor:
-        scheme, (batch, length), flat = self.scheme, last.shape[:2], part.dim() == 2
-        own = [
-            scheme.comm.extent(*each)
-            for each in ((scheme.outer.batch, scheme.padded(batch)), (scheme.outer.sequence, length))
-        ]
-        whole = Layout(scheme.outer).gather(part.unflatten(0, own) if flat else part)[:batch]
-        if whole.shape[1] != length:
-            raise ValueError(
-                f"{type(module).__name__}: expected a recorded output of {length} tokens, got {whole.shape[1]}"
-            )
-        return whole.flatten(0, 1) if flat else whole
+def _all(scheme: Scheme, op: str, tensors: tuple[Any, ...], last: Tensor) -> tuple[Any, ...]:
+    """Some are whole already: those from outside the split, and those of modules that have hooks."""
+
+    def looks_whole(x: Tensor) -> bool:
+        tokens = len(x) == last.shape[:2].numel() if x.dim() == 2 else x.shape[:2] == last.shape[:2]
+        return tokens and (not scheme.outer.features or x.shape[-1] == last.shape[-1])
+
+    own = [int(each is None or looks_whole(each)) for each in tensors]
+    whole = map(all, zip(*agree(scheme.comm.group, op, lambda: ({}, own)), strict=True))
+    return tuple([x if is_whole else _whole(scheme, op, x, last) for x, is_whole in zip(tensors, whole, strict=True)])
+
+
+def _whole(scheme: Scheme, op: str, part: Tensor, last: Tensor) -> Tensor:
+    (batch, length), flat = last.shape[:2], part.dim() == 2
+    own = (
+        scheme.comm.extent(scheme.outer.batch, scheme.padded(batch)),
+        scheme.comm.extent(scheme.outer.sequence, length),
+    )
+    whole = Layout(scheme.outer).gather(part.unflatten(0, own) if flat else part)[:batch]
+    if whole.shape[1] != length:
+        raise ValueError(f"{op}: expected a recorded output of {length} tokens, got {whole.shape[1]}")
+    whole = whole.flatten(0, 1) if flat else whole
+    if whole.requires_grad:
+        vars(whole).update(retain_grad=_refuse_gradient, register_hook=_refuse_gradient)
+    return whole
+
+
+def _refuse_gradient(*arguments: Any) -> NoReturn:
+    raise RuntimeError(
+        "retain_grad and register_hook: expected a tensor that the model goes on to use, got a gathered copy of a "
+        "recorded output, which the rest of the model's gradient does not pass through."
+    )

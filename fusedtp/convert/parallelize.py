@@ -8,19 +8,23 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
 from fusedtp import plan as entries
 from fusedtp._core.buckets import Buckets
-from fusedtp._core.debug import WatchCopies
+from fusedtp._core.calls import wrappers_of
+from fusedtp._core.communicator import ALIKE
 from fusedtp._core.headers import agree
-from fusedtp.convert import added, hooks, leftovers, outputs, stale
+from fusedtp.convert import ends, leftovers, passes, stale, unplanned
 from fusedtp.convert.derived import rules_for
 from fusedtp.convert.rules import Copied, Gather, Replacement, Rule, Split
+from fusedtp.convert.structure import Structure
 from fusedtp.grid import Grid, scheme_of, variant
 from fusedtp.hf import causal, compat, families, initialize, methods, stock
 from fusedtp.nn.dense import with_hooks_of
+from fusedtp.nn.linear import RowLinear
 from fusedtp.nn.module import GridModule
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -31,7 +35,7 @@ def parallelize(
     grid: Grid,
     plan: entries.Plan | None = None,
     *,
-    gather_logits: bool | Literal["dtensor"] = True,
+    gather_logits: Literal[True, "dtensor"] = True,
     fused_loss: bool = False,
 ) -> Model:
     """Spreads `model` over `grid`, in place, starting from rank 0's values. Make the optimizer afterwards.
@@ -41,8 +45,7 @@ def parallelize(
             in `fusedtp.plan`. `{}` converts nothing, for a model whose modules were swapped by hand. In every case
             the parameters that are left become copies on the grid's mesh, and get the dense model's gradients.
         gather_logits: with "dtensor", a language model's logits stay split over the classes, as a DTensor on which
-            stock operators give the dense result, and it computes its loss on the shards. With False they are this
-            rank's plain block in the inner layout.
+            stock operators give the dense result, and it computes its loss on the shards.
         fused_loss: a causal language model that is given `labels` computes its head and its loss together, and returns
             `logits=None`. It is refused unless all that the model does to its logits is to scale and cap them.
     """
@@ -76,11 +79,12 @@ class _Conversion:
     def __init__(
         self, model: nn.Module, grid: Grid, plan: entries.Plan | None, gather_logits: bool | str, fused_loss: bool
     ) -> None:
-        if isinstance(gather_logits, str) and gather_logits not in ("dtensor", ""):
+        if gather_logits not in (True, "dtensor"):
             raise ValueError(
-                f"parallelize: expected gather_logits to be True, False or 'dtensor', got {gather_logits!r}"
+                f"parallelize: expected gather_logits to be True, or 'dtensor' for split logits, got {gather_logits!r}"
             )
-        self.model, self.given, self.gather_logits, builtin = model, grid, gather_logits, plan is None
+        self.model, self.given, builtin = model, grid, plan is None
+        self.by_hand = any(isinstance(module, GridModule) for module in model.modules())
         self.family = family = families.recognise(model, scheme_of(grid)) if builtin else families.Family(model, model)
         self.base, self.outer = family.base, family.outer
         matches = _match(model, family.patterns if plan is None else plan) + family.entries
@@ -89,24 +93,19 @@ class _Conversion:
         self.grid = variant(grid, in_model=True, even=True, trusted=builtin, **changes) if splits else grid
         self.scheme = scheme = scheme_of(self.grid)
         self.rules = _distinct(model, [r for n, e in matches for r in rules_for(n, e, model.get_submodule(n), scheme)])
+        self.columns = {rule.module for rule in self.rules if isinstance(rule.entry, entries.Column)}
         for rule in self.rules:
-            rule.check(self.rules)
+            rule.check(self.columns)
         self.replacements = [rule for rule in self.rules if isinstance(rule, Replacement)]
         _check_ties(model, self.replacements)
         self.heads = [rule.name for rule in self.rules if isinstance(rule.entry, entries.Head)]
-        stay_split = not gather_logits or gather_logits == "dtensor"
+        self.stay_split = stay_split = gather_logits == "dtensor"
         if stay_split and (len(self.heads) != 1 or (builtin and not causal.generates(self.outer))):
             raise ValueError(
-                f"parallelize: gather_logits={gather_logits or False!r} expects a causal language model with a plain "
+                "parallelize: gather_logits='dtensor' expects a causal language model with a plain "
                 f"head, or a plan with one Head, got {type(self.outer).__name__}"
             )
-        splits_logits = stay_split and causal.generates(self.outer)
-        self.shards_loss = splits_logits and causal.has_stock_loss(self.outer, scheme.device)
-        if splits_logits and not gather_logits and not self.shards_loss:
-            raise ValueError(
-                "parallelize: expected gather_logits=True or 'dtensor' for a model with a loss_function of its own, "
-                "got False"
-            )
+        self.shards_loss = stay_split and causal.generates(self.outer) and causal.has_stock_loss(self.outer)
         replaced = {rule.module for rule in self.replacements}
         if builtin and stay_split:
             causal.check_logits(self.outer, model.get_submodule(self.heads[0]), replaced, scheme.device)
@@ -118,22 +117,39 @@ class _Conversion:
         parts = {key: part for rule in self.rules for key, part in rule.parts().items()}
         found = leftovers.find(model, stated, replaced, parts, None if scheme.comm.name and not builtin else ())
         self.leftovers = leftovers.with_readers(found, family.readers)
+        self.draws_first = builtin and causal.may_draw_before(self.outer, self.base)
         self.stock_ends = builtin and families.has_stock_ends(self.outer, self.base)
 
     def build(self) -> tuple[dict[str, nn.Module], dict[nn.Parameter, nn.Parameter]]:
         """The new layers by name, and each dense parameter's successor. The model is not changed yet."""
         layers: dict[str, nn.Module] = {}
         successors: dict[nn.Parameter, nn.Parameter] = {}
-        for index, rule in enumerate(self.replacements):
-            twins = [r.name for r in self.replacements[:index] if r.module is rule.module and r.entry == rule.entry]
-            layers[rule.name] = layer = layers[twins[0]] if twins else rule.build(self.grid)
+        built: dict[tuple[nn.Module, str], nn.Module] = {}  # a module with several names is converted once
+        for rule in self.replacements:
+            if (key := (rule.module, repr(rule.entry))) not in built:
+                built[key] = rule.build(self.grid)
+            layers[rule.name] = layer = built[key]
             for name, parameter in rule.module.named_parameters(remove_duplicate=False):
                 setattr(layer, name, successors.setdefault(parameter, getattr(layer, name)))
         for item in self.leftovers:
             if (dense := getattr(item.owner, item.attribute)) not in successors:
                 copy = self.scheme.distribute("parallelize", item.name, dense, item.part.stored or ((),) * dense.dim())
                 successors[dense] = with_hooks_of(dense, copy)
+        self.buffers = self._buffers_of_rank_0()
         return layers, successors
+
+    def _buffers_of_rank_0(self) -> dict[Tensor, Tensor]:
+        """In a model that was built by hand, a buffer that is not persistent may hold this rank's part. It stays."""
+        found: dict[Tensor, Tensor] = {}
+        for path, module in self.model.named_modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                if buffer in found or isinstance(buffer, DTensor):
+                    continue
+                if self.by_hand and not _compat.is_persistent(module, name):
+                    found[buffer] = buffer if buffer.is_meta else buffer.to(self.scheme.device)
+                else:
+                    found[buffer] = self.scheme.replicate("parallelize", f"{path}.{name}".lstrip("."), buffer)
+        return found
 
     def apply(self, layers: Mapping[str, nn.Module], successors: Mapping[nn.Parameter, nn.Parameter]) -> None:
         model, scheme, outer = self.model, self.scheme, self.outer
@@ -144,44 +160,62 @@ class _Conversion:
             dense = getattr(item.owner, item.attribute)
             setattr(item.owner, item.attribute, successors.get(dense, dense))
         for module in model.modules():
-            for name, buffer in list(module.named_buffers(recurse=False)):
-                setattr(module, name, buffer if buffer.is_meta else buffer.to(scheme.device))
+            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+                setattr(module, name, self.buffers.get(buffer, buffer))
         for each in self.rules:
             each.apply(model.get_submodule(each.name))
         head: Any = model.get_submodule(self.heads[0]) if self.heads else None
-        self._open_passes(head)
-        causal.adapt(outer, scheme, head, self.gather_logits, self.shards_loss, self.transform, self.fused_loss)
+        structure = self._open_passes(head)
+        causal.adapt(outer, scheme, head, self.stay_split, self.shards_loss, self.transform, self.fused_loss)
         initialize.adapt(model, scheme, {layers[rule.name]: rule.module for rule in self.replacements})
         stock.adapt(model)
         methods.adapt(model, scheme)
-        added.watch(model, self.base)
         leftovers.shadow(scheme, model, self.leftovers)
         stale.watch(list(successors))
-        for module in dict.fromkeys((model, outer)) if scheme.debug else ():  # a wrapper may skip `outer`'s hooks
-            WatchCopies(scheme, module)
-            if scheme.in_model or any(isinstance(rule.entry, entries.Embed) for rule in self.rules):  # whole inputs
-                hooks.WatchBatch(scheme, module)
+        structure.accept()
+        if scheme.trusted:
+            scheme.random.share("parallelize")
 
-    def _open_passes(self, head: nn.Module | None) -> None:
-        scheme, outer = self.scheme, self.outer
+    def _modules_with(self, kind: Any) -> list[nn.Module]:
+        return [self.model.get_submodule(rule.name) for rule in self.rules if isinstance(rule.entry, kind)]
+
+    def _open_passes(self, head: nn.Module | None) -> Structure:
+        model, scheme, outer, base = self.model, self.scheme, self.outer, self.base
+        firsts, lasts, tables = map(self._modules_with, (entries.Split, entries.Gather, entries.Embed))
+        earlier = [m for m in model.modules() if any(isinstance(each, passes.ModelForward) for each in wrappers_of(m))]
+        converted = {module for each in earlier for module in each.modules()}
+        if scheme.comm.name and not scheme.trusted:
+            unfed = [] if firsts or tables or self.by_hand else self._modules_with(entries.Column)
+            unplanned.guard(scheme, model, [m for m in model.modules() if m not in converted], unfed)
+        needed = [*firsts, *lasts] * bool(scheme.outer.axes)
+        needed += [head] if head and (self.stay_split or self.fused_loss) else []
+        structure = Structure(scheme, model, needed, _layer_lists(base) if scheme.trusted else [], self.by_hand)
+        whole_inputs = scheme.in_model or bool(tables)
+        begin = passes.BaseForward(
+            scheme, base, structure, converted, whole_inputs, self.given.even, self.family.outputs
+        )
+
         members: Any = {m: m.copied_over for m in outer.modules() if isinstance(m, GridModule) and m.copied_over}
         members = {m: axes for m, axes in members.items() if m.scheme.comm is scheme.comm}
-        members |= {item.owner: item.axes for item in self.leftovers if item.axes and not item.part.stored}
-        top = hooks.ModelForward(scheme, outer, self.base, Buckets(outer, members))
+        copies = [item for item in self.leftovers if item.axes is not None and not item.part.stored]
+        members |= {item.owner: item.axes or ALIKE for item in copies if scheme.comm.name}
+        top = passes.ModelForward(begin, outer, Buckets(outer, members), self.draws_first)
         if self.stock_ends and scheme.outer.axes and not scheme.debug:
-            first, last = (
-                self.model.get_submodule(r.name) for kind in (Split, Gather) for r in self.rules if type(r) is kind
-            )
-            others = [module for module in self.base.children() if module is not last]
+            others = [module for module in base.children() if module is not lasts[0]]
             for table in [module for module in others if hasattr(module, "lazy")][:1]:
-                top.ends.append((table.lazy, [*others, first]))
+                top.ends.append((table.lazy, [*others, firsts[0]]))
             if head:
-                gather = next(hook for hook in _compat.call_hooks(last) if isinstance(hook, hooks.GatherOutput))
-                top.ends.append((gather.lazy, [last, self.base, head]))
-        if self.grid is not self.given:
-            hooks.Begin(scheme, self.base, self.grid.even, top, self.family.outputs)
-        if self.family.outputs and scheme.outer.axes:
-            outputs.GatherRecorded(scheme, self.base, self.family.outputs)
+                gather = next(each for each in wrappers_of(lasts[0]) if isinstance(each, ends.GatherOutput))
+                top.ends.append((gather.lazy, [lasts[0], base, head]))
+        return structure
+
+
+def _layer_lists(module: nn.Module) -> list[nn.Module]:
+    """The outermost lists that hold layers whose attention or MLP is split."""
+    if not isinstance(module, nn.ModuleList | nn.ModuleDict):
+        return [found for child in module.children() for found in _layer_lists(child)]
+    splits = (isinstance(m, RowLinear) or wrappers_of(m) for m in module.modules())
+    return [module] if any(splits) else []
 
 
 def _match(model: nn.Module, plan: Any) -> list[tuple[str, entries.Entry]]:

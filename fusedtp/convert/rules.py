@@ -4,6 +4,7 @@ the model. Only `apply` does, and it cannot fail."""
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Container
 from typing import Any
 
 from torch import nn
@@ -11,7 +12,7 @@ from torch import nn
 from fusedtp import plan
 from fusedtp._core.layout import LayoutSpec
 from fusedtp._core.schemes import Scheme
-from fusedtp.convert import hooks
+from fusedtp.convert import ends
 from fusedtp.convert.block import BlockForward
 from fusedtp.convert.leftovers import Part
 from fusedtp.grid import Grid, Layout
@@ -42,8 +43,8 @@ class Rule:
     def __post_init__(self) -> None:
         self.op = f"parallelize ({self.name})"
 
-    def check(self, rules: list[Rule]) -> None:
-        """Raises whatever `build` or `apply` would."""
+    def check(self, columns: Container[nn.Module]) -> None:
+        """Raises whatever `build` or `apply` would. `columns` are the modules that have a Column entry."""
 
     def parts(self) -> dict[tuple[nn.Module, str], Part]:
         """The parameters, by owner and name, that stay in their modules and of which a rank uses a part."""
@@ -72,7 +73,7 @@ class Replacement(Rule):
 class Column(Replacement):
     plain, grouped = ColumnLinear, GroupedColumnLinear
 
-    def check(self, rules: list[Rule]) -> None:
+    def check(self, columns: Container[nn.Module]) -> None:
         entry, width = self.entry, features_of(self.op, self.module)[0]
         if entry.queries_per_head != 1 and entry.sections and isinstance(entry, FusedColumn | LocalColumn):
             return
@@ -94,7 +95,7 @@ class Column(Replacement):
 
 
 class _Row(Replacement):
-    def check(self, rules: list[Rule]) -> None:
+    def check(self, columns: Container[nn.Module]) -> None:
         self.scheme.inner.cut(self.op, features_of(self.op, self.module)[1], None, self.entry.head_dim)
 
     def build(self, grid: Grid) -> nn.Module:
@@ -102,7 +103,7 @@ class _Row(Replacement):
 
 
 class Head(Replacement):
-    def check(self, rules: list[Rule]) -> None:
+    def check(self, columns: Container[nn.Module]) -> None:
         dense.expect(self.op, self.module, nn.Linear)
 
     def build(self, grid: Grid) -> nn.Module:
@@ -117,7 +118,7 @@ class _Outer(Replacement):
 
 
 class _Norm(Replacement):
-    def check(self, rules: list[Rule]) -> None:
+    def check(self, columns: Container[nn.Module]) -> None:
         if isinstance(self.module, nn.LayerNorm):
             dense.expect(self.op, self.module, nn.LayerNorm)
         shape = (
@@ -133,7 +134,7 @@ class _Norm(Replacement):
 
 
 class Embed(Replacement):
-    def check(self, rules: list[Rule]) -> None:
+    def check(self, columns: Container[nn.Module]) -> None:
         dense.expect(self.op, self.module, nn.Embedding)
         if self.layout() and self.module.sparse:
             raise ValueError(f"{self.op}: expected sparse=False: a sharded table has dense gradients")
@@ -145,7 +146,7 @@ class Embed(Replacement):
 
 
 class _Dropout(Replacement):
-    def check(self, rules: list[Rule]) -> None:
+    def check(self, columns: Container[nn.Module]) -> None:
         dense.expect(self.op, self.module, nn.Dropout)
         self.layout()
 
@@ -159,29 +160,27 @@ class Adapter(Rule):
 
 
 class Copied(Rule):
-    def check(self, rules: list[Rule]) -> None:
+    def check(self, columns: Container[nn.Module]) -> None:
         self.layout()
 
 
 class Split(Rule):
     def apply(self, module: nn.Module) -> None:
-        hooks.SplitInput(self.scheme, module)
+        ends.SplitInput(self.scheme, module)
 
 
 class Gather(Rule):
     def apply(self, module: nn.Module) -> None:
-        hooks.GatherOutput(self.scheme, module)
+        ends.GatherOutput(self.scheme, module)
 
 
 class _Block(Rule):
-    def check(self, rules: list[Rule]) -> None:
-        block, planned = self.entry, [rule.module for rule in rules if isinstance(rule.entry, plan.Column)]
-        columns = [
-            n for n, child in self.module.named_children() if isinstance(child, ColumnLinear) or child in planned
-        ]
-        if missing := [child for child in block.reads if child not in columns]:
-            raise ValueError(f"{self.op}: expected the Block to read its Column children {columns}, got {missing}")
-        if block.rescale and not (columns and all(type(getattr(self.module, a, None)) is int for a in block.rescale)):
+    def check(self, columns: Container[nn.Module]) -> None:
+        block = self.entry
+        names = [n for n, child in self.module.named_children() if isinstance(child, ColumnLinear) or child in columns]
+        if missing := [child for child in block.reads if child not in names]:
+            raise ValueError(f"{self.op}: expected the Block to read its Column children {names}, got {missing}")
+        if block.rescale and not (names and all(type(getattr(self.module, a, None)) is int for a in block.rescale)):
             raise ValueError(f"{self.op}: expected the Block to have a Column child and int attributes {block.rescale}")
 
     def apply(self, module: Any) -> None:

@@ -13,26 +13,26 @@ from torch.overrides import TorchFunctionMode
 from fusedtp import _compat
 from fusedtp._core import random
 from fusedtp._core.calls import Around, Call
-from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
+from fusedtp._core.sharding import Axes
+
+_DRAWING = (
+    *("rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "randperm", "bernoulli", "multinomial"),
+    *("normal", "uniform", "random", "exponential", "poisson", "rrelu", "gumbel_softmax", "alpha_dropout"),
+)
 
 
 class Seeds:
-    """Each rank gets its own, or with `shared` all get rank 0's. With `always`, some ranks may draw nothing."""
+    """What a module draws differs along `axes`, and agrees along the others. With `always`, some ranks may draw
+    nothing, as for an empty shard."""
 
-    def __init__(self, scheme: Scheme, *, shared: bool = False, always: bool = False) -> None:
-        self.scheme, self.shared, self.always = scheme, shared, always
+    def __init__(self, scheme: Scheme, axes: Axes, always: bool = False) -> None:
+        self.scheme, self.axes, self.always = scheme, axes, always
         self.joins: list[Any] = []
         self.drew = False  # when the module last ran in training
 
-    def _choose(self, seed: int) -> int:
-        comm = self.scheme.comm
-        if self.shared:
-            return agree(comm.group, "dropout", lambda: ({}, [seed]))[0][0]
-        return random.shard_seed(seed, comm.rank)
-
     def fork(self) -> Callable[[], bool]:
-        return random.fork(self.scheme.device, self._choose, self.always)
+        return self.scheme.random.fork(self.axes, self.always)
 
     def run(self, around: Around, call: Call) -> Any:
         if not (around.module.training and self.scheme.comm.name):
@@ -53,22 +53,35 @@ class Seeds:
         finally:
             self.end()
 
-    def end(self, *hook_arguments: Any) -> None:
+    def end(self) -> None:
         if self.joins and (join := self.joins.pop()):
             self.drew = join()
 
 
 class SeededForward(Around):
-    def __init__(self, scheme: Scheme, module: nn.Module, shared: bool) -> None:
-        self.seeds = Seeds(scheme, shared=shared, always=True)
+    def __init__(self, scheme: Scheme, module: nn.Module, axes: Axes) -> None:
+        self.seeds = Seeds(scheme, axes, always=True)
         super().__init__(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.seeds.run(self, (args, kwargs))
 
 
+class EndOfSeeds(Around):
+    """Returns to the shared state once this module has run, although the call that `seeds` are for goes on."""
+
+    def __init__(self, seeds: Seeds, module: nn.Module) -> None:
+        self.seeds = seeds
+        super().__init__(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.proceed(args, kwargs)
+        self.seeds.end()
+        return output
+
+
 class _SeededDropout(TorchFunctionMode):
-    """A compiled graph cannot seed a generator, so a dropout in it runs outside the graph."""
+    """A compiled graph cannot seed a generator, so whatever draws from one runs outside the graph."""
 
     def __init__(self, seeds: Seeds) -> None:
         super().__init__()
@@ -80,7 +93,7 @@ class _SeededDropout(TorchFunctionMode):
             rate = args[4] if len(args) > 4 else kwargs.get("dropout_p", 0)
         elif function is F.dropout or function is torch.dropout:
             rate = args[1] if len(args) > 1 else kwargs.get("p", 0.5)
-        if rate and self.seeds.joins:
+        if (rate or getattr(function, "__name__", "").rstrip("_") in _DRAWING) and self.seeds.joins:
             return _outside_graph(self.seeds, function, args, kwargs)
         return function(*args, **kwargs)
 

@@ -66,16 +66,31 @@ class Aside(Reader):
         return type(output)(**{name: value for name, value in output.items() if name != "logits"})
 
 
+class LossType:
+    """Our loss takes the place of a model's `loss_function`, which would otherwise follow a later `loss_type`."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.expected = model, getattr(model, "loss_type", None)
+
+    def check(self) -> None:
+        if (actual := getattr(self.model, "loss_type", None)) != self.expected:
+            raise ValueError(
+                f"{type(self.model).__name__}: expected loss_type to stay {self.expected!r}, got {actual!r}. Set it "
+                "before parallelize."
+            )
+
+
 class FusedForward(Around):
     """Of a model with `fused_loss=True`."""
 
     def __init__(self, model: Any, head: WholeHead) -> None:
-        self.head, self.arguments = head, Arguments(model)
+        self.head, self.arguments, self.loss_type = head, Arguments(model), LossType(model)
         model.loss_function = self.loss = _LossFunction(model.loss_function)
         super().__init__(model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         op, named = f"{type(self.module).__name__} with fused_loss=True", self.arguments.named((args, kwargs))
+        self.loss_type.check()
         if named.get("labels") is None or self.head.keeps_logits:
             return self.proceed(args, kwargs)
         if self.module.loss_function is not self.loss:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fusedtp._core import softmax
 from fusedtp._core.buckets import fsdp_unit
 from fusedtp._core.calls import Around
-from fusedtp._core.debug import check_batch
+from fusedtp._core.comparisons import BATCH
 from fusedtp._core.head import Options
 from fusedtp._core.headers import agree
 from fusedtp.hf import compat
@@ -38,8 +38,7 @@ def _statistics(
     """For each token that has a next one: its statistics, 0 where that is ignored, and whether it counts. Then the
     other outputs of `forward`."""
     aside = Aside(op, head, labels, shifted, options, lambda operands, target: operands.statistics(target, options))
-    check_batch(head.scheme, op, {aside.name: aside.target})
-    head.label_check(op, {aside.name: aside.target})
+    head.scheme.comparisons.compare(op, BATCH, {aside.name: aside.target})
     with aside:
         output = forward()
     rows, counted = aside.result(output.logits), aside.target != options.ignore_index

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Self
 
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 
 from fusedtp._core import checks, lazy, origins
 from fusedtp._core.claims import claims_grid
-from fusedtp._core.debug import BatchCheck
 from fusedtp.grid import Grid
 from fusedtp.nn import dense
 from fusedtp.nn.linear import ColumnLinear, enter, project
@@ -91,15 +89,10 @@ class VocabClassifier(ColumnLinear):
 class WholeHead(VocabClassifier):
     """Takes a whole input. That tells every size, so no header is needed even where the tokens do not divide."""
 
-    gathers = True
-    wraps = False  # logits that are not gathered become a DTensor
+    gathers = True  # or the logits stay split, as a DTensor
     keeps_logits = False  # for now, in spite of fused_loss=True
     # What the model does to the logits, or why that is not known.
     transform: Any = "was parallelized with a plan of its own, and without fused_loss=True"
-
-    @functools.cached_property
-    def label_check(self) -> BatchCheck:
-        return BatchCheck(self.scheme)
 
     def forward(self, x: Any) -> Tensor:
         scheme, part = self.scheme, checks.autocast(x.part) if lazy.unread(x) and not x.partial else None
@@ -110,7 +103,5 @@ class WholeHead(VocabClassifier):
         if part is None:
             old, new = scheme.whole.sharding(x.dim()), scheme.outer.sharding(x.dim())
             part = x if whole else scheme.comm.redistribute(x, shape, old, new)
-        logits, self.logits_shape = project([self], part, shape, whole)[0], [*shape[:-1], self.out_features]
-        if self.gathers:
-            return scheme.inner.gather(logits, self.logits_shape)
-        return as_dtensor(scheme, logits, self.logits_shape) if self.wraps else logits
+        logits, shape = project([self], part, shape, whole)[0], [*shape[:-1], self.out_features]
+        return scheme.inner.gather(logits, shape) if self.gathers else as_dtensor(scheme, logits, shape)

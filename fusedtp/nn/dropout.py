@@ -4,33 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 
-from fusedtp import _compat
-from fusedtp._core import checks, random
-from fusedtp._core.headers import agree
+from fusedtp._core import checks
 from fusedtp.grid import Grid, Layout, spec_of
 from fusedtp.nn import dense
 from fusedtp.nn.module import GridModule
-
-# An operator, so that torch.compile passes over the generator and the exchange of seeds.
-torch.library.define("fusedtp::dropout_mask", "(Tensor like, Tensor seed, float keep, int shard, str group) -> Tensor")
-
-
-@torch.library.impl("fusedtp::dropout_mask", "CompositeExplicitAutograd")
-def _mask(like: Tensor, seed: Tensor, keep: float, shard: int, group: Any) -> Tensor:
-    random.refuse_capture("Dropout", like.device)
-    value = int(seed)
-    if group:  # copies take rank 0's seed, since nothing else keeps the ranks' generators in step
-        value = agree(_compat.resolve_group(group), "Dropout", lambda: ({"p": 1 - keep}, [value]))[0][0]
-    generator = torch.Generator(like.device).manual_seed(random.shard_seed(value, shard))
-    return like.new_empty(like.shape, dtype=torch.bool).bernoulli_(keep, generator=generator)
-
-
-@torch.library.register_fake("fusedtp::dropout_mask")
-def _mask_shape(like: Tensor, *options: Any) -> Tensor:
-    return like.new_empty(like.shape, dtype=torch.bool)
 
 
 class Dropout(GridModule):
@@ -53,12 +32,8 @@ class Dropout(GridModule):
         if not self.training or self.p == 0:
             return x
         checks.tensor("Dropout", "the input", x)
-        comm, axes, shard = self.scheme.comm, spec_of(self.layout).axes, 0
-        for axis in axes:
-            shard = shard * comm.topology.size(axis) + comm.place(axis)
-        group = comm.name if len(axes) < len(comm.topology.names) else ""
         spec_of(self.layout).consume(x)
-        mask = torch.ops.fusedtp.dropout_mask(x.detach(), random.draw_seed(), 1 - self.p, shard, group)
+        mask = self.scheme.random.mask(x, 1 - self.p, spec_of(self.layout).axes)
         return (x.mul_(mask) if self.inplace else x * mask).mul_(1 / (1 - self.p) if self.p < 1 else 0)
 
     def extra_repr(self) -> str:

@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp._core import checks, lazy
 from fusedtp._core.claims import claims_grid
-from fusedtp._core.debug import BatchCheck
 from fusedtp._core.sharding import Axes
 from fusedtp.grid import Grid
 from fusedtp.native import ops
@@ -47,7 +46,6 @@ class Embedding(GridModule):
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, checked.padding_idx
         self.max_norm, self.norm_type, self.scale_grad_by_freq = max_norm, norm_type, scale_grad_by_freq
         self._initializer, self.target = weight_init, self.scheme.outer
-        self._batches = BatchCheck(self.scheme)
         self.lazy = [False]  # whether a whole result may be put together on demand
         self.weight = self._empty(shape, self._stored(), device if _weight is None else "meta", dtype)
         if _weight is None:
@@ -92,8 +90,6 @@ class Embedding(GridModule):
             return {"the layer": [self.num_embeddings, self.embedding_dim, checks.gradients([self.weight])]}
 
         shape = [*self.scheme.whole.enter(op, ids, check=check, floating=False), self.embedding_dim]
-        if not self.scheme.trusted:  # or the model has compared its inputs
-            self._batches(op, {"the input": ids})
         whole: tuple[Axes, ...] = ((),) * ids.dim()
 
         def stack_features(part: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from fusedtp import _compat
 from fusedtp._core import checks
 from fusedtp._core.claims import claiming
-from fusedtp._core.debug import check_batch
 from fusedtp._core.head import GridHead, Options
 from fusedtp._core.layout import LayoutSpec
 from fusedtp.grid import Grid
@@ -119,7 +118,7 @@ class LinearCrossEntropyLoss(GridModule):
             return checks.target(op, "target", target, x) | {"options": options.checked(op)}
 
         def use(operands: GridHead, shape: list[int]) -> Tensor:
-            check_batch(self.scheme, op, {"target": target})
+            self.scheme.whole.compare(op, "target", target)
             if list(target.shape) != shape:
                 raise ValueError(f"{op}: expected a whole target of shape {shape}, got {list(target.shape)}")
             checks.indices(op, "target", target, classes, options.ignore_index)

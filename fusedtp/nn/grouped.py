@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,7 @@ class GroupedColumnLinear(ColumnLinear):
     repeats heads until every copy serves `local_queries_per_head` queries."""
 
     _copies: tuple[int, ...] = (1,)
+    _spans: Sequence[tuple[Span, ...]] = ()  # of the output, for each rank along the features
 
     def follow_queries(self, head_dim: int, queries_per_head: int, fused: bool = False) -> None:
         """With `fused`, it computes queries, keys and values, one after another."""
@@ -33,12 +35,18 @@ class GroupedColumnLinear(ColumnLinear):
         if spans != tuple((chunk(self.out_features, parts, place),) for place in range(parts)):
             self.out_cut = Ragged(axes[0], spans, overlaps=True)
         own, self.local_queries_per_head = reads[self.scheme.inner.feature_place]
-        self._head_dim, self._copies = head_dim, tuple(collections.Counter(own).values())
+        self.head_dim, self._copies = head_dim, tuple(collections.Counter(own).values())
+        self._spans = [tuple((head * head_dim, head_dim) for head in heads) for heads, _ in reads]
+
+    def inner_spans(self, rank: int) -> tuple[Span, ...]:
+        if not (self._spans and (axes := self.scheme.inner.features)):
+            return super().inner_spans(rank)
+        return self._spans[self.scheme.comm.topology.place(rank, axes[0])]
 
     def _finish(self, output: Tensor) -> Tensor:
         if max(self._copies) == 1:
             return output
-        heads = output.split(self._head_dim, -1)
+        heads = output.split(self.head_dim, -1)
         return torch.cat([head for head, count in zip(heads, self._copies, strict=True) for _ in range(count)], -1)
 
 

@@ -13,7 +13,7 @@ from fusedtp._core.autograd import operands
 from fusedtp._core.claims import claiming
 from fusedtp._core.layout import LayoutSpec
 from fusedtp._core.schemes import Product
-from fusedtp._core.sharding import Cut, Ragged
+from fusedtp._core.sharding import Cut, Ragged, Span
 from fusedtp.grid import Grid
 from fusedtp.hf.compat import conv1d
 from fusedtp.nn import dense
@@ -62,7 +62,7 @@ class _Linear(GridModule):
         checks.pieces(name, pieces)
         self.in_features, self.out_features = in_features, out_features
         self.regather, self.skip_bias_add, self.pieces = regather, skip_bias_add, pieces
-        self._initializers = weight_init, bias_init
+        self._initializers, self.head_dim = (weight_init, bias_init), head_dim
         self._source, self._target = (scheme.outer, scheme.inner) if column else (scheme.inner, scheme.outer)
         self._stored = scheme.column_weight if column else scheme.row_weight
         self._transposed = False  # the parameter is [in, out], as in a Conv1D
@@ -94,6 +94,11 @@ class _Linear(GridModule):
 
     def _finish(self, output: Tensor) -> Tensor:
         return output
+
+    def inner_spans(self, rank: int) -> tuple[Span, ...]:
+        """The features that this rank has on the layer's inner side, in their order."""
+        cut, size = (self.out_cut, self.out_features) if self._is_column else (self.in_cut, self.in_features)
+        return self.scheme.comm.topology.spans(cut, size, rank)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, grid={self.grid}"

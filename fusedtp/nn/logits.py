@@ -54,6 +54,8 @@ def _cuts(dims: int, first: Axes, last: Axes) -> tuple[Axes, ...]:
 
 
 def _whole(x: Spread, value: Tensor) -> Spread:
+    if not x.scheme.inputs_compared:
+        x.scheme.comparisons.compare_gradient("backward", "a reduction of DTensor logits", value)
     return spread(x.scheme, value, value.shape, ((),) * value.dim())
 
 

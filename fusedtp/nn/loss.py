@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from fusedtp._core import checks, origins
 from fusedtp._core.claims import claims_grid
-from fusedtp._core.debug import check_batch
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.softmax import LOG_PROB, MEAN_LOG_PROB, LogitStatistics
 from fusedtp._core.spread import for_loss
@@ -101,7 +100,7 @@ class CrossEntropyLoss(GridModule):
 
         features = None if self.num_classes is None else (self.num_classes, inner.features)
         shape = inner.enter(op, logits, features, check=check, least_dims=2)
-        check_batch(self.scheme, op, {"target": target})
+        self.scheme.whole.compare(op, "target", target)
         checks.indices(op, "target", target, shape[-1], self.ignore_index)
         if list(target.shape) != shape[:-1]:
             raise ValueError(

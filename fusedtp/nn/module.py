@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
 from fusedtp._core import checks
-from fusedtp._core.debug import WatchCopies
 from fusedtp._core.layout import LayoutSpec
+from fusedtp._core.replicated import CompareAtEachCall
 from fusedtp._core.sharding import Axes
 from fusedtp.grid import Grid, scheme_of
 from fusedtp.nn import dense
@@ -52,7 +52,7 @@ class GridModule(nn.Module):
             raise TypeError(f"{type(self).__name__}: expected grid to be a fusedtp.Grid, got {type(grid).__name__}")
         self.grid, self.scheme, self._plans = grid, scheme_of(grid), _Plans()
         if self.scheme.debug:
-            WatchCopies(self.scheme, self)
+            CompareAtEachCall(self.scheme, self)
 
     def _planned(
         self,
@@ -68,6 +68,11 @@ class GridModule(nn.Module):
         scheme = self.scheme
         if torch.compiler.is_compiling() or not isinstance(x, Tensor):
             return make(enter())
+        if scheme.in_hook and layout.axes:
+            raise ValueError(
+                f"{type(self).__name__}: expected an input in {layout}, but it was called by a hook, which holds whole "
+                "tensors. Register that hook as tp.local_hook(function)."
+            )
         shape = None if scheme.even and not scheme.debug else enter()
         key = (layout, shape and tuple(shape), type(x), x.shape, x.dtype, x.device, options, _compat.kinds(parameters))
         key += (torch.is_autocast_enabled(scheme.device.type),)  # type: ignore[assignment]

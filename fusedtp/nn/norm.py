@@ -162,8 +162,12 @@ class HeadsNorm(ProbedNorm):
 
     def __init__(self, module: Any, form: NormForm, grid: Grid, spans: Sequence[Sequence[Span]]) -> None:
         super().__init__(module, form, grid)
-        self._own = spans[self.scheme.inner.feature_place]
+        self._spans, self._own = spans, spans[self.scheme.inner.feature_place]
         self._sizes = [sum(length for _, length in each) for each in spans]
+
+    def spans_by_rank(self) -> tuple[tuple[Span, ...], ...]:
+        topology, axis = self.scheme.comm.topology, "".join(self.scheme.inner.features)
+        return tuple(tuple(self._spans[topology.place(rank, axis)]) for rank in range(topology.size(*topology.names)))
 
     def _store(self) -> None:
         self.copied_over = self.scheme.inner.axes

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from fusedtp._core import checks
 from fusedtp._core.claims import claims_grid
-from fusedtp._core.debug import BatchCheck
 from fusedtp.grid import Grid
 from fusedtp.nn import dense
 from fusedtp.nn.module import Device, GridModule, Initializer, uniform
@@ -61,7 +60,6 @@ class PatchEmbedding(GridModule):
         position_init: Initializer | None = None,
     ) -> None:
         super().__init__(grid)
-        self._batches = BatchCheck(self.scheme)
         if class_token and not flatten:
             raise ValueError(f"{_OP}: flatten=False leaves no place for a class token. Expected class_token=False.")
         if positions and image_size is None:
@@ -126,12 +124,13 @@ class PatchEmbedding(GridModule):
             return {"the layer": [self.embed_dim, self._patches(images.shape[2:]), checks.gradients(parameters)]}
 
         self.scheme.whole.enter(_OP, images, check=check)
-        self._batches(_OP, {"the input": images})
         patches = images.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5).flatten(3)
         patches = patches.flatten(1, 2) if self.flatten else patches
         if self.cls_token is not None:
             patches = F.pad(patches, (0, 0, 1, 0))
         shape, dims = patches.shape, patches.dim()
+        if not torch.compiler.is_compiling():
+            comm.note_split(shape)
         if not outer.divides(shape):
             self.scheme.saw_uneven(_OP, shape, outer)
         patches = comm.redistribute(patches, shape, ((),) * dims, outer.sharding(dims, ()), diverges=outer.features)

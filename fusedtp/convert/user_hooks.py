@@ -1,0 +1,282 @@
+"""Shows a user's hooks the tensors that they would see in the dense model.
+
+A hooked module's inputs are gathered in front of its hooks, and are split again in front of its forward. Its outputs go
+the same way. A hook may be on one rank alone, so the ranks agree on the hooked modules in each pass's header.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fusedtp import _compat
+from fusedtp._core import objects
+from fusedtp._core.comparisons import Subject
+from fusedtp._core.headers import agree
+from fusedtp._core.schemes import Scheme
+from fusedtp.convert.block import BlockForward
+from fusedtp.convert.parts import Finder, Part, Shapes
+from fusedtp.convert.structure import Structure
+from fusedtp.hf import compat
+from fusedtp.nn.batch_of_one import BatchOfOne
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# The modules whose hooks work on a rank's part as well as on a whole tensor.
+_LIBRARIES = ("fusedtp.", "peft.", "torch.distributed.", "torch.utils.", "accelerate.hooks")
+_ASK = "For a hook that works on this rank's part, register tp.local_hook(function)."
+_VALUES = Subject("the same whole tensor", f"A hook that changes a tensor must do so on all ranks alike. {_ASK}")
+
+
+class _LocalHook:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def local_hook(function: Function) -> Function:
+    """Marks a module's hook, of any kind, that wants this rank's part of the tensors. It costs no gather.
+
+    layer.register_forward_hook(tp.local_hook(function))
+    """
+    if not callable(function):
+        raise TypeError(f"local_hook: expected a function, got {type(function).__name__}")
+    return _LocalHook(function)  # type: ignore[return-value]
+
+
+def _unwrapped(hook: Any) -> Any:
+    """Without the `partial` and the wrapper that torch may have put around it."""
+    inner = getattr(hook, "func", None) if isinstance(hook, functools.partial) else _compat.wrapped_hook(hook)
+    return hook if inner is None else _unwrapped(inner)
+
+
+def is_of_a_library(hook: Any, only_records: bool = False) -> bool:
+    """With `only_records`, whether it is one of Transformers' recorders, which look at nothing unless asked to."""
+    hook = _unwrapped(hook)
+    if compat.only_records(hook) or only_records:
+        return compat.only_records(hook)
+    return not isinstance(hook, _LocalHook) and str(getattr(hook, "__module__", "")).startswith(_LIBRARIES)
+
+
+@dataclass
+class _Pass:
+    """What recomputation must do as the forward pass did."""
+
+    sides: dict[nn.Module, tuple[str, ...]] = field(default_factory=dict)  # of each module, the sides to gather
+    parts: dict[Any, Part | None] = field(default_factory=dict)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Pass:
+        return _Pass()
+
+
+class UserHooks:
+    """Those on the modules below `base`, but for the `converted` ones, which an earlier `parallelize` looks after."""
+
+    def __init__(self, scheme: Scheme, structure: Structure, base: nn.Module, converted: Collection[nn.Module]) -> None:
+        self.scheme, self.structure, self.base, self.converted = scheme, structure, base, converted
+        self.seen: Any = None  # the hooks' ids and the modules, when `own` was found
+        self.own: tuple[list[str], list[str]] = [], []  # the modules that have dense hooks, and local ones
+        self.agreed: tuple[Any, list[nn.Module], set[nn.Module]] = None, [], set()  # for these digests of `own`
+        self.calls: dict[nn.Module, _DenseCall] = {}
+        self.current, self.depth = _Pass(), 0
+
+    def digest(self) -> int:
+        """Of the modules that have hooks on this rank."""
+        modules = self.structure.modules
+        if self.seen != (seen := (_compat.hook_ids(modules), modules)):
+            below = set(self.base.modules()) - {self.base, *self.converted}
+            self.seen, self.own = seen, ([], [])
+            for module in filter(below.__contains__, modules):
+                hooks = [_unwrapped(hook) for hook in _compat.call_hooks(module) if not is_of_a_library(hook)]
+                for is_local in {isinstance(hook, _LocalHook) for hook in hooks}:
+                    self.own[is_local].append(self.structure.names[module])
+        return zlib.crc32(repr(self.own).encode())
+
+    def agree(self, op: str, digests: Sequence[int], layers: bool, compiled: bool) -> None:
+        """Settles which modules this pass gathers for. With `layers`, these include the outputs of all layers, so that
+        the hidden states which the model returns are those that its gradient flows through."""
+        if self.agreed[0] != (key := (digests, self.structure.modules)):
+            of_ranks = objects.all_gather(self.scheme.comm.group, op, self.own) if len(set(digests)) > 1 else [self.own]
+            dense, local = ({name for each in of_ranks for name in each[kind]} for kind in (0, 1))
+            if both := sorted(dense & local):
+                raise ValueError(f"{op}: expected the hooks on {both[0]} to be all plain or all local_hook, got both")
+            names = self.structure.names
+            self.agreed = key, [m for m in names if names[m] in dense], {m for m in names if names[m] in local}
+        sides: dict[nn.Module, tuple[str, ...]] = {}
+        for each in self.structure.layers if layers and self.scheme.outer.axes else ():
+            sides |= {layer: ("output",) for layer in each.children() if layer not in self.agreed[2]}
+        sides |= dict.fromkeys(self.agreed[1], ("input", "output"))
+        self.current = _Pass()
+        for module, wanted in sides.items():
+            ancestors = self._ancestors(module)
+            if module not in self.calls or self.calls[module].ancestors != ancestors:
+                self.calls[module] = _DenseCall(self, module, ancestors)
+            if not (compiled or any(map(_compat.is_compiled, (module, *ancestors)))):
+                self.current.sides[module] = wanted
+            elif "input" in wanted and self.calls[module].may_be_split:
+                raise ValueError(
+                    f"{op}: expected no hook on {self.structure.names[module]}, since a compiled graph cannot show it "
+                    f"whole tensors. {_ASK}"
+                )
+
+    def _ancestors(self, module: nn.Module) -> list[nn.Module]:
+        path, found = self.structure.names[module].split("."), [self.structure.model]
+        for name in path[:-1]:
+            found.append(_compat.tables(found[-1])[2][name])
+        return found[::-1]
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self.depth += 1
+        try:
+            yield
+        finally:
+            self.depth -= 1
+
+    def restore_in_backward(self, output: Tensor) -> None:
+        """Other passes may run before this one's backward, which recomputes with this one's hooked modules."""
+        if self.calls and output.grad_fn is not None:
+            output.grad_fn.register_prehook(functools.partial(self._restore, self.current))
+
+    def _restore(self, earlier: _Pass, gradients: Any) -> None:
+        self.current = earlier
+
+
+class _DenseCall:
+    """Lies around a module's call, outside its hooks. During that call it also lies around the module's forward."""
+
+    def __init__(self, hooks: UserHooks, module: nn.Module, ancestors: list[nn.Module]) -> None:
+        structure, self.hooks, self.module, self.ancestors = hooks.structure, hooks, module, ancestors
+        self.finder = Finder(hooks.scheme, module, ancestors, {*structure.on_shards(), *structure.needed})
+        self.op = f"a hook on {structure.names[module]}"
+        inside = self.finder.block not in (None, module) or self.finder.layer is not module
+        self.may_be_split = not self.finder.is_whole and bool(hooks.scheme.outer.axes or inside)
+        _compat.wrap_call(module, self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module, hooks = self.module, self.hooks
+        if torch.compiler.is_compiling() or hooks.scheme.in_hook or not (hooks.depth or _compat.in_backward()):
+            return _compat.call_with_hooks(module, args, kwargs)
+        if not (sides := hooks.current.sides.get(module)):
+            return _compat.call_with_hooks(module, args, kwargs)
+        for hook in _compat.call_hooks(module):  # a Block shows its first projections a placeholder
+            if getattr(hook, "__func__", None) is BlockForward.unmask:
+                args = hook(module, args) or args
+        own, forward, attributes = vars(module).get("forward"), module.forward, vars(module)
+        visits: list[_Visit] = []
+
+        def restore() -> None:
+            attributes.pop("forward", None)
+            attributes.update({} if own is None else {"forward": own})
+
+        @functools.wraps(forward)
+        def on_parts(*args: Any, **kwargs: Any) -> Any:
+            restore()
+            args, kwargs = visits.pop().end((args, kwargs)) if visits else (args, kwargs)
+            visits.append(_Visit(self, "output", forward(*args, **kwargs)))
+            return visits[0].values
+
+        try:
+            if "input" in sides:
+                visits.append(_Visit(self, "input", (args, kwargs)))
+                args, kwargs = visits[0].values
+            attributes["forward"] = on_parts
+            output = _compat.call_with_hooks(module, args, kwargs)
+            output = visits.pop().end(output)
+            if ahead := getattr(self.finder.layer, "ahead", None):  # the block's other modules get views of this one
+                ahead[:] = None, output
+        finally:
+            restore()
+            for visit in visits:
+                visit.undo.close()
+        # Recomputation stops after the last tensor that was saved. A hook on one rank may save some, so all save one.
+        torch.ones((), device="cpu", requires_grad=True).exp()
+        return output
+
+
+class _Visit:
+    """The time for which the hooks hold the whole `values` of one side of a module. Making one gathers them."""
+
+    def __init__(self, call: _DenseCall, side: str, values: Any) -> None:
+        self.op, self.scheme, self.side = call.op, call.hooks.scheme, side
+        self.parts: dict[str, tuple[Part, Tensor, Tensor, Any]] = {}  # with the rank's tensor, the whole, its version
+        tensors, known = _named(values), call.hooks.current.parts
+        shapes, generators = self._header(tensors)
+        for name, x in tensors.items():
+            key, first = (call.module, side, name, shapes[name]), next(iter(shapes.values()))
+            if not (_compat.in_backward() and key in known):
+                try:
+                    with _compat.no_dispatch_modes(), torch.no_grad():
+                        known[key] = call.finder.find(side, name, x, shapes[name], first)
+                except ValueError as error:
+                    raise ValueError(f"{self.op}: cannot show it whole tensors, since {error}. {_ASK}") from None
+            if part := known[key]:
+                whole = part.gather(x)
+                self.parts[name] = part, x, whole, _compat.versions([whole])
+        self.values = _replaced(values, {name: whole for name, (_, _, whole, _) in self.parts.items()})
+        self.undo, self.in_step = contextlib.ExitStack(), len(set(generators)) == 1
+        self.undo.enter_context(self.scheme.changed(in_hook=call.module, is_split=False))
+        if not self.in_step:  # so that noise on the whole tensors is equal
+            self.undo.callback(self.scheme.random.fork((), always=True))
+
+    def _header(self, tensors: dict[str, Tensor]) -> tuple[dict[str, Shapes], list[int]]:
+        """All ranks' shapes, and their digests of the generators."""
+
+        def describe() -> tuple[dict[str, Any], list[int]]:
+            if any(type(x) is BatchOfOne for x in tensors.values()):
+                raise ValueError(f"{self.op}: expected ids that are expanded to the batch, got a batch of one. {_ASK}")
+            kinds = {f"the dimensions of its {self.side}s": [x.dim() for x in tensors.values()]}
+            return kinds, [self.scheme.random.digest(), *[size for x in tensors.values() for size in x.shape]]
+
+        rows = [iter(row) for row in agree(self.scheme.comm.group, self.op, describe)]
+        generators = [next(row) for row in rows]
+        shapes = {name: tuple(tuple(next(row) for _ in x.shape) for row in rows) for name, x in tensors.items()}
+        return shapes, generators
+
+    def end(self, values: Any) -> Any:
+        """This rank's part of what the hooks have left."""
+        self.undo.close()
+        tensors, comparisons = _named(values), self.scheme.comparisons
+        shapes, generators = self._header(tensors)
+        if self.in_step:  # a hook on one rank may have drawn
+            self.scheme.random.share(self.op, generators)
+        for name, of_ranks in shapes.items():
+            expected = tuple(self.parts[name][2].shape) if name in self.parts else of_ranks[0]
+            if set(of_ranks) != {expected}:
+                raise ValueError(
+                    f"{self.op}: expected its {self.side} to be a whole tensor of shape {list(expected)} on every "
+                    f"rank, got {list(map(list, of_ranks))}. {_ASK}"
+                )
+        comparisons.compare(self.op, _VALUES, {f"its {self.side} {name}": x for name, x in tensors.items()})
+        results = {}
+        for name, (part, own, whole, version) in self.parts.items():
+            if name in tensors:
+                if self.scheme.inputs_compared:  # or `gather` has seen to it
+                    comparisons.compare_gradient(self.op, f"its {self.side}", tensors[name])
+                results[name] = part.split(tensors[name])
+                written = version is None or version != _compat.versions([whole])
+                if self.side == "input" and tensors[name] is whole and written:  # the caller may use its tensor again
+                    results[name] = own.copy_(results[name])
+        return _replaced(values, results)
+
+
+def _named(values: Any) -> dict[str, Tensor]:
+    """The plain tensors among a call's arguments or outputs. DTensor logits and lazy tensors are whole already."""
+    found: dict[str, Tensor] = {}
+    _compat.map_named_tensors(found.setdefault, (values,) if isinstance(values, Tensor) else values)
+    return {name: x for name, x in found.items() if type(x) in (Tensor, BatchOfOne)}
+
+
+def _replaced(values: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(values, Tensor):
+        return tensors.get("[0]", values)
+    return _compat.map_named_tensors(tensors.get, values) if tensors else values
