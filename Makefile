@@ -41,10 +41,10 @@ test-emulated: build
 			$(patsubst %,tests/test_%.py,functional layers properties memory) $(ARGS) || exit; \
 	done
 
-# Eight files but for a whole `tune`, the smoke tests of three more, and one Trainer.
+# Nine files but for a whole `tune`, the smoke tests of three more, and one Trainer.
 # One run, since on a GPU each run starts its ranks anew.
 test-emulated-slice: build
-	$(EMULATED) $(BOTH) $(patsubst %,tests/test_%.py,emulator forms fused_form nccl nccl_sums deferral tuning tune_peer layers norm fused_loss) \
+	$(EMULATED) $(BOTH) $(patsubst %,tests/test_%.py,emulator forms fused_form nccl nccl_sums deferral agreement tuning tune_peer layers norm fused_loss) \
 		'tests/test_trainer.py::test_trainer_logs_what_one_dense_process_does[c10d-1d-2-llama]' \
 		-k 'not (test_layers.py or test_norm.py or test_fused_loss.py or tune_stores_a_verdict) or smoke and not (2d-9 or 3d-2x3x1 or 3d-2x2x2)' $(ARGS)
 

@@ -183,6 +183,13 @@ def test_any_dropout_in_a_block_differs_between_shards(grid, compiled):
 
 
 @on_grids("1d-2")
+def test_other_noise_in_a_compiled_block_differs_between_shards(grid):
+    dense = Network(lambda m, o, x: (y := m.up(x)) * (torch.rand_like(y) < 0.5))
+    model, x = converted(dense, grid, {"": [Block(), Copied("inner")]}), grid.outer.split(randn(20, 30, 8))
+    assert agreement(torch.compile(model, backend="eager")(x)) == pytest.approx(0.5, abs=0.05)
+
+
+@on_grids("1d-2")
 def test_a_dropout_with_two_names(grid):
     dense = Network(lambda m, o, x: m.twice[1](m.up(o.split(x))), twice=nn.ModuleList([nn.Dropout(0.5)] * 2))
     raises_everywhere(ValueError, "are one module", lambda: converted(dense, grid, {"twice.0": Dropout("inner")}))

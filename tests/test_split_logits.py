@@ -233,7 +233,9 @@ def test_compiled_code_keeps_the_gradients(grid):
 @on_grids("1d-2")
 def test_other_strings_are_refused(grid):
     value = "dtensor" if dist.get_rank() else "DTensor"
-    raises_everywhere(ValueError, "or 'dtensor' for split logits, got 'DTensor'", lambda: heads(grid, gather_logits=value))
+    raises_everywhere(
+        ValueError, "or 'dtensor' for split logits, got 'DTensor'", lambda: heads(grid, gather_logits=value)
+    )
     raises_everywhere(
         ValueError, "one Head", lambda: tp.parallelize(nn.Linear(2, 2), grid, {}, gather_logits="dtensor")
     )
@@ -293,7 +295,7 @@ def test_whole_logits_are_refused_by_the_sharded_loss(grid):
 
 @on_grids("1d-2")
 def test_true_shards_are_not_taken_for_whole_logits(grid):
-    loss, target = tp.CrossEntropyLoss(grid=grid), torch.arange(4, device=DEVICE)
+    target = torch.arange(4, device=DEVICE)
     logits, alike, weight = heads(grid, 8, True)[0](randn(4, 6)), randn(4, 8), randn(8, 8)
     for shard, expected in (
         (alike * 0, alike.repeat(1, 2) * 0),
@@ -302,6 +304,10 @@ def test_true_shards_are_not_taken_for_whole_logits(grid):
         (logits.chunk(2, -1)[dist.get_rank()], logits),
         (logits @ weight, (logits @ weight).repeat(1, 2)),
     ):
+        loss = tp.CrossEntropyLoss(grid=grid)
+        if shard.any() and len(set(from_all(str(shard.tolist())))) == 1:  # they may as well be whole logits
+            raises_everywhere(ValueError, "equal on all ranks.*num_classes=", lambda: loss(shard, target))
+            loss = tp.CrossEntropyLoss(grid=grid, num_classes=16)
         same(loss(shard, target), F.cross_entropy(expected, target))
 
 

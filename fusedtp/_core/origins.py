@@ -1,4 +1,4 @@
-"""Tells whole logits from shards by where they come from, since neither their shape nor their values can.
+"""Tells whole logits from shards by where they come from, since their shape cannot, and their values only hint.
 
 A whole result's width is noted on its memory, which its views share, and on its node in the autograd graph.
 """

@@ -13,7 +13,6 @@ from fusedtp.hf import compat
 from fusedtp.hf.whole import Method
 from fusedtp.nn.classifier import WholeHead
 
-
 STOPPING_CRITERIA = "_get_stopping_criteria"  # the method that makes the list of criteria for one `generate`
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fusedtp._core import checks, origins
+from fusedtp._core import checks, origins, partial
 from fusedtp._core.claims import claims_grid
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.softmax import LOG_PROB, MEAN_LOG_PROB, LogitStatistics
@@ -79,6 +79,7 @@ class CrossEntropyLoss(GridModule):
         checks.loss_options("CrossEntropyLoss", reduction, label_smoothing)
         self.ignore_index, self.reduction, self.label_smoothing = ignore_index, reduction, label_smoothing
         self.num_classes = num_classes
+        self._saw_shards: set[bool] = set()  # with gradients and without, since evaluation may take another path
         self.register_buffer("weight", None if weight is None else weight.detach().to(grid.device))
 
     @classmethod
@@ -86,6 +87,20 @@ class CrossEntropyLoss(GridModule):
         dense.expect(f"{cls.__name__}.from_dense", module, nn.CrossEntropyLoss)
         m = module
         return cls(m.weight, None, m.ignore_index, None, m.reduction, m.label_smoothing, grid=grid, **options)._take(m)
+
+    def _refuse_equal_shards(self, op: str, logits: Tensor) -> None:
+        """Whole logits whose origin does not show are equal on all ranks. Looking waits for the device, so it stops
+        once the shards have been seen to differ."""
+        scheme, mode = self.scheme, torch.is_grad_enabled()
+        if self.num_classes or not scheme.inner.features or not scheme.comparisons.possible() or logits.is_meta:
+            return
+        if mode not in self._saw_shards and (axes := partial.axes_of_parts(scheme.comm, logits)) is not None:
+            if axes.isdisjoint(scheme.inner.features):
+                raise ValueError(
+                    f"{op}: expected logits in {scheme.inner}, got whole ones, or shards that are equal on all ranks. "
+                    "Use torch's own loss on whole logits. For such shards, pass num_classes=."
+                )
+            self._saw_shards.add(mode)
 
     @claims_grid
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
@@ -101,6 +116,7 @@ class CrossEntropyLoss(GridModule):
         features = None if self.num_classes is None else (self.num_classes, inner.features)
         shape = inner.enter(op, logits, features, check=check, least_dims=2)
         self.scheme.whole.compare(op, "target", target)
+        self._refuse_equal_shards(op, logits)
         checks.indices(op, "target", target, shape[-1], self.ignore_index)
         if list(target.shape) != shape[:-1]:
             raise ValueError(
