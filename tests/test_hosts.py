@@ -1,4 +1,5 @@
-"""Ranks on several hosts. Run as a script, this file makes two of them, as network and UTS namespaces."""
+"""What the ranks' hosts tell each other, and ranks on several hosts. Run as a script, this file makes two hosts, as
+network and UTS namespaces."""
 
 import ctypes
 import multiprocessing
@@ -17,16 +18,51 @@ import torch
 import torch.distributed as dist
 
 from fusedtp._core import headers
+from fusedtp._core.hosts import Hosts
 from fusedtp.cli.launch import die_with_parent
 from fusedtp.functional import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
 from fusedtp.native import C
 
-from harness import DEVICE, on_ranks
+from harness import DEVICE, on_ranks, raises_everywhere
 from harness.linears import all_three, grid_over, group_with, two_layers_against_dense
 
 CLONE_NEWUTS, CLONE_NEWNET = 0x04000000, 0x40000000
 HOSTS = [[0, 2], [1, 3]]
 IP = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+
+
+@pytest.mark.once
+@on_ranks(2, 4)
+def test_hosts_exchange_objects_and_share_failures(group):
+    """4 ranks form a mesh of two axes, so that values and errors must pass from one axis on to the next."""
+
+    def fails(error, on):
+        if rank == on:
+            raise error
+        return {}, []
+
+    rank, last, undone = group.rank(), group.size() - 1, []
+    mesh = dist.device_mesh.init_device_mesh(DEVICE, (group.size() // 2, 2))
+    hosts = Hosts(*reversed(mesh.get_all_groups()))
+    assert (hosts.rank, hosts.size) == (rank, group.size())
+    assert hosts.all_gather("test", "x" * rank) == ["x" * each for each in range(group.size())]
+    assert hosts.broadcast("test", [rank]) == hosts.on_first("test", lambda: [rank]) == [0]
+    assert hosts.on_all("test", lambda: rank, lambda: undone.append(True)) == rank and not undone
+    for error, kind, text in [
+        (ValueError("bad"), ValueError, "bad"),
+        (PermissionError(13, "denied"), PermissionError, r"\[Errno 13\] denied"),
+        (KeyError("column"), RuntimeError, "test: KeyError: 'column'"),
+    ]:
+        raises_everywhere(kind, rf"^{text} \(on rank 0\)$", lambda: hosts.on_first("test", lambda: fails(error, 0)))
+        raises_everywhere(
+            kind,
+            rf"^{text} \(on rank {last}\)$",
+            lambda: hosts.on_all("test", lambda: fails(error, last), lambda: undone.append(True)),
+        )
+    assert len(undone) == 3
+    raises_everywhere(IndexError, "far", lambda: hosts.agree("test", lambda: fails(IndexError("far"), last)))
+    raises_everywhere(TypeError, "can be pickled.*on rank 0", lambda: Hosts(group).broadcast("test", lambda: 0))
+    raises_everywhere(ValueError, "disagree on the operation", lambda: Hosts(group).all_gather(f"step {rank}", 0))
 
 
 @pytest.mark.once

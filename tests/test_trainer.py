@@ -202,16 +202,8 @@ def test_mixed_precision(grid, precision, tmp_path):
 def test_a_loss_on_split_logits(grid, tmp_path):
     model = models.tiny("llama")
     expected = dense_outcome(model, tmp_path, prediction_loss_only=True)
-    tp.parallelize(model, grid, gather_logits=False)
+    tp.parallelize(model, grid, gather_logits="dtensor")
     same_outcome(outcome(trainer_for(model, tmp_path, prediction_loss_only=True)), expected)
-    raises_everywhere(ValueError, "predict expects whole logits", trainer_for(model, tmp_path).evaluate)
-    raises_everywhere(
-        ValueError, "expects whole logits", lambda: trainer_for(model, tmp_path, label_smoothing_factor=0.1)
-    )
-    arguments = transformers.TrainingArguments(tmp_path, **OPTIONS)
-    raises_everywhere(
-        ValueError, "expects whole logits", lambda: tp.hf.Trainer(model, arguments, compute_loss_func=max)
-    )
 
 
 @on_grids("1d-2")

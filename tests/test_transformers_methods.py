@@ -301,7 +301,7 @@ def test_resizing_gives_the_dense_model(grid, kind):
 
 @on_grids("1d-2")
 def test_resizing_under_lora_with_sharded_logits(grid):
-    model, dense = twins(ADAPTED["some"](), grid, gather_logits=False)
+    model, dense = twins(ADAPTED["some"](), grid, gather_logits="dtensor")
     for each in (model, dense):
         torch.manual_seed(0)
         each.resize_token_embeddings(50)

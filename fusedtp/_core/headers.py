@@ -19,6 +19,7 @@ import torch.distributed as dist
 from fusedtp import _compat
 from fusedtp._compat import timeout_of
 from fusedtp._core.claims import claim
+from fusedtp._core.failures import Failure, encoded, name_ranks, raise_first
 from fusedtp.native import C
 
 HEADER_BYTES = 1020  # and 4 for their checksum
@@ -28,7 +29,6 @@ CONNECT_TIMEOUT = timedelta(seconds=60)
 # Validates the arguments. Returns the fields that all ranks must share, and this rank's own sizes.
 Describe = Callable[[], tuple[dict[str, Any], Sequence[int]]]
 
-_ERRORS: dict[str, type[Exception]] = {kind.__name__: kind for kind in (ValueError, TypeError, IndexError)}
 _host_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 _encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
 
@@ -88,10 +88,6 @@ def by_rank(values: Sequence[Any]) -> str:
     return "; ".join(f"{value} on {name_ranks(found)}" for value, found in ranks.items())
 
 
-def name_ranks(ranks: list[int]) -> str:
-    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
-
-
 def _write(op: str, describe: Describe) -> bytes:
     try:
         shared, sizes = describe()
@@ -99,8 +95,9 @@ def _write(op: str, describe: Describe) -> bytes:
         if len(text) > HEADER_BYTES:
             raise ValueError(f"{op}: the arguments take more than {HEADER_BYTES} bytes to describe")
     except (ValueError, TypeError, IndexError) as error:
-        message = str(error).encode("ascii", "replace").decode()
-        while len(text := _encode([{}, [], [type(error).__name__, message]])) > HEADER_BYTES:
+        kind, number, message = encoded(op, error)
+        message = message[:HEADER_BYTES].encode("ascii", "replace").decode()
+        while len(text := _encode([{}, [], [kind, number, message]])) > HEADER_BYTES:
             message = message[:-64]
     return _sealed(text.encode().ljust(HEADER_BYTES))
 
@@ -109,13 +106,13 @@ def _sealed(body: bytes) -> bytes:
     return body + zlib.crc32(body).to_bytes(4)
 
 
-def _read(op: str, rank: int, record: bytes) -> tuple[dict[str, Any], list[int], Any]:
+def _read(op: str, rank: int, record: bytes) -> tuple[dict[str, Any], list[int], Failure | None]:
     """Nothing is allocated from a peer's sizes until they have passed here."""
     try:
         shared, sizes, error = json.loads(record[:HEADER_BYTES])
         sound = all(type(size) is int and 0 <= size < LARGEST_SIZE for size in sizes)
         if sound and isinstance(shared, dict) and record == _sealed(record[:HEADER_BYTES]):
-            return shared, sizes, error
+            return shared, sizes, Failure(*error) if error else None
     except (ValueError, TypeError):
         pass
     raise ValueError(f"{op}: rank {rank} sent a damaged header: {record[:HEADER_BYTES].strip()[:120]!r}")
@@ -141,10 +138,7 @@ def _compare(op: str, *records: bytes) -> list[list[int]]:
     parsed = {record: _read(op, records.index(record), record) for record in dict.fromkeys(records)}
     headers = [parsed[record] for record in records]
 
-    for _, _, error in headers:
-        if error:
-            ranks = [rank for rank, header in enumerate(headers) if header[2] == error]
-            raise _ERRORS.get(error[0], ValueError)(f"{error[1]} (on {name_ranks(ranks)})")
+    raise_first({rank: failure for rank, (_, _, failure) in enumerate(headers)})
     first = headers[0][0]
     if any(shared != first for shared, _, _ in parsed.values()):
         for field in dict.fromkeys(field for shared, _, _ in headers for field in shared):

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
 from fusedtp._core.headers import by_rank
-from fusedtp.checkpoint import ranks
+from fusedtp._core.hosts import Hosts
 
 Packed = tuple[dict[str, tuple[str | None, bytes]], bytes]  # each entry's kind and state; the generators' states
 
@@ -108,12 +108,13 @@ class Restorer:
     def __init__(self, op: str, saved: Mapping[str, Any], extra: MutableMapping[str, Any], generators: bool) -> None:
         if not isinstance(extra, MutableMapping):
             raise TypeError(f"load: expected extra to be a dict, got {type(extra).__name__}")
-        entries, same_ranks = saved.get("extra", {}), saved.get("ranks") == ranks.count()
+        job = Hosts.of_job()
+        entries, same_ranks = saved.get("extra", {}), saved.get("ranks") == job.size
         if missing := [key for key in extra if key not in entries]:
             raise ValueError(f"{op} was saved without {missing} in extra, which has {list(entries)}")
 
         def own(values: Sequence[Any]) -> Any:
-            return values[ranks.rank() if same_ranks and len(values) > 1 else 0]
+            return values[job.rank if same_ranks and len(values) > 1 else 0]
 
         self.op, self.extra, self.values = op, extra, dict[str, Any]()
         skipped, differing = ["the default generators"] if generators and not same_ranks else [], []
@@ -129,7 +130,7 @@ class Restorer:
                 differing.append(key)
         self.generators = own(saved["generators"]) if generators and same_ranks else None
 
-        why = f"was saved on {saved['ranks']} ranks, and is loaded on {ranks.count()}" if "ranks" in saved else None
+        why = f"was saved on {saved['ranks']} ranks, and is loaded on {job.size}" if "ranks" in saved else None
         if skipped:
             _warn(f"{op} {why or 'is of format 1'}. Not restored: {', '.join(skipped)}. Random numbers will differ.")
         if differing:

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
 
-from fusedtp.checkpoint import ranks
+from fusedtp._core.hosts import Hosts
 from fusedtp.checkpoint._folder import Records, Stored, records_of
 
 
@@ -20,7 +20,8 @@ def write(data: Path, tensors: dict[str, Tensor], step: Callable[[Callable[[], A
     """Every rank of the job calls it, and the first gets the files' records. `step` runs an action on all ranks.
 
     These are the steps of `dcp.save`, which would send the plans and any exception through the GPUs."""
-    planner, writer, first = dcp.DefaultSavePlanner(), dcp.FileSystemWriter(data), ranks.rank() == 0
+    job = Hosts.of_job()
+    planner, writer, first = dcp.DefaultSavePlanner(), dcp.FileSystemWriter(data), job.rank == 0
 
     def propose() -> dcp.SavePlan:
         planner.set_up_planner(tensors, writer.storage_meta(), first)
@@ -43,10 +44,10 @@ def write(data: Path, tensors: dict[str, Tensor], step: Callable[[Callable[[], A
             lengths.setdefault(place.relative_path, []).append(place.length)
         return results, {name: records_of(data / name, each) for name, each in lengths.items()}
 
-    proposals = ranks.to_first("save", step(propose))
+    proposals = job.gather("save", step(propose))
     plans, metadata = step(lambda: divide() if first else ([], None))
-    plan = ranks.dealt("save", plans)
-    written = ranks.to_first("save", step(write_own))
+    plan = job.scatter("save", plans)
+    written = job.gather("save", step(write_own))
     step(lambda: writer.finish(metadata, [results for results, _ in written]) if first else None)
     return {name: each for _, records in written for name, each in records.items()}
 

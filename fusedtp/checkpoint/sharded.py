@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fusedtp._core.headers import agree, name_ranks
-from fusedtp.checkpoint import _extra, _folder, _optimizer, _safetensors, ranks
+from fusedtp._core.failures import name_ranks
+from fusedtp._core.hosts import Hosts
+from fusedtp.checkpoint import _extra, _folder, _optimizer, _safetensors
 from fusedtp.checkpoint.full import check_fit, keys_by_tensor, materialize, own_state, restore_extras
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ def save(
     """
     from fusedtp.checkpoint import _tensors
 
-    state, job, first = own_state(model), ranks.of_job(), ranks.rank() == 0
+    state, job = own_state(model), Hosts.of_job()
     tensors = {f"model/{key}": value.detach() for key, value in state.items() if isinstance(value, Tensor)}
     extras: dict[str, Any] = {
         "ties": [keys for keys in keys_by_tensor(state).values() if len(keys) > 1],
@@ -49,12 +50,9 @@ def save(
             extras["optimizer"] = _optimizer.flatten(optimizer, state, tensors)
         return {"the path": os.fspath(path)[-400:], "whether there is an optimizer": optimizer is not None}, []
 
-    if job:
-        agree(job[0], "save", describe)
-    else:
-        describe()
-    own = ranks.together(job, "save", lambda: _extra.pack({} if extra is None else extra, state.values()))
-    packed = ranks.to_first("save", own)
+    job.agree("save", describe)
+    own = job.on_all("save", lambda: _extra.pack({} if extra is None else extra, state.values()))
+    packed = job.gather("save", own)
     draft = _folder.Draft(Path(path))  # only the first rank begins it
 
     def step(action: Callable[[], T]) -> T:
@@ -65,7 +63,7 @@ def save(
                 text = f"save: could not write {os.fspath(path)}: {error.strerror or error}"
                 raise (OSError(error.errno, text) if error.errno else OSError(text)) from error
 
-        return ranks.together(job, "save", named, draft.discard)
+        return job.on_all("save", named, draft.discard)
 
     def begin() -> str:
         rest = _extra.serialized("the model's and the optimizer's state", extras | _extra.merge(packed))
@@ -73,9 +71,9 @@ def save(
         (draft.data / EXTRAS).write_bytes(rest)
         return name
 
-    data = Path(path, ranks.dealt("save", step(lambda: [begin()] * ranks.count() if first else [])))
+    data = Path(path, job.broadcast("save", step(lambda: begin() if job.rank == 0 else "")))
     records = _tensors.write(data, tensors, step)
-    step(lambda: draft.commit(records) if first else None)
+    step(lambda: draft.commit(records) if job.rank == 0 else None)
 
 
 def load(
@@ -95,7 +93,7 @@ def load(
         extra: is filled in place. Its objects are given their saved state, and its plain values are replaced.
         generators: whether to restore each rank's default generators, which takes as many ranks as saved them.
     """
-    groups, finish = ranks.holding(own_state(model).values()), list[Callable[[], None]]()
+    hosts, finish = Hosts.holding(own_state(model).values()), list[Callable[[], None]]()
 
     def prepare() -> str:
         folder = Path(path)
@@ -113,11 +111,11 @@ def load(
         return stored.data.name
 
     with contextlib.ExitStack() as opened:
-        found = ranks.gathered(groups, "load", ranks.together(groups, "load", prepare))
+        found = hosts.by_job_rank("load", hosts.on_all("load", prepare))
         if len(names := dict.fromkeys(found.values())) > 1:
-            listed = [f"{name} on {name_ranks([at for at in found if found[at] == name])}" for name in names]
+            listed = [f"{name} on {name_ranks([at for at in sorted(found) if found[at] == name])}" for name in names]
             raise ValueError(f"load: expected all ranks to find the same checkpoint, got {'; '.join(listed)}")
-        ranks.together(groups, "load", finish[0])
+        hosts.on_all("load", finish[0])
 
 
 def _prepare(

@@ -15,7 +15,8 @@ from accelerate.utils import find_batch_size, recursively_apply
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from fusedtp.hf.replicas import Replicas, from_first
+from fusedtp._core.hosts import Hosts
+from fusedtp.hf.replicas import Replicas
 
 
 class SharedLoader:
@@ -30,7 +31,7 @@ class SharedLoader:
         self.group: dist.ProcessGroup = replicas.job if self.streams else replicas.grid
         self.round = replicas.count if self.streams else 1
         own_seed = torch.initial_seed() if options.data_seed is None else options.data_seed
-        self.seed = from_first(replicas.job, "Trainer: making a loader", lambda: own_seed)
+        self.seed = Hosts(replicas.job).broadcast("Trainer: making a loader", own_seed)
         self.non_blocking = options.non_blocking
         self.inner = prepare_data_loader(
             loader,
@@ -75,8 +76,8 @@ class SharedLoader:
             inner.begin()
         while True:
             # Accelerate trims what is gathered from the last batch by these two.
-            outlines, inner.end_of_dataloader, inner.remainder = from_first(
-                self.group, "Trainer: reading a batch", read
+            outlines, inner.end_of_dataloader, inner.remainder = Hosts(self.group).on_first(
+                "Trainer: reading a batch", read
             )
             if not outlines:
                 break

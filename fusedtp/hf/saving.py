@@ -14,14 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
-from fusedtp._core import objects
-from fusedtp._core.headers import agree, name_ranks
-from fusedtp.checkpoint import ranks
+from fusedtp._core.failures import name_ranks
+from fusedtp._core.hosts import Hosts
 from fusedtp.checkpoint.full import own_state
 from fusedtp.hf import compat
 from fusedtp.hf.staging import staged
@@ -47,7 +45,8 @@ class Save(Method):
         options = dict(zip(self.names, args, strict=False)) | kwargs
         state = own_state(self.module) if options.get("state_dict") is None else options["state_dict"]
         if not _distinct(state):
-            writes = ranks.rank() == 0 and options.get("is_main_process", True) and not os.path.isfile(save_directory)
+            writes = Hosts.of_job().rank == 0 and options.get("is_main_process", True)
+            writes = writes and not os.path.isfile(save_directory)
             with _target(save_directory, options) if writes else contextlib.nullcontext(save_directory) as target:
                 return self.__wrapped__(target, *args, **kwargs)
 
@@ -78,11 +77,11 @@ def write_whole(
             collected.update(dict.fromkeys(keys, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")))
         return _needed(model, collected, [keys[0] for _, keys in tensors], options)
 
-    failures: list[Exception] = []
-    for index in _on_rank_0(op, folder, prepare):
+    job, failures = Hosts.of_job(), list[Exception]()
+    for index in job.on_first(op, lambda: _naming(op, folder, prepare), WRITE_TIMEOUT):
         tensor, keys = tensors[index]
         whole = tensor.detach().full_tensor()
-        if dist.get_rank() == 0 and not failures:
+        if job.rank == 0 and not failures:
             try:
                 collected.update(dict.fromkeys(keys, whole.to("cpu", copy=True).contiguous()))
             except (RuntimeError, MemoryError) as error:  # the others are waiting in the next gather
@@ -95,7 +94,7 @@ def write_whole(
         with _target(folder, options) as target:
             write(target, collected)
 
-    _on_rank_0(op, folder, finish)
+    job.on_first(op, lambda: _naming(op, folder, finish), WRITE_TIMEOUT)
 
 
 def _target(folder: Any, options: Mapping[str, Any]) -> contextlib.AbstractContextManager[Any]:
@@ -135,12 +134,12 @@ def _will_write(op: str, tensors: list[tuple[DTensor, list[str]]], options: Mapp
             )
         return {"the number of tensors": len(tensors)}, [int(options.get("is_main_process", True))]
 
-    world: Any = dist.group.WORLD
+    job = Hosts.of_job()
     reminder = threading.Timer(PATIENCE_SECONDS, warnings.warn, [f"{op}: {_ALL_RANKS}"])  # they may only be late
-    if world.rank() == 0:
+    if job.rank == 0:
         reminder.start()
     try:
-        mains = [rank for rank, (main,) in enumerate(agree(world, op, describe)) if main]
+        mains = [rank for rank, (main,) in enumerate(job.agree(op, describe)) if main]
     finally:
         reminder.cancel()
     if mains and mains[0] != 0:
@@ -148,18 +147,10 @@ def _will_write(op: str, tensors: list[tuple[DTensor, list[str]]], options: Mapp
     return bool(mains)
 
 
-def _on_rank_0(op: str, folder: Any, action: Callable[[], Any]) -> Any:
-    """Every rank gets the result, or one error. That travels as text, since not every exception can be pickled."""
-    outcome, cause = [None, None], None  # type: list[Any], Exception | None
-    if dist.get_rank() == 0:
-        try:
-            outcome[0] = action()
-        except Exception as error:
-            kind = next((kind for kind in (OSError, ValueError, TypeError) if isinstance(error, kind)), RuntimeError)
-            outcome[1], cause = kind(f"{op}: rank 0 could not write {folder}: {type(error).__name__}: {error}"), error
-    world: Any = dist.group.WORLD
-    objects.wait_for_first(world, WRITE_TIMEOUT)
-    outcome = objects.broadcast(world, op, outcome)
-    if outcome[1] is not None:
-        raise outcome[1] from cause
-    return outcome[0]
+def _naming(op: str, folder: Any, action: Callable[[], Any]) -> Any:
+    """Runs `action`, and adds the operation and the folder to its error."""
+    try:
+        return action()
+    except Exception as error:
+        kind = next((kind for kind in (OSError, ValueError, TypeError) if isinstance(error, kind)), RuntimeError)
+        raise kind(f"{op}: rank 0 could not write {folder}: {type(error).__name__}: {error}") from error

@@ -16,9 +16,9 @@ from torch import nn
 from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from fusedtp._core.hosts import Hosts
 from fusedtp._core.spread import plain
 from fusedtp.checkpoint.full import own_state
-from fusedtp.checkpoint.ranks import together
 from fusedtp.checkpoint.sharded import load, save
 from fusedtp.hf import trainer_checks as checks
 from fusedtp.hf.accelerator import GridAccelerator
@@ -26,7 +26,7 @@ from fusedtp.hf.batches import SharedLoader
 from fusedtp.hf.compat import naming_untested
 from fusedtp.hf.fused_loss import keeping_logits
 from fusedtp.hf.log_probs import serve_trl
-from fusedtp.hf.replicas import Replicas, from_first
+from fusedtp.hf.replicas import Replicas
 from fusedtp.hf.saving import write_whole
 from fusedtp.hf.staging import CheckpointFolder
 from fusedtp.hf.trainer_compat import TrainerSteps
@@ -59,8 +59,6 @@ class TrainerMixin(TrainerSteps, _Stock):
         models = [each for each in (model, getattr(self, "ref_model", None)) if each is not None]
         for each in models if checks.of_trl(self) else ():
             serve_trl(each)
-        if self.compute_loss_func is not None:
-            checks.need_whole_logits(model, "compute_loss_func")
         if getattr(self.args, "sync_ref_model", False):
             checks.check_synchronized(model, self.ref_model)
         if getattr(self.args, "disable_dropout", False):  # TRL knows torch's dropout alone
@@ -73,6 +71,7 @@ class TrainerMixin(TrainerSteps, _Stock):
         checks.check_options(self.args, self.model)
         super().create_accelerator_and_postprocess()
         self.replicas = Replicas(checks.scheme_in(self.model))
+        self.hosts = Hosts(self.replicas.job)
         self.accelerator: Any = GridAccelerator(self.accelerator, self.replicas)
         gather = self.accelerator.gather_for_metrics
         self.gather_function = functools.partial(gather, use_gather_object=self.args.eval_use_gather_object)
@@ -125,8 +124,7 @@ class TrainerMixin(TrainerSteps, _Stock):
     # Evaluation
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
-        if not prediction_loss_only:
-            checks.need_whole_logits(self.model, "compute_metrics or predict")
+        self.replicas.share_generators()
         with contextlib.nullcontext() if prediction_loss_only else keeping_logits(self.model):
             return plain(super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs))
 
@@ -146,7 +144,7 @@ class TrainerMixin(TrainerSteps, _Stock):
         """Trainer deletes older checkpoints in its last step, so the ranks compare notes after each earlier one."""
         args, state, best = self.args, self.state, self.state.best_model_checkpoint
         folder = CheckpointFolder(Path(run, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"))
-        first, job, op = self.replicas.job.rank() == 0, [self.replicas.job], "Trainer: saving a checkpoint"
+        op = "Trainer: saving a checkpoint"
 
         def write() -> None:
             if args.save_only_model and args.load_best_model_at_end and state.best_global_step == state.global_step:
@@ -157,20 +155,20 @@ class TrainerMixin(TrainerSteps, _Stock):
 
         def undo() -> None:
             state.best_model_checkpoint = best
-            if first:
+            if self.hosts.rank == 0:
                 folder.undo()
 
-        together(job, op, lambda: folder.begin() if first else None)
-        together(job, op, write, undo, at_once=(torch.OutOfMemoryError, dist.DistError))
-        together(job, op, lambda: folder.finish() if first else None)
+        self.hosts.on_first(op, folder.begin)
+        self.hosts.on_all(op, write, undo, at_once=(torch.OutOfMemoryError, dist.DistError))
+        self.hosts.on_first(op, folder.finish)
 
     def write_own_file(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        together([self.replicas.job], "Trainer: saving a file of a checkpoint", lambda: stock(*args, **kwargs))
+        self.hosts.on_all("Trainer: saving a file of a checkpoint", lambda: stock(*args, **kwargs))
 
     def write_training_state(self, folder: str) -> None:
         save(folder, Trained(self.model, self.optimizer), _unwrapped(self.optimizer))
         write = functools.partial(torch.save, self.lr_scheduler.state_dict(), Path(folder, SCHEDULER_NAME))
-        from_first(self.replicas.job, "Trainer: saving the scheduler", write)
+        self.hosts.on_first("Trainer: saving the scheduler", write)
 
     def check_checkpoint(self, folder: str) -> None:
         """The weights are read later, with the optimizer's state."""
@@ -187,7 +185,7 @@ class TrainerMixin(TrainerSteps, _Stock):
 
     def read_best_model(self) -> None:
         load(self.state.best_model_checkpoint, Trained(self.model, self.optimizer))
-        self.replicas.meet("Trainer: loading the best model")
+        self.hosts.agree("Trainer: loading the best model")
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

@@ -10,11 +10,9 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from fusedtp._core.headers import agree
+from fusedtp._core.hosts import Hosts
 from fusedtp._core.schemes import Scheme
-from fusedtp.convert.added import plain_names
 from fusedtp.hf.log_probs import probed_head
-from fusedtp.nn.classifier import WholeHead
 from fusedtp.nn.module import GridModule
 
 _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
@@ -104,12 +102,10 @@ def check_options(args: Any, model: nn.Module) -> None:
                 "Trainer: with several grids, expected accelerator_config to have split_batches=False and "
                 f"even_batches=True, got {config.split_batches} and {config.even_batches}"
             )
-        if args.label_smoothing_factor:
-            need_whole_logits(model, "label_smoothing_factor")
         shared = {name: getattr(args, name) for name in _SHARED}
         return shared | {"output_dir": str(args.output_dir)[-200:], "the grid's size": scheme.comm.group.size()}, []
 
-    agree(job, "Trainer", describe)
+    Hosts(job).agree("Trainer", describe)
 
 
 def check_optimizer(optim: Any) -> None:
@@ -118,9 +114,9 @@ def check_optimizer(optim: Any) -> None:
         raise ValueError(f"Trainer: expected optim to be one of {_OPTIMIZERS}, got {name!r}")
 
 
-def need_whole_logits(model: nn.Module, reader: str) -> None:
-    if any(isinstance(module, WholeHead) and not (module.gathers or module.wraps) for module in model.modules()):
-        raise ValueError(f"Trainer: {reader} expects whole logits, got a model parallelized with gather_logits=False")
+def plain_names(model: nn.Module) -> list[str]:
+    """The names of the parameters that train and are not on a mesh."""
+    return [name for name, p in model.named_parameters() if p.requires_grad and not isinstance(p, DTensor)]
 
 
 def check_on_grid(model: nn.Module, ranks: int) -> None:

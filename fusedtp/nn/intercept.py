@@ -14,7 +14,8 @@ from fusedtp import _compat
 from fusedtp._core import checks, origins
 from fusedtp._core.claims import claiming, names_of
 from fusedtp._core.communicator import Communicator
-from fusedtp._core.headers import Describe, agree
+from fusedtp._core.headers import Describe
+from fusedtp._core.hosts import Hosts
 from fusedtp._core.sharding import Topology, chunk
 from fusedtp.nn.lookup import Options, look_up
 
@@ -27,23 +28,10 @@ def _check_placed(op: str, weight: DTensor) -> None:
         )
 
 
-def _lines(op: str, weight: DTensor, describe: Describe) -> list[Communicator]:
-    """The weight may come from any mesh, so each of its dimensions has a communicator of its own. An error travels
-    along one after the other, and so reaches every rank."""
-    groups, errors = weight.device_mesh.get_all_groups(), list[Exception]()
-
-    def describe_or_pass_on() -> Any:
-        if errors:
-            raise errors[0]
-        return describe()
-
-    for group in groups:
-        try:
-            agree(group, op, describe_or_pass_on)
-        except (ValueError, TypeError, IndexError) as error:
-            errors.append(error)
-    if errors:
-        raise errors[-1]
+def _communicators(op: str, weight: DTensor, describe: Describe) -> list[Communicator]:
+    """Compares the ranks' headers. The weight may come from any mesh, so each axis gets a communicator of its own."""
+    groups = weight.device_mesh.get_all_groups()
+    Hosts(*groups).agree(op, describe)
     return [Communicator(Topology(("line",), (group.size(),)), group, {"line": group}) for group in groups]
 
 
@@ -77,7 +65,7 @@ def _embedding(
     by_rows: list[Communicator] = []
     by_features: list[tuple[Communicator, int]] = []
     first_row, (rows, width) = 0, weight.shape
-    for comm, placement in zip(_lines(op, weight, describe), weight.placements, strict=True):
+    for comm, placement in zip(_communicators(op, weight, describe), weight.placements, strict=True):
         group = comm.group
         if placement.is_shard(0):
             offset, rows = chunk(rows, group.size(), comm.rank)
@@ -119,7 +107,7 @@ def _linear(input: Any, weight: DTensor, bias: Any = None) -> Tensor:
         shapes = {"the shape of input": list(x.shape), "the shape of weight": list(weight.shape)}
         return shapes | {"dtype": x.dtype, "requires_grad": checks.gradients([x, weight, bias])}, []
 
-    lines = list(zip(_lines(op, weight, describe), weight.placements, strict=True))
+    lines = list(zip(_communicators(op, weight, describe), weight.placements, strict=True))
     by_rows: list[tuple[Communicator, int]] = []
     by_features = [comm for comm, placement in lines if placement.is_shard(1) and comm.name]
     rows, whole = weight.shape[0], ((),) * (x.dim() - 1)
