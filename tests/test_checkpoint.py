@@ -9,6 +9,7 @@ import shutil
 import signal
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fusedtp as tp
+from fusedtp._core.hosts import Hosts
 from fusedtp.checkpoint import _folder
 
 from harness import DEVICE, from_all, on_grids, on_ranks, pool, raises_everywhere, same
@@ -177,7 +179,7 @@ def test_a_bad_checkpoint_names_the_cause_and_changes_nothing(tmp_path):
 
 def save_and_die(path, syncs):
     calls = iter(range(100))
-    _folder._sync = lambda _: next(calls) == syncs and os.kill(os.getpid(), signal.SIGKILL)
+    _folder.sync = lambda _: next(calls) == syncs and os.kill(os.getpid(), signal.SIGKILL)
     tp.save(path, small())
 
 
@@ -249,19 +251,50 @@ def test_a_resume_with_dropout_is_exact(grid, tmp_path):
 
 @on_grids("one", "1d-3")
 def test_generators_are_left_alone_on_another_number_of_ranks(grid):
+    """What differed between the ranks that saved it has no right value, so asking for it is an error."""
     model, extra = small(grid), {"step": 0, "rank": None, "order": torch.Generator()}
     before = torch.get_rng_state(), extra["order"].get_state()
-    with pytest.warns(UserWarning) as caught:
-        tp.load(FIXTURES[2], model, extra=extra, generators=True)
-    first, second = [str(each.message) for each in caught]
-    assert f"on 2 ranks, and is loaded on {dist.get_world_size()}" in first
-    assert "the default generators, extra['order']" in first and "['rank']" in second
-    assert (extra["step"], extra["rank"]) == (1, 0)
+    ranks = f"on 2 ranks, and is loaded on {dist.get_world_size()}"
+    for key in ("rank", "order"):
+        asked = {"step": 0, key: extra[key]}
+        message = rf"{ranks}. Expected one value for extra\['{key}'\]"
+        raises_everywhere(ValueError, message, lambda: tp.load(FIXTURES[2], model, extra=asked))
+        assert asked == {"step": 0, key: extra[key]}
+    with pytest.warns(UserWarning, match=f"{ranks}. Not restored: the default generators"):
+        tp.load(FIXTURES[2], model, extra=(asked := {"step": 0}), generators=True)
+    assert asked["step"] == 1
     with pytest.warns(UserWarning, match="format 1. Not restored: the default generators"):
         tp.load(FIXTURES[1], model, generators=True)
     with warnings.catch_warnings(action="error"):
         tp.load(FIXTURES[2], model, extra={"step": 0})
     torch.testing.assert_close((torch.get_rng_state(), extra["order"].get_state()), before, rtol=0, atol=0)
+
+
+@on_grids("1d-2")
+def test_extra_state_that_was_equal_on_all_ranks_loads_on_any_number(grid, tmp_path):
+    view = torch.arange(4 + dist.get_rank())[:3]  # equal values, which are stored as different bytes
+    tp.save(tmp_path, model := small(grid), extra={"order": torch.Generator().manual_seed(5), "view": view})
+    extra = {"order": torch.Generator(), "view": None}
+    with mock.patch.object(Hosts, "of_job", Hosts):
+        tp.load(tmp_path, model, extra=extra)
+    assert extra["order"].initial_seed() == 5 and extra["view"].tolist() == [0, 1, 2]
+
+
+@on_grids("1d-2")
+def test_an_object_in_extra_that_does_not_fit_on_one_rank_changes_nothing(grid, tmp_path):
+    def values():
+        return tp.full_state_dict(model), copy.deepcopy(extra["fits"].state_dict()), extra["step"]
+
+    model, rank = small(grid), dist.get_rank()
+    tp.save(tmp_path, model, extra={"step": 1, "fits": nn.Linear(2, 2), "head": nn.Linear(3, 2)})
+    tp.load_full_state_dict(model, counting(model))
+    extra = {"step": 0, "fits": nn.Linear(2, 2), "head": nn.Linear(3 + rank, 2)}
+    before, bias = values(), extra["head"].bias.clone()
+    raises_everywhere(ValueError, r"(?s)not fit extra\['head'\].*rank 1", lambda: tp.load(tmp_path, model, extra=extra))
+    torch.testing.assert_close((values(), extra["head"].bias), (before, bias), rtol=0, atol=0)
+    extra["head"] = nn.Linear(3, 2, device="meta")
+    raises_everywhere(ValueError, "on the meta device", lambda: tp.load(tmp_path, model, extra=extra))
+    torch.testing.assert_close(values(), before, rtol=0, atol=0)
 
 
 @on_grids("1d-2")

@@ -136,7 +136,7 @@ def test_a_damaged_pickle_is_not_opened(name, tmp_path):
     folder, model = shutil.copytree(FIXTURES[2], tmp_path / "run"), small()
     flip(next(folder.rglob(name)), 4000)
     with (
-        mock.patch("pickle.load" if name == ".metadata" else "torch.load") as unpickle,
+        mock.patch("fusedtp.checkpoint._metadata.read" if name == ".metadata" else "torch.load") as unpickle,
         pytest.raises(ValueError, match=f"{name} is damaged: expected the checksum"),
     ):
         tp.load(folder, model)
@@ -264,10 +264,10 @@ def test_save_pretrained_may_outlast_the_groups_timeout(grid, tmp_path):
         time.sleep(3)
         return stock(*args)
 
-    model, stock = tp.parallelize(tiny("llama"), grid), tp.hf.staging._move_into
+    model, stock = tp.parallelize(tiny("llama"), grid), tp.checkpoint.export._move_into
     model.save_pretrained(tmp_path / "first")  # imports what it needs
     groups = {each: _compat.timeout_of(each) for each in (dist.group.WORLD, host_group(dist.group.WORLD))}
-    with contextlib.ExitStack() as stack, mock.patch.object(tp.hf.staging, "_move_into", slowly):
+    with contextlib.ExitStack() as stack, mock.patch.object(tp.checkpoint.export, "_move_into", slowly):
         for each, timeout in groups.items():
             each.set_timeout(timedelta(seconds=2))
             stack.callback(each.set_timeout, timeout)

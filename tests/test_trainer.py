@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -216,6 +217,82 @@ def test_ranks_share_a_batch_that_no_seed_decides_and_the_error_of_one(grid, tmp
     trainer.data_collator = lambda rows: rows[0]["no such column"]
     with pytest.raises((KeyError, RuntimeError), match="no such column"):
         trainer.train()
+
+
+@on_grids("1d-2")
+@isolated
+def test_a_collator_and_a_loss_that_draw_from_pythons_and_numpys_generators(grid, tmp_path):
+    class Weighted(transformers.Trainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.data_collator = lambda rows: (random.random(), np.random.rand(), collate(rows))[2]
+
+        def compute_loss(self, *args, **kwargs):
+            result, weight = super().compute_loss(*args, **kwargs), random.random() + np.random.rand()
+            return (weight * result[0], result[1]) if isinstance(result, tuple) else weight * result
+
+    model, options = models.tiny("llama"), {"max_steps": 2, "use_cpu": True}
+    expected = in_one_process(lambda: outcome(trainer_for(copy.deepcopy(model).cpu(), tmp_path, Weighted, **options)))
+    kind = type("Mixed", (tp.hf.TrainerMixin, Weighted), {})
+    same_outcome(outcome(trainer_for(tp.parallelize(model, grid), tmp_path, kind, max_steps=2)), expected)
+
+
+@on_grids("1d-2")
+@pytest.mark.parametrize("steering", [0, soak(1)])
+@isolated
+def test_a_callback_on_one_rank_steers_all(grid, steering, tmp_path):
+    """Each wish leads to the next: a log, an evaluation, a save, the end of that epoch, and later a stop."""
+
+    class Steer(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_log = state.global_step == 1
+
+        def on_log(self, args, state, control, logs, **kwargs):
+            control.should_evaluate |= "loss" in logs
+
+        def on_evaluate(self, args, state, control, **kwargs):
+            control.should_save = True
+
+        def on_save(self, args, state, control, **kwargs):
+            control.should_epoch_stop = True
+
+        def on_substep_end(self, args, state, control, **kwargs):
+            control.should_training_stop = state.global_step == 2
+
+    def run(model, folder, steers, **options):
+        trainer = trainer_for(model, folder, max_steps=6, logging_strategy="no", **options)
+        if steers:
+            trainer.add_callback(Steer)
+        trainer.train()
+        assert trainer.state.global_step == 2 and [path.name for path in folder.iterdir()] == ["checkpoint-1"]
+        return history(trainer), tp.full_state_dict(model)
+
+    model, dense = models.tiny("llama"), {"kind": transformers.Trainer, "use_cpu": True}
+    expected = in_one_process(lambda: run(copy.deepcopy(model).cpu(), tmp_path / "dense", True, **dense))
+    same_outcome(run(tp.parallelize(model, grid), tmp_path / "ours", dist.get_rank() == steering), expected)
+
+
+@on_grids("1d-2")
+@isolated
+def test_the_first_ranks_metrics_choose_the_checkpoints_and_the_rate(grid, tmp_path):
+    options = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "best", "metric_for_best_model": "score"}
+    options |= {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"mode": "max", "patience": 0}}
+    trainer = trainer_for(tp.parallelize(models.tiny("llama"), grid), tmp_path, max_steps=2, **options)
+    trainer.compute_metrics = lambda _: {"score": trainer.state.global_step * (-1) ** dist.get_rank()}
+    trainer.train()
+    assert (trainer.state.best_global_step, trainer.optimizer.param_groups[0]["lr"]) == (2, OPTIONS["learning_rate"])
+
+
+@on_ranks(2, 4)
+@isolated
+def test_prompts_are_split_among_grids(group, tmp_path):
+    model, grids = models.tiny("llama"), group.size() // 2
+    model = on_two_grids(model, group) if grids > 1 else tp.parallelize(model, tp.Grid())
+    accelerator, parts = trainer_for(model, tmp_path).accelerator, []
+    for padding in (False, True):
+        with accelerator.split_between_processes(["a", "b", "c"], apply_padding=padding) as part:
+            parts.append("".join(part))
+    assert parts == (["abc", "abc"] if grids == 1 else [["ab", "ab"], ["c", "cc"]][group.rank() // 2])
 
 
 # Checkpoints

@@ -138,7 +138,7 @@ class Hosts:
         ends the wait at once."""
         if not self.groups:
             return action()
-        result, own = _attempt(action) if self.rank == 0 else (None, None)
+        result, own = _attempt(action if self.rank == 0 else lambda: None)
         if patience is not None:
             for group in self.groups:
                 options = dist.BroadcastOptions()

@@ -3,6 +3,8 @@ Each rank's own is stored, or one copy if all are equal."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import io
 import json
 import pickle
@@ -19,6 +21,7 @@ from torch.distributed.tensor import DTensor
 from fusedtp import _compat
 from fusedtp._core.headers import by_rank
 from fusedtp._core.hosts import Hosts
+from fusedtp.checkpoint.full import equal_blocks
 
 Packed = tuple[dict[str, tuple[str | None, bytes]], bytes]  # each entry's kind and state; the generators' states
 
@@ -65,7 +68,7 @@ def pack(extra: Mapping[str, Any], state: Iterable[Any]) -> Packed:
     entries = {}
     for key, value in extra.items():
         if kind := _kind(value):
-            value = value.get_state() if isinstance(value, torch.Generator) else value.state_dict()
+            value = _state_of(value)
         if any(isinstance(tensor, DTensor) for tensor in _compat.tensors_in(value)):
             raise TypeError(
                 f"save: expected plain tensors in extra[{key!r}], got a DTensor. Give a second model a checkpoint of "
@@ -102,8 +105,32 @@ def merge(packed: Sequence[Packed]) -> dict[str, Any]:
     }
 
 
+def _equal(first: Any, second: Any) -> bool:
+    """Equal values may have been stored as different bytes."""
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, Tensor):
+        return first.dtype == second.dtype and equal_blocks(first, second)
+    if isinstance(first, Mapping):
+        return first.keys() == second.keys() and all(_equal(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple):
+        return len(first) == len(second) and all(map(_equal, first, second))
+    return first == second or (first != first and second != second)
+
+
+def _state_of(target: Any) -> Any:
+    return target.get_state() if isinstance(target, torch.Generator) else target.state_dict()
+
+
+def _set_state(target: Any, state: Any) -> None:
+    if isinstance(target, torch.Generator):
+        target.set_state(state)
+    else:
+        target.load_state_dict(state)
+
+
 class Restorer:
-    """Making one checks and warns, and changes nothing. `saved` is from `merge`, or is empty in format 1."""
+    """Making one checks and changes nothing. `saved` is from `merge`, or is empty in format 1."""
 
     def __init__(self, op: str, saved: Mapping[str, Any], extra: MutableMapping[str, Any], generators: bool) -> None:
         if not isinstance(extra, MutableMapping):
@@ -116,34 +143,49 @@ class Restorer:
         def own(values: Sequence[Any]) -> Any:
             return values[job.rank if same_ranks and len(values) > 1 else 0]
 
-        self.op, self.extra, self.values = op, extra, dict[str, Any]()
-        skipped, differing = ["the default generators"] if generators and not same_ranks else [], []
-        for key, target in extra.items():
-            ours, theirs, is_generator = _kind(target), entries[key]["kind"], isinstance(target, torch.Generator)
-            if ours != theirs and ((ours and theirs) or is_generator):
-                raise ValueError(f"{op} has the state of {theirs or 'no object'} in extra[{key!r}], expected {ours}")
-            if is_generator and not same_ranks:
-                skipped.append(f"extra[{key!r}]")
-                continue
-            self.values[key] = own(entries[key]["values"])
-            if not same_ranks and len(entries[key]["values"]) > 1:
-                differing.append(key)
-        self.generators = own(saved["generators"]) if generators and same_ranks else None
-
         why = f"was saved on {saved['ranks']} ranks, and is loaded on {job.size}" if "ranks" in saved else None
-        if skipped:
-            _warn(f"{op} {why or 'is of format 1'}. Not restored: {', '.join(skipped)}. Random numbers will differ.")
-        if differing:
-            _warn(f"{op} {why}. The ranks had different values for {differing} in extra, and all get rank 0's.")
+        for key, target in extra.items():
+            ours, theirs, values = _kind(target), entries[key]["kind"], entries[key]["values"]
+            if ours != theirs and ((ours and theirs) or isinstance(target, torch.Generator)):
+                raise ValueError(f"{op} has the state of {theirs or 'no object'} in extra[{key!r}], expected {ours}")
+            if not same_ranks and not all(_equal(values[0], value) for value in values[1:]):
+                raise ValueError(
+                    f"{op} {why}. Expected one value for extra[{key!r}], got different ones from the ranks that saved "
+                    "it. Leave that key out of extra, or load on as many ranks."
+                )
+        self.op, self.extra, self.before = op, extra, dict[str, Any]()
+        self.values = {key: own(entries[key]["values"]) for key in extra}
+        self.generators = own(saved["generators"]) if generators and same_ranks else None
+        if generators and not same_ranks:
+            _warn(f"{op} {why or 'is of format 1'}. Not restored: the default generators. Random numbers will differ.")
 
-    def restore(self, state: Iterable[Any]) -> None:
+    def restore_objects(self) -> None:
+        """Only an object's own `load_state_dict` can tell whether a state fits it. So the objects are restored before
+        all else, and `undo` puts them back if one of them raises, on any rank."""
+        for key, target in self.extra.items():
+            if _kind(target):
+                before = _state_of(target)
+                if any(tensor.is_meta for tensor in _compat.tensors_in(before)):
+                    raise ValueError(f"load: expected extra[{key!r}] to have storage, got tensors on the meta device")
+                self.before[key] = copy.deepcopy(before)
+                try:
+                    _set_state(target, self.values[key])
+                except Exception as error:
+                    raise ValueError(f"{self.op} has a state that does not fit extra[{key!r}]: {error}") from error
+
+    def undo(self) -> None:
+        for key, state in reversed(self.before.items()):
+            with contextlib.suppress(Exception):  # the first error is the one to report, and other ranks are waiting
+                _set_state(self.extra[key], state)
+
+    def restore_rest(self, state: Iterable[Any]) -> None:
         for key, value in self.values.items():
-            if isinstance(target := self.extra[key], torch.Generator):
-                target.set_state(value)
-            elif _kind(target):
-                target.load_state_dict(value)
-            else:
+            if not _kind(target := self.extra[key]):
                 self.extra[key] = value
+            elif isinstance(target, torch.optim.Optimizer | torch.Generator):
+                # An optimizer's parameters may only now have left the meta device, and another object's
+                # `state_dict` may have drawn from a generator.
+                _set_state(target, value)
         if self.generators is None:
             return
         torch.set_rng_state(self.generators["cpu"])

@@ -9,45 +9,24 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
-import os
 import re
 import secrets
 import shutil
-import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+
+from fusedtp.checkpoint.files import check_seal, copy_mode, crc32, sealed, sync
 
 FORMAT = 2
 MANIFEST = "fusedtp.json"
 _DATA = re.compile(r"data-[0-9a-f]{16}")
-_READ_BYTES = 1 << 20
 
 Records = list[tuple[int, int]]  # the length and the CRC-32 of each, from a file's start to its end
 
 
-def _crc32(stream: BinaryIO, length: int) -> int:
-    checksum = 0
-    for done in range(0, length, _READ_BYTES):
-        checksum = zlib.crc32(stream.read(min(_READ_BYTES, length - done)), checksum)
-    return checksum
-
-
 def records_of(file: Path, lengths: Iterable[int]) -> Records:
     with file.open("rb") as stream:
-        return [(length, _crc32(stream, length)) for length in lengths]
-
-
-def _sealed(fields: Mapping[str, Any]) -> bytes:
-    return json.dumps({**fields, "crc32": zlib.crc32(json.dumps(fields).encode())}).encode() + b"\n"
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        return [(length, crc32(stream, length)) for length in lengths]
 
 
 class Draft:
@@ -60,6 +39,8 @@ class Draft:
     def begin(self) -> str:
         self.new_folders = [folder for folder in self.data.parents if not folder.exists()]
         self.data.mkdir(parents=True)
+        for other in self._others()[:1]:
+            copy_mode(other, self.data)
         return self.data.name
 
     def commit(self, records: Mapping[str, Records]) -> None:
@@ -69,15 +50,20 @@ class Draft:
             raise ValueError(f"save: expected a folder that all ranks share, but rank 0 finds no {data / unseen[0]}")
         whole = {file.name: records_of(file, [file.stat().st_size]) for file in files if file.name not in records}
         manifest = data / MANIFEST
-        manifest.write_bytes(_sealed({"format": FORMAT, "data": data.name, "records": {**whole, **records}}))
+        manifest.write_bytes(sealed({"format": FORMAT, "data": data.name, "records": {**whole, **records}}))
         for written in (*files, manifest, data):
-            _sync(written)
+            sync(written)
+            copy_mode(path / MANIFEST, written)
         manifest.replace(path / MANIFEST)
         self.committed = True
-        _sync(path)
-        for other in path.iterdir():
-            if other != data and _DATA.fullmatch(other.name):
-                shutil.rmtree(other, ignore_errors=True)
+        sync(path)
+        for other in self._others():
+            shutil.rmtree(other, ignore_errors=True)
+
+    def _others(self) -> list[Path]:
+        """The data folders of earlier saves, oldest first."""
+        found = [other for other in self.data.parent.iterdir() if other != self.data and _DATA.fullmatch(other.name)]
+        return sorted(found, key=lambda other: other.stat().st_mtime_ns)
 
     def discard(self) -> None:
         if not self.committed:
@@ -97,8 +83,7 @@ def _parse(file: Path) -> tuple[str, dict[str, int], dict[str, Records] | None]:
         if version == 1:
             return _DATA.findall(manifest["data"])[0], dict(manifest["bytes"]), None
         if version == FORMAT:
-            if text != _sealed({key: value for key, value in manifest.items() if key != "crc32"}):
-                raise ValueError("it fails its checksum")
+            check_seal(text)
             sizes = {name: sum(length for length, _ in records) for name, records in manifest["records"].items()}
             return _DATA.findall(manifest["data"])[0], sizes, manifest["records"]
     except (ValueError, LookupError, TypeError) as error:
@@ -123,17 +108,23 @@ class Stored:
             if (actual := file.stat().st_size) != expected:
                 raise ValueError(f"load: {file} is truncated or damaged: expected {expected} bytes, got {actual}")
 
+    def check_whole(self, name: str, what: str) -> None:
+        """For a file that is one record, and that not every checkpoint has."""
+        if self.records is not None and (name in self.records or (self.data / name).exists()):
+            self.check(name, {0: what})
+
     def check(self, name: str, contents: Mapping[int, str]) -> None:
         """Raises unless the records at these offsets, which hold `contents`, are as they were written."""
         if self.records is None:
             return
-        records = self.records[name]
+        if (records := self.records.get(name)) is None:
+            raise ValueError(f"load: expected only files that {MANIFEST} lists, got {self.data / name}")
         by_offset = dict(zip(itertools.accumulate((length for length, _ in records), initial=0), records, strict=False))
         with (self.data / name).open("rb") as stream:
             for offset, what in sorted(contents.items()):
                 stream.seek(offset)
                 length, expected = by_offset[offset]
-                if (actual := _crc32(stream, length)) != expected:
+                if (actual := crc32(stream, length)) != expected:
                     raise ValueError(
                         f"load: {self.data / name} is damaged: expected the checksum {expected:08x} for {what}, "
                         f"got {actual:08x}"

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
 
 from fusedtp._core.hosts import Hosts
+from fusedtp.checkpoint import _metadata
 from fusedtp.checkpoint._folder import Records, Stored, records_of
 
 
@@ -54,7 +55,7 @@ def write(data: Path, tensors: dict[str, Tensor], step: Callable[[Callable[[], A
 
 def metadata_of(stored: Stored) -> Any:
     stored.check(".metadata", {0: "the metadata"})
-    return dcp.FileSystemReader(stored.data).read_metadata()
+    return _metadata.read(stored.data / ".metadata")
 
 
 def check(stored: Stored, metadata: Any, tensors: dict[str, Tensor]) -> None:
@@ -67,10 +68,21 @@ def check(stored: Stored, metadata: Any, tensors: dict[str, Tensor]) -> None:
         stored.check(name, each)
 
 
-def read(op: str, stored: Stored, tensors: dict[str, Tensor]) -> None:
+class _Reader(dcp.FileSystemReader):
+    """Hands torch the metadata that was read safely, so that torch does not unpickle the file again."""
+
+    def __init__(self, data: Path, metadata: Any) -> None:
+        super().__init__(data)
+        self.checked = metadata
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        return self.checked
+
+
+def read(op: str, stored: Stored, metadata: Any, tensors: dict[str, Tensor]) -> None:
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            dcp.load(tensors, checkpoint_id=stored.data, no_dist=True)
+            dcp.load(tensors, storage_reader=_Reader(stored.data, metadata), no_dist=True)
     except dcp.CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         if not isinstance(cause, Exception):  # Ctrl-C

@@ -62,7 +62,8 @@ def check_fit(
         raise ValueError(f"{op} does not fit the model. {' '.join(found)}")
 
 
-def _stored(tensor: Tensor, device: torch.device) -> Tensor:
+def with_storage(tensor: Tensor, device: torch.device) -> Tensor:
+    """An empty tensor like this one, on its mesh's device, or on `device` if it is a plain one."""
     return torch.empty_like(
         tensor.detach(), device=tensor.device_mesh.device_type if isinstance(tensor, DTensor) else device
     )
@@ -81,7 +82,7 @@ def materialize(op: str, model: nn.Module, state: Mapping[str, Any]) -> None:
         harmless = lost and all(p.is_meta for p in module.parameters())
         if harmless and initialize and all(buffer.is_floating_point() for buffer in lost.values()):
             for name, buffer in lost.items():
-                setattr(module, name, _stored(buffer, device).fill_(float("nan")))
+                setattr(module, name, with_storage(buffer, device).fill_(float("nan")))
             initialize(module)
         for name, buffer in lost.items():
             if getattr(module, name).is_meta or getattr(module, name).isnan().any():
@@ -92,10 +93,25 @@ def materialize(op: str, model: nn.Module, state: Mapping[str, Any]) -> None:
 
     for tensor in tensors:
         if tensor.is_meta:
-            stored = _stored(tensor, device)
+            stored = with_storage(tensor, device)
             torch.utils.swap_tensors(
                 tensor, nn.Parameter(stored, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else stored
             )
+
+
+def own_block(tensor: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
+    """This rank's block, and its place in the whole tensor."""
+    block, offsets = tensor, (0,) * tensor.dim()
+    if isinstance(tensor, DTensor):
+        block, offsets = tensor.to_local(), tuple(_compat.offsets_of(tensor))
+    return block, tuple(slice(at, at + size) for at, size in zip(offsets, block.shape, strict=True))
+
+
+def equal_blocks(first: Tensor, second: Tensor) -> bool:
+    """Whether they are equal in the narrower of their dtypes. NaN equals NaN."""
+    dtype = min(first.dtype, second.dtype, key=lambda each: each.itemsize)
+    first, second = first.to("cpu", dtype), second.to("cpu", dtype)
+    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 @torch.no_grad()
@@ -107,13 +123,9 @@ def fill(
     check_fit(op, state, shapes, spare)
     materialize(op, model, state)
     for tensor, keys in keys_by_tensor(state).items():
-        block, offsets = tensor, (0,) * tensor.dim()
-        if isinstance(tensor, DTensor):
-            block = tensor.to_local()
-            offsets = tuple(_compat.offsets_of(tensor))
+        block, place = own_block(tensor)
         if block.numel():
-            key = next(key for key in keys if key in shapes)
-            block.copy_(read(key, tuple(slice(at, at + size) for at, size in zip(offsets, block.shape, strict=True))))
+            block.copy_(read(next(key for key in keys if key in shapes), place))
 
 
 def restore_extras(model: nn.Module, extras: Mapping[str, Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Mapping, MutableMapping
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 
 from fusedtp._core.failures import name_ranks
 from fusedtp._core.hosts import Hosts
-from fusedtp.checkpoint import _extra, _folder, _optimizer, _safetensors
+from fusedtp.checkpoint import _beside, _extra, _folder, _generation, _optimizer, _safetensors
 from fusedtp.checkpoint.full import check_fit, keys_by_tensor, materialize, own_state, restore_extras
 
 T = TypeVar("T")
@@ -66,9 +67,11 @@ def save(
         return job.on_all("save", named, draft.discard)
 
     def begin() -> str:
+        extras["safetensors"] = _beside.stamps(Path(path))
         rest = _extra.serialized("the model's and the optimizer's state", extras | _extra.merge(packed))
         name = draft.begin()
         (draft.data / EXTRAS).write_bytes(rest)
+        _generation.write(draft.data, model)
         return name
 
     data = Path(path, job.broadcast("save", step(lambda: begin() if job.rank == 0 else "")))
@@ -90,32 +93,35 @@ def load(
     that is damaged or does not fit raises before anything is changed, on all ranks that hold a part of the model.
 
     Args:
+        path: a folder. If it holds both kinds, this may be its `fusedtp.json`, or its safetensors file or index.
         extra: is filled in place. Its objects are given their saved state, and its plain values are replaced.
         generators: whether to restore each rank's default generators, which takes as many ranks as saved them.
     """
-    hosts, finish = Hosts.holding(own_state(model).values()), list[Callable[[], None]]()
+    hosts = Hosts.holding(own_state(model).values())
 
-    def prepare() -> str:
-        folder = Path(path)
+    def prepare() -> tuple[str, _extra.Restorer | None, Callable[[], None]]:
+        named = Path(path).name == _folder.MANIFEST and not Path(path).is_dir()
+        folder = Path(path).parent if named else Path(path)
         if not isinstance(generators, bool):
             raise TypeError(f"load: expected generators to be a bool, got {generators!r}. Put your own in extra.")
-        if not (folder / _folder.MANIFEST).exists() and (files := _safetensors.files_in(folder)):
+        if not named and not (folder / _folder.MANIFEST).exists() and (files := _safetensors.files_in(folder)):
             if optimizer is not None:
                 raise ValueError(f"load: expected optimizer=None for {folder}: safetensors hold no optimizer state")
             if extra or generators:
                 raise ValueError(f"load: expected no extra and no generators for {folder}: safetensors hold neither")
-            finish.append(_safetensors.prepare(files, model, opened))
-            return "safetensors"
+            return "safetensors", None, _safetensors.prepare(files, model, opened)
         stored = _folder.Stored(folder)
-        finish.append(_prepare(stored, model, optimizer, {} if extra is None else extra, generators))
-        return stored.data.name
+        return stored.data.name, *_prepare(stored, model, optimizer, {} if extra is None else extra, generators, named)
 
     with contextlib.ExitStack() as opened:
-        found = hosts.by_job_rank("load", hosts.on_all("load", prepare))
+        own, restorer, finish = hosts.on_all("load", prepare)
+        found = hosts.by_job_rank("load", own)
         if len(names := dict.fromkeys(found.values())) > 1:
             listed = [f"{name} on {name_ranks([at for at in sorted(found) if found[at] == name])}" for name in names]
             raise ValueError(f"load: expected all ranks to find the same checkpoint, got {'; '.join(listed)}")
-        hosts.on_all("load", finish[0])
+        if restorer is not None:
+            hosts.on_all("load", restorer.restore_objects, restorer.undo)
+        hosts.on_all("load", finish, restorer.undo if restorer else None)
 
 
 def _prepare(
@@ -124,13 +130,19 @@ def _prepare(
     optimizer: Optimizer | None,
     extra: MutableMapping[str, Any],
     generators: bool,
-) -> Callable[[], None]:
-    """Checks all that this rank will read, and changes nothing. The result loads it."""
+    named: bool,
+) -> tuple[_extra.Restorer, Callable[[], None]]:
+    """Checks all that this rank will read, and changes nothing. Returns the restorer of `extra`, and a function that
+    loads the rest. `named` says that the caller chose the checkpoint over any safetensors beside it."""
     from fusedtp.checkpoint import _tensors
 
     op, state = f"load: {stored.data.parent}", own_state(model)
     stored.check(EXTRAS, {0: "the extra state"})
-    extras = torch.load(stored.data / EXTRAS, map_location="cpu", weights_only=True)
+    try:
+        extras = torch.load(stored.data / EXTRAS, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        file = stored.data / EXTRAS
+        raise ValueError(f"load: {file} is damaged, or holds more than tensors and plain values") from error
     metadata = _tensors.metadata_of(stored)
     items = metadata.state_dict_metadata
     check_fit(
@@ -147,16 +159,22 @@ def _prepare(
         templates = {key: _optimizer.template(key, items[key], state) for key in items if key.startswith("optimizer/")}
     restorer = _extra.Restorer(op, extras, extra, generators)
     _tensors.check(stored, metadata, weights | templates)
+    stored.check_whole(_generation.FILE, "the settings for generate")
+    set_generation = _generation.prepare(stored.data, model)
+    read = functools.partial(_tensors.read, op, stored, metadata)
+    if not named:
+        _beside.check(stored.data.parent, extras.get("safetensors"), model, weights, read)
 
     def finish() -> None:
         materialize(op, model, state)
         moments = {
             key: torch.empty_like(like.detach(), dtype=items[key].properties.dtype) for key, like in templates.items()
         }
-        _tensors.read(op, stored, {key: tensor.detach() for key, tensor in weights.items()} | moments)
+        read({key: tensor.detach() for key, tensor in weights.items()} | moments)
         restore_extras(model, extras["model"])
         if optimizer is not None:
             _optimizer.restore(optimizer, state, extras["optimizer"], moments)
-        restorer.restore(state.values())
+        set_generation()
+        restorer.restore_rest(state.values())
 
-    return finish
+    return restorer, finish

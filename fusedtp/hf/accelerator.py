@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import accelerate
@@ -42,6 +43,12 @@ class GridAccelerator(accelerate.Accelerator):
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> SharedLoader:
         return SharedLoader(data_loader, self.replicas, self.dataloader_config)
+
+    def split_between_processes(
+        self, inputs: Any, apply_padding: bool = False
+    ) -> contextlib.AbstractContextManager[Any]:
+        """Gives each grid a part. Accelerate's own method reads the counts from the object that it is called on."""
+        return accelerate.PartialState.split_between_processes(self, inputs, apply_padding)
 
     def gather(self, tensor: Any) -> Any:
         return recursively_apply(self.replicas.gather, tensor, error_on_other_type=True)

@@ -3,7 +3,6 @@ The other ranks hold one whole tensor at a time."""
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import os
 import threading
@@ -20,9 +19,9 @@ from torch.distributed.tensor import DTensor
 from fusedtp import _compat
 from fusedtp._core.failures import name_ranks
 from fusedtp._core.hosts import Hosts
+from fusedtp.checkpoint.export import staged
 from fusedtp.checkpoint.full import own_state
 from fusedtp.hf import compat
-from fusedtp.hf.staging import staged
 from fusedtp.hf.whole import Method
 
 OP = "save_pretrained"
@@ -44,16 +43,21 @@ class Save(Method):
     def __call__(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         options = dict(zip(self.names, args, strict=False)) | kwargs
         state = own_state(self.module) if options.get("state_dict") is None else options["state_dict"]
-        if not _distinct(state):
-            writes = Hosts.of_job().rank == 0 and options.get("is_main_process", True)
-            writes = writes and not os.path.isfile(save_directory)
-            with _target(save_directory, options) if writes else contextlib.nullcontext(save_directory) as target:
-                return self.__wrapped__(target, *args, **kwargs)
 
-        def write(target: Any, collected: dict[str, Any]) -> None:
-            self.__wrapped__(target, **options | {"state_dict": collected})
+        def write(whole: Mapping[str, Any] | None) -> None:
+            # An upload is part of the library's method, and one that fails must not cost the files. So they are
+            # written without it first.
+            upload = {"repo_id": Path(save_directory).name} | options
+            for each in [options | {"push_to_hub": False}, upload] if options.get("push_to_hub") else [options]:
+                with staged(Path(save_directory)) as target:
+                    self.__wrapped__(target, **each | {"state_dict": None if whole is None else dict(whole)})
 
-        return write_whole(OP, self.module, state, save_directory, write, options)
+        if _distinct(state):
+            write_whole(OP, self.module, state, save_directory, write, options)
+        elif Hosts.of_job().rank == 0 and options.get("is_main_process", True) and not os.path.isfile(save_directory):
+            write(options.get("state_dict"))
+        else:
+            self.__wrapped__(save_directory, *args, **kwargs)
 
 
 def write_whole(
@@ -61,10 +65,10 @@ def write_whole(
     model: Any,
     state: Mapping[str, Any],
     folder: Any,
-    write: Callable[[Any, dict[str, Any]], None],
+    write: Callable[[dict[str, Any]], None],
     options: Mapping[str, Any],
 ) -> None:
-    """Every rank calls this, and rank 0 calls `write` with a folder and whole tensors. `options` are those of
+    """Every rank calls this, and rank 0 calls `write` with whole tensors. `options` are those of
     `save_pretrained`."""
     tensors, collected = _distinct(state), dict(state)  # what is not needed stays on the meta device
     if not _will_write(op, tensors, options):
@@ -91,15 +95,9 @@ def write_whole(
     def finish() -> None:
         if failures:
             raise failures[0]
-        with _target(folder, options) as target:
-            write(target, collected)
+        write(collected)
 
     job.on_first(op, lambda: _naming(op, folder, finish), WRITE_TIMEOUT)
-
-
-def _target(folder: Any, options: Mapping[str, Any]) -> contextlib.AbstractContextManager[Any]:
-    """An upload is part of the library's method, and one that fails must not cost the files."""
-    return contextlib.nullcontext(folder) if options.get("push_to_hub") else staged(Path(folder))
 
 
 def _needed(model: Any, state: Mapping[str, Any], keys: list[str], options: Mapping[str, Any]) -> list[int]:

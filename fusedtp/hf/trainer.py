@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,8 +19,10 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.spread import plain
+from fusedtp.checkpoint.export import staged
 from fusedtp.checkpoint.full import own_state
 from fusedtp.checkpoint.sharded import load, save
+from fusedtp.hf import staging
 from fusedtp.hf import trainer_checks as checks
 from fusedtp.hf.accelerator import GridAccelerator
 from fusedtp.hf.batches import SharedLoader
@@ -28,7 +31,6 @@ from fusedtp.hf.fused_loss import keeping_logits
 from fusedtp.hf.log_probs import serve_trl
 from fusedtp.hf.replicas import Replicas
 from fusedtp.hf.saving import write_whole
-from fusedtp.hf.staging import CheckpointFolder
 from fusedtp.hf.trainer_compat import TrainerSteps
 from fusedtp.hf.trainer_state import Trained, reshard
 from fusedtp.nn.dropout import Dropout
@@ -39,6 +41,8 @@ if TYPE_CHECKING:
     from transformers import Trainer as _Stock
 else:
     _Stock = object
+
+_DECISIONS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
 
 class TrainerMixin(TrainerSteps, _Stock):
@@ -78,12 +82,18 @@ class TrainerMixin(TrainerSteps, _Stock):
 
     # Training
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         reshard(self.model)
         checks.check_on_grid(self.model, self.replicas.grid.size())
         checks.check_averaged(self.model, self.replicas.count)
-        with naming_untested():
-            return super().train(*args, **kwargs)
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = self.last_whole_checkpoint()
+        stock = self.callback_handler.on_substep_end
+        with (
+            naming_untested(),
+            _replaced(self.callback_handler, "on_substep_end", lambda *call: self.decide(stock(*call))),
+        ):
+            return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer is None and self.optimizer_cls_and_kwargs is None:
@@ -121,6 +131,45 @@ class TrainerMixin(TrainerSteps, _Stock):
         }
         return operations // counted * (counted - sum(table.numel() for table in tables)) / self.replicas.grid.size()
 
+    # Decisions. A callback may ask for a stop, a save, an evaluation or a log on one rank alone, and all of those need
+    # every rank. So the ranks share their flags before Trainer reads them. They do not share them at each event, since
+    # a program may cause an event such as `on_log` on one rank.
+
+    def decide(self, control: Any) -> Any:
+        """Sets each flag of `control` that any rank of the job has set."""
+        own = [int(bool(getattr(control, name))) for name in _DECISIONS]
+        table = self.hosts.agree("Trainer: sharing the callbacks' decisions", lambda: ({}, own))
+        for name, flags in zip(_DECISIONS, zip(*table, strict=True), strict=True):
+            setattr(control, name, any(flags))
+        return control
+
+    def log_evaluate_and_save(self, stock: Callable[[], None], unlogged: bool) -> None:
+        """Trainer takes these three steps in turn, and the callbacks of each may ask for a later one."""
+
+        def log_and_decide(*args: Any, **kwargs: Any) -> None:
+            first_call.close()
+            self.log(*args, **kwargs)
+            self.decide(self.control)
+
+        self.decide(self.control)
+        with contextlib.ExitStack() as first_call:
+            if self.control.should_log and unlogged:  # the next call of `log` is then Trainer's own, on every rank
+                first_call.enter_context(_replaced(self, "log", log_and_decide))
+            stock()
+        self.decide(self.control)
+
+    def evaluate_in_training(self, stock: Callable[[], Any]) -> Any:
+        """The metrics choose the best checkpoint and may steer the scheduler, so all ranks get the first rank's."""
+
+        def shared(*args: Any, **kwargs: Any) -> Any:
+            return self.hosts.broadcast("Trainer: sharing the metrics", evaluate(*args, **kwargs))
+
+        evaluate = self.evaluate
+        with _replaced(self, "evaluate", shared):
+            metrics = stock()
+        self.decide(self.control)
+        return metrics
+
     # Evaluation
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
@@ -138,19 +187,28 @@ class TrainerMixin(TrainerSteps, _Stock):
     def write_model(self, folder: str | None, stock: Callable[..., None]) -> None:
         reshard(self.model)
         folder = self.args.output_dir if folder is None else folder
-        write_whole("save_model", self.model, own_state(self.model), folder, stock, {})
+
+        def write(whole: dict[str, Any]) -> None:
+            with staged(Path(folder)) as target:
+                stock(target, whole)
+
+        write_whole("save_model", self.model, own_state(self.model), folder, write, {})
 
     def write_checkpoint(self, run: str, stock: Callable[[], None]) -> None:
         """Trainer deletes older checkpoints in its last step, so the ranks compare notes after each earlier one."""
         args, state, best = self.args, self.state, self.state.best_model_checkpoint
-        folder = CheckpointFolder(Path(run, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"))
+        folder = staging.CheckpointFolder(Path(run, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"))
         op = "Trainer: saving a checkpoint"
 
         def write() -> None:
             if args.save_only_model and args.load_best_model_at_end and state.best_global_step == state.global_step:
                 save(folder.path, Trained(self.model, self.optimizer))
             card = functools.partial(self.write_own_file, self.create_model_card)  # TRL writes one first
-            with _replaced(self, "create_model_card", card):
+            write_state = state.save_to_json
+            with (
+                _replaced(self, "create_model_card", card),
+                _replaced(state, "save_to_json", lambda path: folder.seal(write_state, self.hosts.size)),
+            ):
                 stock()
 
         def undo() -> None:
@@ -170,21 +228,28 @@ class TrainerMixin(TrainerSteps, _Stock):
         write = functools.partial(torch.save, self.lr_scheduler.state_dict(), Path(folder, SCHEDULER_NAME))
         self.hosts.on_first("Trainer: saving the scheduler", write)
 
+    def last_whole_checkpoint(self) -> str:
+        run = Path(self.args.output_dir)
+        last, unfinished = self.hosts.on_first("Trainer: finding a checkpoint", lambda: staging.last_whole(run))
+        note = f" Saves that did not finish are now in {', '.join(unfinished)}, which you may delete." * bool(
+            unfinished
+        )
+        if last is None:
+            raise ValueError(f"Trainer: expected a finished checkpoint to resume from in {run}, got none.{note}")
+        if unfinished:
+            warnings.warn(f"Trainer: resuming from {last}, the last finished checkpoint.{note}", stacklevel=3)
+        return last
+
     def check_checkpoint(self, folder: str) -> None:
-        """The weights are read later, with the optimizer's state."""
-        if missing := [name for name in ("fusedtp.json", SCHEDULER_NAME) if not Path(folder, name).is_file()]:
-            raise ValueError(
-                "Trainer: expected resume_from_checkpoint to be a checkpoint of a parallelized model with its "
-                f"optimizer, got {folder}, which lacks {' and '.join(missing)}. To start from its weights alone, load "
-                "them with from_pretrained."
-            )
+        """The weights are checked and read later, with the optimizer's state."""
+        self.hosts.on_all("Trainer: resuming", lambda: staging.check(Path(folder), self.hosts.rank, self.hosts.size))
 
     def read_training_state(self, folder: str) -> None:
-        load(folder, Trained(self.model, self.optimizer), _unwrapped(self.optimizer))
+        load(Path(folder, staging.MANIFEST), Trained(self.model, self.optimizer), _unwrapped(self.optimizer))
         self.lr_scheduler.load_state_dict(torch.load(Path(folder, SCHEDULER_NAME), weights_only=True))
 
     def read_best_model(self) -> None:
-        load(self.state.best_model_checkpoint, Trained(self.model, self.optimizer))
+        load(Path(self.state.best_model_checkpoint, staging.MANIFEST), Trained(self.model, self.optimizer))
         self.hosts.agree("Trainer: loading the best model")
 
 

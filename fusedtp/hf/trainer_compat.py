@@ -16,6 +16,17 @@ class TrainerSteps:
     check_checkpoint: Callable[[str], None]
     read_training_state: Callable[[str], None]
     read_best_model: Callable[[], None]
+    log_evaluate_and_save: Callable[[Callable[[], None], bool], None]
+    evaluate_in_training: Callable[[Callable[[], Any]], Any]
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        stock = super()._maybe_log_save_evaluate  # type: ignore[misc]
+        unlogged = self.state.global_step > self._globalstep_last_logged  # type: ignore[attr-defined]
+        self.log_evaluate_and_save(lambda: stock(*args, **kwargs), unlogged)
+
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        stock = super()._evaluate  # type: ignore[misc]
+        return self.evaluate_in_training(lambda: stock(*args, **kwargs))
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         self.write_model(output_dir, super()._save)  # type: ignore[misc]
