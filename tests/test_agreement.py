@@ -81,7 +81,7 @@ def test_fingerprints_tell_a_change_from_rounding(seed):
 
 @on_grids("1d-2", "1d-2-even", "2d-4")
 @pytest.mark.parametrize("name", ["input_ids", "labels", "pixel_values"])
-def test_different_batches_are_refused(grid, name):
+def test_different_batches_are_refused(grid, name, tmp_path):
     is_image = name == "pixel_values"
     model, inputs = twins(tiny("vit" if is_image else "llama"), grid)[0], images(4) if is_image else batch()
     apart = inputs | {name: inputs[name].roll(dist.get_rank(), 0)}
@@ -89,6 +89,10 @@ def test_different_batches_are_refused(grid, name):
         refused_before_a_step(f"expected the same batch.*{name} differs", model, lambda: model(**apart).loss)
     with torch.no_grad():
         raises_everywhere(ValueError, f"{name} differs", lambda: model(**apart))
+    folder = from_all(tmp_path)[0] / "saved"
+    for save in (lambda: tp.save(folder, model), lambda: model.save_pretrained(folder)):
+        raises_everywhere(ValueError, f"{name} differs", lambda: [model(**apart), save()])
+    assert not folder.exists()
     model(**inputs).loss.backward()
 
 
@@ -407,5 +411,5 @@ def test_the_host_waits_only_at_the_lag_and_for_a_step(grid):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(comparisons.Comparisons, "possible", lambda self: False)
         unchecked = count(backward)
-    assert comparisons.LAG == 8 and [each - unchecked for each in waits] == [0, 0, 0, 1, 2, 2]
+    assert comparisons.LAG == 8 and [each - unchecked for each in waits] == [0, 0, 0, 1, 2, 2], (waits, unchecked)
     assert count(optimizer.step) == comparisons.LAG and count(optimizer.step) == 0

@@ -173,7 +173,7 @@ def _no_thread_comes_between_a_header_and_its_operator(group):
             return table
 
         with contextlib.ExitStack() as patches:
-            for module in ("functional", "grid", "_core.layout", "nn.intercept"):
+            for module in ("functional", "grid", "_core.layout", "_core.hosts"):
                 patches.enter_context(mock.patch(f"fusedtp.{module}.agree", agree))
             with pytest.raises(RuntimeError, match=DROPPED):
                 call(made, grid)

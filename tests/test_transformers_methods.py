@@ -15,7 +15,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import fusedtp as tp
-from fusedtp.convert import added
 from fusedtp.hf import saving
 
 from harness import DEVICE, on_grids, on_ranks, raises_everywhere, randn, same, same_gradients
@@ -377,8 +376,12 @@ def test_a_head_that_is_added_later(grid, kind):
     torch.manual_seed(0)
     dense, dense_loss = with_values(dense, kind)
     batches = [batch(4, 6)["input_ids"], batch(3, 5)["input_ids"]]
-    with pytest.warns(UserWarning, match=r"\.weight, .*tp.parallelize\(model, grid, plan={}\)"):
-        loss(batches[0])
+    early = torch.optim.SGD(model.parameters(), 0, foreach=False)
+    raises_everywhere(
+        ValueError,
+        r"differs.*tp.parallelize\(\w+, grid, plan={}\)",
+        lambda: [loss(batches[0]).backward(), early.step()],
+    )
     tp.parallelize(model, grid, plan={})
     optimizers = [torch.optim.AdamW(each.parameters(), 1e-2, eps=1e-4, foreach=True) for each in (model, dense)]
     for ids in batches:
@@ -395,19 +398,12 @@ def test_a_head_that_is_added_later(grid, kind):
 @on_grids("1d-2")
 @pytest.mark.parametrize("trains", [False, True])
 def test_a_plain_head_that_is_equal_on_all_ranks_trains(grid, trains):
-    """It is named once, unless the model is frozen. Later passes do not search the model."""
     model, dense = twins(tiny("llama").requires_grad_(trains), grid)
     model, dense, ids = WithValues(model), WithValues(dense), batch()["input_ids"]
     model.value.load_state_dict(dense.value.state_dict())
-    with (
-        warnings.catch_warnings(record=True, action="always") as caught,
-        mock.patch.object(added, "plain_names", wraps=added.plain_names) as search,
-    ):
-        for _ in range(3):
-            torch.autograd.backward([model(ids), dense(ids)])
+    for _ in range(3):
+        torch.autograd.backward([model(ids), dense(ids)])
     same_gradients(model, dense, 1e-9)
-    assert sum("value.weight" in str(each.message) for each in caught) == trains
-    assert search.call_count == 1
 
 
 @on_grids("1d-2")

@@ -25,6 +25,10 @@ from fusedtp.native import C
 HEADER_BYTES = 1020  # and 4 for their checksum
 LARGEST_SIZE = 1 << 48
 CONNECT_TIMEOUT = timedelta(seconds=60)
+NEEDS_EVEN = (
+    "fusedtp: the ranks compare their shapes on the host here, which a compiled graph cannot hold. For fullgraph=True, "
+    "make the grid, or call the function, with even=True."
+)
 
 # Validates the arguments. Returns the fields that all ranks must share, and this rank's own sizes.
 Describe = Callable[[], tuple[dict[str, Any], Sequence[int]]]
@@ -123,6 +127,7 @@ def agree(group: dist.ProcessGroup, op: str, describe: Describe) -> list[list[in
     if group.size() == 1:
         return [list(describe()[1])]
     if torch.compiler.is_compiling():
+        _compat.graph_break(NEEDS_EVEN)
         return _outside_graph(group, op, describe)
     header = _write(op, describe)
     # A selective checkpoint would expect this exchange in its recomputation too.

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from fusedtp import _compat
-from fusedtp._core import objects
 from fusedtp._core.communicator import Communicator
 from fusedtp._core.headers import agree
+from fusedtp._core.hosts import Hosts
 from fusedtp._core.sharding import Axes
 
 _SEED_BITS = 47
@@ -60,7 +60,7 @@ class Tracker:
             digests = [digest for (digest,) in agree(self.comm.group, op, lambda: ({}, [self.digest()]))]
         if len(set(digests)) > 1:
             with _compat.no_dispatch_modes():
-                of_python, of_numpy, *of_torch = objects.broadcast(self.comm.group, op, self._state())
+                of_python, of_numpy, *of_torch = Hosts(self.comm.group).broadcast(op, self._state())
                 for generator, state in zip(self._generators(), of_torch, strict=True):
                     generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
             random.setstate(of_python)

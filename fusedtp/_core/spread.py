@@ -288,13 +288,17 @@ class _Wrap(torch.autograd.Function):
         ctx.scheme, ctx.cuts = scheme, cuts
         ctx.set_materialize_grads(False)
         if into is None:
-            return _new(local, scheme, shape, cuts)
-        _compat.set_local(into, local.detach())
-        ctx.mark_dirty(into)
+            into = _new(local, scheme, shape, cuts)
+        else:
+            _compat.set_local(into, local.detach())
+            ctx.mark_dirty(into)
+        ctx.placements = into.placements
         return into
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
+        if type(grad) is DTensor and grad.placements == ctx.placements:  # from `to_local`
+            return None, _compat.local_of(grad), None, None, None
         return None, None if grad is None else part(ctx.scheme, grad, ctx.cuts), None, None, None
 
 

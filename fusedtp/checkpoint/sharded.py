@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fusedtp._core.comparisons import settle_all
 from fusedtp._core.failures import name_ranks
 from fusedtp._core.hosts import Hosts
 from fusedtp.checkpoint import _beside, _extra, _folder, _generation, _optimizer, _safetensors
@@ -45,6 +46,7 @@ def save(
     extras["model"] = {key: value for key, value in state.items() if not isinstance(value, Tensor)}
 
     def describe() -> tuple[dict[str, Any], list[int]]:
+        settle_all()
         if unfilled := [key for key, tensor in tensors.items() if tensor.is_meta]:
             raise ValueError(f"save: expected a model with values, got {unfilled[0]} on the meta device")
         if optimizer is not None:

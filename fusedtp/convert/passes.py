@@ -20,11 +20,6 @@ from fusedtp.convert.structure import Structure
 from fusedtp.convert.user_hooks import UserHooks, is_of_a_library
 from fusedtp.hf import families
 
-NEEDS_EVEN = (
-    "fusedtp: the ranks compare their shapes on the host here, which a compiled graph cannot hold. For fullgraph=True, "
-    "make the grid with even=True."
-)
-
 
 class ModelForward(Around):
     """The forward of the module that holds the base model and its head. While it runs, replicated parameters share
@@ -112,7 +107,7 @@ class BaseForward(Around):
             self._check_call(named)
             scheme.begin_forward()
             return self._run(args, kwargs)
-        _compat.graph_break(NEEDS_EVEN)
+        _compat.graph_break(headers.NEEDS_EVEN)
         _begin_outside_graph(self, named, compiled=True)
         return _end_outside_graph(self, self._run(args, kwargs))
 

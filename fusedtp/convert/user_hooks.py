@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 
 from fusedtp import _compat
-from fusedtp._core import objects
 from fusedtp._core.comparisons import Subject
 from fusedtp._core.headers import agree
+from fusedtp._core.hosts import Hosts
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert.block import BlockForward
 from fusedtp.convert.parts import Finder, Part, Shapes
@@ -105,7 +105,7 @@ class UserHooks:
         """Settles which modules this pass gathers for. With `layers`, these include the outputs of all layers, so that
         the hidden states which the model returns are those that its gradient flows through."""
         if self.agreed[0] != (key := (digests, self.structure.modules)):
-            of_ranks = objects.all_gather(self.scheme.comm.group, op, self.own) if len(set(digests)) > 1 else [self.own]
+            of_ranks = Hosts(self.scheme.comm.group).all_gather(op, self.own) if len(set(digests)) > 1 else [self.own]
             dense, local = ({name for each in of_ranks for name in each[kind]} for kind in (0, 1))
             if both := sorted(dense & local):
                 raise ValueError(f"{op}: expected the hooks on {both[0]} to be all plain or all local_hook, got both")

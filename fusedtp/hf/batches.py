@@ -85,7 +85,7 @@ class SharedLoader:
             yield arrived[self.replicas.index % len(arrived)]  # a grid that the last round leaves out repeats a batch
         if not reads:
             inner.end()
-        self.replicas.share_generators()  # the reader alone has drawn from them
+        self.replicas.random.share("Trainer")  # the reader alone has drawn from them
 
     def _send(self, tensor: Tensor) -> Tensor:
         device = self.replicas.device

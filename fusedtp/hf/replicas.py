@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import random
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -13,7 +11,6 @@ from torch import Tensor
 
 from fusedtp import _compat
 from fusedtp._core.hosts import Hosts
-from fusedtp._core.random import default_generator
 from fusedtp._core.schemes import Scheme
 
 
@@ -28,6 +25,7 @@ class Replicas:
 
     def __init__(self, scheme: Scheme) -> None:
         job: Any = dist.group.WORLD
+        self.random = scheme.random
         self.job, self.grid, self.device = job, scheme.comm.group, scheme.device
         self.count, self.index, self.across = self.job.size() // self.grid.size(), 0, None  # type: int, int, Any
         if self.count > 1:
@@ -35,21 +33,6 @@ class Replicas:
             lines = [[rank for rank, row in enumerate(places) if row == [place]] for place in range(self.grid.size())]
             self.across = dist.new_subgroups_by_enumeration(lines, _compat.timeout_of(self.grid))[0]
             self.index = self.across.rank()
-
-    def share_generators(self) -> None:
-        """Gives a grid's ranks the first rank's default generators: torch's, Python's and NumPy's. Only that rank has
-        run the collator, and whatever the model or the loss draws for a whole tensor must be the same on all."""
-        generators = dict.fromkeys([torch.default_generator, default_generator(self.device)])
-
-        def states() -> tuple[Any, Any, Any]:
-            of_torch = [each.get_state().numpy() for each in generators]
-            return of_torch, random.getstate(), np.random.get_state(legacy=False)
-
-        of_torch, of_python, of_numpy = Hosts(self.grid).on_first("Trainer: sharing generators", states)
-        for generator, state in zip(generators, of_torch, strict=True):
-            generator.set_state(torch.from_numpy(state))
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Each grid's tensor once, joined along the first dimension, in which they may differ."""

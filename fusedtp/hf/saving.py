@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
+from fusedtp._core.comparisons import settle_all
 from fusedtp._core.failures import name_ranks
 from fusedtp._core.hosts import Hosts
 from fusedtp.checkpoint.export import staged
@@ -123,6 +124,7 @@ def _distinct(state: Mapping[str, Any]) -> list[tuple[DTensor, list[str]]]:
 
 def _will_write(op: str, tensors: list[tuple[DTensor, list[str]]], options: Mapping[str, Any]) -> bool:
     def describe() -> tuple[dict[str, Any], list[int]]:
+        settle_all()
         if unfilled := [keys[0] for tensor, keys in tensors if tensor.is_meta]:
             raise ValueError(f"{op}: expected a model with values, got {unfilled[0]} on the meta device")
         if options.get("path_initial_model_for_weight_conversion") is not None:

@@ -101,7 +101,7 @@ class TrainerMixin(TrainerSteps, _Stock):
         return super().create_optimizer(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        self.replicas.share_generators()
+        self.replicas.random.share("Trainer")
         return super().training_step(*args, **kwargs)
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
@@ -173,7 +173,7 @@ class TrainerMixin(TrainerSteps, _Stock):
     # Evaluation
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
-        self.replicas.share_generators()
+        self.replicas.random.share("Trainer")
         with contextlib.nullcontext() if prediction_loss_only else keeping_logits(self.model):
             return plain(super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs))
 
