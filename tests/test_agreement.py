@@ -406,10 +406,10 @@ def test_the_host_waits_only_at_the_lag_and_for_a_step(grid):
         model(**inputs).loss.backward()
 
     backward(), optimizer.step()
-    # A pass compares its inputs and its loss's gradient, and the first after a step also the parameters.
+    # A pass compares its inputs and the gradients of its two outputs, and the first after a step also the parameters.
     waits = [count(backward) for _ in range(6)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(comparisons.Comparisons, "possible", lambda self: False)
         unchecked = count(backward)
-    assert comparisons.LAG == 8 and [each - unchecked for each in waits] == [0, 0, 0, 1, 2, 2], (waits, unchecked)
+    assert comparisons.LAG == 8 and [each - unchecked for each in waits] == [0, 0, 2, 3, 3, 3]
     assert count(optimizer.step) == comparisons.LAG and count(optimizer.step) == 0
