@@ -85,7 +85,7 @@ def test_predicted_memory_is_the_allocators_peak(group, name, tmp_path):
     before = held()
     # Plain attention saves what a fused kernel does, and its scores.
     model = auto_class(family).from_config(settings, attn_implementation="eager").to(DEVICE)
-    tp.parallelize(model, grid, gather_logits=False, fused_loss=options.fused_loss)
+    tp.parallelize(model, grid, gather_logits="dtensor", fused_loss=options.fused_loss)
     if options.recompute:
         model.gradient_checkpointing_enable()
     if job.fully_shard:

@@ -2,6 +2,9 @@
 
 import dataclasses
 import json
+import os
+import re
+import tracemalloc
 
 import pytest
 import torch
@@ -177,6 +180,48 @@ def test_llama_70b_on_64_h100s(plan):
     assert report["left_out"]["8 replicas x Grid('1d')"].endswith("GiB a rank with recomputation")
     assert f"Fastest: {rows[0]['data_parallel']} data-parallel grids" in plan(*arguments, config=LLAMA_70B)
     assert plan("--gpus", 64, config=LLAMA_70B).count("64 shards x") == 1
+
+
+def test_data_parallelism_is_planned_only_over_grids_that_fully_shard_takes(plan):
+    report = plan("--gpus", 64, "--batch", 8, "--json", config=LLAMA_70B)
+    kinds = {row["grid"] for row in report["predicted"] if row["data_parallel"] > 1}
+    assert {"Grid('1d')", "Grid('2d')", "Grid('3d', shape=(1, 2, 2))"} <= kinds
+    assert all(re.fullmatch(r"Grid\('[12]d'\)|Grid\('3d', shape=\(1, .*", grid) for grid in kinds)
+    assert "x above 1" in report["left_out"]["16 shards x Grid('3d', shape=(2, 2, 1))"]
+    assert "two axes" in report["left_out"]["8 shards x Grid('2.5d', depth=2)"]
+    assert "Grid('3d', shape=(2, 8, 4))" in {row["grid"] for row in report["predicted"]}
+
+
+def test_a_million_tokens_are_planned(plan, capsys):
+    lengths = 2**20 - 1, 2**20, 2**24
+    rows = [plan("--ranks", 8, "--length", length, *GIVEN, "--json")["predicted"][0] for length in lengths]
+    assert rows[1]["seconds"] == pytest.approx(rows[0]["seconds"], rel=1e-3)
+    assert 16 < rows[2]["seconds"] / rows[1]["seconds"] < 16**2
+    with pytest.raises(SystemExit):
+        plan("--ranks", 8, "--length", 2**24 + 1, *GIVEN)
+    assert f"from 1 to {2**24}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--config", "--tuning"])
+def test_a_huge_or_endless_file_is_refused_unread(plan, tmp_path, flag):
+    with (tmp_path / "huge").open("wb") as huge:
+        huge.truncate(2 << 30)  # with no blocks on the disk
+    tracemalloc.start()
+    try:
+        for path in (tmp_path / "huge", "/dev/zero"):
+            with pytest.raises(SystemExit, match=f"{path}.* at most 16 MiB"):
+                plan("--ranks", 4, *GIVEN, flag, path)
+            assert tracemalloc.get_traced_memory()[1] < 64 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_config_may_come_through_a_pipe():
+    reader, writer = os.pipe()
+    with open(reader), open(writer, "w") as stream:
+        json.dump(LLAMA, stream)
+        stream.close()
+        assert config.load(f"/dev/fd/{reader}") == LLAMA
 
 
 def test_recomputation_is_taken_only_where_it_is_needed(plan):

@@ -1,6 +1,7 @@
 """The tuning file, the tuner, and how the operations use what it stores."""
 
 import contextlib
+import cProfile
 import dataclasses
 import json
 import logging.handlers
@@ -203,6 +204,28 @@ def test_a_verdict_lasts_until_its_problem_is_tried_again_or_one_fails(tmp_path)
     file.store(path, dataclasses.replace(setup, ranks=4))
     file.store_verdict(path, setup, Verdict("hung"))
     assert [each.peer for each in file.read(path)] == [Verdict("hung"), Verdict("hung"), setup.peer]
+
+
+def test_a_long_verdict_takes_linear_time(tmp_path):
+    def calls(count):
+        choices = tuple(Choice(dataclasses.replace(PROBLEM, tokens=1 + n), 1, "ring") for n in range(count))
+        setup = dataclasses.replace(file.read(FIXTURES[4])[0], choices=choices, peer=Verdict("", choices, choices))
+        path, tried = tmp_path / str(count), [("forward", choice.problem) for choice in choices]
+        with cProfile.Profile() as profile:
+            file.store(path, setup)
+            file.store_verdict(path, setup, Verdict("", choices), tried)
+            assert len(file.native(file.read(path)).peer_forward) == count
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(300) < 10 * calls(30)
+
+
+def test_a_file_that_would_be_too_large_to_read_is_not_written(tmp_path):
+    path, (setup,) = tmp_path / "file", file.read(FIXTURES[4])
+    file.store(path, setup)
+    with pytest.raises(ValueError, match="limit of 16 MiB"):
+        file.store(path, dataclasses.replace(setup, hardware="x" * (16 << 20)))
+    assert file.read(path) == [setup]
 
 
 def test_a_run_with_no_layers_keeps_the_cap_and_its_link_rates(tmp_path):

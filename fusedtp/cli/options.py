@@ -7,11 +7,17 @@ import math
 
 from fusedtp.tuning.file import DTYPES
 
+MOST_COUNT, MOST_TOKENS = 2**20, 2**24
 
-def count(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) < 2**20:
-        raise argparse.ArgumentTypeError(f"expected an integer from 1 to {2**20 - 1}, got {text!r}")
+
+def count(text: str, most: int = MOST_COUNT) -> int:
+    if not text.isdecimal() or not 0 < int(text) <= most:
+        raise argparse.ArgumentTypeError(f"expected an integer from 1 to {most}, got {text!r}")
     return int(text)
+
+
+def length(text: str) -> int:
+    return count(text, MOST_TOKENS)
 
 
 def amount(text: str) -> float:
@@ -27,5 +33,5 @@ def amount(text: str) -> float:
 def add_workload(parser: argparse.ArgumentParser, *, needs_config: bool, dtype_help: str) -> None:
     parser.add_argument("--config", required=needs_config, help="a Transformers config.json, its folder, or a name")
     parser.add_argument("--batch", type=count, default=1, help="samples in a step of one grid (default: 1)")
-    parser.add_argument("--length", type=count, default=2048, help="tokens in a sample (default: 2048)")
+    parser.add_argument("--length", type=length, default=2048, help="tokens in a sample (default: 2048)")
     parser.add_argument("--dtype", choices=DTYPES, help=f"of the matmuls (default: {dtype_help})")

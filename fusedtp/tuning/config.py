@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import importlib
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
+
+from fusedtp.tuning.reading import read_json
 
 WITH_EXPERTS = ("mixtral", "qwen2_moe", "qwen3_moe", "olmoe")
 GATED = ("llama", "mistral", "qwen2", "qwen3", *WITH_EXPERTS)
@@ -105,7 +106,7 @@ class _Fields:
 def load(source: str) -> Any:
     path = Path(source, "config.json") if Path(source).is_dir() else Path(source)
     if path.exists() or path.suffix == ".json" or path.is_absolute() or source.startswith("."):
-        return json.loads(path.read_bytes())
+        return read_json(path)
     try:
         transformers = importlib.import_module("transformers")
     except ImportError:

@@ -7,7 +7,7 @@ import functools
 import json
 import logging
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from fusedtp._core.meshes import hardware
 from fusedtp.native import C
+from fusedtp.tuning.reading import MOST_BYTES, TooLarge, read_json
 
 FORMAT = 4
 FORMS = tuple(C.Form.__members__)
@@ -209,9 +210,11 @@ def place(device: str, transport: str, ranks: int, one_host: bool) -> str:
 def _peer_choices(setups: Sequence[Setup], direction: str, fused: bool) -> list[Any]:
     ranked: dict[tuple[Problem, int], list[Choice]] = {}
     for setup in setups:  # of two dtypes of one size, the later has the word
-        choices = getattr(setup.peer, direction, ())
-        for problem in dict.fromkeys(choice.problem for choice in choices):
-            allowed = [each for each in choices if each.problem == problem and (fused or each.form != "fused")]
+        by_problem: dict[Problem, list[Choice]] = {}
+        for choice in getattr(setup.peer, direction, ()):
+            by_problem.setdefault(choice.problem, []).append(choice)
+        for problem, choices in by_problem.items():
+            allowed = [each for each in choices if fused or each.form != "fused"]
             ranked[problem, setup.element_size] = allowed or [Choice(problem, 0, "whole")]
     return [choice.native(size) for (_, size), choices in ranked.items() for choice in choices]
 
@@ -272,11 +275,13 @@ def _setup(fields: dict[str, Any], version: int) -> Setup:
 def read(path: Path) -> list[Setup]:
     """Raises ValueError with the cause, whatever is wrong."""
     try:
-        content = json.loads(path.read_bytes())
+        content = read_json(path)
         if (version := content["format"]) in (1, 2, 3, FORMAT):
             return [_setup(fields, version) for fields in content["setups"]]
     except OSError as error:
         raise ValueError(f"the tuning file {path} cannot be read: {error.strerror}") from None
+    except TooLarge as error:
+        raise ValueError(f"the tuning file {path} cannot be read: {error}") from None
     except KeyError as error:
         raise ValueError(f"the tuning file {path} is damaged: it lacks the key {error}") from None
     except (ValueError, TypeError, RecursionError) as error:
@@ -295,9 +300,11 @@ def _write(path: Path, setups: Sequence[Setup]) -> None:
     """The file is replaced in one step, so a job that starts meanwhile reads a whole one."""
     path = path.resolve()
     draft = path.with_name(f".{path.name}.{os.getpid()}")
+    text = json.dumps({"format": FORMAT, "setups": [dataclasses.asdict(setup) for setup in setups]}, indent=1) + "\n"
+    if len(text) > MOST_BYTES:  # it could not be read again
+        raise ValueError(f"the tuning file {path} would grow past its limit of {MOST_BYTES >> 20} MiB")
     try:
-        content = {"format": FORMAT, "setups": [dataclasses.asdict(setup) for setup in setups]}
-        draft.write_text(json.dumps(content, indent=1) + "\n")
+        draft.write_text(text)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -319,15 +326,16 @@ def store(path: Path, setup: Setup) -> None:
     _write(path, [*setups, dataclasses.replace(setup, choices=tuple(choices.values()))])
 
 
-def store_verdict(path: Path, setup: Setup, verdict: Verdict, tried: Collection[tuple[str, Problem]] = ()) -> None:
+def store_verdict(path: Path, setup: Setup, verdict: Verdict, tried: Iterable[tuple[str, Problem]] = ()) -> None:
     """What an earlier verdict says of other problems stays, unless this one is a failure, which holds for every
     dtype. `tried` has a direction with each problem."""
+    tried_again = set(tried)
 
     def merged(earlier: Verdict | None) -> Verdict:
         if earlier is None or verdict.failure:
             return verdict
         forward, backward = (
-            tuple(choice for choice in getattr(earlier, name) if (name, choice.problem) not in tried)
+            tuple(choice for choice in getattr(earlier, name) if (name, choice.problem) not in tried_again)
             for name in ("forward", "backward")
         )
         return Verdict("", forward + verdict.forward, backward + verdict.backward)

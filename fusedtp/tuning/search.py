@@ -87,6 +87,11 @@ class Question:
             return f"it splits a norm's features {parts} ways, and {C.MOST_NORM_RANKS} is the most"
         if self.gpus and (parts := batch_parts(axes)) > self.batch:
             return f"it splits a batch of {self.batch} {parts} ways"
+        if self.gpus and self.gpus > math.prod(axes.values()):  # data parallelism needs fully_shard, also for replicas
+            if axes.get("x", 1) > 1:
+                return "fully_shard does not take a 3D grid with x above 1"
+            if sum(size > 1 for size in axes.values()) > 2:
+                return "fully_shard takes a grid of at most two axes"
         if self.gpus and (terms := max(axes.values())) > C.MOST_TERMS:
             return f"it sums over {terms} ranks, and {C.MOST_TERMS} is the most"
         return ""
