@@ -138,7 +138,10 @@ class _Linear(torch.autograd.Function):
         needs_x = any(ctx.needs_input_grad[2 : 2 + count])
         keep = needs_x and plan.input.dim != COPIED and not plan.regather
         outputs = ops.linear.default(x, tensors[:count], tensors[count:], keep, *plan.arguments())
-        ctx.save_for_backward(outputs[-1] if keep else x if needs_x else None, *tensors[:count])
+        weights = tensors[:count]
+        if not ctx.needs_input_grad[1] and not torch.compiler.is_compiling():
+            weights = [weight.data for weight in weights]  # backward reads only their shapes, so they may change
+        ctx.save_for_backward(outputs[-1] if keep else x if needs_x else None, *weights)
         return tuple(outputs[:count])
 
     @staticmethod
