@@ -141,10 +141,13 @@ def add_in_place(loss, parameters):
     return loss
 
 
+DISTANCES = nn.MSELoss(), nn.MSELoss(reduction="sum"), nn.L1Loss(), nn.SmoothL1Loss(beta=0.5), nn.HuberLoss(delta=2)
 PENALTIES = (
     lambda loss, parameters: loss + 0.01 * sum(p.square().sum() for p in parameters),
     lambda loss, parameters: torch.stack([p.abs().sum() for p in parameters]).mean() - loss,
     add_in_place,
+    lambda loss, parameters: loss + parameters[0].max() + parameters[-1].dot(parameters[-1]),
+    lambda loss, parameters: sum([each(parameters[0], 9 * parameters[0].detach()) for each in DISTANCES], loss),
 )
 
 

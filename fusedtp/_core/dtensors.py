@@ -239,6 +239,16 @@ def _reduce(op: Any, args: Any, kwargs: Any, by_torch: Callable[[], Any]) -> Any
     return result
 
 
+def _distance(op: Any, args: Any, kwargs: Any, by_torch: Callable[[], Any]) -> Any:
+    """Takes the mean of `mse_loss` and its kin, and of their gradients, over the whole tensor. torch's is a shard's."""
+    at, mean, total = [each.name for each in op._schema.arguments].index("reduction"), 1, 2
+    x = args[at - 2]
+    if (args[at] if len(args) > at else mean) == mean and _is_ours(x):
+        summed = [*args[:at], total, *args[at + 1 :]]
+        return _reduce(op, [x], kwargs, lambda: _Entry.decline(op, summed, kwargs) / x.numel())
+    return _reduce(op, [x], kwargs, by_torch)
+
+
 def _is_partial(x: DTensor) -> bool:
     return any([place.is_partial() for place in x.placements])
 
@@ -339,14 +349,15 @@ def _fill(op: Any, args: Any, kwargs: Any, by_torch: Callable[[], Any]) -> Any:
     return x
 
 
+_DISTANCES = [aten.mse_loss, aten.smooth_l1_loss, aten.huber_loss]
+_DISTANCES += [aten.mse_loss_backward, aten.smooth_l1_loss_backward, aten.huber_loss_backward]
 _HANDLERS = {
     aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
     aten._local_scalar_dense.default: _item,
     aten.fill_.Tensor: _fill,
     **dict.fromkeys([aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim], _reduce),
-    **dict.fromkeys(
-        [aten.linalg_vector_norm.default, aten.max.default, aten.dot.default, aten.mse_loss.default], _reduce
-    ),
+    **dict.fromkeys([aten.linalg_vector_norm.default, aten.max.default, aten.dot.default], _reduce),
+    **dict.fromkeys([each.default for each in _DISTANCES], _distance),
     **dict.fromkeys([aten.slice.Tensor, aten.select.int, aten.diagonal.default], _view),
     **dict.fromkeys([aten.split.Tensor, aten.split_with_sizes.default], _view),
 }
