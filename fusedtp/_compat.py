@@ -9,7 +9,7 @@ import itertools
 import math
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -227,6 +227,12 @@ def outline(modules: Sequence[nn.Module]) -> list[Any]:
     forwards = map(dict.get, map(vars, modules), itertools.repeat("forward"))
     values = itertools.chain.from_iterable(map(operator.methodcaller("values"), children))
     return [*values, *forwards, *itertools.chain(*parameters, *buffers)]
+
+
+def own_parameters(modules: Sequence[nn.Module]) -> Iterator[Any]:
+    """The values in their tables, some of which may be None."""
+    tables = map(operator.attrgetter("_parameters"), modules)
+    return itertools.chain.from_iterable(map(operator.methodcaller("values"), tables))
 
 
 def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:

@@ -177,7 +177,7 @@ class _Copied(torch.autograd.Function):
         ctx.comm, ctx.axes = comm, axes
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)  # a bucket's unused parameters get none
-        return tuple([tensor.view_as(tensor) for tensor in tensors])
+        return tuple([tensor.detach() for tensor in tensors])
 
     @staticmethod
     @first_order

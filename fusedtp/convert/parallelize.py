@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
 from fusedtp import plan as entries
+from fusedtp._core import dtensors
 from fusedtp._core.buckets import Buckets
 from fusedtp._core.calls import wrappers_of
 from fusedtp._core.communicator import ALIKE
@@ -172,6 +173,7 @@ class _Conversion:
         methods.adapt(model, scheme)
         leftovers.shadow(scheme, model, self.leftovers)
         stale.watch(list(successors))
+        dtensors.watch(model)
         structure.accept()
         if scheme.trusted:
             scheme.random.share("parallelize")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedtp import _compat
-from fusedtp._core import headers, origins
+from fusedtp._core import dtensors, headers, origins
 from fusedtp._core.buckets import Buckets
 from fusedtp._core.calls import Arguments, Around, Call
 from fusedtp._core.comparisons import BATCH, comparable
@@ -121,7 +121,8 @@ class BaseForward(Around):
 
     def _begin(self, named: dict[str, Any], compiled: bool) -> None:
         scheme, op, top, structure = self.scheme, self.op, self.top, self.structure
-        if not scheme.comm.name:
+        if not scheme.comm.name:  # one rank has no shards, so any change to the model is harmless
+            dtensors.check(op, structure.model.parameters())
             scheme.begin_forward()
             return
         records = families.asks_for(self.module, named, "hidden_states")

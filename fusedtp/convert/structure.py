@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
-from fusedtp._core import replicated
+from fusedtp._core import dtensors, replicated
 from fusedtp._core.calls import Around
 from fusedtp._core.schemes import Scheme
 from fusedtp.nn.module import GridModule
@@ -77,6 +77,7 @@ class Structure:
         if self.outline != _compat.outline(self.modules):
             self._check_changes(op)
             self._scan()
+        dtensors.check(op, _compat.own_parameters(self.modules))
         identity = f"{'a copy of ' * self.identity.is_copy}model {self.identity.number}"
         return {"which model is called": identity, "the names of its replicated tensors": self.digest}
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
-from fusedtp._core import checks
+from fusedtp._core import checks, dtensors
 from fusedtp._core.layout import LayoutSpec
 from fusedtp._core.replicated import CompareAtEachCall
 from fusedtp._core.sharding import Axes
@@ -51,6 +51,7 @@ class GridModule(nn.Module):
         if not isinstance(grid, Grid):
             raise TypeError(f"{type(self).__name__}: expected grid to be a fusedtp.Grid, got {type(grid).__name__}")
         self.grid, self.scheme, self._plans = grid, scheme_of(grid), _Plans()
+        dtensors.watch(self)
         if self.scheme.debug:
             CompareAtEachCall(self.scheme, self)
 

@@ -12,8 +12,8 @@ def _emulate_operators(torch: ModuleType) -> None:
 
 def _ignore_fingerprints(fingerprints: ModuleType) -> None:
     """The modelled clock computes no product. The ranks exchange their fingerprints as ever, but of junk."""
-    if os.environ.get("EMULATED_H100", "0") != "0":
-        vars(fingerprints)["match"] = lambda *arguments: True
+    match = fingerprints.match
+    vars(fingerprints)["match"] = lambda *arguments: "EMULATED_H100" in os.environ or match(*arguments)
 
 
 _AFTER_IMPORT = {"torch": _emulate_operators, "fusedtp._core.fingerprints": _ignore_fingerprints}
