@@ -60,6 +60,12 @@ def graph_break(reason: str) -> None:
     torch._dynamo.graph_break(msg=reason)
 
 
+def at_trace_time(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    function._dynamo_marked_constant = True
+    return function
+
+
 def infers_pipeline_shapes() -> bool:
     """Whether torch's pipelining is running a stage on uninitialised inputs, to learn the shapes of its outputs."""
     frame = inspect.currentframe() if "torch.distributed.pipelining" in sys.modules else None

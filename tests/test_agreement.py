@@ -55,7 +55,7 @@ def seed_all(seed):
 
 
 def alike(a, b, tolerance=comparisons.TOLERANCE):
-    return fingerprints.match(*fingerprints.of([a, b], a.device, False)[0].cpu(), a.dtype, tolerance)
+    return fingerprints.match(*fingerprints.of([a, b], a.device, False).cpu(), a.dtype, tolerance)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -209,7 +209,8 @@ def test_buffers_come_from_rank_0_and_must_stay_equal(grid):
     model = twins(model, grid)[0]
     compare_step(model, twins(dense, grid)[1], batch())
     model.model.rotary_emb.inv_freq.mul_(1 + dist.get_rank())
-    refused_before_a_step("inv_freq differs", model, lambda: model(**batch()).loss)
+    for _ in range(2):
+        refused_before_a_step("inv_freq differs", model, lambda: model(**batch()).loss)
 
 
 class LastBits(torch.autograd.Function):
@@ -277,6 +278,35 @@ def test_stock_dropouts_in_a_model_of_ones_own(grid, seeds, by_plan):
     kept = model(x) != 0
     halves = [*kept.chunk(2, 1)] if grid.scheme == "1d" else [*kept.chunk(2, 0), *kept.chunk(2, 2)]
     assert all(0.4 < (a == b).double().mean() < 0.6 for a, b in zip(halves[::2], halves[1::2]))
+
+
+@on_grids("1d-2", "1d-2-whole")
+def test_one_stock_dropout_on_shards_and_on_whole_tensors(grid):
+    def function(m, o, x):
+        y = m.down(checkpoint(m.drop, m.up(o.split(x)), use_reentrant=False))
+        return m.drop(o.gather(y))
+
+    model, x = converted(Network(function, drop=nn.Dropout()), grid), randn(2, 6, 8, grad=True)
+    for _ in range(3):
+        y = model(x)
+        y.sum().backward()
+        assert equal_everywhere(y)
+        same(
+            (x.grad * x).sum() + (model.up.bias.grad * model.up.bias).sum().full_tensor(),
+            (y - 2 * (y != 0) * whole(model.down.bias)).sum(),
+            1e-9,
+        )
+        x.grad = None
+        model.zero_grad()
+
+
+@on_grids("2d-4")
+def test_uneven_copies_and_many_inputs_raise_no_alarm(grid):
+    dense = Network(lambda m, o, x: o.gather(m.down(m.up(o.split(x)))), up=nn.Linear(8, 7), down=nn.Linear(7, 8))
+    dense.up.register_buffer("table", randn(4))
+    compare(converted(dense, grid), dense)
+    (model, dense), extras = twins(tiny("llama"), grid), {f"unused_{n}": randn(2, 3) for n in range(20)}
+    compare_step(model, dense, batch() | extras)
 
 
 @on_grids("1d-2-whole")

@@ -262,6 +262,97 @@ def test_hooks_that_cannot_be_served_are_refused(grid):
     raises_everywhere(ValueError, "compiled graph cannot show it whole", lambda: model(**inputs))
 
 
+@on_grids("1d-2")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_hook_leaves_recomputed_masks_alone(grid, reentrant):
+    dense = tiny("gpt2", resid_pdrop=0.2)
+    plain = tp.parallelize(copy.deepcopy(dense), grid)
+    dense.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model, inputs = tp.parallelize(dense, grid), batch() | {"use_cache": False}
+    for each in (model, plain):
+        torch.manual_seed(0)
+        each.transformer.h[0].ln_1.register_forward_hook(lambda *_: None)
+        loss = each(**inputs).loss
+        if dist.get_rank() == 0:
+            random.random()  # which checkpointing does not rewind
+        loss.backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        same(ours.grad, theirs.grad.full_tensor())
+
+
+@on_grids("1d-2")
+def test_a_later_pass_with_hooks_leaves_an_earlier_backward_alone(grid):
+    dense = tiny("llama")
+    dense.gradient_checkpointing_enable({"use_reentrant": False})
+    (model, dense), inputs = twins(dense, grid), batch() | {"use_cache": False}
+    for each in (model, dense):
+        loss = each(**inputs).logits.sin().sum()
+        with torch.no_grad(), each.model.layers[1].self_attn.register_forward_hook(lambda *_: None):
+            each(**inputs)
+        loss.backward()
+    same_gradients(model, dense, 1e-9)
+
+
+@on_grids("1d-2")
+def test_unusual_hooks_give_the_dense_result(grid):
+    (model, dense), (other, _) = twins(tiny("llama"), grid), twins(tiny("llama"), grid)
+    ids, patch = batch(4, 8)["input_ids"], nn.Parameter(randn(4, 4, 24))
+
+    def same_logits(ids):
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode():
+                same(model(ids).logits, dense(ids).logits, 1e-10)
+
+    for each in (model, dense):
+        layers = each.model.layers
+        layers[0] = checkpoint_wrapper(layers[0])
+        layers[0].register_forward_pre_hook(lambda module, args: (args[0].cumsum(1), *args[1:]))
+        layers[0].mlp.register_forward_hook(lambda *_: [other(ids[:1, :2]), None][1])
+        layers[1].self_attn.q_proj.register_forward_pre_hook(lambda module, args: [args[0].mul_(2), None][1])
+    same_logits(ids)
+    same_logits(ids[:, :4])  # as long as a rank's part of the last batch
+    if dist.get_rank() == 0:
+        model.model.layers[1].register_forward_hook(lambda *_: None)
+    same_logits(ids)
+    if dist.get_rank() == 0:
+        model.meter = nn.CrossEntropyLoss()
+    same_logits(ids)
+    for each in (model, dense):
+        each.model.layers[1].mlp.register_forward_hook(lambda *_: patch)
+    same_logits(ids[:, :4])
+
+
+@on_grids("1d-2")
+def test_a_hook_that_ends_the_pass_or_keeps_its_tensor(grid):
+    (model, dense), ids, kept = twins(tiny("llama"), grid), batch()["input_ids"], []
+
+    def stop(module, args, h):
+        kept.append(h)
+        raise StopIteration
+
+    with model.model.layers[0].register_forward_hook(stop), pytest.raises(StopIteration):
+        model.model(ids)
+    same(model.model.norm(kept[0]), dense.model.norm(kept[0]))
+    model.model.layers[0].register_forward_hook(lambda module, args, h: kept.append(h) or h + 1)
+    loss = model(ids, labels=ids).loss + kept[1].sum() * dist.get_rank() * 100
+    step = torch.optim.SGD(model.parameters(), 0.1).step
+    raises_everywhere(
+        ValueError, "hook on model.layers.0: expected the same gradient", lambda: [loss.backward(), step()]
+    )
+
+
+@on_grids("1d-2-even")
+def test_a_whole_compiled_model_refuses_hooks_too(grid):
+    dense = Network(lambda m, o, x: m.last(m.mlp(m.first(x))), first=nn.Identity(), last=nn.Identity())
+    model = converted(dense, grid, {"first": Split(), "last": Gather(), "": tp.plan.Copied("whole")})
+    torch._dynamo.reset()
+    compare(torch.compile(model, backend="eager", fullgraph=True), torch.compile(dense, backend="eager"))
+    model.down.register_forward_hook(lambda module, args, y: y.cumsum(1))
+    torch._dynamo.reset()
+    compiled = torch.compile(copy.deepcopy(model), backend="eager")
+    raises_everywhere(ValueError, "no hook on down", lambda: compiled(randn(2, 6, 8)))
+
+
 def _append_a_dense_layer(model):
     model.model.layers.append(tiny("llama").model.layers[0])
 

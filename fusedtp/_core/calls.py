@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from fusedtp import _compat
+
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -46,6 +48,12 @@ class Around:
 
     def proceed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.inner(*args, **kwargs) if self.inner else type(self.module).forward(self.module, *args, **kwargs)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside torch's wrappers for checkpointing and compiling."""
+    inner = [child for name, child in module.named_children() if name in _compat.WRAPPED_NAMES]
+    return unwrapped(inner[0]) if inner else module
 
 
 def wrappers_of(module: nn.Module) -> list[Around]:

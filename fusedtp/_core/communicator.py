@@ -40,7 +40,7 @@ class Communicator:
         self.buckets: Any = None  # those of the running forward pass: see buckets.py
         self.sources = 0  # how many were made: see partial.py
         self.tokens: tuple[int, ...] = ()  # the whole batch and sequence sizes of the latest tensor that was split
-        self.splits = 0  # how many tensors were split
+        self.splits = self.passes = 0  # how many tensors were split, and how many models were called
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(

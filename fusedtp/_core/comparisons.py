@@ -26,8 +26,9 @@ from fusedtp._core.sharding import Axes
 from fusedtp.native import ops
 
 LAG = 8  # about two training steps
-# Relative errors that count as rounding. A last bit that differs early in a model grows on its way through it.
-TOLERANCE, HALF_TOLERANCE = 2.0**-9, 2.0**-5
+# Relative errors that count as rounding. A last bit that differs early in a model grows on its way through it, and
+# GPUs may multiply float32 tensors in TF32.
+TOLERANCE, HALF_TOLERANCE = 2.0**-7, 2.0**-5
 # A softmax turns the last bit of a large logit into a much larger share of its gradient. So a tensor that each rank has
 # computed for itself gets this many times the tolerance for its gradient. A gathered one is equal bit for bit.
 SOFTMAX_GAIN = 8
@@ -77,7 +78,7 @@ class Comparisons:
         self.comm, self.device, self.exact = comm, device, exact
         self.unread: collections.deque[_Exchange] = collections.deque()
         self.open_calls = 0
-        self.optimizer_steps = self.models = 0
+        self.optimizer_steps = self.models = self.failures = 0
         _of_all_grids().add(self)
 
     def next_model(self) -> int:
@@ -131,13 +132,13 @@ class Comparisons:
             return
         # A selective checkpoint would expect these operators in its recomputation too.
         with _compat.no_dispatch_modes(), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            own, order = fingerprints.of([named[name] for name in names], self.device, self.exact)
+            own = fingerprints.of([named[name] for name in names], self.device, self.exact)
             table = ops.all_gather.default(own[None], self.comm.name, 0, [1] * self.comm.group.size())
             arrival = None
             if table.is_cuda:
                 table, arrival = table.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
         items = []
-        for name in [names[index] for index in order]:
+        for name in names:
             dtype = named[name].dtype
             allowed = 0 if self.exact else max(tolerance, self._tolerance(dtype))
             items.append(_Item(name, dtype, allowed, split.get(name, ())))
@@ -154,6 +155,7 @@ class Comparisons:
                 found = self._difference(items, table)
             if found:
                 self.unread.clear()
+                self.failures += 1
                 late = "" if arrival is None else " On GPUs this is found a few calls late: discard the gradients."
                 raise ValueError(
                     f"{op}: expected {subject.expected} on every rank of the grid, but {found}. {subject.advice}{late}"

@@ -65,18 +65,18 @@ def check(op: str, parameters: Iterable[Any]) -> None:
     known = list(map(_wrappers.get, map(id, map(_LOCAL, tensors))))
     if known == (found := list(_describe(tensors))):
         return
-    assigned = []
+    assigned = {}  # by id, since a tied parameter may come twice
     for tensor, before, now in zip(tensors, known, found, strict=True):
         if before == now:
             continue
         if before or (tensor.dtype, tensor.shape) != (tensor._local_tensor.dtype, tensor._spec.shape):
             tensor.data = _rewrapped(tensor)
-            assigned.append(list(tensor.shape))
+            assigned[id(tensor)] = list(tensor.shape)
         _adopt(tensor)
     if assigned:
         raise ValueError(
             f"{op}: expected parameters to be changed in place, got {len(assigned)} assigned with `p.data = other`, "
-            f"the first of shape {assigned[0]}. A DTensor ignores that, so they keep their earlier values. Use "
+            f"the first of shape {next(iter(assigned.values()))}. A DTensor ignores that, so they keep their earlier values. Use "
             "`p.data.copy_(other)` for new values, and `module.to(dtype)` for another dtype."
         )
 

@@ -60,21 +60,23 @@ def _of_stack(stack: Tensor, exact: bool) -> Tensor:
     return _hash(matrices if is_integer else matrices.contiguous().view(_INTEGERS[min(stack.itemsize, 8)]))
 
 
-def of(tensors: Sequence[Tensor], device: torch.device, exact: bool) -> tuple[Tensor, list[int]]:
-    """A row of `WORDS` for each tensor, and which tensor each row belongs to. With `exact`, floats are hashed too.
+def of(tensors: Sequence[Tensor], device: torch.device, exact: bool) -> Tensor:
+    """A row of `WORDS` for each tensor. With `exact`, floats are hashed too.
 
     Tensors of one shape are stacked, so that a model's norms take a few kernels together."""
     groups: dict[object, list[int]] = {}
     for index, tensor in enumerate(tensors):
         groups.setdefault((tensor.shape, tensor.dtype, tensor.device), []).append(index)
-    rows = []
+    rows: dict[int, Tensor] = {}
     for group in groups.values():
         step = max(_MOST_ELEMENTS // max(tensors[group[0]].numel(), 1), 1)
         for start in range(0, len(group), step):
-            some = [tensors[index] for index in group[start : start + step]]
+            indices = group[start : start + step]
+            some = [tensors[index] for index in indices]
             stack = torch.stack(some) if len(some) > 1 else some[0].unsqueeze(0)
-            rows.append(_of_stack(stack, exact).to(device, non_blocking=device.type == "cuda"))
-    return torch.cat(rows), [index for group in groups.values() for index in group]
+            found = _of_stack(stack, exact).to(device, non_blocking=device.type == "cuda")
+            rows.update(zip(indices, found.unbind(), strict=True))
+    return torch.stack([rows[index] for index in range(len(tensors))])
 
 
 def match(first: Tensor, second: Tensor, dtype: torch.dtype, tolerance: float) -> bool:

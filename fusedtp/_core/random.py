@@ -54,6 +54,10 @@ class Tracker:
         """Of this rank's state, for a header."""
         return 0 if capturing(self.device) else zlib.crc32(pickle.dumps(self._state()))
 
+    def rewound_digest(self) -> int:
+        """Of torch's generators alone. Recomputation finds them as the forward pass did, and the others not."""
+        return 0 if capturing(self.device) else zlib.crc32(b"".join(map(_bytes_of, self._generators())))
+
     def share(self, op: str, digests: Sequence[int] | None = None) -> None:
         """Gives every rank the state of rank 0. Pass all ranks' digests if a header has carried them already."""
         if digests is None:

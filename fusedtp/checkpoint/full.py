@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
+from fusedtp._core.comparisons import settle_all
 from fusedtp.hf import compat as hf
 
 Read = Callable[[str, tuple[slice, ...]], Tensor]  # a block of the whole tensor under a key
@@ -31,6 +32,7 @@ def keys_by_tensor(state: Mapping[str, Any]) -> dict[Tensor, list[str]]:
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """Plain CPU tensors under every dense key, on every rank. All ranks call it. Tied keys share one tensor."""
+    settle_all()
     state = own_state(model)
     for tensor, keys in keys_by_tensor(state).items():
         whole = tensor.detach()

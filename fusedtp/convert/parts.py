@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedtp._core import partial
-from fusedtp._core.calls import wrappers_of
+from fusedtp._core.calls import unwrapped, wrappers_of
 from fusedtp._core.layout import LayoutSpec, local_shapes, whole_shape
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Cut, Ragged, Span
@@ -92,6 +92,7 @@ class Finder:
     def __init__(
         self, scheme: Scheme, module: nn.Module, ancestors: Sequence[nn.Module], on_shards: Collection[nn.Module]
     ) -> None:
+        module = unwrapped(module)
         self.module, self.layer = module, _linear(module) or module
         self.scheme = self.layer.scheme if isinstance(self.layer, GridModule) else scheme
         self.block = next(filter(_is_block, (module, *ancestors)), None)

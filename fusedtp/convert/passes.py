@@ -17,8 +17,10 @@ from fusedtp._core.comparisons import BATCH, comparable
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert import outputs
 from fusedtp.convert.structure import Structure
-from fusedtp.convert.user_hooks import UserHooks, is_of_a_library
+from fusedtp.convert.user_hooks import UserHooks, against_compiling, is_of_a_library
 from fusedtp.hf import families
+
+_SPELLED_INPUTS = 5  # a header has room for so many, and carries a digest of the rest
 
 
 class ModelForward(Around):
@@ -99,12 +101,17 @@ class BaseForward(Around):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         scheme, named = self.scheme, self.arguments.named((args, kwargs))
         if not torch.compiler.is_compiling():
-            with scheme.changed(inputs_compared=scheme.trusted, in_hook=None), scheme.comparisons.one_call():
+            with (
+                scheme.changed(inputs_compared=scheme.trusted, in_hook=None, is_split=False),
+                scheme.comparisons.one_call(),
+            ):
                 self._begin(named, compiled=False)
                 with self.hooks.running():
                     return self.end(self._run(args, kwargs))
         if self.even or not scheme.comm.name:
             self._check_call(named)
+            if refusal := against_compiling(id(self.hooks)):
+                raise ValueError(refusal)
             scheme.begin_forward()
             return self._run(args, kwargs)
         _compat.graph_break(headers.NEEDS_EVEN)
@@ -125,6 +132,9 @@ class BaseForward(Around):
             dtensors.check(op, structure.model.parameters())
             scheme.begin_forward()
             return
+        scheme.comm.passes += 1
+        if scheme.in_model:  # it will split its own input
+            scheme.comm.tokens = ()
         records = families.asks_for(self.module, named, "hidden_states")
         # A hook may be on one rank alone, so the ranks must agree on what their hooks need.
         ends = [] if top.call is None else [0] * len(top.ends) if records else top.unwatched()
@@ -134,9 +144,9 @@ class BaseForward(Around):
         def describe() -> tuple[dict[str, Any], list[int]]:
             self._check_call(named)
             shared = structure.check(op)
-            shared |= {f"the shape and dtype of {name}": [list(t.shape), t.dtype] for name, t in inputs.items()}
-            shapes = [(name, t.shape, t.dtype) for name, t in further.items()]
-            shared["the shapes of its other inputs, such as labels"] = zlib.crc32(repr(shapes).encode())
+            kinds = [(name, [list(t.shape), t.dtype]) for name, t in (inputs | further).items()]
+            shared |= {f"the shape and dtype of {name}": kind for name, kind in kinds[:_SPELLED_INPUTS]}
+            shared["the shapes and dtypes of its other inputs"] = zlib.crc32(repr(kinds[_SPELLED_INPUTS:]).encode())
             modes = [self.module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(scheme.device.type)]
             shared |= {"[training, gradients, autocast]": modes, "output_hidden_states": records}
             generators = scheme.random.digest() if scheme.trusted else 0

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
 from fusedtp._core import dtensors, replicated
-from fusedtp._core.calls import Around
+from fusedtp._core.calls import Around, unwrapped
 from fusedtp._core.schemes import Scheme
 from fusedtp.nn.module import GridModule
 
@@ -55,7 +55,7 @@ class Structure:
         self._scan()
         self.needed_names = [self.names[module] for module in self.needed]
         self.tried = {module: vars(module).get("forward") for module in self.on_shards()}
-        self.leading = [_unwrapped(next(each.children())) for each in self.layers]
+        self.leading = [unwrapped(next(each.children())) for each in self.layers]
 
     def on_shards(self) -> list[nn.Module]:
         return [module for each in self.layers for module in each.modules()]
@@ -83,7 +83,7 @@ class Structure:
 
     def _check_changes(self, op: str) -> None:
         names = {module: name for name, module in self.model.named_modules()}
-        firsts = [_unwrapped(next(each.children(), each)) for each in self.layers]
+        firsts = [unwrapped(next(each.children(), each)) for each in self.layers]
         for module, name in zip(self.needed, self.needed_names, strict=True):
             if module not in names or (module in self.leading and module not in firsts):
                 raise ValueError(
@@ -96,9 +96,9 @@ class Structure:
             if module in self.tried and forward is not self.tried[module] and not isinstance(forward, Around):
                 raise ValueError(
                     f"{op}: expected the forward of {names[module]} that parallelize tried on shards, got one that was "
-                    f"set later. {_BEFORE}"
+                    f"set later. {_BEFORE} To compile a module, call its compile()."
                 )
-            if module not in self.tried and not (isinstance(module, _HARMLESS) or _unwrapped(module) is not module):
+            if module not in self.tried and not (isinstance(module, _HARMLESS) or unwrapped(module) is not module):
                 raise ValueError(
                     f"{op}: expected the layers to hold the modules that parallelize tried on shards, got a new {kind} "
                     f"as {names[module]}. {_BEFORE}"
@@ -121,7 +121,8 @@ class Structure:
         """Changes with each optimizer's step, and when a tensor is replaced or written to. None if that is unknown."""
         tensors = list(self._tensors().values())
         versions = _compat.versions(tensors)
-        return versions and (self.scheme.comparisons.optimizer_steps, list(map(id, tensors)), versions)
+        comparisons = self.scheme.comparisons  # after a failure, copies that differ are refused at the next call too
+        return versions and (comparisons.optimizer_steps, comparisons.failures, list(map(id, tensors)), versions)
 
     def copies_changed(self) -> bool:
         self.state = self._state()
@@ -132,15 +133,8 @@ class Structure:
         if self.identity.is_copy:
             self.identity = _Identity(self.scheme.comparisons.next_model())
         if compare_copies and self.scheme.comparisons.possible():
-            self.compared = None  # so that copies which differ are refused at the next call too
             replicated.compare(self.scheme, op, self._tensors())
             self.compared = self.state
 
 
 _HARMLESS = (GridModule, nn.Identity, nn.ModuleList, nn.ModuleDict, nn.Sequential)
-
-
-def _unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside torch's wrappers for checkpointing and compiling."""
-    inner = [child for name, child in module.named_children() if name in _compat.WRAPPED_NAMES]
-    return _unwrapped(inner[0]) if inner else module

@@ -1,5 +1,5 @@
 """Guards for what a user's own plan leaves out. Whether a module's input is split shows in the ranks' values, so each
-guard looks at them until they tell, which is mostly at its first call."""
+guard looks at them until a whole pass has given it one answer."""
 
 from __future__ import annotations
 
@@ -32,19 +32,19 @@ def guard(scheme: Scheme, model: nn.Module, modules: Iterable[nn.Module], unfed_
 class _Guard(Around):
     def __init__(self, scheme: Scheme, module: nn.Module, name: str) -> None:
         self.scheme, self.name = scheme, name
-        self.axes: dict[bool, Axes] = {}  # that split its input, between a Split and its Gather and elsewhere
-        self.is_split = False  # at its last call in a forward pass
+        self.seen: set[Axes] = set()  # the axes that split its input, at each of its uses
+        self.first_pass = 0
         super().__init__(module)
 
     def split_axes(self, x: Tensor) -> Axes:
-        scheme = self.scheme
-        if not _compat.in_backward():
-            self.is_split = scheme.is_split
-        if self.is_split not in self.axes:
-            if (found := partial.axes_of_parts(scheme.comm, x)) is None:
-                return scheme.outer.axes if self.is_split else ()
-            self.axes[self.is_split] = tuple(axis for axis in scheme.comm.topology.names if axis in found)
-        return self.axes[self.is_split]
+        comm = self.scheme.comm
+        if len(self.seen) == 1 and comm.passes > self.first_pass:
+            return next(iter(self.seen))
+        if (found := partial.axes_of_parts(comm, x)) is None:
+            return ()
+        self.first_pass = self.first_pass if self.seen else comm.passes
+        self.seen.add(axes := tuple(axis for axis in comm.topology.names if axis in found))
+        return axes
 
 
 class _StockDropout(_Guard):

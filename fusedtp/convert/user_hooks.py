@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,11 +16,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
+from fusedtp._core import spread
 from fusedtp._core.comparisons import Subject
 from fusedtp._core.headers import agree
 from fusedtp._core.hosts import Hosts
+from fusedtp._core.lazy import LazyWhole
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert.block import BlockForward
 from fusedtp.convert.parts import Finder, Part, Shapes
@@ -85,9 +89,14 @@ class UserHooks:
         self.scheme, self.structure, self.base, self.converted = scheme, structure, base, converted
         self.seen: Any = None  # the hooks' ids and the modules, when `own` was found
         self.own: tuple[list[str], list[str]] = [], []  # the modules that have dense hooks, and local ones
-        self.agreed: tuple[Any, list[nn.Module], set[nn.Module]] = None, [], set()  # for these digests of `own`
+        self.agreed: tuple[Any, list[str], set[str]] = None, [], set()  # all ranks' digests, and the union of `own`
         self.calls: dict[nn.Module, _DenseCall] = {}
         self.current, self.depth = _Pass(), 0
+        _by_id[id(self)] = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _by_id[id(self)] = self
 
     def digest(self) -> int:
         """Of the modules that have hooks on this rank."""
@@ -104,17 +113,20 @@ class UserHooks:
     def agree(self, op: str, digests: Sequence[int], layers: bool, compiled: bool) -> None:
         """Settles which modules this pass gathers for. With `layers`, these include the outputs of all layers, so that
         the hidden states which the model returns are those that its gradient flows through."""
-        if self.agreed[0] != (key := (digests, self.structure.modules)):
-            of_ranks = Hosts(self.scheme.comm.group).all_gather(op, self.own) if len(set(digests)) > 1 else [self.own]
+        if self.agreed[0] != digests:
+            of_ranks = [self.own]
+            if len(set(digests)) > 1:
+                of_ranks = Hosts(self.scheme.comm.group).all_gather(f"{op}'s hooks", self.own)
             dense, local = ({name for each in of_ranks for name in each[kind]} for kind in (0, 1))
             if both := sorted(dense & local):
                 raise ValueError(f"{op}: expected the hooks on {both[0]} to be all plain or all local_hook, got both")
-            names = self.structure.names
-            self.agreed = key, [m for m in names if names[m] in dense], {m for m in names if names[m] in local}
+            self.agreed = digests, sorted(dense), local
         sides: dict[nn.Module, tuple[str, ...]] = {}
         for each in self.structure.layers if layers and self.scheme.outer.axes else ():
-            sides |= {layer: ("output",) for layer in each.children() if layer not in self.agreed[2]}
-        sides |= dict.fromkeys(self.agreed[1], ("input", "output"))
+            sides |= {
+                layer: ("output",) for layer in each.children() if self.structure.names[layer] not in self.agreed[2]
+            }
+        sides |= dict.fromkeys(map(self.structure.model.get_submodule, self.agreed[1]), ("input", "output"))
         self.current = _Pass()
         for module, wanted in sides.items():
             ancestors = self._ancestors(module)
@@ -144,11 +156,29 @@ class UserHooks:
 
     def restore_in_backward(self, output: Tensor) -> None:
         """Other passes may run before this one's backward, which recomputes with this one's hooked modules."""
-        if self.calls and output.grad_fn is not None:
+        if output.grad_fn is not None:
             output.grad_fn.register_prehook(functools.partial(self._restore, self.current))
 
     def _restore(self, earlier: _Pass, gradients: Any) -> None:
         self.current = earlier
+
+
+_by_id: weakref.WeakValueDictionary[int, UserHooks] = weakref.WeakValueDictionary()
+
+
+@_compat.at_trace_time
+def against_compiling(key: int) -> str:
+    """Why the model whose `UserHooks` has this id cannot be one graph. Such a graph has no header, so this rank decides
+    alone."""
+    hooks = _by_id[key]
+    if not hooks.scheme.comm.name:
+        return ""
+    try:
+        hooks.structure.check("torch.compile")
+        hooks.agree("torch.compile", [hooks.digest()], layers=False, compiled=True)
+    except ValueError as error:
+        return str(error)
+    return ""
 
 
 class _DenseCall:
@@ -207,10 +237,10 @@ class _Visit:
     """The time for which the hooks hold the whole `values` of one side of a module. Making one gathers them."""
 
     def __init__(self, call: _DenseCall, side: str, values: Any) -> None:
-        self.op, self.scheme, self.side = call.op, call.hooks.scheme, side
+        self.op, self.scheme, self.side, self.linears = call.op, call.hooks.scheme, side, call.finder.linears
         self.parts: dict[str, tuple[Part, Tensor, Tensor, Any]] = {}  # with the rank's tensor, the whole, its version
         tensors, known = _named(values), call.hooks.current.parts
-        shapes, generators = self._header(tensors)
+        shapes, generators, _ = self._header(tensors, self.scheme.random.rewound_digest())
         for name, x in tensors.items():
             key, first = (call.module, side, name, shapes[name]), next(iter(shapes.values()))
             if not (_compat.in_backward() and key in known):
@@ -221,32 +251,39 @@ class _Visit:
                     raise ValueError(f"{self.op}: cannot show it whole tensors, since {error}. {_ASK}") from None
             if part := known[key]:
                 whole = part.gather(x)
+                if self.scheme.inputs_compared:  # or `gather` has seen to it
+                    self.scheme.comparisons.compare_gradient(self.op, f"its {side}", whole)
                 self.parts[name] = part, x, whole, _compat.versions([whole])
         self.values = _replaced(values, {name: whole for name, (_, _, whole, _) in self.parts.items()})
         self.undo, self.in_step = contextlib.ExitStack(), len(set(generators)) == 1
         self.undo.enter_context(self.scheme.changed(in_hook=call.module, is_split=False))
+        self.undo.enter_context(self.scheme.comm.keeping_tokens())  # a hook may call another model
         if not self.in_step:  # so that noise on the whole tensors is equal
             self.undo.callback(self.scheme.random.fork((), always=True))
 
-    def _header(self, tensors: dict[str, Tensor]) -> tuple[dict[str, Shapes], list[int]]:
-        """All ranks' shapes, and their digests of the generators."""
+    def _header(
+        self, tensors: dict[str, Tensor], generators: int, written: bool = False
+    ) -> tuple[dict[str, Shapes], list[int], bool]:
+        """All ranks' shapes, their digests of the generators, and whether any has `written`."""
 
         def describe() -> tuple[dict[str, Any], list[int]]:
             if any(type(x) is BatchOfOne for x in tensors.values()):
                 raise ValueError(f"{self.op}: expected ids that are expanded to the batch, got a batch of one. {_ASK}")
             kinds = {f"the dimensions of its {self.side}s": [x.dim() for x in tensors.values()]}
-            return kinds, [self.scheme.random.digest(), *[size for x in tensors.values() for size in x.shape]]
+            return kinds, [generators, int(written), *[size for x in tensors.values() for size in x.shape]]
 
         rows = [iter(row) for row in agree(self.scheme.comm.group, self.op, describe)]
-        generators = [next(row) for row in rows]
+        digests, writers = [next(row) for row in rows], [next(row) for row in rows]
         shapes = {name: tuple(tuple(next(row) for _ in x.shape) for row in rows) for name, x in tensors.items()}
-        return shapes, generators
+        return shapes, digests, any(writers)
 
     def end(self, values: Any) -> Any:
         """This rank's part of what the hooks have left."""
         self.undo.close()
+        values = spread.plain(values) if self.parts else values
         tensors, comparisons = _named(values), self.scheme.comparisons
-        shapes, generators = self._header(tensors)
+        written = any(v is None or v != _compat.versions([whole]) for _, _, whole, v in self.parts.values())
+        shapes, generators, written = self._header(tensors, self.scheme.random.digest(), written)
         if self.in_step:  # a hook on one rank may have drawn
             self.scheme.random.share(self.op, generators)
         for name, of_ranks in shapes.items():
@@ -258,22 +295,21 @@ class _Visit:
                 )
         comparisons.compare(self.op, _VALUES, {f"its {self.side} {name}": x for name, x in tensors.items()})
         results = {}
-        for name, (part, own, whole, version) in self.parts.items():
+        for name, (part, own, whole, _) in self.parts.items():
             if name in tensors:
-                if self.scheme.inputs_compared:  # or `gather` has seen to it
-                    comparisons.compare_gradient(self.op, f"its {self.side}", tensors[name])
                 results[name] = part.split(tensors[name])
-                written = version is None or version != _compat.versions([whole])
-                if self.side == "input" and tensors[name] is whole and written:  # the caller may use its tensor again
-                    results[name] = own.copy_(results[name])
+            if self.side == "input" and written:  # a hook has changed it in place, and the caller may use it again
+                own.copy_(part.split(whole))
+                for layer in self.linears:  # a Block may have computed their outputs from the earlier values
+                    layer.ahead.clear()
         return _replaced(values, results)
 
 
 def _named(values: Any) -> dict[str, Tensor]:
-    """The plain tensors among a call's arguments or outputs. DTensor logits and lazy tensors are whole already."""
+    """The tensors among a call's arguments or outputs, but for lazy ones and DTensors, which are whole already."""
     found: dict[str, Tensor] = {}
     _compat.map_named_tensors(found.setdefault, (values,) if isinstance(values, Tensor) else values)
-    return {name: x for name, x in found.items() if type(x) in (Tensor, BatchOfOne)}
+    return {name: x for name, x in found.items() if not isinstance(x, LazyWhole | DTensor)}
 
 
 def _replaced(values: Any, tensors: dict[str, Tensor]) -> Any:
