@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import math
+import pickle
+import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -15,6 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
 from fusedtp._core.headers import agree
+from fusedtp._core.random import default_generator
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert.parallelize import parallelize
 from fusedtp.grid import Grid, scheme_of
@@ -35,13 +40,15 @@ class Report:
     outputs: dict[str, float]
     gradients: dict[str, float]
     first_difference: str | None = None  # a module's name
+    buffers: dict[str, float] = dataclasses.field(default_factory=dict)  # those that the pass has changed
 
     @property
     def ok(self) -> bool:
-        return all(error <= TOLERANCE for error in (*self.outputs.values(), *self.gradients.values()))
+        return all(e <= TOLERANCE for each in (self.outputs, self.gradients, self.buffers) for e in each.values())
 
     def __str__(self) -> str:
         rows = {**self.outputs, **{f"gradient of {name}": error for name, error in self.gradients.items()}}
+        rows |= {f"buffer {name}": error for name, error in self.buffers.items()}
         width = max(map(len, rows))
         lines = [f"{name:{width}} {e:8.1e}{'' if e <= TOLERANCE else '  DIFFERS'}" for name, e in rows.items()]
         verdict = f"PASS: every relative error is within {TOLERANCE:.0e}."
@@ -52,7 +59,9 @@ class Report:
 
 def compare_with_dense(model: nn.Module, grid: Grid, batch: Any, plan: Plan | None = None) -> Report:
     """Runs `batch` forward and backward through a dense and a parallelized copy of `model`, and prints their
-    differences on the grid's first rank. Both copies are in evaluation mode, and in float32 or wider.
+    differences on the grid's first rank. Both copies are in training mode, and in float32 or wider. A mask on shards
+    cannot equal the dense one, so each module whose own code draws random numbers, as dropout does, is in evaluation
+    mode. Its children are not.
 
     Args:
         batch: a tensor, a tuple of arguments, or a mapping of keyword arguments.
@@ -68,15 +77,19 @@ def compare_with_dense(model: nn.Module, grid: Grid, batch: Any, plan: Plan | No
         return {"the number of parameters": sum(p.numel() for p in model.parameters())}, []
 
     agree(scheme.comm.group, _OP, describe)
-    dense = copy.deepcopy(model).eval()
+    dense = copy.deepcopy(model).train()
     for tensor in (*dense.parameters(), *dense.buffers()):
         tensor.grad, tensor.data = (
             None,
             scheme.comm.from_rank_0(_wide(tensor, scheme), [()] * tensor.dim(), scheme.device),
         )
-    pair = _Pair(parallelize(copy.deepcopy(dense), grid, plan), dense, scheme, batch)
+    inputs = _Batch(batch, scheme)
+    noisy = _noisy(copy.deepcopy(dense), inputs)
+    pair = _Pair(parallelize(copy.deepcopy(dense), grid, plan), dense, scheme, inputs)
+    for name, module in (*pair.ours.named_modules(), *dense.named_modules()):
+        module.training = module.training and name not in noisy
     with torch.enable_grad(), without_tf32():
-        report = Report(pair.outputs(), pair.gradients())
+        report = Report(pair.outputs(), pair.gradients(), buffers=pair.buffers())
         if not report.ok:
             report = dataclasses.replace(report, first_difference=pair.first_difference(report))
     if scheme.comm.rank == 0:
@@ -110,17 +123,79 @@ def _error(actual: Tensor, expected: Tensor, floor: float = 0) -> float:
     return _size(difference) / max(_size(expected), floor, 1e-30)
 
 
-class _Pair:
-    def __init__(self, ours: nn.Module, dense: nn.Module, scheme: Scheme, batch: Any) -> None:
-        self.ours, self.dense, self.scheme = ours, dense, scheme
-        args = () if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else (batch,)
-        self.args = [_wide(value, scheme) for value in args]
-        self.kwargs = {key: _wide(value, scheme) for key, value in batch.items()} if isinstance(batch, Mapping) else {}
+@contextlib.contextmanager
+def _seeded(device: torch.device) -> Iterator[None]:
+    """Noise that a model draws in either mode is then the same in both copies, and on all ranks."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            seed(0)
+        default_generator(device).manual_seed(0)
+        try:
+            yield
+        finally:
+            random.setstate(of_python)
+            np.random.set_state(of_numpy)
 
-    def _run(self, model: nn.Module) -> dict[str, Tensor]:
-        return dict(_tensors(model(*copy.deepcopy(self.args), **copy.deepcopy(self.kwargs))))
+
+class _Batch:
+    def __init__(self, batch: Any, scheme: Scheme) -> None:
+        def widen(tensor: Tensor) -> Tensor:
+            return _wide(tensor, scheme).requires_grad_(tensor.requires_grad)
+
+        args = () if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else (batch,)
+        kwargs = dict(batch) if isinstance(batch, Mapping) else {}
+        self.call, self.device = _compat.map_tensors(widen, (list(args), kwargs)), scheme.device
+
+    def run(self, model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The outputs, and this run's copies of the inputs that have gradients."""
+        args, kwargs = copy.deepcopy(self.call)
+        inputs = {name: x for each in (args, kwargs) for name, x in _tensors(each, "input") if x.requires_grad}
+        args, kwargs = _compat.map_tensors(Tensor.clone, (args, kwargs))  # the model may change them in place
+        with _seeded(self.device):
+            return dict(_tensors(model(*args, **kwargs))), inputs
+
+
+@torch.no_grad()
+def _noisy(model: nn.Module, batch: _Batch) -> set[str]:
+    """The modules whose own code draws random numbers in training. It leaves hooks on `model`."""
+    names, running, states = {module: name for name, module in model.named_modules()}, [], []  # type: Any, Any, Any
+    found: set[nn.Module] = set()
+
+    def note() -> None:
+        of_torch = [each.get_state().numpy() for each in (torch.default_generator, default_generator(batch.device))]
+        state = random.getstate(), pickle.dumps([np.random.get_state(), of_torch])
+        if running and [state] != states:
+            found.add(running[-1])
+        states[:] = [state]
+
+    def enter(module: nn.Module, args: Any) -> None:
+        note()
+        running.append(module)
+
+    def leave(module: nn.Module, args: Any, output: Any) -> None:
+        note()
+        running.pop()
+
+    for module in names:
+        module.register_forward_pre_hook(enter, prepend=True)
+        module.register_forward_hook(leave)
+    batch.run(model)
+    while any(module.training for module in found):  # one that drops layers at random has hidden what those draw
+        for module in found:
+            module.training = False
+        batch.run(model)
+    return {names[module] for module in found}
+
+
+class _Pair:
+    def __init__(self, ours: nn.Module, dense: nn.Module, scheme: Scheme, batch: _Batch) -> None:
+        self.ours, self.dense, self.scheme, self.batch = ours, dense, scheme, batch
+        self.before = {name: buffer.clone() for name, buffer in dense.named_buffers()}
 
     def _worst(self, errors: dict[str, float]) -> dict[str, float]:
+        if not errors:
+            return {}
         values = torch.tensor(list(errors.values()), dtype=torch.float64, device=self.scheme.device)
         dist.all_reduce(values, dist.ReduceOp.MAX, self.scheme.comm.group)
         return dict(zip(errors, values.tolist(), strict=True))
@@ -144,14 +219,14 @@ class _Pair:
                 cut(scheme.outer.sharding(dims)),
                 cut(scheme.inner.sharding(dims, getattr(module, "out_cut", None))),
             ]
-        for tokens in [t.shape[:2] for t in _compat.tensors_in([self.args, self.kwargs]) if t.dim() > 1][:1]:
+        for tokens in [t.shape[:2] for t in _compat.tensors_in(self.batch.call) if t.dim() > 1][:1]:
             cuts += [cut(scheme.outer.sharding(3), tokens)] if dims == 2 and len(whole) == tokens.numel() else []
         fitting = [each for each in cuts if each(whole).shape == actual.shape]
         return min(fitting, key=lambda each: _error(actual, each(whole)), default=None)
 
     def outputs(self) -> dict[str, float]:
         """Also runs backward, with random gradients for the outputs."""
-        expected, actual = self._run(self.dense), self._run(self.ours)
+        (expected, self.dense_inputs), (actual, self.our_inputs) = map(self.batch.run, (self.dense, self.ours))
         if not expected:
             raise TypeError(f"{_OP}: expected the model to return floating-point tensors, got none")
         draw, errors, sides = torch.Generator().manual_seed(0), {}, ([], [])  # type: Any, Any, Any
@@ -170,15 +245,27 @@ class _Pair:
         return self._worst(errors)
 
     def gradients(self) -> dict[str, float]:
-        ours, errors = dict(self.ours.named_parameters()), dict[str, float]()
+        ours, errors = dict(self.ours.named_parameters()) | self.our_inputs, dict[str, float]()
         floor = _FLOOR * max([_size(p.grad) for p in self.dense.parameters() if p.grad is not None], default=0)
-        for name, parameter in self.dense.named_parameters():
+        for name, parameter in (*self.dense.named_parameters(), *self.dense_inputs.items()):
             actual: Any = ours[name].grad
             if actual is None or parameter.grad is None:
                 errors |= {name: 0.0 if actual is parameter.grad else math.inf} if parameter.requires_grad else {}
             else:
-                errors[name] = _error(actual.full_tensor(), parameter.grad, floor)
+                errors[name] = _error(
+                    actual.full_tensor() if isinstance(actual, DTensor) else actual, parameter.grad, floor
+                )
         return self._worst(errors)
+
+    def buffers(self) -> dict[str, float]:
+        ours, errors, changed = dict(self.ours.named_buffers()), {}, set()
+        for name, expected in self.dense.named_buffers():
+            actual, before = ours.get(name), self.before.get(name)
+            errors[name] = math.inf
+            if actual is not None and actual.shape == expected.shape:
+                errors[name] = _error(actual.double(), expected.double())
+            changed |= {name} if before is None or not before.equal(expected) else set()
+        return {name: error for name, error in self._worst(errors).items() if error or name in changed}
 
     @torch.no_grad()
     def _record(self, model: nn.Module) -> dict[str, Tensor]:
@@ -191,7 +278,7 @@ class _Pair:
 
         for name, module in model.named_modules():
             module.register_forward_hook(lambda module, args, output, name=name: keep(name, output))  # type: ignore[misc]
-        self._run(model)
+        self.batch.run(model)
         return found
 
     def first_difference(self, report: Report) -> str:
@@ -210,5 +297,6 @@ class _Pair:
         wrong = [name for name, error in self._worst(errors).items() if error > TOLERANCE]
         if wrong or any(error > TOLERANCE for error in report.outputs.values()):
             return wrong[0] if wrong else ""
-        owners = [name.rpartition(".")[0] for name, error in report.gradients.items() if error > TOLERANCE]
+        errors = report.buffers | {name: e for name, e in report.gradients.items() if name not in self.dense_inputs}
+        owners = [name.rpartition(".")[0] for name, error in errors.items() if error > TOLERANCE] or [""]
         return next((name for name in reversed(expected) if name in owners), owners[-1])  # backward meets it first

@@ -1,4 +1,4 @@
-"""`check --model`: holds a shrunken copy of a language model against dense. No weights are read."""
+"""`check --model`: holds a shrunken copy of a whole model against dense. No weights are read."""
 
 from __future__ import annotations
 
@@ -12,33 +12,45 @@ import torch.distributed as dist
 
 import fusedtp as tp
 from fusedtp.cli import launch
-from fusedtp.hf import compat, shrink
+from fusedtp.hf import compat, samples, shrink
 from fusedtp.tuning import config
 
 
-def _model(source: str) -> Any:
+def _model(source: str) -> tuple[Any, list[str]]:
+    """The small model, and the towers that it lacks."""
     import transformers
 
+    values = config.load(source)
+    shrink.check_depth(values)
     with tempfile.TemporaryDirectory() as folder:  # Transformers itself reads nothing but plain UTF-8
-        Path(folder, "config.json").write_text(json.dumps(config.load(source)))
-        return shrink.small_model(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
+        Path(folder, "config.json").write_text(json.dumps(values))
+        whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    try:
+        return shrink.small_model(whole), []
+    except Exception:  # a tower may need another library, or sizes that do not shrink
+        if whole.get_text_config() is whole:
+            raise
+        return shrink.small_model(whole.get_text_config()), [name for name in whole.sub_configs if "text" not in name]
 
 
 def run(source: str) -> None:
-    grid = tp.Grid()
+    grid, ranks = tp.Grid(), dist.get_world_size()
     torch.manual_seed(0)
     try:
-        model = _model(source)
+        model, towers = _model(source)
+        inputs, missing = samples.sample(model, 2, 4 * ranks + 1)
     except Exception as error:  # a config may be wrong in any way, and Transformers has a class for each
         cause = f"{type(error).__name__}: {str(error).strip()[:300]}{compat.untested()}"
-        launch.stop(f"check: expected --model to name the config of a causal language model, got {source!r}: {cause}")
-    ranks, count = dist.get_world_size(), sum(p.numel() for p in model.parameters())
+        launch.stop(f"check: expected --model to name the config of a model that reads text, got {source!r}: {cause}")
+    count = sum(p.numel() for p in model.parameters())
     launch.say(
         f"{type(model).__name__}, shrunk to {count:,} parameters, on {ranks} ranks of {launch.hardware(grid.device)}"
     )
-    ids = torch.randint(1, shrink.VOCABULARY - 1, (2, 4 * ranks + 1))
+    launch.say(f"Inputs: {', '.join(name for name, value in inputs.items() if isinstance(value, torch.Tensor))}")
+    if untried := ", ".join(towers + missing):
+        launch.say(f"NOT TRIED, for want of a small one: {untried}. Give compare_with_dense the real model and batch.")
     try:
-        report = tp.compare_with_dense(model, grid, {"input_ids": ids, "labels": ids, "use_cache": False})
+        report = tp.compare_with_dense(model, grid, inputs)
     except (ValueError, TypeError) as error:
         launch.stop(f"check: {error}")
     if not report.ok:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import zlib
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -10,10 +12,13 @@ from fusedtp import _compat
 from fusedtp._core import autograd
 from fusedtp._core.autograd import Partition
 from fusedtp._core.calls import Arguments, Around
+from fusedtp._core.headers import agree
+from fusedtp._core.meshes import hardware
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Ragged, Sharding, chunk
 from fusedtp.convert.regions import rows_by_rank
 from fusedtp.hf import compat, experts
+from fusedtp.hf.entries import LocalConfig
 
 
 def storage(scheme: Scheme, module: Any) -> dict[str, Sharding]:
@@ -40,6 +45,8 @@ class ExpertsForward(Around):
         self.may_swap = (
             experts.routes(module) and "gate_up_proj" in self.cuts and 2 * width % (experts.ALIGNMENT * parts) == 0
         )
+        card = zlib.crc32(hardware(scheme.device).encode())
+        self.cards_differ = any(each != [card] for each in agree(scheme.comm.group, "experts", lambda: ({}, [card])))
         super().__init__(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -54,15 +61,28 @@ class ExpertsForward(Around):
         for name, value in zip(names, inputs, strict=True):
             call = self.arguments.put(call, name, value)
         swaps = self.may_swap and compat.calls_gate(self.module)
-        shown = {name: self._parameter(name, swaps) for name in self.dims}
+        shown: dict[str, Any] = {name: self._parameter(name, swaps) for name in self.dims}
         shown |= compat.before_gate(self.module, self._swap) if swaps else {}
+        before = {"config": self.module.config} if swaps and compat.picks_kernel(self.module) else {}
+        if before:
+            shown["config"] = LocalConfig(self.module.config, compat.kernel_setting(self._kernel(shown, inputs)))
         self.module.__dict__.update(shown)
         try:
             y = self.proceed(*call)
         finally:
             for name in shown:
                 self.module.__dict__.pop(name)
+            self.module.__dict__.update(before)
         return autograd.ReduceScatter.apply(y, rows) if split else comm.all_reduce(y, axes)
+
+    def _kernel(self, shown: dict[str, Any], inputs: list[Tensor]) -> str:
+        """The kernels put the first product's rows in different orders, so ranks that exchange it need the same one.
+        It is chosen from what they share: the size of their stored chunks, and their kind of card."""
+        if self.cards_differ:
+            return "grouped_mm"
+        weight = shown["gate_up_proj"]
+        alike = SimpleNamespace(has_gate=True, gate_up_proj=weight, down_proj=weight[:, : weight.shape[1] // 2])
+        return compat.best_kernel(alike, inputs[0], inputs[1])
 
     def _parameter(self, name: str, swaps: bool) -> Tensor:
         comm, parameter, dim = self.scheme.comm, _compat.parameter_table(self.module)[name], self.dims[name]

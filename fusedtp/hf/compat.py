@@ -162,6 +162,26 @@ def forget_recording_hooks(module: Any) -> None:
     vars(module).pop("_output_capturing_hooks_installed", None)
 
 
+def uses_flash(module: Any) -> bool:
+    return "flash" in (getattr(getattr(module, "config", None), "_attn_implementation", None) or "")
+
+
+def picks_kernel(experts: Any) -> bool:
+    """Whether Transformers chooses their kernel at each call, by their size and their device."""
+    return experts.config._experts_implementation == "auto"
+
+
+def best_kernel(experts: Any, tokens: Any, choices: Any) -> str:
+    from transformers.integrations.moe import get_best_experts_implementation
+
+    return get_best_experts_implementation(experts, tokens, choices)
+
+
+def kernel_setting(kernel: str) -> dict[str, Any]:
+    """The attribute of a config that selects this kernel for the experts."""
+    return {"_experts_implementation": kernel}
+
+
 def calls_gate(experts: Any) -> bool:
     """Whether its implementation passes the first product through `before_gate`'s function."""
     return experts.config._experts_implementation in ("auto", "grouped_mm", "batched_mm")

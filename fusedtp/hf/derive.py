@@ -2,14 +2,14 @@
 
 The search starts from the best split: sequence parallelism, and each block's likeliest deal. Where a replay fails, the
 module at fault gives way by one step: to its next deal, then to running whole. If the fault is in no such module, the
-activations between the blocks stay whole.
+activations between the blocks stay whole. So they do where something that the trial did not see can reach them.
 """
 
 from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ from fusedtp.hf.entries import Deal
 from fusedtp.hf.replay import TOKEN_SHARES, Choice, Replay
 from fusedtp.hf.skeleton import Skeleton, ThinExperts, ThinLinear, apart
 from fusedtp.hf.trace import BATCH, LENGTH, Call, Trace
+from fusedtp.hf.unseen import Unseen
 from fusedtp.nn.probe import NormForm, norm_form
 
 
@@ -45,13 +46,19 @@ class Search:
         self.trace = trace = Trace(skeleton)
         self.options: dict[nn.Module, list[Deal]] = {}
         stacked: list[nn.Module] = [module for module in trace.calls if isinstance(module, ThinExperts)]
+        blocks = set(stacked)
         for module in reversed(trace.calls):  # children first: a block has no other inside it
-            if not self._holds(module, [*self.options, *stacked]):
+            if not self._holds(module, blocks):
                 deals = deals_for(trace.calls[module][0], skeleton, self.style_of, self.parts)
                 deals = [deal for deal in deals if self.one_axis or not (deal.gathers or deal.flat)]
-                self.options |= {module: deals} if deals else {}
+                if deals:
+                    self.options[module] = deals
+                    blocks.add(module)
+        self.unseen = unseen = Unseen(skeleton, trace)
+        self.options = {module: deals for module, deals in self.options.items() if not unseen.reaches(module)}
         self.experts = {m for m in stacked if experts.splits(self.op, skeleton.originals[m], self.parts)}
-        self.layers = self._layers(trace.calls[skeleton.root][0], [*self.options, *stacked])
+        self.experts = {module for module in self.experts if not unseen.reaches(module)}
+        self.layers = self._layers(trace.calls[skeleton.root][0], blocks)
         self.children = [call for layer in self.layers for call in layer.children]
         self.forms: dict[nn.Module, NormForm] = {}
         self.last = self.layers[-1].module if self.layers else None
@@ -61,10 +68,10 @@ class Search:
     def style_of(self, name: str) -> str:
         return next((style for pattern, style in self.styles.items() if fnmatch.fnmatchcase(name, pattern)), "")
 
-    def _holds(self, module: nn.Module, others: Iterable[nn.Module]) -> bool:
-        return not set(module.modules()).isdisjoint(others)
+    def _holds(self, module: nn.Module, others: Container[nn.Module]) -> bool:
+        return any(part in others for part in module.modules())
 
-    def _layers(self, call: Call, blocks: list[nn.Module]) -> list[Call]:
+    def _layers(self, call: Call, blocks: set[nn.Module]) -> list[Call]:
         """The calls of the items of the outermost lists that hold blocks."""
         lists = [each for each in call.module.children() if isinstance(each, nn.ModuleList | nn.ModuleDict)]
         items = {item for each in lists if self._holds(each, blocks) for item in each.children()}
@@ -99,11 +106,15 @@ class Search:
             return "no list of layers with attention or an MLP was found"
         if any(len(trace.calls[end]) > 1 for end in (self.layers[0].module, self.last)):  # type: ignore[index]
             return "it runs its layers several times"
-        if any(done > 0 and call.children[done - 1] in self.layers[:-1] for call, done in trace.drawers):
+        if unseen := self.unseen.among(self.layers):
+            return unseen
+        if self.unseen.inputs and self.one_axis:  # the other grids refuse a call that has one: see `check_call`
+            return f"a trial on text cannot supply its inputs {', '.join(self.unseen.inputs)}"
+        early = set(self.layers[:-1])
+        if any(done > 0 and call.children[done - 1] in early for call, done in trace.drawers):
             return "it draws random numbers between its layers"
-        if updated := [
-            name for name in trace.updated for c in self.layers if f"{name}.".startswith(f"{names[c.module]}.")
-        ]:
+        within = {names[module] for call in self.layers for module in call.module.modules() if module in names}
+        if updated := [name for name in trace.updated if name in within]:
             return f"training changes a buffer of {updated[0]}"
         routed = {
             module for module in self.experts if self.one_axis and experts.routes(self.skeleton.originals[module])
@@ -174,7 +185,7 @@ class Search:
     def _give_way(self, choice: Choice, path: list[nn.Module], kinds: dict[nn.Module, Any], error: Exception) -> None:
         where = next((self.skeleton.names[m] for m in path if m in kinds or m in choice.layers), "") or "the model"
         child = next((m for m in path if any(call.module is m for call in self.children)), None)
-        free = child and child not in choice.whole and not self._holds(child, [*choice.deals, *choice.experts])
+        free = child and child not in choice.whole and not self._holds(child, {*choice.deals, *choice.experts})
         if block := next((module for module in path if module in choice.deals), None):
             self.rejected[kinds[block]] = self.rejected.get(kinds[block], 0) + 1
         elif choice.ends and free and child not in choice.norms and self.one_axis:
@@ -234,8 +245,12 @@ class Search:
             add(choice.ends[1], plan.Gather())
 
         # A module that runs whole may read its children's parameters on paths that no replay takes, as with a cache.
-        unsplit = [c.module for c in self.children if not self._holds(c.module, [*choice.deals, *choice.experts])]
-        readers = self.skeleton.readers | {(child, m) for m in unsplit for child in m.modules() if child is not m}
+        split = {*choice.deals, *choice.experts}
+        unsplit = [call.module for call in self.children if not self._holds(call.module, split)]
+        unsplit += self.unseen.idle_parts(self.layers)
+        readers = self.skeleton.readers | {
+            (child, m) for m in unsplit + self.unseen.patched for child in m.modules() if child is not m
+        }
         return Derived(
             found,
             bool(choice.ends) or not self.scheme.outer.axes,
@@ -247,7 +262,8 @@ class Search:
     def _gathered(self, module: nn.Module, used: dict[Tensor, bool]) -> bool:
         original = self.skeleton.originals[module]
         named = isinstance(module, ThinLinear) and "wise" in self.style_of(self.skeleton.names[module])
-        return named and module.weight not in used and type(original) is nn.Linear
+        seen = module in self.trace.calls and module not in self.unseen.in_patched
+        return named and seen and module.weight not in used and type(original) is nn.Linear
 
     def _warning(self, unsplit: list[nn.Module], others: Iterable[str]) -> str:
         skeleton, notes = self.skeleton, []
@@ -263,9 +279,6 @@ class Search:
             notes += [f"these modules are not split, and run whole on every rank: {names}."]
         if self.cause and self.scheme.outer.axes:
             notes += [f"it runs without sequence parallelism, since {self.cause}."]
-        if untried := [module for module, patch in skeleton.patches.items() if not patch]:
-            names = listed(untried).strip(", ") or "it"
-            notes += [f"the forward that was set on {names} could not be tried: check it with compare_with_dense."]
         return f"{self.op}: {' And '.join(notes)}" if notes else ""
 
 

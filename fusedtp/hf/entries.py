@@ -108,10 +108,10 @@ class Deal:
 
 
 class LocalConfig:
-    """The model's config as one module sees it: with this rank's counts, and with every later change."""
+    """The model's config as one module sees it: with such `changes` as this rank's counts, and with every later one."""
 
-    def __init__(self, config: Any, counts: dict[str, int]) -> None:
-        vars(self).update(counts, whole=config)
+    def __init__(self, config: Any, changes: dict[str, Any]) -> None:
+        vars(self).update(changes, whole=config)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "whole":

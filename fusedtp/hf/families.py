@@ -11,12 +11,14 @@ import inspect
 from collections.abc import Callable, Container
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp._core.schemes import Scheme
-from fusedtp.hf import compat, derive
+from fusedtp.hf import compat, derive, flash, unseen
 from fusedtp.hf.entries import OwnEmbedding
+from fusedtp.nn.linear import RowLinear
 from fusedtp.plan import Block, Column, Copied, Dropout, Embed, Gather, Head, Norm, Plan, Row, Split
 
 _PER_SAMPLE = ("attention_mask", "position_embeddings", "position_ids")
@@ -103,9 +105,29 @@ def asks_for(base: nn.Module, arguments: dict[str, Any], key: str) -> bool:
 
 
 def check_call(op: str, base: nn.Module, arguments: dict[str, Any], outputs: Container[str]) -> None:
+    """Refuses a call that the plan would get wrong. It reads shapes and switches, and no tensor's values."""
     for key in ("hidden_states", "attentions"):
         if key not in outputs and asks_for(base, arguments, key):
             raise ValueError(f"{op}: expected output_{key}=False: inside this model, each rank has only a part")
+    if torch.compiler.is_compiling():
+        return
+    untried = [name for name in unseen.inputs_of(type(base)) if arguments.get(name) is not None]
+    learned = getattr(arguments.get("attention_mask"), "requires_grad", False) and torch.is_grad_enabled()
+    if not (untried or learned or compat.uses_flash(base)):
+        return
+    if (scheme := next((each.scheme for each in base.modules() if isinstance(each, RowLinear)), None)) is None:
+        return
+    if compat.uses_flash(base):
+        flash.check_call(op, scheme, arguments)
+    if learned and scheme.trusted:
+        raise ValueError(
+            f"{op}: expected an attention_mask with no gradient: a rank would have that of its heads alone"
+        )
+    if untried and scheme.trusted and scheme.outer.axes and not _record(base):
+        raise ValueError(
+            f"{op}: expected {untried[0]} to be None on this grid, since the plan's trial could not supply it. Use "
+            "Grid('1d'), where this model's activations stay whole."
+        )
 
 
 def _reads_tokens(module: nn.Module) -> bool:

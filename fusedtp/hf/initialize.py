@@ -37,6 +37,7 @@ class _Initializer:
         self.scheme, self.shells = scheme, shells
         if isinstance(earlier := self.inner, _Initializer):  # from the first of two conversions
             self.inner, self.shells = earlier.inner, {**earlier.shells, **shells}
+        self.tables = [layer for layer, shell in self.shells.items() if isinstance(shell, nn.Embedding)]
 
     @torch.no_grad()
     def __call__(self, module: nn.Module) -> None:
@@ -51,7 +52,7 @@ class _Initializer:
         with _OnWholeTensors(self.scheme):
             self.inner(shown)
         # `to_empty` keeps our ties. A head that is tied to a table must not undo that table's zeros.
-        tables = [t.weight for t, shell in self.shells.items() if isinstance(shell, nn.Embedding) and t is not module]
+        tables = [table.weight for table in self.tables if table is not module]
         for name, parameter in own.items():
             if isinstance(shown, nn.Embedding) or not any(parameter is table for table in tables):
                 _store(self.scheme, parameter, getattr(shown, name))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from fusedtp._core.schemes import Scheme
-from fusedtp.hf import compat
+from fusedtp.hf import compat, flash
 from fusedtp.hf.merging import Merge, Unload
 from fusedtp.hf.resizing import Resize
 from fusedtp.hf.saving import Save
@@ -28,6 +28,7 @@ def without_hub_kernels(model: nn.Module) -> Iterator[None]:
 
 
 def adapt(model: nn.Module, scheme: Scheme) -> None:
+    flash.adapt(model, scheme)
     for path, module in model.named_modules():
         if isinstance(module, compat.pretrained_model()):
             Save(module, compat.pretrained_model())

@@ -152,7 +152,7 @@ class Skeleton:
 
     def settle_patches(self, **inputs: Any) -> None:
         """A patch may hold the real module, as in a closure. Such a one cannot be tried, and its class stands in."""
-        real = {module for top in self.originals.values() for module in top.modules()}
+        real = set(self.originals[self.root].modules())
 
         def stop(module: nn.Module, args: Any) -> None:
             if module in real:
@@ -204,8 +204,8 @@ class Skeleton:
             twin = self._same_code(module, name)
         forward = MethodType(type(twin).forward, twin)
         vars(twin)["forward"] = functools.wraps(forward)(functools.partial(self._call, twin, forward))
-        if type(twin) is type(module) and (own := vars(module).get("forward")) and not compat.only_moves(own):
-            self.patches[twin] = _rebound(own, module, twin)
+        if not isinstance(twin, ThinLinear) and (own := vars(module).get("forward")) and not compat.only_moves(own):
+            self.patches[twin] = _rebound(own, module, twin) if type(twin) is type(module) else None
         twin.register_forward_pre_hook(self._enter)
         table = _Table(_compat.parameter_table(twin))
         table.note = functools.partial(self._note, twin)

@@ -26,6 +26,7 @@ class Call:
     inputs: list[Any]  # its first argument, or an expert's three
     reads_input: bool  # that is its caller's first argument
     per_sample: list[str]  # its other arguments that have a batch dimension
+    empty: list[str]  # the arguments that it was given as None
     output: Any = None  # the first
     children: list[Call] = field(default_factory=list)
 
@@ -71,6 +72,9 @@ class Trace:
         self.recordable = [key for key in compat.recordable(skeleton.root) if "attentions" not in key]
         self.inputs = tokens(skeleton) | {f"output_{key}": True for key in self.recordable}
         self.inputs["output_attentions"] = False
+        if "token_type_ids" in named(skeleton.root.forward, (), {}, True):
+            kinds = getattr(skeleton.root.config, "type_vocab_size", None) or 2
+            self.inputs["token_type_ids"] = self.inputs["input_ids"] % min(kinds, 2)
         skeleton.settle_patches(**self.inputs)
         buffers = {name: buffer.clone() for name, buffer in skeleton.root.named_buffers()}
         self._record(skeleton, training=True)
@@ -111,7 +115,8 @@ class Trace:
             if value is not inputs[0] and isinstance(value, Tensor | tuple)
             if any(each.shape[:1] == (BATCH,) for each in _compat.tensors_in(value))
         ]
-        call = Call(module, caller, list(map(_kept, inputs)), inputs[0] is given, per_sample)
+        empty = [name for name, value in others if value is None]
+        call = Call(module, caller, list(map(_kept, inputs)), inputs[0] is given, per_sample, empty)
         self.calls.setdefault(module, []).append(call)
         if caller:
             caller.children.append(call)
