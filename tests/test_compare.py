@@ -59,6 +59,50 @@ def test_a_wrong_gradient_is_traced_to_its_module(grid):
     assert not report.ok and report.first_difference == "first"
 
 
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("tokens", torch.zeros(()))
+
+    def forward(self, x):
+        self.tokens += x.shape[1] * self.training
+        return x
+
+
+def between_split_and_gather(grid, module):
+    model = nn.Sequential(nn.Linear(8, 8), module, nn.Linear(8, 8)).eval()
+    return tp.compare_with_dense(model, grid, randn(4, 6, 8).float(), {"0": Split(), "2": Gather()})
+
+
+class Centred(nn.Module):
+    def forward(self, x):
+        return x - x.mean((0, 1)) if self.training else x
+
+
+@on_grids("1d-2")
+def test_it_runs_in_training_mode(grid):
+    report = between_split_and_gather(grid, Centred())
+    assert not report.ok and report.first_difference == "1"
+    report = between_split_and_gather(grid, Counting())
+    assert report.outputs["output"] < 1e-5 and report.buffers == {"1.tokens": pytest.approx(0.5)}
+    assert not report.ok and report.first_difference == "1" and "buffer 1.tokens" in str(report)
+
+
+@on_grids("1d-2")
+def test_modules_that_draw_are_left_in_evaluation_mode(grid):
+    rates = {"embedding_dropout": 0.2, "attention_dropout": 0.2, "residual_dropout": 0.2}
+    assert tp.compare_with_dense(small("starcoder2", **rates), grid, tokens(2, 7)).ok
+    model = nn.Sequential(nn.BatchNorm1d(6), nn.Dropout(), Net(nn.Dropout))
+    report = tp.compare_with_dense(model, grid, randn(4, 6, 8).float(), {f"2.{key}": PLAN[key] for key in PLAN})
+    assert report.ok and set(report.buffers) == {"0.running_mean", "0.running_var", "0.num_batches_tracked"}
+
+
+@on_grids("1d-2")
+def test_the_gradients_of_inputs_are_compared(grid):
+    report = tp.compare_with_dense(Net(), grid, {"x": randn(4, 6, 8, dtype=torch.float32, grad=True)}, PLAN)
+    assert report.ok and "input.x" in report.gradients
+
+
 @on_grids("1d-2")
 def test_a_derived_plan(grid):
     model = small("mixtral")

@@ -179,10 +179,10 @@ def test_lora_on_experts_is_refused(grid):
 @on_grids("1d-2")
 @pytest.mark.parametrize("family", ["gemma2", "cohere"])
 def test_capped_and_scaled_logits_may_stay_split(grid, family):
-    model, inputs = twin(dense := small(family), grid, gather_logits=False), tokens()
+    model, inputs = twin(dense := small(family), grid, gather_logits="dtensor"), tokens()
     actual, expected = model(**inputs), dense(**inputs)
     near(actual.loss, expected.loss, "the loss")
-    near(grid.inner.gather(actual.logits), expected.logits, "the logits")
+    near(actual.logits.full_tensor(), expected.logits, "the logits")
 
 
 class Normalised(transformers.LlamaForCausalLM):
@@ -195,7 +195,7 @@ class Normalised(transformers.LlamaForCausalLM):
 @on_grids("1d-2")
 def test_logits_that_the_model_needs_whole_may_not(grid):
     model = Normalised(small("llama").config)
-    raises_everywhere(ValueError, "expected gather_logits=True", lambda: twin(model, grid, gather_logits=False))
+    raises_everywhere(ValueError, "expected gather_logits=True", lambda: twin(model, grid, gather_logits="dtensor"))
 
 
 @on_grids("1d-2", "1d-2-whole")
@@ -273,17 +273,30 @@ def patched(kind):
             mlp.forward = functools.partial(lambda m, x: m.down_proj(m.up_proj(x).softmax(-1) * m.gate_proj(x)), mlp)
         elif kind == "closure":
             mlp.forward = types.MethodType(lambda m, x, old=mlp.forward: 2 * old(x), mlp)
+        elif kind == "closure that mixes":
+            mlp.forward = lambda x, m=mlp: m.down_proj(m.up_proj(x).softmax(-1) * m.gate_proj(x)).cumsum(1)
+        elif kind == "activation":
+            mlp.act_fn.forward = lambda x: x.softmax(-1)
+        elif kind == "layer":
+            layer.forward = lambda x, m=layer, **options: m.old(x, **options) + x @ m.self_attn.o_proj.weight.flip(0)
         else:
             layer.forward = types.MethodType(lambda m, x, **options: m.old(x, **options), layer)
     return model
 
 
 @on_grids("1d-2")
-@pytest.mark.parametrize(("kind", "said"), [("mixes", "run whole"), ("closure", "could not be tried"), ("kept", "")])
+@pytest.mark.parametrize(
+    ("kind", "said"),
+    [
+        ("mixes", "run whole"),
+        ("kept", ""),
+        *((kind, "run whole.*could not be tried") for kind in ("closure", "closure that mixes", "activation", "layer")),
+    ],
+)
 def test_a_forward_that_was_set_on_a_module(grid, kind, said):
     with pytest.warns(UserWarning, match=said) if said else contextlib.nullcontext():
         model = tp.parallelize(patched(kind), grid)
-    assert isinstance(model.model.layers[0].mlp.down_proj, tp.RowLinear) == (kind != "mixes")
+    assert isinstance(model.model.layers[0].mlp.down_proj, tp.RowLinear) == (kind == "kept")
     same_step(model, patched(kind), tokens())
 
 

@@ -6,6 +6,7 @@ docs/models.md.
 
 import collections
 import copy
+import gc
 import json
 import re
 import warnings
@@ -134,9 +135,13 @@ def outcome(family, kind, decoder, grid):
         assert str(error).startswith("parallelize"), error
         return {"result": "refused", "why": str(error)[:200]}
     said = " ".join(str(each.message) for each in caught if str(each.message).startswith("parallelize"))
-    two_steps(model, dense, batches)
     notes, found = [], {"result": "equal", "missing": missing, "said": said}
-    if is_planned_decoder(family):
+    if not is_planned_decoder(family):
+        for inputs in batches:
+            same_step(model, dense, inputs)
+            model.zero_grad(), dense.zero_grad()
+    else:
+        two_steps(model, dense, batches)
         found["share"] = max(from_all(matmul_flops(model, batches[0]) / matmul_flops(dense, batches[0])))
         whole = re.search(r"on every rank: (.*?)\.( And|$)", said)
         names = [name.removeprefix("layers.*.") for name in whole[1].split(", ")] if whole else []
@@ -155,6 +160,8 @@ def test_a_model_is_equal_to_dense_or_refused(grid, family, folder):
         f"{family} (decoder)" if decoder else family: outcome(family, kind, decoder, grid)
         for decoder, kind in enumerate(classes(family))
     }
+    if outcomes:
+        gc.collect()  # a parallelized model refers to itself
     if dist.get_rank() == 0:
         (folder / family).write_text(json.dumps(outcomes))
 

@@ -18,10 +18,9 @@ from fusedtp.tuning import config
 
 def _model(source: str) -> tuple[Any, list[str]]:
     """The small model, and the towers that it lacks."""
+    shrink.check_depth(values := config.load(source))
     import transformers
 
-    values = config.load(source)
-    shrink.check_depth(values)
     with tempfile.TemporaryDirectory() as folder:  # Transformers itself reads nothing but plain UTF-8
         Path(folder, "config.json").write_text(json.dumps(values))
         whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)

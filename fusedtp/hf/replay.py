@@ -81,6 +81,8 @@ class Replay:
         self.refused: set[str] = set()
         self.start_whole: set[str] = set()  # outputs whose first tensor was recorded before the split
         self.path: list[nn.Module] = []
+        # The autograd nodes that have passed, by `View.varies`. Each layer's graph holds all the layers before it.
+        self.passed: dict[bool, set[Any]] = {False: set(), True: set()}
         self.linears: dict[nn.Module, Callable[[Any, Call], Tensor]] = {}
         outer, inner, one = scheme.outer, scheme.inner, slice(1, 2)
         self.inner, self.outer = View(bool(inner.axes), one if inner.batch else _ALL), View()
@@ -121,15 +123,18 @@ class Replay:
     def _expect(self, value: Any, whole: Any, view: View) -> None:
         self._compare(value, whole, view)
         pending = [torch.autograd.graph.get_gradient_edge(value).node] if value.requires_grad else []
-        seen: set[Any] = set(pending)
+        seen, passed = set[Any](), self.passed[view.varies]
         while pending:
             node: Any = pending.pop()
+            if node is None or node in seen or node in passed:
+                continue
+            seen.add(node)
             if (leaf := getattr(node, "variable", None)) is not None:
                 known = self.varies.setdefault(leaf, view.varies) if isinstance(leaf, nn.Parameter) else leaf.varies
                 if known != view.varies:
                     raise Mismatch("a tensor that has a gradient is used both whole and on parts")
-            pending += [parent for parent, _ in node.next_functions if parent is not None and parent not in seen]
-            seen.update(pending)
+            pending += [parent for parent, _ in node.next_functions]
+        passed |= seen
 
     def _give(self, whole: Tensor, view: View) -> Tensor:
         leaf: Any = view.of(whole).detach().requires_grad_()

@@ -17,7 +17,7 @@ transformers = pytest.importorskip("transformers")
 
 # What a family's default config leaves open, or sets to something that cannot be shrunk.
 SETTINGS = {
-    "bailing_hybrid": {"n_group": 1},
+    "bailing_hybrid": {"n_group": 1, "linear_num_heads": 4},
     "aya_vision": {"vision_config": {"model_type": "siglip_vision_model", "vision_use_head": False}},
     "chameleon": {"vocabulary_map": {"<image>": 94}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8}},
@@ -35,10 +35,13 @@ SETTINGS = {
     "glm4_moe": {"head_dim": 128},
     "glm4v_moe": {"text_config": {"head_dim": 128}},
     "glm4v_moe_text": {"head_dim": 128},
+    "glm5_next": {"text_config": {"linear_num_heads": 4}},
+    "glm5_next_text": {"linear_num_heads": 4},
     "hunyuan_vl": {"text_config": {"head_dim": 128}},
     "hunyuan_vl_text": {"head_dim": 128},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 8},
+    "kimi_linear": {"linear_num_heads": 4},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
     "llama4": {"vision_config": {"hidden_size": 1408, "projector_output_dim": 4096, "vision_output_dim": 4096}},
     "ministral": {"head_dim": 128},
