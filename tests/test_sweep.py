@@ -64,6 +64,25 @@ def is_planned_decoder(family):
     return bool(planned) and family in AUTO.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
+def with_fewer_heads(config):
+    """Halves the heads and the width of its language model while there are over 16, which saves most of the time."""
+    values, text = config.to_dict(), config.get_text_config(decoder=True).to_dict()
+    counts, factor = {key: n for key, n in text.items() if key.endswith("heads") and type(n) is int and n > 1}, 1
+    while counts["num_attention_heads"] > 16 * factor and not any(n % (2 * factor) for n in counts.values()):
+        factor *= 2
+
+    def halved(part):
+        sizes = counts if part.get("model_type") == text["model_type"] else {}
+        for key, value in part.items():
+            if isinstance(value, dict):
+                halved(value)
+            elif key in sizes or (value == text["hidden_size"] and str(key).endswith("hidden_size")):
+                part[key] = value // factor
+
+    halved(values)
+    return type(config).from_dict(values)
+
+
 def build(family, kind, decoder):
     """A dense model, its batches, and the kinds of input that those lack. All come from rank 0's seed."""
     torch.manual_seed(0)
@@ -71,7 +90,10 @@ def build(family, kind, decoder):
     for name in ("is_decoder", "add_cross_attention") if decoder and family != "gpt2" else ():
         if hasattr(config, name):
             setattr(config, name, True)
-    dense = shrink.small_model(config, kind, MOST_PARAMETERS)
+    try:
+        dense = shrink.small_model(with_fewer_heads(config), kind, MOST_PARAMETERS)
+    except Exception:
+        dense = shrink.small_model(config, kind, MOST_PARAMETERS)
     first, missing = samples.sample(dense, 2, 8)
     batches = [first, sampled(dense, 3, 7)]
     if is_planned_decoder(family):

@@ -54,7 +54,8 @@ def test_a_whole_model_equals_dense(grid, family, medium, splits):
 @on_grids("1d-2")
 def test_a_decoder_that_is_given_an_encoders_output(grid):
     dense = shrink.small_model(configured("bart"), transformers.BartForCausalLM).to(DEVICE)
-    assert (inputs := sampled(dense))["encoder_hidden_states"].requires_grad
+    inputs = sampled(dense)
+    assert inputs["encoder_hidden_states"].requires_grad
     same_step(twin(dense, grid), dense, inputs)
 
 

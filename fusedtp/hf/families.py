@@ -111,7 +111,7 @@ def check_call(op: str, base: nn.Module, arguments: dict[str, Any], outputs: Con
             raise ValueError(f"{op}: expected output_{key}=False: inside this model, each rank has only a part")
     if torch.compiler.is_compiling():
         return
-    untried = [name for name in unseen.inputs_of(type(base)) if arguments.get(name) is not None]
+    untried = [name for name in unseen.inputs_of(type(base).forward) if arguments.get(name) is not None]
     learned = getattr(arguments.get("attention_mask"), "requires_grad", False) and torch.is_grad_enabled()
     if not (untried or learned or compat.uses_flash(base)):
         return

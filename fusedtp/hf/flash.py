@@ -17,11 +17,11 @@ from fusedtp.nn.linear import ColumnLinear, RowLinear
 def adapt(model: nn.Module, scheme: Scheme) -> None:
     for module in model.modules():
         children = [child.base_layer if lora.wraps(child) else child for child in module.children()]
-        if hasattr(module, "is_causal") and any(isinstance(child, RowLinear) for child in children):
-            if "modules" not in vars(module):  # a model may be converted twice
-                vars(module)["modules"] = _Modules(module)
-                if scheme.inner.batch:
-                    _UnpackedRows(scheme, module)
+        is_split_attention = hasattr(module, "config") and any(isinstance(child, RowLinear) for child in children)
+        if is_split_attention and hasattr(module, "is_causal") and "modules" not in vars(module):  # once only
+            vars(module)["modules"] = _Modules(module)
+            if scheme.inner.batch:
+                _UnpackedRows(scheme, module)
 
 
 class _Modules:

@@ -87,8 +87,8 @@ def _factor(values: dict[str, Any], divisible: bool) -> Any:
 
 
 class _Narrowing:
-    """`way` is one of `_WAYS`. A width that is another tower's, as that of a projection into the language model, follows
-    that tower."""
+    """`way` is one of `_WAYS`. A width that is another tower's, as that of a projection into the language model,
+    follows that tower."""
 
     def __init__(self, values: dict[str, Any], way: str) -> None:
         self.factors: dict[int, Any] = {}

@@ -25,11 +25,11 @@ _NO_TENSOR = re.compile(r"(bool|int|float|str|None|class|typing|Optional|Union|\
 
 
 @functools.cache
-def inputs_of(kind: type[nn.Module]) -> tuple[str, ...]:
-    """The arguments of this class's forward that may hold tensors, and that a trial does not supply."""
+def inputs_of(forward: Any) -> tuple[str, ...]:
+    """The arguments of a class's forward that may hold tensors, and that a trial does not supply."""
     return tuple(
         each.name
-        for each in list(inspect.signature(kind.forward).parameters.values())[1:]
+        for each in list(inspect.signature(forward).parameters.values())[1:]
         if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
         if not (_SEEN.fullmatch(each.name) or _NO_TENSOR.fullmatch(str(each.annotation)))
         if not isinstance(each.default, bool | int | float | str)
@@ -43,7 +43,7 @@ def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
 
 class Unseen:
     def __init__(self, skeleton: Skeleton, trace: Trace) -> None:
-        self.skeleton, self.trace, self.inputs = skeleton, trace, inputs_of(type(skeleton.root))
+        self.skeleton, self.trace, self.inputs = skeleton, trace, inputs_of(type(skeleton.root).forward)
         self.read = {owner for owner, _ in skeleton.readers}
         # The modules with a forward of the user's that holds the real module, so that only their class was tried.
         self.patched = [module for module, patch in skeleton.patches.items() if not patch]
