@@ -99,8 +99,7 @@ def build(family, kind, decoder):
     if is_planned_decoder(family):
         routed = hasattr(dense.config, "output_router_logits") and hasattr(dense, "router_aux_loss_coef")
         batches = [each | ({"output_router_logits": True} if routed else {}) for each in (first, two_batches()[1])]
-    loss_of(dense(**copy.deepcopy(batches[1]))).backward()
-    dense.zero_grad()
+    loss_of(copy.deepcopy(dense)(**copy.deepcopy(batches[1]))).backward()  # or it counts as not built
     return dense, batches, missing
 
 

@@ -52,6 +52,12 @@ def test_a_whole_model_equals_dense(grid, family, medium, splits):
 
 
 @on_grids("1d-2")
+def test_a_decoder_with_its_cross_attention_off_keeps_sequence_parallelism(grid):
+    same_step(model := twin(dense := small("gpt_bigcode"), grid), dense, inputs := tokens())
+    assert splits_tokens(model, inputs)
+
+
+@on_grids("1d-2")
 def test_a_decoder_that_is_given_an_encoders_output(grid):
     dense = shrink.small_model(configured("bart"), transformers.BartForCausalLM).to(DEVICE)
     inputs = sampled(dense)
@@ -86,6 +92,22 @@ def test_a_block_that_an_untried_input_reaches_is_not_split(grid):
     model = twin(dense, grid)
     assert isinstance(model.model.layers[0].self_attn.o_proj, tp.RowLinear)
     same_step(model, dense, tokens() | {"condition": torch.randn(2, 8, 1).to(DEVICE).requires_grad_()})
+
+
+class ShiftedLayer(transformers.models.llama.modeling_llama.LlamaDecoderLayer):
+    def forward(self, x, shift=None, **options):
+        return super().forward(x if shift is None else x + shift, **options)
+
+
+@on_grids("1d-2", "1d-2-whole")
+def test_an_input_that_only_a_layer_names(grid):
+    dense = small("llama")
+    dense.model.layers[1].__class__ = ShiftedLayer
+    model, inputs = twin(dense, grid), tokens() | {"shift": torch.randn(2, 1, 1).to(DEVICE).requires_grad_()}
+    if splits_tokens(model, tokens()):
+        raises_everywhere(ValueError, "expected shift to be None on this grid", lambda: model(**inputs))
+    else:
+        same_step(model, dense, inputs)
 
 
 @on_grids("2d-4")

@@ -225,7 +225,7 @@ class Search:
                 add(module, entries.Experts())
             elif module in choice.whole:
                 add(module, entries.Whole())
-            elif layouts.get(module) is False and _plain_table(original):
+            elif layouts.get(module) is False and _plain_table(original) and not self._takes_scalars(module):
                 stock = type(original).forward is nn.Embedding.forward
                 add(module, plan.Embed("whole") if stock else entries.OwnEmbedding())
             elif layouts.get(module) is False and self._gathered(module, replay.varies):
@@ -258,6 +258,10 @@ class Search:
             {key: key in replay.start_whole for key in self.trace.recordable if key not in replay.refused},
             self._warning(unsplit, others) if self.parts > 1 else "",
         )
+
+    def _takes_scalars(self, table: nn.Module) -> bool:
+        """A sharded table needs ids with a dimension."""
+        return any(getattr(call.inputs[0], "ndim", 1) == 0 for call in self.trace.calls.get(table, ()))
 
     def _gathered(self, module: nn.Module, used: dict[Tensor, bool]) -> bool:
         original = self.skeleton.originals[module]

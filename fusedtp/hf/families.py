@@ -111,7 +111,7 @@ def check_call(op: str, base: nn.Module, arguments: dict[str, Any], outputs: Con
             raise ValueError(f"{op}: expected output_{key}=False: inside this model, each rank has only a part")
     if torch.compiler.is_compiling():
         return
-    untried = [name for name in unseen.inputs_of(type(base).forward) if arguments.get(name) is not None]
+    untried = unseen.given_to(base, arguments)
     learned = getattr(arguments.get("attention_mask"), "requires_grad", False) and torch.is_grad_enabled()
     if not (untried or learned or compat.uses_flash(base)):
         return
@@ -126,7 +126,7 @@ def check_call(op: str, base: nn.Module, arguments: dict[str, Any], outputs: Con
     if untried and scheme.trusted and scheme.outer.axes and not _record(base):
         raise ValueError(
             f"{op}: expected {untried[0]} to be None on this grid, since the plan's trial could not supply it. Use "
-            "Grid('1d'), where this model's activations stay whole."
+            "Grid('1d', sequence_parallel=False)."
         )
 
 

@@ -11,8 +11,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from fusedtp.hf import compat
 from fusedtp.hf.skeleton import Skeleton
 from fusedtp.hf.trace import Call, Trace
 
@@ -36,6 +38,20 @@ def inputs_of(forward: Any) -> tuple[str, ...]:
     )
 
 
+def given_to(base: nn.Module, arguments: dict[str, Any]) -> list[str]:
+    """The arguments of this call that no trial supplies. They are those that the model names, and features or masks
+    that its `**kwargs` take to a layer that names them."""
+    found = [name for name in inputs_of(type(base).forward) if arguments.get(name) is not None]
+    for name, value in arguments.items():
+        rich = (
+            isinstance(value, Tensor) and value.dim() > 1 and (value.is_floating_point() or value.dtype == torch.bool)
+        )
+        if rich and name not in found and not _SEEN.fullmatch(name):
+            layers = [module for module in base.modules() if isinstance(module, compat.decoder_layer())]
+            found += [name] if any(name in inputs_of(type(layer).forward) for layer in layers) else []
+    return found
+
+
 def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         yield from _callable_children(child) if isinstance(child, nn.ModuleList | nn.ModuleDict) else [child]
@@ -44,6 +60,8 @@ def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
 class Unseen:
     def __init__(self, skeleton: Skeleton, trace: Trace) -> None:
         self.skeleton, self.trace, self.inputs = skeleton, trace, inputs_of(type(skeleton.root).forward)
+        if getattr(skeleton.root.config, "add_cross_attention", None) is False:  # it has no use for an encoder's output
+            self.inputs = tuple(name for name in self.inputs if not name.startswith("encoder_"))
         self.read = {owner for owner, _ in skeleton.readers}
         # The modules with a forward of the user's that holds the real module, so that only their class was tried.
         self.patched = [module for module, patch in skeleton.patches.items() if not patch]

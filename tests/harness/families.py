@@ -46,6 +46,8 @@ SETTINGS = {
     "llama4": {"vision_config": {"hidden_size": 1408, "projector_output_dim": 4096, "vision_output_dim": 4096}},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 151652},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 151652, "text_config": {"head_dim": 128}},
 }
 
 
