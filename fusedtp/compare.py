@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import math
 import pickle
 import random
@@ -22,6 +23,7 @@ from fusedtp._core.headers import agree
 from fusedtp._core.random import default_generator
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert.parallelize import parallelize
+from fusedtp.convert.user_hooks import local_hook
 from fusedtp.grid import Grid, scheme_of
 from fusedtp.nn.grouped import GroupedColumnLinear
 from fusedtp.nn.linear import ColumnLinear, RowLinear
@@ -272,12 +274,12 @@ class _Pair:
         """Each module's first output, in the order in which they return."""
         found: dict[str, Tensor] = {}
 
-        def keep(name: str, output: Any) -> None:
+        def keep(name: str, module: nn.Module, args: Any, output: Any) -> None:
             for _, tensor in list(_tensors(output))[:1]:
                 found.setdefault(name, tensor.clone())
 
         for name, module in model.named_modules():
-            module.register_forward_hook(lambda module, args, output, name=name: keep(name, output))  # type: ignore[misc]
+            module.register_forward_hook(local_hook(functools.partial(keep, name)))
         self.batch.run(model)
         return found
 

@@ -241,6 +241,17 @@ def test_last_bits_that_differ_raise_no_alarm_and_leave_copies_equal(grid, dtype
     assert equal_everywhere(*[p.to_local() for module in (projection, model.classifier) for p in module.parameters()])
 
 
+@on_grids("1d-2")
+def test_last_bits_are_never_taken_for_shards(grid):
+    def function(m, o, x):
+        return LastBits.apply(m.head(o.gather(m.mlp(o.split(x)))))
+
+    dense = Network(function, head=nn.Linear(8, 8)).bfloat16().requires_grad_(False)
+    dense.head.requires_grad_()
+    model, x = converted(dense, grid), randn(2, 6, 8).bfloat16()
+    raises_everywhere(RuntimeError, "differ in their last bits.*Copied", lambda: model(x))
+
+
 # Random numbers
 
 

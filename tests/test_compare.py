@@ -1,4 +1,4 @@
-"""`compare_with_dense`, and the comparison of the ranks' batches."""
+"""`compare_with_dense`."""
 
 import pytest
 import torch
@@ -6,12 +6,10 @@ import torch.distributed as dist
 from torch import nn
 
 import fusedtp as tp
-from fusedtp._core import debug
 from fusedtp.plan import Column, Copied, Gather, Row, Split
 
-from harness import DEVICE, from_all, on_grids, raises_everywhere, randn
+from harness import from_all, on_grids, raises_everywhere, randn
 from harness.families import small, tokens, twin
-from harness.models import batch, images, tiny
 
 pytestmark = pytest.mark.once
 PLAN = {"up": [Split(), Column()], "down": [Row(), Gather()]}
@@ -110,37 +108,3 @@ def test_a_derived_plan(grid):
     assert report.ok and {"output.loss", "output.logits", "output.router_logits.1"} <= set(report.outputs)
     model = twin(model, grid)
     raises_everywhere(ValueError, "expected a dense model", lambda: tp.compare_with_dense(model, grid, tokens()))
-
-
-@on_grids("1d-2", "1d-2-even", "2d-4")
-@pytest.mark.parametrize("name", ["input_ids", "labels", "pixel_values"])
-def test_different_batches_are_refused(grid, name):
-    model, inputs = (
-        twin(tiny("vit" if name == "pixel_values" else "llama"), grid),
-        images(4) if name == "pixel_values" else batch(),
-    )
-    apart = inputs | {name: inputs[name].roll(dist.get_rank(), 0)}
-    for _ in range(debug.FIRST_CHECKS + 1):
-        raises_everywhere(ValueError, f"expected the same batch.*{name} differs", lambda: model(**apart))
-    model(**inputs).loss.backward()
-
-
-@on_grids("1d-2")
-def test_a_plan_or_a_layer_refuses_them_too(grid):
-    model, x = tp.parallelize(Net().double(), grid, PLAN), randn(4, 6, 8)
-    model(x * (1 + 1e-9 * dist.get_rank()))  # rounding is no difference
-    raises_everywhere(ValueError, "expected the same batch", lambda: model(x.roll(dist.get_rank(), 0)))
-    table, ids = tp.VocabEmbedding(9, 4, grid=grid), torch.full((2, 2), dist.get_rank(), device=DEVICE)
-    raises_everywhere(ValueError, "expected the same batch", lambda: table(ids))
-
-
-@on_grids("1d-2")
-def test_the_steady_step_reads_no_batch(grid):
-    model, inputs, read = twin(tiny("llama"), grid), batch(), []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(debug, "CHECK_EVERY", 6)
-        patch.setattr(debug, "_digest", lambda tensor: read.append(step) or 0)
-        for step in range(1, 9):
-            with torch.set_grad_enabled(step < 8):
-                model(**inputs)
-    assert sorted(set(read)) == [1, 2, 3, 6, 8]

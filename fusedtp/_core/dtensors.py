@@ -76,8 +76,8 @@ def check(op: str, parameters: Iterable[Any]) -> None:
     if assigned:
         raise ValueError(
             f"{op}: expected parameters to be changed in place, got {len(assigned)} assigned with `p.data = other`, "
-            f"the first of shape {next(iter(assigned.values()))}. A DTensor ignores that, so they keep their earlier values. Use "
-            "`p.data.copy_(other)` for new values, and `module.to(dtype)` for another dtype."
+            f"the first of shape {next(iter(assigned.values()))}. A DTensor ignores that, so they keep their earlier "
+            "values. Use `p.data.copy_(other)` for new values, and `module.to(dtype)` for another dtype."
         )
 
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from fusedtp import _compat
+from fusedtp._core import fingerprints
 from fusedtp._core.communicator import Communicator
 from fusedtp._core.headers import agree
 from fusedtp._core.sharding import Axes
@@ -170,6 +171,9 @@ def returned(comm: Communicator, tensors: Sequence[Tensor], *, last: bool) -> No
         records = [_record(comm, *term) for term in terms]
         unsure = [r for r in records if r.open and r.evidence != _SURE and len(r.varying) < len(comm.topology.names)]
         axes = varying_axes(comm, tensor) if unsure and last else frozenset()
+        rounding = 2 * torch.finfo(tensor.dtype).eps
+        if axes and tensor.dim() and tensor.itemsize == 2 and varying_axes(comm, tensor, rounding) != axes:
+            raise refusal("a parameter", "the ranks' outputs differ in their last bits, and may be shards or whole")
         if axes and len(terms) > 1 and any(record.evidence == _NONE for record in unsure):
             raise refusal(
                 "a term of the loss", "the loss differs between ranks, and the term may be of shards or whole"
@@ -194,18 +198,17 @@ def _terms(node: Any, output: int) -> list[tuple[Any, int]]:
     return found
 
 
-def varying_axes(comm: Communicator, tensor: Tensor) -> Set:
-    """The axes along which ranks hold other values, beyond rounding. It waits for the device."""
+def varying_axes(comm: Communicator, tensor: Tensor, tolerance: float = 1e-3) -> Set:
+    """The axes along which the ranks' values differ by more than this relative tolerance. It waits for the device."""
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
         raise refusal("a parameter", "only the values show which activations it meets, and a CUDA graph is captured")
-    values = tensor.detach().flatten().float().nan_to_num(0, 0, 0)
-    weighted = values * torch.arange(len(values), device=values.device).sin()
-    sums = torch.stack([weighted.sum(), values.sum(), values.norm()]).view(torch.int32).long() + 2**31
-    table = torch.tensor(
-        agree(comm.group, "a model's output", lambda: ({}, [len(values), *sums.tolist()])), device="cpu"
-    )
-    prints = (table[:, 1:] - 2**31).int().view(torch.float32)
-    near = (prints[:, None] - prints).abs().amax(-1) <= 1e-3 * prints[:, 2].max()
+    with torch.autocast(tensor.device.type, enabled=False):
+        values = tensor.detach().float().nan_to_num(0, 0, 0)
+        words = fingerprints.of([values], values.device, exact=False)[0].view(torch.int32).long() + 2**31
+    rows = agree(comm.group, "a model's output", lambda: ({}, [values.numel(), *words.tolist()]))
+    table = torch.tensor(rows, device="cpu")
+    prints = (table[:, 1:] - 2**31).int().view(torch.float32).double()
+    near = (prints[:, None] - prints).norm(dim=-1) <= tolerance * prints.norm(dim=-1).max()
     apart = (~near | (table[:, None, 0] != table[:, 0])).nonzero().tolist()
     names, place = comm.topology.names, comm.topology.place
     steps = [[axis for axis in names if place(a, axis) != place(b, axis)] for a, b in apart]

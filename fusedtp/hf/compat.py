@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 TESTED = {"transformers": (5, 27), "peft": (0, 22), "trl": (1, 20), "accelerate": (1, 16)}
+STOPPING_CRITERIA = "_get_stopping_criteria"  # the method that makes the list of criteria for one `generate`
 
 
 def untested() -> str:

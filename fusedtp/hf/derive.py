@@ -32,7 +32,7 @@ class Derived(NamedTuple):
     entries: list[tuple[nn.Module, Any]]
     sequence_parallel: bool
     readers: list[tuple[nn.Module, nn.Module]]
-    outputs: dict[str, bool]
+    outputs: list[str]
     warning: str
 
 
@@ -255,7 +255,7 @@ class Search:
             found,
             bool(choice.ends) or not self.scheme.outer.axes,
             [(originals[owner], originals[reader]) for owner, reader in readers],
-            {key: key in replay.start_whole for key in self.trace.recordable if key not in replay.refused},
+            [key for key in self.trace.recordable if key not in replay.refused],
             self._warning(unsplit, others) if self.parts > 1 else "",
         )
 

@@ -33,7 +33,7 @@ class Family:
     entries: list[tuple[str, Any]] = dataclasses.field(default_factory=list)  # by a module's name
     sequence_parallel: bool = True
     readers: list[tuple[nn.Module, nn.Module]] = dataclasses.field(default_factory=list)  # see Skeleton
-    outputs: dict[str, bool] = dataclasses.field(default_factory=dict)  # see GatherRecorded
+    outputs: list[str] = dataclasses.field(default_factory=list)  # the recorded outputs that can be gathered
     warning: str = ""
 
 
@@ -167,7 +167,7 @@ def recognise(model: nn.Module, scheme: Scheme) -> Family:
     patterns: dict[str, Any] = {f"{outer_name}.{key}": Head() for key, m in heads.items() if type(m) is nn.Linear}
     if _record(base):
         patterns |= {f"{name}.{pattern}": entries for pattern, entries in _record(base)(base).items()}
-        family = Family(base, outer, outputs={"hidden_states": False})
+        family = Family(base, outer, outputs=["hidden_states"])
     else:
         towers = _towers(outer, base)
         odd = [key for key, m in heads.items() if isinstance(m, nn.Linear) and type(m) is not nn.Linear]

@@ -13,8 +13,6 @@ from fusedtp.hf import compat
 from fusedtp.hf.whole import Method
 from fusedtp.nn.classifier import WholeHead
 
-STOPPING_CRITERIA = "_get_stopping_criteria"  # the method that makes the list of criteria for one `generate`
-
 
 def _refuse_beams(*args: Any) -> NoReturn:
     raise ValueError(
@@ -51,7 +49,7 @@ def _agreeing_list() -> type[Any]:
 class _Criteria(Method):
     def __init__(self, model: Any, scheme: Scheme) -> None:
         self.scheme = scheme
-        super().__init__(model, STOPPING_CRITERIA)
+        super().__init__(model, compat.STOPPING_CRITERIA)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         criteria = _agreeing_list()(self.__wrapped__(*args, **kwargs))
@@ -66,7 +64,7 @@ class Generate:
         self.inner, self.scheme, self.head = model.generate, scheme, head
         model.generate = self
         compat.allocate_caches_late(model)
-        if scheme.comm.name and hasattr(model, STOPPING_CRITERIA):
+        if scheme.comm.name and hasattr(model, compat.STOPPING_CRITERIA):
             _Criteria(model, scheme)
         if scheme.inner.batch:
             compat.set_cache_reordering(model, _refuse_beams)

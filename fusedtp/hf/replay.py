@@ -79,7 +79,6 @@ class Replay:
         self.calls = {module: iter(calls) for module, calls in trace.calls.items()}
         self.varies: dict[Tensor, bool] = {}
         self.refused: set[str] = set()
-        self.start_whole: set[str] = set()  # outputs whose first tensor was recorded before the split
         self.path: list[nn.Module] = []
         # The autograd nodes that have passed, by `View.varies`. Each layer's graph holds all the layers before it.
         self.passed: dict[bool, set[Any]] = {False: set(), True: set()}
@@ -102,7 +101,6 @@ class Replay:
                 pairs = zip(*map(_compat.tensors_in, (output[key], dense)), strict=True)
                 for index, (ours, theirs) in enumerate(pairs):
                     starts = key == "hidden_states" and not index and hasattr(ours, "fusedtp_whole")
-                    self.start_whole |= {key} if starts else set()
                     split = key in self.trace.recordable and not starts and ours is not output[0]
                     self._expect(ours, theirs, self.outer if split else View())
             except Mismatch:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedtp import _compat
+from fusedtp._core.calls import unwrapped
 from fusedtp.hf import compat, experts, lora
 from fusedtp.nn.probe import without_tf32
 
@@ -117,11 +118,6 @@ def _rebound(function: Any, module: nn.Module, twin: nn.Module) -> Any:
     if isinstance(function, functools.partial) and function.args and function.args[0] is module:
         return functools.partial(function.func, twin, *function.args[1:], **function.keywords)
     return None
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    inner = [child for name, child in module.named_children() if name in _compat.WRAPPED_NAMES]
-    return unwrapped(inner[0]) if inner else module
 
 
 class Skeleton:
