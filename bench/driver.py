@@ -23,6 +23,7 @@ from fusedtp.cli.options import count
 from fusedtp.native import C
 
 from . import (
+    checks,
     fused,
     grids,
     host,
@@ -69,6 +70,7 @@ SUITES = {
     "training-link": Suite(functools.partial(training.step, balanced=True), cpu_ranks=3),
     "step-link": Suite(training.three_layers),
     "host": Suite(host.host, transport="peer"),
+    "checks": Suite(checks.checks, takes_model=True),
     "loss": Suite(loss.loss, takes_model=True),
     "norm": Suite(norm.norms, takes_model=True),
     "tuner": Suite(tuner.choices),
