@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import io
 import json
 import sys
@@ -14,7 +15,7 @@ from torch import nn
 
 import fusedtp as tp
 from fusedtp.cli import _check_model
-from fusedtp.hf import families, shrink
+from fusedtp.hf import shrink
 
 from harness import DEVICE, emulator, from_all, on_grids, on_ranks, raises_everywhere
 from harness.families import configured, near, same_step, sampled, small, tokens, transformers, twin, two_steps
@@ -25,9 +26,8 @@ pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore:parallelize")
 def splits_tokens(model, inputs):
     """Whether the MLP of its last layer is given a part of the sequence."""
     row, lengths = [module for module in model.modules() if isinstance(module, tp.RowLinear)][-1], []
-    forward = row.forward
-    row.forward = lambda x: lengths.append((x.shape[1], (y := forward(x)).shape[1])) or y
-    model(**inputs)
+    with row.register_forward_hook(tp.local_hook(lambda _, args, y: lengths.append((args[0].shape[1], y.shape[1])))):
+        model(**inputs)
     return lengths[0][0] != lengths[0][1]
 
 
@@ -216,7 +216,7 @@ def test_all_ranks_take_one_kernel_for_their_experts(grid):
 
 @pytest.mark.cpu
 @on_grids("1d-2", "1d-2-whole")
-def test_deriving_a_plan_takes_linear_time(grid):
+def test_parallelize_takes_linear_time(grid):
     def calls(layers):
         config = transformers.LlamaConfig(hidden_size=16, num_attention_heads=2, num_hidden_layers=layers)
         config.attention_dropout, config.intermediate_size, count = 0.1, 16, [0]
@@ -227,9 +227,10 @@ def test_deriving_a_plan_takes_linear_time(grid):
             count[0] += 1
             return note if "fusedtp" in frame.f_code.co_filename else None
 
+        gc.collect()  # or the finalizers of an earlier model would count
         sys.settrace(note)  # it counts all calls, and our own lines
         try:
-            families.recognise(model, tp.grid.scheme_of(grid))
+            tp.parallelize(model, grid)
         finally:
             sys.settrace(None)
         return count[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Collection, Container, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -111,7 +111,8 @@ class BaseForward(Around):
         if self.even or not scheme.comm.name:
             self._check_call(named)
             if refusal := against_compiling(id(self.hooks)):
-                raise ValueError(refusal)
+                _compat.graph_break(refusal)
+                _refuse(refusal)
             scheme.begin_forward()
             return self._run(args, kwargs)
         _compat.graph_break(headers.NEEDS_EVEN)
@@ -175,6 +176,12 @@ class BaseForward(Around):
 
 _begin_outside_graph = _compat.disable_compiler(BaseForward._begin)
 _end_outside_graph = _compat.disable_compiler(BaseForward.end)
+
+
+@_compat.disable_compiler
+def _refuse(message: str) -> NoReturn:
+    """The compiler takes an exception inside its graph as a reason to run that code eagerly."""
+    raise ValueError(message)
 
 
 def _tensors(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
