@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import fusedtp as tp
-from fusedtp.hf import compat
+from fusedtp.hf import compat, families
 from fusedtp.nn.norm import ProbedNorm
 
 from harness import DEVICE, emulator, from_all, on_grids, on_ranks, raises_everywhere, whole
@@ -80,6 +80,23 @@ def test_other_grids_refuse_what_they_cannot_split(grid, family):
     model = small(family, **{"layer_types": ["conv", "full_attention"] * 16} if family == "lfm2" else {})
     raises_everywhere(ValueError, r"expected Grid\('1d'\) for this model, since", lambda: tp.parallelize(model, grid))
     assert all(type(p) is nn.Parameter for p in model.parameters())
+
+
+@may_warn
+@emulator.lacks("depthwise convolutions")
+@on_grids("1d-2")
+def test_ranks_may_find_the_readers_of_parameters_in_different_orders(grid):
+    """The search keeps them in a set of modules, whose order follows their addresses."""
+    dense, recognise = small("jamba"), families.recognise
+
+    def in_the_ranks_own_order(model, scheme):
+        family, places = recognise(model, scheme), {module: place for place, module in enumerate(model.modules())}
+        family.readers.sort(key=lambda pair: places[pair[0]], reverse=dist.get_rank() == 1)
+        return family
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(families, "recognise", in_the_ranks_own_order)
+        two_steps(twin(dense, grid), dense)
 
 
 @emulator.lacks("depthwise convolutions")

@@ -198,7 +198,7 @@ def _every_operator_asks(group):
             functional.layer_norm(x, group=group),
             functional.all_gather(x, 0, group=group),
             functional.linear_cross_entropy(x, weight, ids, group=group, reduction="none"),
-            tp.CrossEntropyLoss(grid=grid)(x, ids[:4]),
+            tp.CrossEntropyLoss(grid=grid, num_classes=8)(x, ids[:4]),
             grid.outer.sum(grid.outer.split(x)),
             tp.Dropout(grid=tp.Grid(sequence_parallel=False))(x),
         ):

@@ -1,6 +1,7 @@
 """A user's hooks see and change what they would in the dense model, and modules that change later are noticed."""
 
 import copy
+import pickle
 import random
 
 import pytest
@@ -351,6 +352,25 @@ def test_a_whole_compiled_model_refuses_hooks_too(grid):
     torch._dynamo.reset()
     compiled = torch.compile(copy.deepcopy(model), backend="eager")
     raises_everywhere(ValueError, "no hook on down", lambda: compiled(randn(2, 6, 8)))
+
+
+@on_grids("1d-2")
+def test_a_layer_that_is_called_outside_the_model(grid):
+    (model, dense), ids = twins(tiny("gpt2"), grid), batch()["input_ids"]
+    h, layer = dense.transformer.wte(ids).detach(), model.transformer.h[1]
+    for module in (layer, layer.mlp, layer.attn):
+        raises_everywhere(ValueError, "called outside the model's forward", lambda: module(h))
+    ours, theirs = (nn.Sequential(*each.transformer.h, each.transformer.ln_f)(h) for each in (model, dense))
+    same(ours, theirs, 1e-10)
+
+
+@on_grids("1d-2")
+def test_the_gradient_of_gathered_router_logits_is_refused(grid):
+    model = families.twin(families.small("mixtral"), grid)
+    logits = model(**families.tokens(), output_router_logits=True).router_logits[0]
+    for call in (logits.retain_grad, lambda: logits.register_hook(print)):
+        raises_everywhere(RuntimeError, "got a gathered copy", call)
+    assert pickle.loads(pickle.dumps(logits)).equal(logits)
 
 
 def _append_a_dense_layer(model):

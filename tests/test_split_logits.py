@@ -239,9 +239,10 @@ def test_other_strings_are_refused(grid):
     raises_everywhere(
         ValueError, "one Head", lambda: tp.parallelize(nn.Linear(2, 2), grid, {}, gather_logits="dtensor")
     )
-    for value, classes in ((1, 12), (0, 6), (None, 6), ("", 6)):
-        logits = heads(grid, 12, value)[0](randn(2, 6))
-        assert (type(logits), logits.shape) == (torch.Tensor, (2, classes))
+    logits = heads(grid, 12, 1)[0](randn(2, 6))
+    assert (type(logits), logits.shape) == (torch.Tensor, (2, 12))
+    for value in (0, None, ""):
+        raises_everywhere(ValueError, f"'dtensor' for split logits, got {value!r}", lambda: heads(grid, 12, value))
 
 
 def own_loss(outputs, labels, num_items_in_batch):

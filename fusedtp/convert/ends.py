@@ -65,6 +65,6 @@ class GatherOutput(Around):
     def _on_whole_input(self, call: Call) -> Any:
         """A user calls the last norm on a hidden state, as to read a layer's prediction."""
         scheme, name, layout = self.scheme, self.arguments.names[0], Layout(self.scheme.outer)
-        with scheme.changed(in_hook=None, even=False), scheme.comm.keeping_tokens():
+        with scheme.changed(in_hook=None, even=False, is_split=True), scheme.comm.keeping_tokens():
             output = self.proceed(*self.arguments.put(call, name, layout.split(self.arguments.get(call, name))))
             return (layout.gather(output[0]), *output[1:]) if isinstance(output, tuple) else layout.gather(output)

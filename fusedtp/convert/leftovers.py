@@ -77,11 +77,12 @@ def find(
 
 
 def with_readers(leftovers: list[Leftover], readers: Iterable[tuple[nn.Module, nn.Module]]) -> list[Leftover]:
-    """`readers` has pairs of an owner, and another module that reads its parameters."""
-    by_owner: dict[nn.Module, list[Leftover]] = {}
-    for item in leftovers:
-        by_owner.setdefault(item.owner, []).append(item)
-    more = [dataclasses.replace(item, caller=reader) for owner, reader in readers for item in by_owner.get(owner, ())]
+    """`readers` has pairs of an owner, and another module that reads its parameters, in any order. A reader gets its
+    parameters in the model's order, because that is the order of their gradients' all-reduces on every rank."""
+    by_owner: dict[nn.Module, list[nn.Module]] = {}
+    for owner, reader in readers:
+        by_owner.setdefault(owner, []).append(reader)
+    more = [dataclasses.replace(item, caller=reader) for item in leftovers for reader in by_owner.get(item.owner, ())]
     return list(dict.fromkeys(leftovers + more))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Container
 from typing import Any, NoReturn
 
@@ -45,8 +47,24 @@ def _whole(scheme: Scheme, op: str, part: Tensor, last: Tensor) -> Tensor:
         raise ValueError(f"{op}: expected a recorded output of {length} tokens, got {whole.shape[1]}")
     whole = whole.flatten(0, 1) if flat else whole
     if whole.requires_grad:
-        vars(whole).update(retain_grad=_refuse_gradient, register_hook=_refuse_gradient)
+        vars(whole).update(retain_grad=_refuse_gradient, register_hook=_TorchsOwnHooks(whole))
     return whole
+
+
+class _TorchsOwnHooks:
+    """A gathered copy's `register_hook`. `fully_shard` and torch's trackers hook every output of a module, but only to
+    learn when backward begins."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Any = weakref.ref(tensor)
+
+    def __call__(self, hook: Any) -> Any:
+        if not str(getattr(hook, "__module__", "")).startswith("torch."):
+            _refuse_gradient()
+        return Tensor.register_hook(self.tensor(), hook)
+
+    def __reduce__(self) -> Any:
+        return functools.partial, (_refuse_gradient,)
 
 
 def _refuse_gradient(*arguments: Any) -> NoReturn:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,9 +17,15 @@ from fusedtp._core.calls import Around, Call
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Axes
 
-_DRAWING = (
+_NAMES = (
     *("rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "randperm", "bernoulli", "multinomial"),
     *("normal", "uniform", "random", "exponential", "poisson", "rrelu", "gumbel_softmax", "alpha_dropout"),
+)
+# The functions that draw random numbers at any rate, in place or not.
+_DRAWING = tuple(
+    getattr(owner, name + suffix)
+    for owner, name, suffix in itertools.product((torch, F, torch.Tensor), _NAMES, ("", "_"))
+    if callable(getattr(owner, name + suffix, None))
 )
 
 
@@ -93,7 +100,7 @@ class _SeededDropout(TorchFunctionMode):
             rate = args[4] if len(args) > 4 else kwargs.get("dropout_p", 0)
         elif function is F.dropout or function is torch.dropout:
             rate = args[1] if len(args) > 1 else kwargs.get("p", 0.5)
-        if (rate or getattr(function, "__name__", "").rstrip("_") in _DRAWING) and self.seeds.joins:
+        if (rate or function in _DRAWING) and self.seeds.joins:
             return _outside_graph(self.seeds, function, args, kwargs)
         return function(*args, **kwargs)
 

@@ -116,7 +116,6 @@ class CrossEntropyLoss(GridModule):
         features = None if self.num_classes is None else (self.num_classes, inner.features)
         shape = inner.enter(op, logits, features, check=check, least_dims=2)
         self.scheme.whole.compare(op, "target", target)
-        self._refuse_equal_shards(op, logits)
         checks.indices(op, "target", target, shape[-1], self.ignore_index)
         if list(target.shape) != shape[:-1]:
             raise ValueError(
@@ -126,6 +125,7 @@ class CrossEntropyLoss(GridModule):
             raise ValueError(
                 f"{op}: expected a weight for each of {shape[-1]} classes, got shape {list(self.weight.shape)}"
             )
+        self._refuse_equal_shards(op, logits)
 
         losses, weights = token_losses(
             self.scheme, logits, shape, target, self.weight, self.ignore_index, self.label_smoothing

@@ -74,6 +74,12 @@ class GridModule(nn.Module):
                 f"{type(self).__name__}: expected an input in {layout}, but it was called by a hook, which holds whole "
                 "tensors. Register that hook as tp.local_hook(function)."
             )
+        running = scheme.is_split or scheme.inputs_compared
+        if scheme.trusted and scheme.outer.axes and layout.axes and not (running or _compat.in_backward()):
+            raise ValueError(
+                f"{type(self).__name__}: expected an input in {layout}, which the model's first layer makes, but it "
+                "was called outside the model's forward. Use a hook, or Grid('1d', sequence_parallel=False)."
+            )
         shape = None if scheme.even and not scheme.debug else enter()
         key = (layout, shape and tuple(shape), type(x), x.shape, x.dtype, x.device, options, _compat.kinds(parameters))
         key += (torch.is_autocast_enabled(scheme.device.type),)  # type: ignore[assignment]
