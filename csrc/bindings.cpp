@@ -9,6 +9,7 @@
 #include "kernels/cuda/norm.h"
 #include "kernels/fused_gemm.h"
 #include "kernels/norm.h"
+#include "module_digest.h"
 #include "schedules/grid_model.h"
 #include "schedules/head.h"
 #include "schedules/pieces.h"
@@ -200,6 +201,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("fused_flops", [] { return fused_flops().load(); });
   module.def("has_fused_gemm", [](const std::string& device) { return has_fused_gemm(c10::Device(device)); });
   module.def("share_headers", &share_headers);
+  module.def("digest_attributes", &digest_attributes);
   module.def("sequence_numbers", &sequence_numbers);
   module.def("skip_sequence_numbers", &skip_sequence_numbers);
   py::class_<GradientQueue, std::shared_ptr<GradientQueue>>(module, "GradientQueue", py::module_local())

@@ -9,7 +9,7 @@ import itertools
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -30,6 +30,7 @@ from torch.utils._pytree import keystr, tree_leaves, tree_map_only, tree_map_wit
 assert_async = torch._assert_async
 disable_compiler = torch._disable_dynamo  # unlike torch.compiler.disable, it imports nothing until it is called
 no_dispatch_modes = torch._C._DisableTorchDispatch
+no_autocast = torch._C._DisableAutocast  # on every kind of device, and cheaper than torch.autocast
 no_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_storage: Any = Tensor._make_wrapper_subclass
@@ -213,32 +214,17 @@ def hook_state(module: nn.Module) -> dict[str, Any]:
 
 def call_hooks(module: nn.Module) -> list[Any]:
     """Those that would see its inputs, its outputs or their gradients, the global ones too."""
-    return [hook for table in (*_HOOK_TABLES(module), *_GLOBAL_HOOKS) if table for hook in table.values()]
+    return [hook for table in (*_hook_tables(module), *_GLOBAL_HOOKS) if table for hook in table.values()]
 
 
-_HOOK_TABLES = operator.attrgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+_hook_tables = operator.attrgetter(*HOOK_TABLES)
 _GLOBAL_HOOKS = [getattr(_modules, f"_global_{a}_{b}hooks") for a in ("forward", "backward") for b in ("pre_", "")]
 
 
-def hook_ids(modules: Sequence[nn.Module]) -> list[int]:
-    """Changes whenever `call_hooks` does for one of them. Like `outline`, it makes no Python call for a module."""
-    return list(itertools.chain(*_GLOBAL_HOOKS, *itertools.chain.from_iterable(map(_HOOK_TABLES, modules))))
-
-
-def outline(modules: Sequence[nn.Module]) -> list[Any]:
-    """Changes when one of them gains, loses or replaces a child or a `forward`, or gains or loses a tensor's name."""
-    children, parameters, buffers = [
-        map(operator.attrgetter(n), modules) for n in ("_modules", "_parameters", "_buffers")
-    ]
-    forwards = map(dict.get, map(vars, modules), itertools.repeat("forward"))
-    values = itertools.chain.from_iterable(map(operator.methodcaller("values"), children))
-    return [*values, *forwards, *itertools.chain(*parameters, *buffers)]
-
-
-def own_parameters(modules: Sequence[nn.Module]) -> Iterator[Any]:
-    """The values in their tables, some of which may be None."""
-    tables = map(operator.attrgetter("_parameters"), modules)
-    return itertools.chain.from_iterable(map(operator.methodcaller("values"), tables))
+def global_hook_ids() -> list[int]:
+    return list(itertools.chain(*_GLOBAL_HOOKS))
 
 
 def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:

@@ -3,7 +3,6 @@
 import copy
 import io
 import re
-import sys
 from unittest import mock
 
 import pytest
@@ -200,15 +199,15 @@ def test_an_assignment_to_data_is_refused_and_loses_nothing(grid, how):
 
 
 @on_grids("1d-2")
-def test_that_check_makes_no_python_call_for_each_parameter(grid):
-    def calls(layers):
-        parameters, events = list(tp.parallelize(tiny("llama", num_hidden_layers=layers), grid).parameters()), []
-        sys.setprofile(lambda frame, event, argument: events.append(event))
-        dtensors.check("forward", [*parameters, nn.Parameter(randn(2))])
-        sys.setprofile(None)
-        return len(events)
-
-    assert calls(1) == calls(3)
+def test_a_steady_pass_does_not_look_at_each_parameter(grid):
+    model, checked = tp.parallelize(tiny("llama"), grid), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dtensors, "check", lambda op, parameters: checked.append(step))
+        for step in range(4):
+            if step == 3:
+                model.lm_head.weight.data = model.lm_head.weight.data.clone()
+            model(torch.ones(2, 4, dtype=torch.int64, device=DEVICE))
+    assert checked == [0, 3]
 
 
 def write_through_views(table, matrix):

@@ -163,6 +163,8 @@ def outcome(family, kind, decoder, grid):
             model.zero_grad(), dense.zero_grad()
     else:
         two_steps(model, dense, batches)
+        with torch.no_grad():
+            model(**batches[0])  # the first call after a step compares the replicated parameters, with matmuls
         found["share"] = max(from_all(matmul_flops(model, batches[0]) / matmul_flops(dense, batches[0])))
         whole = re.search(r"on every rank: (.*?)\.( And|$)", said)
         names = [name.removeprefix("layers.*.") for name in whole[1].split(", ")] if whole else []

@@ -131,8 +131,8 @@ class Comparisons:
         if not (names := [name for name, value in named.items() if comparable(value)]):
             return
         # A selective checkpoint would expect these operators in its recomputation too.
-        with _compat.no_dispatch_modes(), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            own = fingerprints.of([named[name] for name in names], self.device, self.exact)
+        with _compat.no_dispatch_modes(), _compat.no_autocast():
+            own = fingerprints.of([named[name].detach() for name in names], self.device, self.exact)
             table = ops.all_gather.default(own[None], self.comm.name, 0, [1] * self.comm.group.size())
             arrival = None
             if table.is_cuda:

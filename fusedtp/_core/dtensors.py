@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import itertools
-import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -56,44 +54,37 @@ def watch(model: nn.Module) -> None:
 
 
 def check(op: str, parameters: Iterable[Any]) -> None:
-    """Refuses `p.data = other`, which replaces the wrapper's storage and leaves the values as they were.
-
-    It makes no Python call for a parameter that it has seen before."""
+    """Refuses `p.data = other`, which replaces the wrapper's storage and leaves the values as they were."""
     if torch.compiler.is_compiling():
         return
-    tensors = _dtensors(parameters)
-    known = list(map(_wrappers.get, map(id, map(_LOCAL, tensors))))
-    if known == (found := list(_describe(tensors))):
-        return
-    assigned = {}  # by id, since a tied parameter may come twice
-    for tensor, before, now in zip(tensors, known, found, strict=True):
+    assigned = []
+    for tensor in _dtensors(parameters):
+        before, now = _wrappers.get(id(tensor._local_tensor)), _describe(tensor)
         if before == now:
             continue
         if before or (tensor.dtype, tensor.shape) != (tensor._local_tensor.dtype, tensor._spec.shape):
             tensor.data = _rewrapped(tensor)
-            assigned[id(tensor)] = list(tensor.shape)
+            assigned.append(list(tensor.shape))
         _adopt(tensor)
     if assigned:
         raise ValueError(
             f"{op}: expected parameters to be changed in place, got {len(assigned)} assigned with `p.data = other`, "
-            f"the first of shape {next(iter(assigned.values()))}. A DTensor ignores that, so they keep their earlier "
+            f"the first of shape {assigned[0]}. A DTensor ignores that, so they keep their earlier "
             "values. Use `p.data.copy_(other)` for new values, and `module.to(dtype)` for another dtype."
         )
 
 
 # The wrapper and its local tensor
 
-_LOCAL, _SHAPE = operator.attrgetter("_local_tensor"), operator.attrgetter("shape")
 _wrappers: dict[int, tuple[Any, torch.Size]] = {}  # a parameter's storage and shape, by the id of its local tensor
 
 
 def _dtensors(values: Iterable[Any]) -> list[Any]:
-    values = list(values)
-    return list(itertools.compress(values, map(operator.is_, map(type, values), itertools.repeat(DTensor))))
+    return [value for value in values if type(value) is DTensor]
 
 
-def _describe(tensors: Sequence[Any]) -> Iterator[tuple[Any, torch.Size]]:
-    return zip(map(Tensor.untyped_storage, tensors), map(_SHAPE, tensors), strict=True)
+def _describe(tensor: Tensor) -> tuple[Any, torch.Size]:
+    return tensor.untyped_storage(), tensor.shape
 
 
 def _rewrapped(tensor: Any, kind: Any = DTensor) -> Any:
@@ -112,7 +103,7 @@ def _adopt(tensor: Any) -> None:
             local.data = tensor._local_tensor
         tensor._local_tensor = local
     key = id(tensor._local_tensor)
-    _wrappers[key] = next(_describe([tensor]))
+    _wrappers[key] = _describe(tensor)
     weakref.finalize(tensor._local_tensor, _wrappers.pop, key, None)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from fusedtp._core.checks import FLOATS
 _COLUMNS, _ROWS = 8, 4  # of a projection
 WORDS = _COLUMNS * _ROWS // 2  # the int64 words of a fingerprint. Each holds two float32 values of a projection
 _MOST_ELEMENTS = 1 << 24  # of a temporary tensor
+_SMALL = 1 << 12  # up to so many elements, each has its own noise. Larger tensors go by columns, then by rows
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -30,14 +32,20 @@ def _noise_table(length: int, dtype: torch.dtype, device: torch.device, stream: 
     return ((values >> 40) / (1 << 23)).to(dtype) if dtype.is_floating_point else values | 1
 
 
+@functools.lru_cache(maxsize=256)
+def _noise_view(shape: tuple[int, ...], *kind: Any) -> Tensor:
+    count = math.prod(shape)
+    return _noise_table(max(1 << count.bit_length(), 1 << 12), *kind)[:count].view(shape)
+
+
 def _noise(like: Tensor, *shape: int) -> Tensor:
-    count, stream = math.prod(shape), torch.cuda.current_stream(like.device) if like.is_cuda else None
-    return _noise_table(max(1 << count.bit_length(), 1 << 12), like.dtype, like.device, stream)[:count].view(shape)
+    return _noise_view(shape, like.dtype, like.device, torch.cuda.current_stream(like.device) if like.is_cuda else None)
 
 
 def _hash(matrices: Tensor) -> Tensor:
     count, rows, columns = matrices.shape
-    blocks = (block.long() for block in matrices.split(max(_MOST_ELEMENTS // (count * columns), 1), 1))
+    step = max(_MOST_ELEMENTS // (count * columns), 1)
+    blocks = (block.long() for block in (matrices.split(step, 1) if rows > step else [matrices]))
     sums = [(block * _noise(block, columns)).sum(-1) for block in blocks]
     by_row = sums[0] if len(sums) == 1 else torch.cat(sums, 1)
     # These factors follow those of the columns in the table, so that a transposed matrix gets another hash.
@@ -51,13 +59,19 @@ def _projection(matrices: Tensor) -> Tensor:
 
 
 def _of_stack(stack: Tensor, exact: bool) -> Tensor:
+    count, is_hashed = stack.shape[0], exact or stack.dtype not in FLOATS
     if not stack.numel():
-        return stack.new_zeros(len(stack), WORDS, dtype=torch.int64)
-    matrices = stack.reshape(len(stack), -1, stack.shape[-1] if stack.dim() > 1 else 1)
-    if stack.dtype in FLOATS and not exact:
-        return _projection(matrices)
-    is_integer = not (stack.is_floating_point() or stack.is_complex())
-    return _hash(matrices if is_integer else matrices.contiguous().view(_INTEGERS[min(stack.itemsize, 8)]))
+        return stack.new_zeros(count, WORDS, dtype=torch.int64)
+    if is_hashed and (stack.is_floating_point() or stack.is_complex()):
+        stack = stack.contiguous().view(_INTEGERS[min(stack.itemsize, 8)])
+    if (size := stack.numel() // count) > _SMALL:
+        matrices = stack.reshape(count, -1, stack.shape[-1])
+        return _hash(matrices) if is_hashed else _projection(matrices)
+    rows = stack.reshape(count, size)
+    if is_hashed:
+        rows = rows.long()
+        return (rows * _noise(rows, size)).sum(-1, True).expand(count, WORDS)
+    return (rows @ _noise(rows, size, 2 * WORDS)).float().view(torch.int64)
 
 
 def of(tensors: Sequence[Tensor], device: torch.device, exact: bool) -> Tensor:
@@ -67,15 +81,18 @@ def of(tensors: Sequence[Tensor], device: torch.device, exact: bool) -> Tensor:
     groups: dict[object, list[int]] = {}
     for index, tensor in enumerate(tensors):
         groups.setdefault((tensor.shape, tensor.dtype, tensor.device), []).append(index)
-    rows: dict[int, Tensor] = {}
+    parts, order = [], []
     for group in groups.values():
         step = max(_MOST_ELEMENTS // max(tensors[group[0]].numel(), 1), 1)
         for start in range(0, len(group), step):
             indices = group[start : start + step]
             some = [tensors[index] for index in indices]
             stack = torch.stack(some) if len(some) > 1 else some[0].unsqueeze(0)
-            found = _of_stack(stack, exact).to(device, non_blocking=device.type == "cuda")
-            rows.update(zip(indices, found.unbind(), strict=True))
+            parts.append(_of_stack(stack, exact).to(device, non_blocking=device.type == "cuda"))
+            order += indices
+    if len(parts) == 1:
+        return parts[0].contiguous()
+    rows = dict(zip(order, [row for part in parts for row in part.unbind()], strict=True))
     return torch.stack([rows[index] for index in range(len(tensors))])
 
 

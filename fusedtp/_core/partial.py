@@ -202,7 +202,7 @@ def varying_axes(comm: Communicator, tensor: Tensor, tolerance: float = 1e-3) ->
     """The axes along which the ranks' values differ by more than this relative tolerance. It waits for the device."""
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
         raise refusal("a parameter", "only the values show which activations it meets, and a CUDA graph is captured")
-    with torch.autocast(tensor.device.type, enabled=False):
+    with _compat.no_autocast():
         values = tensor.detach().float().nan_to_num(0, 0, 0)
         words = fingerprints.of([values], values.device, exact=False)[0].view(torch.int32).long() + 2**31
     rows = agree(comm.group, "a model's output", lambda: ({}, [values.numel(), *words.tolist()]))

@@ -6,7 +6,7 @@ Both kinds of state live in torch's default generators, because those are what a
 
 from __future__ import annotations
 
-import pickle
+import functools
 import random
 import zlib
 from collections.abc import Callable, Sequence
@@ -43,6 +43,7 @@ class Tracker:
 
     def __init__(self, comm: Communicator, device: torch.device) -> None:
         self.comm, self.device = comm, device
+        self._shard = functools.cache(self._find_shard)
 
     def _generators(self) -> list[torch.Generator]:
         return list(dict.fromkeys([torch.default_generator, default_generator(self.device)]))
@@ -52,7 +53,13 @@ class Tracker:
 
     def digest(self) -> int:
         """Of this rank's state, for a header."""
-        return 0 if capturing(self.device) else zlib.crc32(pickle.dumps(self._state()))
+        if capturing(self.device):
+            return 0
+        _, words, spare = random.getstate()
+        of_numpy = np.random.get_state(legacy=False)
+        values = [*of_numpy["state"].values(), of_numpy["gauss"], spare or 0.0, hash(words)]
+        parts = [value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode() for value in values]
+        return zlib.crc32(b"".join(parts), self.rewound_digest())
 
     def rewound_digest(self) -> int:
         """Of torch's generators alone. Recomputation finds them as the forward pass did, and the others not."""
@@ -70,7 +77,7 @@ class Tracker:
             random.setstate(of_python)
             np.random.set_state(of_numpy)
 
-    def _shard(self, axes: Axes) -> tuple[int, str]:
+    def _find_shard(self, axes: Axes) -> tuple[int, str]:
         """This rank's block of a tensor that `axes` split, and the grid's group if other ranks hold that block too."""
         comm, shard = self.comm, 0
         for axis in axes:

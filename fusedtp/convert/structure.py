@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -13,9 +13,24 @@ from fusedtp import _compat
 from fusedtp._core import dtensors, replicated
 from fusedtp._core.calls import Around, unwrapped
 from fusedtp._core.schemes import Scheme
+from fusedtp.native import C
 from fusedtp.nn.module import GridModule
 
 _BEFORE = "Make this change before parallelize, or use a hook, which sees whole tensors."
+
+
+class _Digests(NamedTuple):
+    """Each changes when that side of a model does. They hold addresses, so they mean nothing on another rank."""
+
+    outline: Any  # its modules, their `forward`s, and the names of their tensors
+    parameters: int  # their objects, and the storages and shapes of the DTensors
+    hooks: Any
+
+
+def _digests(modules: list[nn.Module]) -> _Digests:
+    names = ("forward", *_compat.MEMBER_TABLES, *_compat.HOOK_TABLES)
+    forwards, parameters, buffers, children, *hooks = C.digest_attributes(modules, names, DTensor)
+    return _Digests((forwards, children, parameters[0], buffers[0]), parameters[1], (hooks, _compat.global_hook_ids()))
 
 
 class _Identity:
@@ -62,7 +77,8 @@ class Structure:
 
     def _scan(self) -> None:
         self.names = {module: name for name, module in self.model.named_modules()}
-        self.modules, self.outline = list(self.names), _compat.outline(list(self.names))
+        self.modules = list(self.names)
+        self.digests = _Digests(_digests(self.modules).outline, 0, None)  # the next call looks at the rest
         self.copies: dict[str, tuple[nn.Module, int, str]] = {}  # a module, which of its tables, and the key
         for module, path in self.names.items():
             for kind, table in enumerate(_compat.tables(module)[:2]):
@@ -74,10 +90,13 @@ class Structure:
 
     def check(self, op: str) -> dict[str, Any]:
         """Raises if the model has changed in a way that its plan does not cover. Returns what ranks must agree on."""
-        if self.outline != _compat.outline(self.modules):
+        if (digests := _digests(self.modules)).outline != self.digests.outline:
             self._check_changes(op)
             self._scan()
-        dtensors.check(op, _compat.own_parameters(self.modules))
+        if digests.parameters != self.digests.parameters:
+            dtensors.check(op, self.model.parameters())
+            digests = _digests(self.modules)
+        self.digests = digests
         identity = f"{'a copy of ' * self.identity.is_copy}model {self.identity.number}"
         return {"which model is called": identity, "the names of its replicated tensors": self.digest}
 

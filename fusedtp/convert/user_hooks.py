@@ -87,7 +87,7 @@ class UserHooks:
 
     def __init__(self, scheme: Scheme, structure: Structure, base: nn.Module, converted: Collection[nn.Module]) -> None:
         self.scheme, self.structure, self.base, self.converted = scheme, structure, base, converted
-        self.seen: Any = None  # the hooks' ids and the modules, when `own` was found
+        self.seen: Any = None  # the hooks' digest and the modules, when `own` was found
         self.own: tuple[list[str], list[str]] = [], []  # the modules that have dense hooks, and local ones
         self.agreed: tuple[Any, list[str], set[str]] = None, [], set()  # all ranks' digests, and the union of `own`
         self.calls: dict[nn.Module, _DenseCall] = {}
@@ -99,9 +99,9 @@ class UserHooks:
         _by_id[id(self)] = self
 
     def digest(self) -> int:
-        """Of the modules that have hooks on this rank."""
+        """Of the modules that had hooks on this rank at the structure's latest check."""
         modules = self.structure.modules
-        if self.seen != (seen := (_compat.hook_ids(modules), modules)):
+        if self.seen != (seen := (self.structure.digests.hooks, modules)):
             below = set(self.base.modules()) - {self.base, *self.converted}
             self.seen, self.own = seen, ([], [])
             for module in filter(below.__contains__, modules):
