@@ -22,9 +22,9 @@ from .harness import OURS, Bench, Call, Samples
 from .model import LLAMA_8B, SMALL, Model
 
 UNCHECKED, NEW_TOKENS = "no checks", 8
-# An image's side and its tower's sizes. On GPUs they are those of CLIP ViT-L/14, as in LLaVA 1.5.
-CPU_TOWER = {"image_size": 112, "hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}
-GPU_TOWER = {"image_size": 336, "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24}
+# The vision tower, which is as deep as the decoder. On GPUs it has the widths of CLIP ViT-L/14, as in LLaVA 1.5.
+CPU_TOWER = {"image_size": 112, "hidden_size": 256, "intermediate_size": 1024}
+GPU_TOWER = {"image_size": 336, "hidden_size": 1024, "intermediate_size": 4096}
 PATCH, IMAGE_TOKEN = 14, 1
 
 
@@ -50,6 +50,8 @@ class _Job:
 
         self.bench, self.sizes, self.transformers, self.grid = bench, sizes, transformers, tp.Grid()
         self.vocabulary = sizes.vocabulary or (128_256 if bench.on_gpu else 8192)
+        self.tower = (GPU_TOWER if bench.on_gpu else CPU_TOWER) | {"patch_size": PATCH, "num_attention_heads": 16}
+        self.image_tokens = (self.tower["image_size"] // PATCH) ** 2
         torch.manual_seed(0)
         self.ids = torch.randint(IMAGE_TOKEN + 1, self.vocabulary, (sizes.batch, sizes.length)).to(bench.device)
 
@@ -72,7 +74,10 @@ class _Job:
         with modelled.clock_off() if self.bench.modelled else contextlib.nullcontext():
             tp.parallelize(model, self.grid, **options)
         model.to_empty(device=self.bench.device)
-        if not self.bench.modelled:
+        if self.bench.modelled:
+            for buffer in model.buffers():  # some hold indices
+                buffer.zero_()
+        else:
             model.init_weights()
         return model
 
@@ -81,26 +86,35 @@ class _Job:
         optimizer = torch.optim.SGD(model.get_decoder().norm.parameters(), lr=0)
 
         def step() -> None:
-            model(**inputs, labels=self.ids, use_cache=False).loss.backward()
+            result = model(**inputs, use_cache=False)[0]
+            result.backward(result.detach())
             optimizer.step()
             model.zero_grad()
 
         return step
 
-    def text(self, depth: int, **options: Any) -> Call:
-        model = self._model(self.transformers.LlamaForCausalLM, self._config(depth), **options)
-        return self._step(model, input_ids=self.ids)
+    def fused_loss(self, depth: int) -> Call:
+        model = self._model(self.transformers.LlamaForCausalLM, self._config(depth), fused_loss=True)
+        return self._step(model, input_ids=self.ids, labels=self.ids)
+
+    def whole_logits(self, depth: int) -> Call:
+        return self._step(self._model(self.transformers.LlamaForCausalLM, self._config(depth)), input_ids=self.ids)
 
     def with_images(self, depth: int) -> Call:
-        tower = (GPU_TOWER if self.bench.on_gpu else CPU_TOWER) | {"patch_size": PATCH, "num_attention_heads": 16}
-        vision, side = self.transformers.CLIPVisionConfig(**tower), tower["image_size"]
+        vision, side = (
+            self.transformers.CLIPVisionConfig(**self.tower, num_hidden_layers=depth),
+            self.tower["image_size"],
+        )
         config = self.transformers.LlavaConfig(
-            vision_config=vision, text_config=self._config(depth), image_token_index=IMAGE_TOKEN
+            vision_config=vision,
+            text_config=self._config(depth),
+            image_token_index=IMAGE_TOKEN,
+            vision_feature_layer=-1,
         )
         model = self._model(self.transformers.LlavaForConditionalGeneration, config, fused_loss=True)
         ids = self.ids.clone()
-        ids[:, : (side // PATCH) ** 2] = IMAGE_TOKEN
-        return self._step(model, input_ids=ids, pixel_values=self.bench.randn(len(ids), 3, side, side))
+        ids[:, : self.image_tokens] = IMAGE_TOKEN
+        return self._step(model, input_ids=ids, labels=self.ids, pixel_values=self.bench.randn(len(ids), 3, side, side))
 
     def generation(self, depth: int) -> Call:
         model = self._model(self.transformers.LlamaForCausalLM, self._config(depth)).eval()
@@ -131,7 +145,11 @@ def checks(bench: Bench) -> None:
     if not bench.has("transformers", "the checks"):
         return
     job = _Job(bench, bench.model or (LLAMA_8B.on(1, 8192) if bench.on_gpu else SMALL.on(2, 512)))
-    with modelled.timed_attention() if bench.modelled else contextlib.nullcontext():
-        job.report("a step with the fused loss", partial(job.text, fused_loss=True))
-        job.report("a step with an image", job.with_images)
+    with modelled.whole_models() if bench.modelled else contextlib.nullcontext():
+        job.report("a step with the fused loss", job.fused_loss)
+        job.report("a step from whole logits", job.whole_logits)
+        if job.sizes.length > job.image_tokens:
+            job.report("a step with an image", job.with_images)
+        else:
+            bench.skip("a step with an image", f"it needs more than {job.image_tokens} tokens in a sample")
         job.report(f"generate, {NEW_TOKENS} tokens", job.generation)

@@ -62,3 +62,21 @@ def timed_attention() -> Iterator[None]:
 
     with mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", attend):
         yield
+
+
+@contextlib.contextmanager
+def whole_models() -> Iterator[None]:
+    """Besides timed attention: no assertion on values, which are meaningless, and a ViT's patch embedding as the GEMM
+    that it is, since the emulator has no convolutions."""
+
+    def of_patches(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+        side = x.size(-1) // weight.size(-1)
+        patches = x.reshape(len(x), side, side, weight[0].numel())
+        return torch.nn.functional.linear(patches, weight.flatten(1), bias).movedim(-1, 1)
+
+    with (
+        timed_attention(),
+        mock.patch("fusedtp._compat.assert_async"),
+        mock.patch.object(torch.nn.functional, "conv2d", of_patches),
+    ):
+        yield

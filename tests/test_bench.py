@@ -51,6 +51,12 @@ def test_a_config_gives_the_shapes_and_a_table_ends_the_run(workload, tmp_path):
     assert "local-first" in (tmp_path / "speed-up-by-shape.svg").read_text()
 
 
+@pytest.mark.cpu
+def test_the_cost_of_the_checks(workload, tmp_path):
+    assert forked("-m", "fusedtp", "bench", "checks", *workload, "--length", 66).count("the checks add") == 4
+    assert all(row["contenders"] == ["no checks", "fusedtp"] for row in rows(tmp_path, "checks"))
+
+
 @pytest.mark.gpu
 def test_the_usual_suites_on_gpus(workload, tmp_path):
     assert "Best rival" in python("-m", "fusedtp", "bench", "--ranks", 2, *workload)

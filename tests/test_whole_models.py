@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusedtp as tp
+from fusedtp._core import buckets
+from fusedtp._core.communicator import Communicator
 from fusedtp.cli import _check_model
 from fusedtp.hf import shrink
 
@@ -49,6 +51,24 @@ def test_a_whole_model_equals_dense(grid, family, medium, splits):
     assert medium in batches[0]
     two_steps(model := twin(dense, grid), dense, batches)
     assert splits_tokens(model, batches[0]) == splits
+
+
+@emulator.lacks("convolutions")
+@on_grids("1d-2")
+def test_a_towers_gradients_share_a_few_all_reduces(grid):
+    model, sizes = twin(dense := small("llava"), grid), []
+    inputs, all_reduce = sampled(dense), Communicator.all_reduce
+    limit = sum(p.numel() for p in dense.model.vision_tower.parameters()) // 3
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(buckets, "_LARGEST", 1000)
+        patch.setattr(buckets, "_BUCKET", limit)
+        patch.setattr(
+            Communicator, "all_reduce", lambda comm, x, axes: sizes.append(x.numel()) or all_reduce(comm, x, axes)
+        )
+        for _ in range(2):  # the second pass has buckets
+            sizes.clear()
+            same_step(model, dense, inputs)
+    assert 3 <= len(sizes) <= 8 and max(sizes) < 2 * limit, sizes
 
 
 @on_grids("1d-2")

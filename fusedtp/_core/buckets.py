@@ -8,7 +8,7 @@ Torch calls a parameter's hooks even if that node gives it nothing, so a bucket 
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +16,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
-from fusedtp._core.communicator import Communicator
+from fusedtp._core.communicator import ALIKE, Communicator
 from fusedtp._core.sharding import Axes
 
 _LARGEST = 1 << 18  # elements. A larger gradient would only be held for longer
+# Modules that run whole, such as a vision tower, have hundreds of larger gradients. Those share buckets of about so
+# many elements, at which an all-reduce's fixed cost no longer matters.
+_BUCKET = 1 << 25
 
 
 def fsdp_unit() -> Any:
@@ -68,12 +71,23 @@ class Buckets:
         return [view for _, view, _ in found] if all([each == axes for _, _, each in found]) else None
 
     def _fill(self, unit: Sequence[nn.Module]) -> None:
-        buckets: dict[tuple[Axes, torch.dtype], dict[int, Tensor]] = {}
+        kinds: dict[tuple[Axes, torch.dtype], dict[int, Tensor]] = {}
         for module in unit:
             del self.waiting[module]
             for p in _compat.parameter_table(module).values() if module in self.expected else ():
-                if isinstance(p, DTensor) and p.requires_grad and p.numel() <= _LARGEST:
-                    buckets.setdefault((self.members[module], p.dtype), {})[id(p)] = p
-        for (axes, _), bucket in buckets.items():
-            views = self.comm.copied(list(bucket.values()), axes)
-            self.views |= {key: (p, view, axes) for (key, p), view in zip(bucket.items(), views, strict=True)}
+                axes = self.members[module]
+                if isinstance(p, DTensor) and p.requires_grad and p.numel() <= (_BUCKET if axes == ALIKE else _LARGEST):
+                    kinds.setdefault((axes, p.dtype), {})[id(p)] = p
+        for (axes, _), parameters in kinds.items():
+            for bucket in _in_buckets(parameters.values()):
+                views = self.comm.copied(bucket, axes)
+                self.views |= {id(p): (p, view, axes) for p, view in zip(bucket, views, strict=True)}
+
+
+def _in_buckets(parameters: Iterable[Tensor]) -> Iterable[list[Tensor]]:
+    buckets: dict[int, list[Tensor]] = {}
+    start = 0
+    for parameter in parameters:
+        buckets.setdefault(start // _BUCKET, []).append(parameter)
+        start += parameter.numel()
+    return buckets.values()
