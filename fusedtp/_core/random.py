@@ -43,7 +43,7 @@ class Tracker:
 
     def __init__(self, comm: Communicator, device: torch.device) -> None:
         self.comm, self.device = comm, device
-        self._shard = functools.cache(self._find_shard)
+        self._shard = functools.cache(self._find_shard)  # torch.compile cannot trace this one
 
     def _generators(self) -> list[torch.Generator]:
         return list(dict.fromkeys([torch.default_generator, default_generator(self.device)]))
@@ -108,7 +108,7 @@ class Tracker:
     def mask(self, like: Tensor, keep: float, axes: Axes) -> Tensor:
         """A dropout mask that is drawn as after `fork(axes)`. It is an operator, so torch.compile can hold it."""
         seed = torch.randint(1 << _SEED_BITS, (), device="cpu")
-        return torch.ops.fusedtp.dropout_mask(like.detach(), seed, keep, *self._shard(axes))
+        return torch.ops.fusedtp.dropout_mask(like.detach(), seed, keep, *self._find_shard(axes))
 
 
 def _bytes_of(generator: torch.Generator) -> bytes:
