@@ -12,7 +12,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 import fusedtp as tp
 from bench.memory import peak_bytes
-from fusedtp._core import communicator
+from fusedtp._core import communicator, comparisons
 from fusedtp.cli.launch import die_with_parent
 from fusedtp.functional import (
     all_gather,
@@ -36,7 +36,8 @@ def test_no_loss_waits_for_the_device(group):
     grid, target = tp.Grid(), torch.arange(8, device="cuda")
     x, head = randn(4, 6, grad=True), tp.VocabClassifier(6, 9, grid=grid, dtype=torch.float64)
     for _ in range(2):  # the first sets the group up
-        with emulator.counting() as counts:
+        comparisons.settle_all()
+        with mock.patch.object(comparisons, "LAG", 100), emulator.counting() as counts:  # so none is read meanwhile
             for options in ({"reduction": "mean"}, {"reduction": "none", "label_smoothing": 0.1}):
                 loss = tp.LinearCrossEntropyLoss(grid=grid, chunk_tokens=4, **options)(x, head, target)
                 loss = loss + tp.CrossEntropyLoss(grid=grid, **options)(head(x), target)
@@ -106,11 +107,12 @@ def test_a_small_sum_is_one_all_gather(group):
     grid = tp.Grid(sequence_parallel=False)
     x, weight, table = randn(4, 8), randn(64, 8), tp.VocabEmbedding(12, 8, grid=grid)
     ids = torch.arange(6, device=grid.device).view(2, 3)
-    for call in (lambda: matmul_all_reduce(x, weight, group=group, pieces=0), lambda: table(ids)):
+    # The embedding has a second all-gather, of its ids' fingerprints.
+    for launches, call in (1, lambda: matmul_all_reduce(x, weight, group=group, pieces=0)), (2, lambda: table(ids)):
         call()
         with emulator.counting() as counts:
             call()
-        assert (counts.nccl_launches, counts.send_recv_calls, counts.reductions) == (1, 0, 0)
+        assert (counts.nccl_launches, counts.send_recv_calls, counts.reductions) == (launches, 0, 0)
 
 
 @emulator.only
