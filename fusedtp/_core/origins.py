@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from fusedtp._core import partial
+
 if TYPE_CHECKING:
     from fusedtp._core.layout import LayoutSpec
 
@@ -59,6 +61,14 @@ def is_whole(x: Tensor) -> bool:
         elif node.name().split("Backward")[0] in _KEEPING:
             pending += [parent for parent, _ in node.next_functions]
     return False
+
+
+def is_shard(x: Tensor, layout: LayoutSpec) -> bool:
+    """Whether the graph leads from `x` straight back to a result of ours in this layout."""
+    node: Any = x.grad_fn
+    while node is not None and partial.LABEL not in node.metadata and node.name().split("Backward")[0] in _KEEPING:
+        node = node.next_functions[0][0]
+    return node is not None and node.metadata.get(partial.LABEL, ())[:2] == (layout.comm, layout.axes)
 
 
 def refuse_whole(op: str, logits: Tensor, inner: LayoutSpec) -> None:

@@ -94,7 +94,9 @@ class CrossEntropyLoss(GridModule):
         scheme, mode = self.scheme, torch.is_grad_enabled()
         if self.num_classes or not scheme.inner.features or not scheme.comparisons.possible() or logits.is_meta:
             return
-        if mode not in self._saw_shards and (axes := partial.axes_of_parts(scheme.comm, logits)) is not None:
+        if mode in self._saw_shards or origins.is_shard(logits, scheme.inner):
+            return
+        if (axes := partial.axes_of_parts(scheme.comm, logits)) is not None:
             if axes.isdisjoint(scheme.inner.features):
                 raise ValueError(
                     f"{op}: expected logits in {scheme.inner}, got whole ones, or shards that are equal on all ranks. "
