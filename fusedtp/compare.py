@@ -7,7 +7,6 @@ import copy
 import dataclasses
 import functools
 import math
-import pickle
 import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -20,7 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
 from fusedtp._core.headers import agree
-from fusedtp._core.random import default_generator
+from fusedtp._core.random import Tracker, default_generator
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert.parallelize import parallelize
 from fusedtp.convert.user_hooks import local_hook
@@ -86,7 +85,7 @@ def compare_with_dense(model: nn.Module, grid: Grid, batch: Any, plan: Plan | No
             scheme.comm.from_rank_0(_wide(tensor, scheme), [()] * tensor.dim(), scheme.device),
         )
     inputs = _Batch(batch, scheme)
-    noisy = _noisy(copy.deepcopy(dense), inputs)
+    noisy = _noisy(copy.deepcopy(dense), inputs, scheme.random)
     pair = _Pair(parallelize(copy.deepcopy(dense), grid, plan), dense, scheme, inputs)
     for name, module in (*pair.ours.named_modules(), *dense.named_modules()):
         module.training = module.training and name not in noisy
@@ -159,14 +158,13 @@ class _Batch:
 
 
 @torch.no_grad()
-def _noisy(model: nn.Module, batch: _Batch) -> set[str]:
+def _noisy(model: nn.Module, batch: _Batch, tracker: Tracker) -> set[str]:
     """The modules whose own code draws random numbers in training. It leaves hooks on `model`."""
     names, running, states = {module: name for name, module in model.named_modules()}, [], []  # type: Any, Any, Any
     found: set[nn.Module] = set()
 
     def note() -> None:
-        of_torch = [each.get_state().numpy() for each in (torch.default_generator, default_generator(batch.device))]
-        state = random.getstate(), pickle.dumps([np.random.get_state(), of_torch])
+        state = tracker.digest()
         if running and [state] != states:
             found.add(running[-1])
         states[:] = [state]
@@ -183,7 +181,8 @@ def _noisy(model: nn.Module, batch: _Batch) -> set[str]:
         module.register_forward_pre_hook(enter, prepend=True)
         module.register_forward_hook(leave)
     batch.run(model)
-    while any(module.training for module in found):  # one that drops layers at random has hidden what those draw
+    # A module that skips layers at random hides what those layers draw, so run again with its own noise turned off.
+    while any(module.training for module in found):
         for module in found:
             module.training = False
         batch.run(model)

@@ -1,4 +1,4 @@
-"""Sums the gradients of a model's small copied parameters in one all-reduce, not in one each.
+"""Sums the gradients of a model's copied parameters in a few all-reduces, not in one each.
 
 The first of them that a forward pass uses makes one autograd node for all, so that node runs after the last of their
 gradients. FSDP reads a unit's gradients as soon as its inputs have theirs, so no bucket spans two units.
@@ -20,7 +20,7 @@ from fusedtp._core.communicator import ALIKE, Communicator
 from fusedtp._core.sharding import Axes
 
 _LARGEST = 1 << 18  # elements. A larger gradient would only be held for longer
-# Modules that run whole, such as a vision tower, have hundreds of larger gradients. Those share buckets of about so
+# Modules that run whole, such as a vision tower, have hundreds of larger gradients. Those share buckets of about this
 # many elements, at which an all-reduce's fixed cost no longer matters.
 _BUCKET = 1 << 25
 

@@ -19,7 +19,9 @@ from fusedtp._core.checks import FLOATS
 _COLUMNS, _ROWS = 8, 4  # of a projection
 WORDS = _COLUMNS * _ROWS // 2  # the int64 words of a fingerprint. Each holds two float32 values of a projection
 _MOST_ELEMENTS = 1 << 24  # of a temporary tensor
-_SMALL = 1 << 12  # up to so many elements, each has its own noise. Larger tensors go by columns, then by rows
+# A tensor of up to this many elements is reduced in one product. A larger one takes two, over its columns and then its
+# rows, which keeps the table of random factors small.
+_SMALL = 1 << 12
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

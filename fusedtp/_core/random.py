@@ -6,7 +6,6 @@ Both kinds of state live in torch's default generators, because those are what a
 
 from __future__ import annotations
 
-import functools
 import random
 import zlib
 from collections.abc import Callable, Sequence
@@ -43,7 +42,6 @@ class Tracker:
 
     def __init__(self, comm: Communicator, device: torch.device) -> None:
         self.comm, self.device = comm, device
-        self._shard = functools.cache(self._find_shard)  # torch.compile cannot trace this one
 
     def _generators(self) -> list[torch.Generator]:
         return list(dict.fromkeys([torch.default_generator, default_generator(self.device)]))
@@ -77,7 +75,7 @@ class Tracker:
             random.setstate(of_python)
             np.random.set_state(of_numpy)
 
-    def _find_shard(self, axes: Axes) -> tuple[int, str]:
+    def _shard(self, axes: Axes) -> tuple[int, str]:
         """This rank's block of a tensor that `axes` split, and the grid's group if other ranks hold that block too."""
         comm, shard = self.comm, 0
         for axis in axes:
@@ -108,7 +106,7 @@ class Tracker:
     def mask(self, like: Tensor, keep: float, axes: Axes) -> Tensor:
         """A dropout mask that is drawn as after `fork(axes)`. It is an operator, so torch.compile can hold it."""
         seed = torch.randint(1 << _SEED_BITS, (), device="cpu")
-        return torch.ops.fusedtp.dropout_mask(like.detach(), seed, keep, *self._find_shard(axes))
+        return torch.ops.fusedtp.dropout_mask(like.detach(), seed, keep, *self._shard(axes))
 
 
 def _bytes_of(generator: torch.Generator) -> bytes:

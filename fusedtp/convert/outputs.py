@@ -64,6 +64,7 @@ class _TorchsOwnHooks:
         return Tensor.register_hook(self.tensor(), hook)
 
     def __reduce__(self) -> Any:
+        """A tensor's attributes are pickled with it, and a weak reference cannot be."""
         return functools.partial, (_refuse_gradient,)
 
 

@@ -20,7 +20,7 @@ from fusedtp.convert.structure import Structure
 from fusedtp.convert.user_hooks import UserHooks, against_compiling, is_of_a_library
 from fusedtp.hf import families
 
-_SPELLED_INPUTS = 5  # a header has room for so many, and carries a digest of the rest
+_SPELLED_INPUTS = 5  # a header lists the shapes of this many inputs, and carries a digest of the rest
 
 
 class ModelForward(Around):
@@ -180,7 +180,7 @@ _end_outside_graph = _compat.disable_compiler(BaseForward.end)
 
 @_compat.disable_compiler
 def _refuse(message: str) -> NoReturn:
-    """The compiler takes an exception inside its graph as a reason to run that code eagerly."""
+    """Raises outside the compiled graph. Inside it, the compiler would swallow the error and run the code eagerly."""
     raise ValueError(message)
 
 

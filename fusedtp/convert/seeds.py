@@ -21,7 +21,7 @@ _NAMES = (
     *("rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "randperm", "bernoulli", "multinomial"),
     *("normal", "uniform", "random", "exponential", "poisson", "rrelu", "gumbel_softmax", "alpha_dropout"),
 )
-# The functions that draw random numbers at any rate, in place or not.
+# The functions with these names, and their in-place forms. Unlike dropout, each draws whatever its arguments are.
 _DRAWING = tuple(
     getattr(owner, name + suffix)
     for owner, name, suffix in itertools.product((torch, F, torch.Tensor), _NAMES, ("", "_"))

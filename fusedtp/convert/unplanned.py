@@ -33,7 +33,7 @@ class _Guard(Around):
     def __init__(self, scheme: Scheme, module: nn.Module, name: str) -> None:
         self.scheme, self.name = scheme, name
         self.seen: set[Axes] = set()  # the axes that split its input, at each of its uses
-        self.first_pass = 0
+        self.first_pass = 0  # the number of the forward pass in which the values first showed those axes
         super().__init__(module)
 
     def split_axes(self, x: Tensor) -> Axes:
