@@ -32,7 +32,7 @@ else()
   message(WARNING "This compiler has no OpenMP: the CPU kernels will use one thread.")
 endif()
 
-file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*.cpp csrc/transport/*.cpp csrc/schedules/*.cpp csrc/kernels/*.cpp)
+file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*.cpp csrc/cost/*.cpp csrc/transport/*.cpp csrc/schedules/*.cpp csrc/kernels/*.cpp)
 add_library(_C MODULE ${SOURCES} csrc/kernels/cpu/dispatch.cpp csrc/kernels/cpu/sum_pieces.cpp)
 set_target_properties(_C PROPERTIES PREFIX "" SUFFIX ".so")
 target_precompile_headers(_C PRIVATE <ATen/ATen.h>)

@@ -15,7 +15,7 @@ from torch import Tensor
 import fusedtp as tp
 from fusedtp._core.communicator import ALIKE, Communicator
 from fusedtp._core.comparisons import Comparisons
-from fusedtp.cli.launch import say
+from fusedtp.tools.launch import say
 
 from . import modelled
 from .harness import OURS, Bench, Call, Samples
@@ -31,7 +31,7 @@ PATCH, IMAGE_TOKEN = 14, 1
 @contextlib.contextmanager
 def _unchecked() -> Iterator[None]:
     """No fingerprints, no digest of the generators, and each rank keeps its own gradients of replicated modules."""
-    copied = Communicator.copied
+    copied = Communicator.replicated
 
     def own(comm: Communicator, parameters: Any, axes: Any, *more: Any) -> Any:
         return copied(comm, parameters, () if axes == ALIKE else axes, *more)
@@ -39,7 +39,7 @@ def _unchecked() -> Iterator[None]:
     with (
         mock.patch.object(Comparisons, "possible", lambda self: False),
         mock.patch("fusedtp._core.random.Tracker.digest", lambda self: 0),
-        mock.patch.object(Communicator, "copied", own),
+        mock.patch.object(Communicator, "replicated", own),
     ):
         yield
 

@@ -17,10 +17,10 @@ import torch
 import torch.distributed as dist
 
 import fusedtp as tp
-from fusedtp.cli import launch
-from fusedtp.cli.launch import say
-from fusedtp.cli.options import count
 from fusedtp.native import C
+from fusedtp.tools import launch
+from fusedtp.tools.launch import say
+from fusedtp.tools.options import count
 
 from . import (
     checks,

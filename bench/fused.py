@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusedtp import _compat, functional
-from fusedtp.cli.launch import say
 from fusedtp.native import builder
+from fusedtp.tools.launch import say
 
 from .contenders import SYMMETRIC, has_symmetric_memory, symmetric_column, symmetric_row
 from .harness import OURS, Balance, Bench, Call

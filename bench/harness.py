@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fusedtp.cli.launch import hardware, say
 from fusedtp.native import C
-from fusedtp.tuning import timing
+from fusedtp.tools.launch import hardware, say
+from fusedtp.tools.tune import timing
 
 from . import link
 from .model import Model

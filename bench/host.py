@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import fusedtp as tp
-from fusedtp.cli.launch import say
+from fusedtp.tools.launch import say
 
 from .harness import OURS, Bench, Call
 

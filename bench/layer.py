@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusedtp import functional
-from fusedtp.cli.launch import say
 from fusedtp.native import C
+from fusedtp.tools.launch import say
 
 from . import megatron, stock
 from .contenders import (

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import loss_parallel
 
 import fusedtp as tp
-from fusedtp.cli.launch import say
+from fusedtp.tools.launch import say
 
 from . import contenders
 from .harness import OURS, Balance, Bench, Call

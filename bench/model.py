@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from fusedtp.tuning import config
+from fusedtp.tools.planner import model_sizes
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ TINY = Model("tiny", 64, 64, 64, 128, 256, length=64, head_dim=8)
 
 
 def read(source: str) -> Model:
-    sizes = config.read(source)
+    sizes = model_sizes.read(source)
     queries, keys = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
     name = f"{sizes.hidden} x {sizes.inner}"
     widths = sizes.hidden, queries, keys, sizes.inner, sizes.vocabulary

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedtp import functional
-from fusedtp.cli.launch import say
+from fusedtp.tools.launch import say
 
 from .harness import OURS, Bench, Call
 from .model import share

@@ -21,9 +21,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import fusedtp as tp
-from fusedtp.native import C
+from fusedtp.native import C, tuning_file
 from fusedtp.nn.module import local
-from fusedtp.tuning import file
 
 from . import megatron, modelled, stock
 from .harness import OURS, Bench
@@ -154,7 +153,7 @@ def _advice(bench: Bench, exposed: float, loses: bool) -> Iterator[str]:
     facts = C.transport_facts(bench.group.group_name, str(bench.device))
     if exposed < 0.05 and not loses:
         return
-    path = file.default_path()
+    path = tuning_file.default_path()
     if not bench.emulated and not (path and path.exists()):
         yield "Run `python -m fusedtp tune` with the same --config, --batch and --length, on the same ranks."
     if bench.on_gpu:

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from fusedtp.cli.launch import say
-from fusedtp.tuning.timing import settle
+from fusedtp.tools.launch import say
+from fusedtp.tools.tune.timing import settle
 
 from . import link
 from .harness import OURS, Bench, Call

@@ -7,11 +7,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 import fusedtp as tp
-from fusedtp.cli.launch import say
 from fusedtp.grid import grids_for, scheme_of
 from fusedtp.native import C
 from fusedtp.nn.module import local
-from fusedtp.tuning.job import linear_elements
+from fusedtp.tools.launch import say
+from fusedtp.tools.planner.job import linear_elements
 
 from .harness import Bench
 

@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor import parallel as dtensor
 
 import fusedtp as tp
-from fusedtp.cli.launch import say
 from fusedtp.nn.module import local
+from fusedtp.tools.launch import say
 
 from . import contenders
 from .harness import OURS, Balance, Bench

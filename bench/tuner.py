@@ -9,9 +9,11 @@ from typing import Any
 import torch.distributed as dist
 
 import fusedtp as tp
-from fusedtp.cli.launch import say
 from fusedtp.grid import scheme_of
-from fusedtp.tuning import file, planner, probes, tuner
+from fusedtp.native import tuning_file
+from fusedtp.tools.launch import say
+from fusedtp.tools.planner import step_time
+from fusedtp.tools.tune import rates, tuner
 
 from . import link
 from .harness import Bench
@@ -30,10 +32,10 @@ def _one(bench: Bench, grid: tp.Grid, linear: tuple[bool, int, int], batch: int,
     winners comes from a third measurement, of those two alone."""
     column, k, n = linear
     trial, repeats = tuner.Trial(grid, column, (batch, length, k), n, bench.dtype), 1 if bench.quick else TUNER_REPEATS
-    setup = probes.measure(grid, bench.dtype, 1)
+    setup = rates.measure(grid, bench.dtype, 1)
     tuned, best = (trial.race(setup, repeats)[0] for _ in range(2))
-    setup = probes.measure(grid, bench.dtype, repeats)  # just before it is needed, as a host's speed drifts
-    cluster = planner.Cluster(scheme_of(grid).sizes, setup.machine, setup.nodes, bench.dtype.itemsize)
+    setup = rates.measure(grid, bench.dtype, repeats)  # just before it is needed, as a host's speed drifts
+    cluster = step_time.Cluster(scheme_of(grid).sizes, setup.machine, setup.nodes, bench.dtype.itemsize)
     predicted = cluster.forward_seconds(column, batch * length, k, n)
 
     samples = bench.time(
@@ -62,7 +64,7 @@ def choices(bench: Bench) -> None:
             for batch, length, hidden, inner in shapes:
                 for linear in tuner.both_ways([(True, hidden, inner)]):
                     bench.rows.append(_one(bench, grid, linear, batch, length) | {"link_bytes_per_second": rate})
-    tuner.use(grid, file.native([]))  # the suites that follow may share this group
+    tuner.use(grid, tuning_file.native([]))  # the suites that follow may share this group
     gaps, errors = [row["behind"] for row in bench.rows], [abs(row["prediction_error"]) for row in bench.rows]
     for title, values, limit in (("Tuned choices", gaps, TUNED_WITHIN), ("Predictions", errors, PREDICTED_WITHIN)):
         within = sum(value <= limit for value in values)

@@ -5,15 +5,15 @@
 #include <torch/headeronly/version.h>
 
 #include "backward_graph.h"
+#include "cost/grid_model.h"
+#include "cost/search.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/norm.h"
 #include "kernels/fused_gemm.h"
 #include "kernels/norm.h"
 #include "module_digest.h"
-#include "schedules/grid_model.h"
 #include "schedules/head.h"
 #include "schedules/pieces.h"
-#include "schedules/search.h"
 #include "transport/claim.h"
 #include "transport/transport.h"
 
@@ -130,6 +130,7 @@ void bind_tuning(py::module_& module) {
       .def_readwrite("peer_forward", &Tuning::peer_forward)
       .def_readwrite("peer_backward", &Tuning::peer_backward);
 
+  module.def("set_tuning_reader", [](py::function reader) { tuning_reader = reader.release(); });
   module.attr("CANDIDATES") = kCandidates;
   module.attr("TOKEN_REACH") = kTokenReach;
   module.def("predict_seconds", &predict_seconds, "problem"_a, "machine"_a, "pieces"_a = py::none(),
@@ -187,11 +188,14 @@ Transport::Facts transport_facts(const std::string& group, const std::string& de
   return transport_for(group, c10::Device(device))->facts();
 }
 
+// The Python function that reads the tuning file for a group. It is set on import, and never released.
+py::handle tuning_reader;
+
 }  // namespace
 
 Tuning stored_tuning(const Transport::Facts& facts, c10::Device device) {
   const py::gil_scoped_acquire acquire;
-  return py::module_::import("fusedtp.tuning.file").attr("for_group")(facts, device.str()).cast<Tuning>();
+  return tuning_reader(facts, device.str()).cast<Tuning>();
 }
 
 PYBIND11_MODULE(_C, module) {

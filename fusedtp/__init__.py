@@ -1,13 +1,11 @@
 """Tensor parallelism for PyTorch that hides its communication behind the matmuls."""
 
 from fusedtp import functional, plan
-from fusedtp.checkpoint.full import full_state_dict, load_full_state_dict
-from fusedtp.checkpoint.sharded import load, save
 from fusedtp.compare import compare_with_dense
-from fusedtp.convert.parallelize import parallelize
 from fusedtp.convert.user_hooks import local_hook
 from fusedtp.grid import Grid, Layout
-from fusedtp.hf.log_probs import token_log_probs
+from fusedtp.hf.lm.log_probs import token_log_probs
+from fusedtp.models import parallelize
 from fusedtp.nn.classifier import Classifier, VocabClassifier
 from fusedtp.nn.dropout import Dropout
 from fusedtp.nn.embedding import Embedding, VocabEmbedding
@@ -17,6 +15,7 @@ from fusedtp.nn.linear import ColumnLinear, RowLinear
 from fusedtp.nn.loss import CrossEntropyLoss
 from fusedtp.nn.norm import LayerNorm, RMSNorm
 from fusedtp.nn.patches import PatchEmbedding
+from fusedtp.storage import full_state_dict, load, load_full_state_dict, save
 
 __version__ = "0.1.0"
 

@@ -1,4 +1,4 @@
-from fusedtp.cli import main
+from fusedtp.tools import main
 
 if __name__ == "__main__":
     main()

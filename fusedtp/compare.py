@@ -21,9 +21,9 @@ from fusedtp import _compat
 from fusedtp._core.headers import agree
 from fusedtp._core.random import Tracker, default_generator
 from fusedtp._core.schemes import Scheme
-from fusedtp.convert.parallelize import parallelize
 from fusedtp.convert.user_hooks import local_hook
 from fusedtp.grid import Grid, scheme_of
+from fusedtp.models import parallelize
 from fusedtp.nn.grouped import GroupedColumnLinear
 from fusedtp.nn.linear import ColumnLinear, RowLinear
 from fusedtp.nn.probe import without_tf32

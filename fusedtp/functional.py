@@ -18,11 +18,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusedtp._core import autograd, checks
-from fusedtp._core.autograd import COPIED, LinearPlan, Partition
+from fusedtp._core.autograd import REPLICATED, LinearSchedule, Partition
 from fusedtp._core.claims import claiming, names_of
 from fusedtp._core.head import Options, SplitHead
 from fusedtp._core.headers import Describe, agree, by_rank
-from fusedtp._core.schemes import Summa, summa_plan
+from fusedtp._core.schemes import Summa, summa_schedule
 from fusedtp._core.sharding import chunk_sizes
 from fusedtp.grid import Grid, scheme_of
 
@@ -55,7 +55,7 @@ def _sizes(op: str, group: dist.ProcessGroup, even: bool, describe: Describe) ->
     return [list(describe()[1])] * group.size() if even else agree(group, op, describe)
 
 
-def _partition(group: dist.ProcessGroup, dim: int = COPIED, sizes: Sequence[int] = ()) -> Partition:
+def _partition(group: dist.ProcessGroup, dim: int = REPLICATED, sizes: Sequence[int] = ()) -> Partition:
     return Partition(group.group_name, dim, sizes) if group.size() > 1 else Partition()
 
 
@@ -152,7 +152,7 @@ def all_gather_matmul(
     if dim == x.dim() - 1 and sum(sizes) != weights[0].shape[1]:
         raise ValueError(f"{op}: expected weight with the {sum(sizes)} gathered features, got {weights[0].shape[1]}")
     width = 0 if even else max(row[1] for row in table)  # `even` promises nothing about the weights
-    plan = LinearPlan(input=_partition(group, dim, sizes), regather=regather, pieces=pieces, features=(0, width))
+    plan = LinearSchedule(input=_partition(group, dim, sizes), regather=regather, pieces=pieces, features=(0, width))
     outputs = list(plan.run(x, weights, biases))
     return outputs if several else outputs[0]
 
@@ -184,7 +184,7 @@ def _matmul_sum(
     else:
         size = [*x.shape[:-1], weight.shape[0]][dim]
         partition = _partition(group, dim % x.dim(), chunk_sizes(size, group.size()))
-    plan = LinearPlan(output=partition, pieces=pieces, features=(0 if even else max(row[0] for row in table), 0))
+    plan = LinearSchedule(output=partition, pieces=pieces, features=(0 if even else max(row[0] for row in table), 0))
     return plan.run(x, [weight], [bias])[0]
 
 
@@ -307,9 +307,9 @@ def summa_matmul(
         _whole_matrices(op, table[start : start + q * q], q, transpose_a, transpose_b)
         for start in range(0, len(table), q * q)
     ]
-    m, k, n = layers[comm.place("depth")]
+    m, k, n = layers[comm.coordinate("depth")]
     form = 2 if transpose_a else int(transpose_b)
-    plan = summa_plan(comm, form, layers[0], pieces, weight=False, steps=chunk_sizes((k, n, m)[form], q))
+    plan = summa_schedule(comm, form, layers[0], pieces, weight=False, steps=chunk_sizes((k, n, m)[form], q))
     return plan.run(a, [b], [None])[0]
 
 

@@ -176,7 +176,7 @@ class Layout:
         shapes = [describe()[1]] if spec.scheme.even else agree(comm.group, op, describe)
         others, lines = [axis for axis in comm.topology.names if axis not in axes], {}  # type: Any, Any
         for rank, shape in enumerate(shapes):
-            if lines.setdefault(tuple([comm.topology.place(rank, axis) for axis in others]), shape) != shape:
+            if lines.setdefault(tuple([comm.topology.coordinate(rank, axis) for axis in others]), shape) != shape:
                 raise ValueError(f"{op}: expected values of one shape, got {by_rank(shapes)}")
         spec.consume(value)
         total = comm.all_reduce(value, axes)
@@ -198,7 +198,7 @@ class Layout:
         split = [axis for axes in spec.scheme.sharding_of(parameter) for axis in axes]
         if split and tuple(split) != spec.features:
             raise ValueError(f"layout.local: expected a parameter made by {self}, got one split over {split}")
-        return mark(spec.comm.copied([parameter], tuple([a for a in spec.axes if a not in split]))[0], "features")
+        return mark(spec.comm.replicated([parameter], tuple([a for a in spec.axes if a not in split]))[0], "features")
 
     def __repr__(self) -> str:
         return repr(self._spec)

@@ -14,7 +14,7 @@ from torch.distributed._symmetric_memory import _test_mode
 import fusedtp as tp
 from bench import contenders, megatron, summary
 from bench.harness import Bench
-from fusedtp.cli import make_parser
+from fusedtp.tools import make_parser
 
 from harness import DEVICE, on_ranks, same
 

@@ -15,8 +15,8 @@ import pytest
 import torch.multiprocessing
 
 from fusedtp import functional
-from fusedtp.cli import _check
-from fusedtp.tuning import file
+from fusedtp.native import tuning_file
+from fusedtp.tools.check import operations
 
 from harness import DEVICE, on_ranks, pool
 
@@ -34,9 +34,9 @@ def python(*arguments, succeeds=True):
 
 
 def run_as_main(arguments, output):
-    with open(output, "a") as file:
+    with open(output, "a") as tuning_file:
         for descriptor in (1, 2):
-            os.dup2(file.fileno(), descriptor)
+            os.dup2(tuning_file.fileno(), descriptor)
     os.chdir(ROOT)
     os.environ.update(ENVIRONMENT)
     start = torch.multiprocessing.start_processes
@@ -87,7 +87,7 @@ LEAVING = """
 import sys, weakref
 import torch.distributed as dist
 import fusedtp as tp
-from fusedtp.cli import launch
+from fusedtp.tools import launch
 
 def work(stops):
     grid = tp.Grid()
@@ -119,7 +119,7 @@ def test_check_fails_on_a_wrong_result(group):
     right = functional.matmul_all_reduce
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(functional, "matmul_all_reduce", lambda *a, **k: right(*a, **k) * (1 + 1e-9 * group.rank()))
-        _check._check()
+        operations._check()
 
 
 @pytest.mark.cpu
@@ -136,7 +136,7 @@ def test_tune_then_plan(run, tmp_path):
     config.write_text('{"model_type": "gpt2", "n_embd": 32, "n_head": 4, "n_layer": 1, "vocab_size": 9}')
     workload = ["--config", config, "--length", 33]
     assert "[8/8]" in run("-m", "fusedtp", "tune", *workload, "--linear", 8, 16, "--repeats", 1, "--out", path)
-    assert len(file.read(path)[0].choices) == 8
+    assert len(tuning_file.read(path)[0].choices) == 8
     assert "measured on 2 ranks" in run("-m", "fusedtp", "plan", *workload, "--ranks", 2, "--tuning", path)
     refusal = run("-m", "fusedtp", "tune", "--out", config, succeeds=False)
     assert refusal.count("Nothing was stored") == 1 and "gpt2" in config.read_text()

@@ -18,7 +18,7 @@ import fusedtp as tp
 from bench.memory import peak_bytes
 from fusedtp._core import deferral
 from fusedtp.native import C
-from fusedtp.tuning.file import Machine
+from fusedtp.native.tuning_file import Machine
 
 from harness import DEVICE, emulator, on_grids, on_ranks, randn, same, same_gradients, whole
 from harness.linears import grid_over, group_with

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import fusedtp as tp
-from fusedtp.cli import make_parser
+from fusedtp.tools import make_parser
 
 from harness import DEVICE, from_all, on_grids, on_ranks, same
 

@@ -16,8 +16,8 @@ import torch.distributed as dist
 
 import fusedtp as tp
 from fusedtp._core import autograd, headers
-from fusedtp.cli.launch import die_with_parent, join_local
 from fusedtp.functional import all_gather
+from fusedtp.tools.launch import die_with_parent, join_local
 
 from harness import on_ranks, pool, raises_everywhere, same
 
@@ -36,7 +36,7 @@ def victim_or_witness(rank, rendezvous, transport, fate, even, reports):
     for group in (dist.group.WORLD, *grid.mesh.get_all_groups()):
         group.set_timeout(timedelta(seconds=TIMEOUT))
     if rank == 0:  # after the headers, in the middle of the operation
-        autograd.SummaPlan.run = lambda *_: os.kill(os.getpid(), fate)
+        autograd.SummaSchedule.run = lambda *_: os.kill(os.getpid(), fate)
         layer(x)
 
     seconds = []

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 
-from fusedtp._core.autograd import LinearPlan, Partition
+from fusedtp._core.autograd import LinearSchedule, Partition
 from fusedtp.functional import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
 from fusedtp.native import C
-from fusedtp.tuning.file import Choice, Machine, Problem
+from fusedtp.native.tuning_file import Choice, Machine, Problem
 
 from harness import DEVICE, emulator, leaf, on_ranks, own, raises_everywhere, randn, same
 from harness.linears import all_three, grid_over, group_with, two_layers_against_dense
@@ -152,7 +152,7 @@ def test_weights_that_share_a_gather_share_a_gemm(group, shape, widths, pieces):
             if frozen == 1:  # as a Conv1D's is
                 ours[1] = ours[1].detach().t().contiguous().t().requires_grad_()
             sizes = [part.size(1) for part in x.chunk(3, 1)] + [0] * 3
-            plan = LinearPlan(Partition(fresh.group_name, dim, sizes[:3]), pieces=pieces, features=(0, sum(widths)))
+            plan = LinearSchedule(Partition(fresh.group_name, dim, sizes[:3]), pieces=pieces, features=(0, sum(widths)))
             parameters = ours[1 : 1 + len(widths)], ours[1 + len(widths) :]
             forward, actual = count_matmuls(lambda: plan.run(ours[0], *parameters))
             backward, _ = count_matmuls(lambda: torch.autograd.backward(actual, [own(g, -1) for g in upstream]))

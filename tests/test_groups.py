@@ -24,9 +24,9 @@ from torch.utils.checkpoint import checkpoint
 import fusedtp as tp
 from fusedtp import functional
 from fusedtp._core import headers
-from fusedtp.cli.launch import join_local
 from fusedtp.grid import scheme_of
 from fusedtp.native import C
+from fusedtp.tools.launch import join_local
 
 from harness import DEVICE, from_all, on_ranks, own, pool, randn, same
 

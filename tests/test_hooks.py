@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fusedtp as tp
 from fusedtp import _compat
-from fusedtp.convert import parts
+from fusedtp.convert import hook_layouts
 from fusedtp.plan import Gather, Norm, Split
 
 from harness import DEVICE, families, on_grids, raises_everywhere, randn, same, same_gradients
@@ -236,7 +236,7 @@ def test_local_hooks_and_those_of_libraries_cost_no_gather(grid):
     handle = layer.register_forward_hook(tp.local_hook(lambda module, args, h: seen.append(h.shape)))
     layer.mlp.register_full_backward_hook(tp.local_hook(lambda module, dx, dy: seen.append(dy[0].shape)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parts.Part, "gather", None)
+        patch.setattr(hook_layouts.Part, "gather", None)
         compare_step(model, dense, batch(4, 6))
         with FlopCounterMode(display=False):
             model(**batch(4, 6))

@@ -19,9 +19,9 @@ import torch.distributed as dist
 
 from fusedtp._core import headers
 from fusedtp._core.hosts import Hosts
-from fusedtp.cli.launch import die_with_parent
 from fusedtp.functional import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
 from fusedtp.native import C
+from fusedtp.tools.launch import die_with_parent
 
 from harness import DEVICE, on_ranks, raises_everywhere
 from harness.linears import all_three, grid_over, group_with, two_layers_against_dense

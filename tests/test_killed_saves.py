@@ -25,8 +25,8 @@ from test_stored_state import Auto, fixtures_trainer, state_of
 from test_trainer import isolated, soak, with_lora
 
 import fusedtp as tp
-from fusedtp.cli.launch import die_with_parent, join_local
-from fusedtp.hf import staging
+from fusedtp.hf.trainer import checkpoints
+from fusedtp.tools.launch import die_with_parent, join_local
 
 from harness import from_all, on_grids, pool
 from harness.models import tiny
@@ -218,9 +218,9 @@ def test_a_kill_during_a_trainers_checkpoint(grid, step, every, tmp_path):
     dist.barrier()
     dense = Auto.from_config(first.model.config)
     for copy in copies[dist.get_rank() :: 2]:
-        last = Path(staging.last_whole(copy)[0])
+        last = Path(checkpoints.last_whole(copy)[0])
         for rank in (0, 1):
-            staging.check(last, rank, 2)
+            checkpoints.check(last, rank, 2)
         tp.load(last, dense)
         found.append(which(state_of(dense), old, new))
         assert which(load_file(last / "model.safetensors")[TABLE], old[TABLE], new[TABLE]) == found[-1]

@@ -13,7 +13,6 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 import fusedtp as tp
 from bench.memory import peak_bytes
 from fusedtp._core import communicator, comparisons
-from fusedtp.cli.launch import die_with_parent
 from fusedtp.functional import (
     all_gather,
     all_gather_matmul,
@@ -23,6 +22,7 @@ from fusedtp.functional import (
     reduce_scatter,
 )
 from fusedtp.grid import scheme_of
+from fusedtp.tools.launch import die_with_parent
 
 from harness import emulator, from_all, on_ranks, own, pool, randn, same
 from harness.linears import group_with

@@ -12,7 +12,7 @@ from bench.contenders import matmul_then_all_reduce, matmul_then_collective
 from fusedtp.functional import matmul_all_reduce, matmul_reduce_scatter
 from fusedtp.grid import scheme_of
 from fusedtp.native import C
-from fusedtp.tuning.file import Problem
+from fusedtp.native.tuning_file import Problem
 
 from harness import DEVICE, emulator, from_all, on_ranks, own, raises_everywhere, randn
 from harness.linears import all_three, group_with, two_layers_against_dense

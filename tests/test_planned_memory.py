@@ -11,8 +11,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 import fusedtp as tp
 from bench.memory import peak_bytes
 from fusedtp.grid import scheme_of
-from fusedtp.tuning import config, memory
-from fusedtp.tuning.job import Job, Options, batch_parts, head_parts
+from fusedtp.tools.planner import memory, model_sizes
+from fusedtp.tools.planner.job import Job, Options, batch_parts, head_parts
 
 from harness import DEVICE, from_all
 from harness.models import auto_class, transformers
@@ -80,7 +80,7 @@ def test_predicted_memory_is_the_allocators_peak(group, name, tmp_path):
     grid, file = tp.Grid(mesh=mesh["tp"], **arguments), tmp_path / f"{group.rank()}.json"
     settings = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family] | sizes)
     settings.to_json_file(file)
-    job = Job(config.read(str(file)), scheme_of(grid).sizes, batch, LENGTH, dtype.itemsize, options)
+    job = Job(model_sizes.read(str(file)), scheme_of(grid).sizes, batch, LENGTH, dtype.itemsize, options)
 
     before = held()
     # Plain attention saves what a fused kernel does, and its scores.

@@ -9,12 +9,12 @@ import tracemalloc
 import pytest
 import torch
 
-from fusedtp.cli import make_parser
 from fusedtp.native import C
-from fusedtp.tuning import config, search
-from fusedtp.tuning.file import Machine, Nodes, Problem
-from fusedtp.tuning.job import Job, Options, linear_elements
-from fusedtp.tuning.planner import Cluster, predict_step
+from fusedtp.native.tuning_file import Machine, Nodes, Problem
+from fusedtp.tools import make_parser
+from fusedtp.tools.planner import model_sizes, search
+from fusedtp.tools.planner.job import Job, Options, linear_elements
+from fusedtp.tools.planner.step_time import Cluster, predict_step
 
 pytestmark = pytest.mark.cpu
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
@@ -26,7 +26,7 @@ LLAMA_70B = LLAMA | {
     "num_attention_heads": 64,
 }
 MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2, "vocab_size": 32000}
-SMALL = config.Sizes(3, 64, 256, heads=8, kv_heads=8, head_dim=8, vocabulary=128, gated=True, tied=False)
+SMALL = model_sizes.Sizes(3, 64, 256, heads=8, kv_heads=8, head_dim=8, vocabulary=128, gated=True, tied=False)
 LAYER, TABLE, TOKENS = 4 * 64 * 64 + 3 * 64 * 256, 64 * 128, 8 * 32  # its weights, and 8 samples of 32
 GRIDS_OF_8 = ({"y": 8}, {"depth": 2, "row": 2, "col": 2}, {"x": 2, "y": 2, "z": 2}, {"x": 4, "y": 1, "z": 2})
 GIVEN = ["--tflops", "600", "--inside", "300"]
@@ -36,7 +36,7 @@ IDEAL = Machine(flops=2**21, bandwidth=2**10, latency=0, launch=0, idle_rows=0, 
 @pytest.fixture
 def plan(tmp_path, capsys):
     def run(*arguments, config=LLAMA):
-        (tmp_path / "config.json").write_text(json.dumps(config))
+        (tmp_path / "config.json").write_text(json.dumps(model_sizes))
         options = make_parser().parse_args(["plan", "--config", str(tmp_path), *map(str, arguments)])
         options.command(options)
         output = capsys.readouterr().out
@@ -120,7 +120,7 @@ def test_experts_take_the_flops_of_the_chosen_ones():
     def seconds(model):
         return predict_step(Cluster({"y": 4}, IDEAL, Nodes(4, 1e20, None), 2), model, 8, 32).seconds
 
-    experts = config.Experts(layers=2, count=16, chosen=3, inner=64, shared=64)  # together as wide as the MLP
+    experts = model_sizes.Experts(layers=2, count=16, chosen=3, inner=64, shared=64)  # together as wide as the MLP
     assert seconds(dataclasses.replace(SMALL, experts=experts)) == pytest.approx(seconds(SMALL))
 
 
@@ -221,7 +221,7 @@ def test_a_config_may_come_through_a_pipe():
     with open(reader), open(writer, "w") as stream:
         json.dump(LLAMA, stream)
         stream.close()
-        assert config.load(f"/dev/fd/{reader}") == LLAMA
+        assert model_sizes.load(f"/dev/fd/{reader}") == LLAMA
 
 
 def test_recomputation_is_taken_only_where_it_is_needed(plan):
@@ -321,7 +321,7 @@ def test_the_table_says_that_it_is_predicted(plan):
 )
 def test_bad_input(plan, arguments, config, message):
     with pytest.raises(SystemExit, match=message):
-        plan("--ranks", 4, *arguments, config=config)
+        plan("--ranks", 4, *arguments, config=model_sizes)
 
 
 def test_it_asks_for_gpus_or_ranks(plan):
@@ -329,13 +329,13 @@ def test_it_asks_for_gpus_or_ranks(plan):
         plan(*GIVEN)
 
 
-@pytest.mark.parametrize("family", sorted(set(config.FAMILIES) - {"vit"}))
+@pytest.mark.parametrize("family", sorted(set(model_sizes.FAMILIES) - {"vit"}))
 def test_a_config_is_read_as_transformers_reads_it(family, tmp_path):
     """The file has only the keys that we require, so this also holds our defaults to theirs."""
     transformers = pytest.importorskip("transformers")
     given = {"hidden_size": 128, "num_attention_heads": 64, "num_hidden_layers": 4, "vocab_size": 50}
     given |= {} if family == "gpt2" else {"intermediate_size": 40}
-    given |= {"num_experts": 4, "num_experts_per_tok": 2} if family in config.WITH_EXPERTS else {}
+    given |= {"num_experts": 4, "num_experts_per_tok": 2} if family in model_sizes.WITH_EXPERTS else {}
     given |= (
         {"moe_intermediate_size": 24, "decoder_sparse_step": 2, "mlp_only_layers": [0, 1]} if "_moe" in family else {}
     )
@@ -344,6 +344,6 @@ def test_a_config_is_read_as_transformers_reads_it(family, tmp_path):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
     matrices = [each for name, each in model.named_parameters() if each.dim() > 1 and "wpe" not in name]
-    job = Job(config.read(str(tmp_path)), {"y": 1}, 1, 1, 2, Options())
+    job = Job(model_sizes.read(str(tmp_path)), {"y": 1}, 1, 1, 2, Options())
     weights = job.ends + sum(count * job.weights(layer) for count, layer in job.model.kinds())
     assert weights == sum(each.numel() for each in matrices if len(each) > 1)

@@ -11,7 +11,7 @@ from test_layers import mlp
 
 from bench.memory import peak_bytes
 from fusedtp.grid import scheme_of
-from fusedtp.tuning import timing
+from fusedtp.tools.tune import timing
 
 from harness import DEVICE, from_all, held_bytes, on_grids, randn
 
@@ -47,7 +47,9 @@ def test_two_thousand_steps_keep_memory_flat_and_copies_equal(grid):
     for name, (block, split) in tensors.items():
         copies = {}
         for rank, values in enumerate(from_all(block.detach().cpu())):
-            assert values.equal(copies.setdefault(tuple(topology.place(rank, axis) for axis in split), values)), name
+            assert values.equal(copies.setdefault(tuple(topology.coordinate(rank, axis) for axis in split), values)), (
+                name
+            )
 
 
 test_two_thousand_steps_keep_memory_flat_and_copies_equal.seconds = 900

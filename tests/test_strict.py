@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from fusedtp import functional
-from fusedtp._core.autograd import LinearPlan, Partition
+from fusedtp._core.autograd import LinearSchedule, Partition
 from fusedtp._core.head import Options, SplitHead
 from fusedtp._core.sharding import chunk_sizes
 
@@ -93,7 +93,7 @@ def test_a_scatter_sends_each_piece_right_after_its_matmul():
 def test_backward_sums_under_the_weight_gradient(ranks, dim):
     def call(group):
         x, weight = torch.ones(8, 5000, requires_grad=True), torch.ones(6, 5000, requires_grad=True)
-        y = LinearPlan(Partition(group.group_name, dim, [8] * ranks), pieces=1).run(x, [weight], [None])[0]
+        y = LinearSchedule(Partition(group.group_name, dim, [8] * ranks), pieces=1).run(x, [weight], [None])[0]
         strict.backend().take_log()
         y.sum().backward()
 
@@ -115,7 +115,7 @@ def check_linear(ranks, shape, pieces, kind, dim, regather=False):
         shards = [leaf(block(t, d, ranks, rank)) for t, d in zip((x, weight, bias), dims)]
         sizes = () if dim is None else chunk_sizes((x if kind == "column" else y).shape[dim], ranks)
         leg = Partition(groups["all"].group_name, -1 if dim is None else dim, sizes)
-        plan = LinearPlan(**{"input" if kind == "column" else "output": leg}, regather=regather, pieces=pieces)
+        plan = LinearSchedule(**{"input" if kind == "column" else "output": leg}, regather=regather, pieces=pieces)
         ours = plan.run(shards[0], shards[1:2], shards[2:])[0]
         ours.backward(block(upstream, dims[3], ranks, rank))
         same(ours, block(y, dims[3], ranks, rank))

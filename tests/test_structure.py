@@ -15,7 +15,7 @@ pytestmark = pytest.mark.cpu
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted([*ROOT.glob("fusedtp/**/*.py"), *ROOT.glob("bench/*.py"), *ROOT.glob("docs/*.py")])
 COMPAT = [
-    ROOT / "fusedtp" / name for name in ("_compat.py", "_core/dtensors.py", "hf/compat.py", "hf/trainer_compat.py")
+    ROOT / "fusedtp" / name for name in ("_compat.py", "_core/dtensors.py", "hf/compat.py", "hf/trainer/compat.py")
 ]
 OF_TORCH = {*dir(torch), *dir(torch.Tensor), *dir(nn.Module())}
 
@@ -64,7 +64,7 @@ def test_no_private_name_is_used_outside_its_package():
     "line",
     [
         "from fusedtp.nn.linear import _Linear",
-        "from fusedtp.cli import _check",
+        "from fusedtp.tools import _check",
         "from fusedtp._core.partial import _record",
         "import torch._dynamo",
         "grid._scheme",

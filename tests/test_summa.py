@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from fusedtp._core.autograd import LinearPlan
+from fusedtp._core.autograd import LinearSchedule
 from fusedtp._core.communicator import Communicator
-from fusedtp._core.schemes import summa_plan
+from fusedtp._core.schemes import summa_schedule
 from fusedtp._core.sharding import Topology
 from fusedtp.functional import summa_matmul
 from fusedtp.grid import scheme_of
@@ -88,7 +88,7 @@ def cpu_randn(*shape):
 def part(comm, tensor, sharding):
     for dim, axes in enumerate(sharding):
         for axis in axes:
-            tensor = block(tensor, dim, comm.topology.size(axis), comm.place(axis))
+            tensor = block(tensor, dim, comm.topology.size(axis), comm.coordinate(axis))
     return tensor
 
 
@@ -125,13 +125,13 @@ def test_summa_under_nccls_rules(depth, q, pieces):
             dense = operands(form, m, k, n, cpu_randn)
 
             def body(comm):
-                plan = summa_plan(comm, form, (m, k, n), pieces, weight=False)
+                plan = summa_schedule(comm, form, (m, k, n), pieces, weight=False)
                 check_product(lambda a, b: plan.run(a, [b], [None])[0], dense, q, comm.rank)
 
             strict_grid(sizes, body)
 
         def linear(comm, x, weight):
-            return summa_plan(comm, 0, (m, k, n), pieces, weight=True).run(x, [weight], [None])[0]
+            return summa_schedule(comm, 0, (m, k, n), pieces, weight=True).run(x, [weight], [None])[0]
 
         tokens = (("depth", "row"), ("col",))
         check_strict_linear(sizes, (m, k), n, (tokens, (("col",), ("row",)), tokens), linear)
@@ -151,7 +151,7 @@ def test_3d_under_nccls_rules(shape, pieces):
         def linear(comm, x, weight):
             legs = comm.partition("y", 1, length), comm.partition("z", 0, comm.extent(("x",), batch))
             over_x = comm.partition("x", 1, comm.extent((first,), k))
-            plan = LinearPlan(*legs[:: 1 if column else -1], over_x, pieces == 1, pieces, everyone=comm.name)
+            plan = LinearSchedule(*legs[:: 1 if column else -1], over_x, pieces == 1, pieces, everyone=comm.name)
             return plan.run(x, [weight], [None])[0]
 
         shardings = [outer, ((second,), (first, "x")), inner][:: 1 if column else -1]
@@ -163,7 +163,7 @@ def test_the_first_matmul_of_summa_waits_for_one_sliver_at_most():
     def body(comm):
         for _ in range(2):
             strict.backend().take_log()
-            summa_plan(comm, 0, (128, 16, 16), 4, weight=False).run(torch.ones(64, 8), [torch.ones(8, 8)], [None])
+            summa_schedule(comm, 0, (128, 16, 16), 4, weight=False).run(torch.ones(64, 8), [torch.ones(8, 8)], [None])
         log = strict.backend().take_log()
         return [size for kind, size in itertools.takewhile(lambda event: event[0] != "gemm", log) if kind == "wait"]
 

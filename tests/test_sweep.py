@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 import fusedtp as tp
-from fusedtp.hf import samples, shrink
+from fusedtp.tools.check import sample_inputs, small_models
 
 from harness import from_all, on_grids
 from harness.families import (
@@ -51,7 +51,7 @@ def folder(tmp_path_factory):
 def classes(family):
     """The whole model, and its decoder if that is a model of its own."""
     try:
-        whole = shrink.model_class(type("Config", (), {"model_type": family}))
+        whole = small_models.model_class(type("Config", (), {"model_type": family}))
     except (ValueError, ImportError):
         return []
     decoder = getattr(transformers, AUTO.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family, ""), whole)
@@ -91,10 +91,10 @@ def build(family, kind, decoder):
         if hasattr(config, name):
             setattr(config, name, True)
     try:
-        dense = shrink.small_model(with_fewer_heads(config), kind, MOST_PARAMETERS)
+        dense = small_models.small_model(with_fewer_heads(config), kind, MOST_PARAMETERS)
     except Exception:
-        dense = shrink.small_model(config, kind, MOST_PARAMETERS)
-    first, missing = samples.sample(dense, 2, 8)
+        dense = small_models.small_model(config, kind, MOST_PARAMETERS)
+    first, missing = sample_inputs.sample(dense, 2, 8)
     batches = [first, sampled(dense, 3, 7)]
     if is_planned_decoder(family):
         routed = hasattr(dense.config, "output_router_logits") and hasattr(dense, "router_aux_loss_coef")

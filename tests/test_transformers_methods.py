@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import fusedtp as tp
-from fusedtp.hf import saving
+from fusedtp.hf.methods import saving
 
 from harness import DEVICE, on_grids, on_ranks, raises_everywhere, randn, same, same_gradients
 from harness.models import VOCABULARY, batch, compare_step, in_full_precision, tiny, train_together, transformers, twins

@@ -12,14 +12,15 @@ import torch
 import torch.distributed as dist
 
 import fusedtp as tp
-from fusedtp.cli import _tune_peer, launch
-from fusedtp.tuning import file
-from fusedtp.tuning.peer_trial import NCCL, PeerTrial
+from fusedtp.native import tuning_file
+from fusedtp.tools import launch
+from fusedtp.tools.tune import peer_verdict
+from fusedtp.tools.tune.peer_trial import NCCL, PeerTrial
 
 from harness import from_all, on_ranks
 
 FIXTURE = Path(__file__).parent / "fixtures" / "tuning-format-3.json"
-SETUP = dataclasses.replace(file.read(FIXTURE)[0], peer=None)
+SETUP = dataclasses.replace(tuning_file.read(FIXTURE)[0], peer=None)
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
@@ -45,7 +46,7 @@ def test_tune_stores_a_verdict_and_a_failure_takes_it_back(tmp_path, monkeypatch
         [*command, "--repeats", "1", "--out", path], env=os.environ | settings, capture_output=True, text=True
     )
     assert done.returncode == 0 and "Peer memory: passed" in done.stdout, done.stdout + done.stderr
-    (setup,) = file.read(path)
+    (setup,) = tuning_file.read(path)
     for direction in ("forward", "backward"):
         assert (f", {direction}: ring" in done.stdout or f", {direction}: fused" in done.stdout) == any(
             choice.pieces for choice in getattr(setup.peer, direction)
@@ -53,8 +54,8 @@ def test_tune_stores_a_verdict_and_a_failure_takes_it_back(tmp_path, monkeypatch
 
     monkeypatch.setenv("FUSEDTP_MULTI_HOST", "1")  # the new processes find no peer memory
     options = argparse.Namespace(grid="1d", batch=1, length=256, sequence_parallel=True, repeats=1)
-    _tune_peer.judge(options, [(True, 64, 128)], path)
-    (failed,) = file.read(path)
+    peer_verdict.judge(options, [(True, 64, 128)], path)
+    (failed,) = tuning_file.read(path)
     assert "more than one host" in failed.peer.failure and failed.choices == setup.choices
 
 

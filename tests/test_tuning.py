@@ -15,12 +15,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import fusedtp as tp
-from fusedtp.cli.launch import hardware
 from fusedtp.functional import all_gather_matmul
 from fusedtp.grid import scheme_of
-from fusedtp.native import C
-from fusedtp.tuning import file, probes, tuner
-from fusedtp.tuning.file import Choice, Machine, Nodes, Problem, Setup, Verdict
+from fusedtp.native import C, tuning_file
+from fusedtp.native.tuning_file import Choice, Machine, Nodes, Problem, Setup, Verdict
+from fusedtp.tools.launch import hardware
+from fusedtp.tools.tune import rates, tuner
 
 from harness import DEVICE, from_all, on_grids, on_ranks, randn, same
 
@@ -61,7 +61,7 @@ def pieces_taken(group, tokens=200, out=4):
 @on_ranks(2)
 def test_all_ranks_follow_rank_0s_file(group, tmp_path):
     path = tmp_path / str(group.rank())
-    file.store(path, setup_for(group, pieces=(7, 3)[group.rank()]))
+    tuning_file.store(path, setup_for(group, pieces=(7, 3)[group.rank()]))
     with tuned_by(path) as (fresh, reports):
         assert [pieces_taken(fresh, tokens) for tokens in (200, 180, 240, 150, 300)] == [7, 7, 7, 0, 0]
         assert pieces_taken(fresh, out=5) == 0 and not reports
@@ -72,7 +72,7 @@ def test_all_ranks_follow_rank_0s_file(group, tmp_path):
 @on_ranks(2)
 def test_measured_rates_steer_the_shapes_that_were_not_tuned(group, tmp_path):
     path = tmp_path / str(group.rank())
-    file.store(path, setup_for(group, Machine(1e6, 5e5, 0, 0, 0, 0, 0)))
+    tuning_file.store(path, setup_for(group, Machine(1e6, 5e5, 0, 0, 0, 0, 0)))
     with tuned_by(path) as (fresh, _):
         if has_copy_engines(fresh):  # so slow a link loses to NCCL's
             pieces_taken(fresh)
@@ -84,7 +84,7 @@ def test_measured_rates_steer_the_shapes_that_were_not_tuned(group, tmp_path):
 @on_ranks(2)
 def test_a_damaged_or_foreign_file_is_reported_and_ignored(group, tmp_path):
     good = tmp_path / str(group.rank())
-    file.store(good, setup_for(group, pieces=7))
+    tuning_file.store(good, setup_for(group, pieces=7))
     text = good.read_text()
     faults = {
         "is damaged": text[: len(text) // 2],
@@ -118,7 +118,7 @@ def test_any_wrong_field_is_named_as_damage(tmp_path, version):
     for _ in mutants(content):
         (tmp_path / "file").write_text(json.dumps(content))
         with pytest.raises(ValueError, match=r"is damaged|has format"):
-            file.read(tmp_path / "file")
+            tuning_file.read(tmp_path / "file")
         count += 1
     assert count > 60
 
@@ -127,14 +127,14 @@ def test_any_wrong_field_is_named_as_damage(tmp_path, version):
 def test_format_1_opens_and_grows_without_loss(tmp_path, encoding):
     path = tmp_path / "tuning.json"
     path.write_text(FIXTURES[1].read_text(), encoding)
-    (old,) = file.read(path)
+    (old,) = tuning_file.read(path)
     assert (old.dtype, old.nodes.ranks_each, old.machine.flops) == ("float32", 2, 1e11)
     assert old.choices[0] == Choice(Problem("gather", 2, 1024, 512, 512), 4, "ring")
     other = dataclasses.replace(old, hardware="another", choices=())
     newer = (Choice(old.choices[0].problem, 5, "sliced", streams=2), Choice(PROBLEM, 1, "ring"))
-    file.store(path, other)
-    file.store(path, dataclasses.replace(old, choices=newer))
-    assert file.read(path) == [other, dataclasses.replace(old, choices=(newer[0], old.choices[1], newer[1]))]
+    tuning_file.store(path, other)
+    tuning_file.store(path, dataclasses.replace(old, choices=newer))
+    assert tuning_file.read(path) == [other, dataclasses.replace(old, choices=(newer[0], old.choices[1], newer[1]))]
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_a_format_1_choice_keeps_the_form_that_it_was_timed_in(tmp_path, schedul
     choice = content["setups"][0]["choices"][0]
     choice["pieces"], choice["problem"]["schedule"] = pieces, schedule
     (tmp_path / "file").write_text(json.dumps(content))
-    assert file.read(tmp_path / "file")[0].choices[0].form == form
+    assert tuning_file.read(tmp_path / "file")[0].choices[0].form == form
 
 
 def as_format_4(setup):
@@ -163,78 +163,80 @@ def as_format_4(setup):
 
 
 def test_format_2_opens_and_loses_nothing(tmp_path):
-    (setup,) = file.read(FIXTURES[2])
+    (setup,) = tuning_file.read(FIXTURES[2])
     assert (setup.nccl_max_ctas, setup.machine.pair_bandwidth, setup.machine.multiprocessors) == (16, 8e10, 132)
     assert [str(choice) for choice in setup.choices] == ["sliced 4 on two streams", "ring 1", "whole"]
-    file.store(tmp_path / "file", setup)
+    tuning_file.store(tmp_path / "file", setup)
     (stored,) = json.loads(FIXTURES[2].read_text())["setups"]
     assert json.loads((tmp_path / "file").read_text())["setups"] == [as_format_4(stored | {"peer": None})]
 
 
 def test_format_3_opens_and_loses_nothing(tmp_path):
-    passed, failed = file.read(FIXTURES[3])
+    passed, failed = tuning_file.read(FIXTURES[3])
     assert [str(choice) for choice in passed.peer.forward + passed.peer.backward] == ["fused 1", "ring 2", "fused 2"]
     assert failed.peer == Verdict("It did not finish in 600 s.")
     for setup in (passed, failed):
-        file.store(tmp_path / "file", setup)
+        tuning_file.store(tmp_path / "file", setup)
     stored = json.loads(FIXTURES[3].read_text())["setups"]
     assert json.loads((tmp_path / "file").read_text())["setups"] == list(map(as_format_4, stored))
 
 
 def test_format_4_opens_and_is_what_is_written(tmp_path):
-    (setup,) = file.read(FIXTURES[4])
+    (setup,) = tuning_file.read(FIXTURES[4])
     assert (setup.carve_out, setup.machine.collectives.all_reduce.bandwidth) == (16, 4.3e11)
-    file.store(tmp_path / "file", setup)
-    file.store(tmp_path / "file", dataclasses.replace(setup, choices=(), carve_out=0, nccl_window_bytes=0))
+    tuning_file.store(tmp_path / "file", setup)
+    tuning_file.store(tmp_path / "file", dataclasses.replace(setup, choices=(), carve_out=0, nccl_window_bytes=0))
     assert json.loads((tmp_path / "file").read_text()) == json.loads(FIXTURES[4].read_text())
 
 
 def test_a_verdict_lasts_until_its_problem_is_tried_again_or_one_fails(tmp_path):
-    path, (setup, other) = tmp_path / "file", file.read(FIXTURES[3])
+    path, (setup, other) = tmp_path / "file", tuning_file.read(FIXTURES[3])
     for each in (other, setup, dataclasses.replace(setup, peer=None)):
-        file.store(path, each)
-    assert file.read(path) == [other, setup]
+        tuning_file.store(path, each)
+    assert tuning_file.read(path) == [other, setup]
 
     new, lost = Choice(PROBLEM, 1, "ring"), setup.peer.forward[0].problem
-    file.store_verdict(path, setup, Verdict(forward=(new,)), {("forward", lost), ("forward", PROBLEM)})
-    assert file.read(path)[1].peer == Verdict("", (new,), setup.peer.backward)
-    file.store_verdict(path, setup, Verdict("wrong"))
-    assert file.read(path) == [dataclasses.replace(each, peer=Verdict("wrong")) for each in (other, setup)]
+    tuning_file.store_verdict(path, setup, Verdict(forward=(new,)), {("forward", lost), ("forward", PROBLEM)})
+    assert tuning_file.read(path)[1].peer == Verdict("", (new,), setup.peer.backward)
+    tuning_file.store_verdict(path, setup, Verdict("wrong"))
+    assert tuning_file.read(path) == [dataclasses.replace(each, peer=Verdict("wrong")) for each in (other, setup)]
 
-    file.store(path, dataclasses.replace(setup, ranks=4))
-    file.store_verdict(path, setup, Verdict("hung"))
-    assert [each.peer for each in file.read(path)] == [Verdict("hung"), Verdict("hung"), setup.peer]
+    tuning_file.store(path, dataclasses.replace(setup, ranks=4))
+    tuning_file.store_verdict(path, setup, Verdict("hung"))
+    assert [each.peer for each in tuning_file.read(path)] == [Verdict("hung"), Verdict("hung"), setup.peer]
 
 
 def test_a_long_verdict_takes_linear_time(tmp_path):
     def calls(count):
         choices = tuple(Choice(dataclasses.replace(PROBLEM, tokens=1 + n), 1, "ring") for n in range(count))
-        setup = dataclasses.replace(file.read(FIXTURES[4])[0], choices=choices, peer=Verdict("", choices, choices))
+        setup = dataclasses.replace(
+            tuning_file.read(FIXTURES[4])[0], choices=choices, peer=Verdict("", choices, choices)
+        )
         path, tried = tmp_path / str(count), [("forward", choice.problem) for choice in choices]
         with cProfile.Profile() as profile:
-            file.store(path, setup)
-            file.store_verdict(path, setup, Verdict("", choices), tried)
-            assert len(file.native(file.read(path)).peer_forward) == count
+            tuning_file.store(path, setup)
+            tuning_file.store_verdict(path, setup, Verdict("", choices), tried)
+            assert len(tuning_file.native(tuning_file.read(path)).peer_forward) == count
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls(300) < 10 * calls(30)
 
 
 def test_a_file_that_would_be_too_large_to_read_is_not_written(tmp_path):
-    path, (setup,) = tmp_path / "file", file.read(FIXTURES[4])
-    file.store(path, setup)
+    path, (setup,) = tmp_path / "file", tuning_file.read(FIXTURES[4])
+    tuning_file.store(path, setup)
     with pytest.raises(ValueError, match="limit of 16 MiB"):
-        file.store(path, dataclasses.replace(setup, hardware="x" * (16 << 20)))
-    assert file.read(path) == [setup]
+        tuning_file.store(path, dataclasses.replace(setup, hardware="x" * (16 << 20)))
+    assert tuning_file.read(path) == [setup]
 
 
 def test_a_run_with_no_layers_keeps_the_cap_and_its_link_rates(tmp_path):
-    (capped,) = file.read(FIXTURES[2])
-    file.store(tmp_path / "file", capped)
+    (capped,) = tuning_file.read(FIXTURES[2])
+    tuning_file.store(tmp_path / "file", capped)
     uncapped = dataclasses.replace(capped.machine, flops=1e15, bandwidth=9e11, pair_bandwidth=9e11)
-    file.store(tmp_path / "file", dataclasses.replace(capped, machine=uncapped, nccl_max_ctas=0, choices=()))
+    tuning_file.store(tmp_path / "file", dataclasses.replace(capped, machine=uncapped, nccl_max_ctas=0, choices=()))
     expected = dataclasses.replace(capped, machine=dataclasses.replace(capped.machine, flops=1e15))
-    assert list(file.read(tmp_path / "file")) == [expected]
+    assert list(tuning_file.read(tmp_path / "file")) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -242,13 +244,13 @@ def test_a_run_with_no_layers_keeps_the_cap_and_its_link_rates(tmp_path):
     [(2, 0, 48), (8, -(2**31), 48), (8, 16, 32), (8, 8, 16), (16, 0, 32), (64, 64, 16), (9, 0, 32), (5, 16, 32)],
 )
 def test_the_peer_probe_earns_no_extra_channels(ranks, cap, mib):
-    assert probes._peer_probe_bytes(ranks, cap) == mib << 20
+    assert rates._peer_probe_bytes(ranks, cap) == mib << 20
 
 
 @on_ranks(2)
 def test_a_forced_form_sets_aside_a_tuned_choice_of_another(group, tmp_path):
     path = tmp_path / str(group.rank())
-    file.store(path, setup_for(group, pieces=7, form="sliced"))
+    tuning_file.store(path, setup_for(group, pieces=7, form="sliced"))
     for form, pieces in (("auto", 7), ("sliced", 7), ("ring", 1), ("whole", 0)):
         with tuned_by(path, form) as (fresh, _):
             assert pieces_taken(fresh) == pieces and C.last_choice().form.name == form.replace("auto", "sliced")
@@ -259,7 +261,7 @@ def test_a_forced_form_sets_aside_a_tuned_choice_of_another(group, tmp_path):
 @on_ranks(2)
 def test_a_grid_takes_the_tuned_cap_on_nccls_blocks(group, tmp_path):
     path = tmp_path / str(group.rank())
-    file.store(path, dataclasses.replace(setup_for(group), nccl_max_ctas=(12, 5)[group.rank()]))
+    tuning_file.store(path, dataclasses.replace(setup_for(group), nccl_max_ctas=(12, 5)[group.rank()]))
     for cap, expected in (("", 12), ("7", 7)):
         with mock.patch.dict(os.environ, FUSEDTP_TUNING=str(path), FUSEDTP_NCCL_MAX_CTAS=cap):
             grid = tp.Grid()
@@ -282,7 +284,7 @@ def test_a_tuned_choice_serves_forward_and_the_mirror_layers_backward(grid):
     assert {each.form for each in seconds} == set(forms)
     assert any(each.streams == 2 for each in seconds) == (DEVICE == "cuda" and grid.scheme == "1d")
 
-    forced = file.native([dataclasses.replace(setup, choices=(Choice(row.problem, 9, "sliced"),))])
+    forced = tuning_file.native([dataclasses.replace(setup, choices=(Choice(row.problem, 9, "sliced"),))])
     same(row.run(forced), row.expected)
     assert C.last_choice().pieces == 9
     if grid.scheme != "2d":  # SUMMA's backward keeps its forward's slices
@@ -290,7 +292,7 @@ def test_a_tuned_choice_serves_forward_and_the_mirror_layers_backward(grid):
         with torch.autograd.set_multithreading_enabled(False):
             column.layer(column.x.requires_grad_()).sum().backward()
         assert C.last_choice().pieces == 9
-    tuner.use(grid, file.native([]))
+    tuner.use(grid, tuning_file.native([]))
 
 
 @on_ranks(4)
@@ -305,11 +307,11 @@ def test_a_wrong_candidate_stops_the_tuner(grid):
     trial.expected[0, 0, 0] += 1e-9 * dist.get_rank()
     with pytest.raises(ArithmeticError, match="off from dense"):
         trial.race(setup_for(scheme_of(grid).comm.group), repeats=1)
-    tuner.use(grid, file.native([]))
+    tuner.use(grid, tuning_file.native([]))
 
 
 @pytest.mark.cpu
 @on_ranks(4)
 def test_links_are_measured_inside_and_between_hosts(group):
-    nodes = probes._nodes([[0, 1], [2, 3]], torch.device(DEVICE), 1, overall=1.5)
+    nodes = rates._nodes([[0, 1], [2, 3]], torch.device(DEVICE), 1, overall=1.5)
     assert nodes.ranks_each == 2 and nodes.inside > 2 and nodes.between > 2 and len(set(from_all(nodes))) == 1

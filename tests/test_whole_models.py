@@ -16,8 +16,7 @@ from torch import nn
 import fusedtp as tp
 from fusedtp._core import buckets
 from fusedtp._core.communicator import Communicator
-from fusedtp.cli import _check_model
-from fusedtp.hf import shrink
+from fusedtp.tools.check import small_models, whole_model
 
 from harness import DEVICE, emulator, from_all, on_grids, on_ranks, raises_everywhere
 from harness.families import configured, near, same_step, sampled, small, tokens, transformers, twin, two_steps
@@ -79,7 +78,7 @@ def test_a_decoder_with_its_cross_attention_off_keeps_sequence_parallelism(grid)
 
 @on_grids("1d-2")
 def test_a_decoder_that_is_given_an_encoders_output(grid):
-    dense = shrink.small_model(configured("bart"), transformers.BartForCausalLM).to(DEVICE)
+    dense = small_models.small_model(configured("bart"), transformers.BartForCausalLM).to(DEVICE)
     inputs = sampled(dense)
     assert inputs["encoder_hidden_states"].requires_grad
     same_step(twin(dense, grid), dense, inputs)
@@ -132,7 +131,7 @@ def test_an_input_that_only_a_layer_names(grid):
 
 @on_grids("2d-4")
 def test_other_grids_refuse_the_untried_input_alone(grid):
-    dense = shrink.small_model(configured("phi4_multimodal", vision_config={"image_size": 56})).to(DEVICE)
+    dense = small_models.small_model(configured("phi4_multimodal", vision_config={"image_size": 56})).to(DEVICE)
     same_step(model := twin(dense, grid), dense, inputs := tokens())
     inputs["audio_input_features"] = torch.randn(2, 4, 80).to(DEVICE)
     raises_everywhere(ValueError, "expected audio_input_features to be None on this grid", lambda: model(**inputs))
@@ -264,7 +263,7 @@ def check(folder, config):
     (path := folder / f"{dist.get_rank()}.json").write_text(json.dumps(config))
     with contextlib.redirect_stdout(printed := io.StringIO()), contextlib.redirect_stderr(printed):
         try:
-            _check_model.run(str(path))
+            whole_model.run(str(path))
             passed = True
         except SystemExit:
             passed = False

@@ -5,8 +5,8 @@
 #include <mutex>
 #include <set>
 
+#include "cost/chooser.h"
 #include "kernels/fused_gemm.h"
-#include "schedules/chooser.h"
 
 namespace fusedtp {
 namespace {

@@ -3,7 +3,7 @@
 // team works from rank 0's tuning, so all choose alike. Each choice is made once.
 #pragma once
 
-#include "schedules/tuning.h"
+#include "cost/tuning.h"
 #include "schedules/weight_gradients.h"
 
 namespace fusedtp {

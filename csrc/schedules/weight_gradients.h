@@ -7,7 +7,7 @@
 #include <deque>
 #include <memory>
 
-#include "schedules/machine.h"
+#include "cost/machine.h"
 
 namespace fusedtp {
 

@@ -14,14 +14,14 @@ from fusedtp import _compat
 from fusedtp._core import deferral
 from fusedtp.native import ops
 
-COPIED = -1
+REPLICATED = -1
 
 
 class Partition(NamedTuple):
-    """How one group shares a tensor: split along `dim` in these sizes, or `COPIED`. No name: not shared."""
+    """How one group shares a tensor: split along `dim` in these sizes, or `REPLICATED`. No name: not shared."""
 
     group: str = ""
-    dim: int = COPIED
+    dim: int = REPLICATED
     sizes: Sequence[int] = ()
 
 
@@ -38,7 +38,7 @@ def operands(parameters: Sequence[Any]) -> Sequence[Any]:
     return [p.to_local() if isinstance(p, DTensor) else p for p in parameters]
 
 
-class LinearPlan(NamedTuple):
+class LinearSchedule(NamedTuple):
     """See csrc/schedules/linear.h. `features` and `everyone` are for the cost model: see `Pieces` there."""
 
     input: Partition = Partition()
@@ -72,7 +72,7 @@ class LinearPlan(NamedTuple):
         return ops.linear.default(x, tensors[: len(weights)], tensors[len(weights) :], False, *self.arguments())
 
 
-class SummaPlan(NamedTuple):
+class SummaSchedule(NamedTuple):
     """See csrc/schedules/summa.h. `scale` is the largest block's (m, k, n), for the cost model."""
 
     groups: list[str]  # along the row, the column and the depth, then the whole grid
@@ -121,7 +121,7 @@ def flags(needs: Sequence[bool]) -> list[int]:
     return [int(needed) for needed in needs]
 
 
-def spread(values: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
+def with_gaps(values: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
     """The operators return only the gradients that were asked for. This puts None in the gaps."""
     remaining = list(values)
     return [remaining.pop(0) if needed else None for needed in needs]
@@ -132,11 +132,11 @@ class _Linear(torch.autograd.Function):
     input's, under the weight-gradient matmul. The gathered input is saved, unless the plan regathers."""
 
     @staticmethod
-    def forward(ctx: Any, plan: LinearPlan, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, plan: LinearSchedule, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
         tensors, ctx.specs = in_dtype(x.dtype, parameters)
         ctx.plan, count = plan, len(parameters) // 2
         needs_x = any(ctx.needs_input_grad[2 : 2 + count])
-        keep = needs_x and plan.input.dim != COPIED and not plan.regather
+        keep = needs_x and plan.input.dim != REPLICATED and not plan.regather
         outputs = ops.linear.default(x, tensors[:count], tensors[count:], keep, *plan.arguments())
         weights = tensors[:count]
         if not ctx.needs_input_grad[1] and not torch.compiler.is_compiling():
@@ -149,7 +149,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (x, *weights), plan, needs = ctx.saved_tensors, ctx.plan, ctx.needs_input_grad[1:]
         results = ops.linear_backward.default(grads, x, weights, plan.regather, flags(needs), *plan.arguments())
-        dx, *others = spread(results, needs)
+        dx, *others = with_gaps(results, needs)
         return None, dx, *_compat.wrap(others, ctx.specs)
 
 
@@ -172,7 +172,7 @@ class _Ticket(torch.autograd.Function):
         *gradients, signal = grads
         if signal is not None:
             queued = ops.weight_gradients.default(signal, ctx.turn.queue, ctx.turn.key)
-            gradients = spread(queued, ctx.needs_input_grad)
+            gradients = with_gaps(queued, ctx.needs_input_grad)
         return tuple(_compat.wrap(gradients, ctx.specs))
 
 
@@ -181,7 +181,7 @@ class _DeferringLinear(torch.autograd.Function):
     output of its ticket, or None if all its weights are frozen."""
 
     @staticmethod
-    def forward(ctx: Any, plan: LinearPlan, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, plan: LinearSchedule, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
         *parameters, signal = rest
         ctx.ticket, ctx.signal = (None, None) if signal is None else (signal.grad_fn, signal.detach())
         return _Linear.forward(ctx, plan, x, *parameters)
@@ -199,7 +199,7 @@ class _DeferringLinear(torch.autograd.Function):
         results = ops.linear_backward.default(grads, x, weights, False, flags(needs), *plan.arguments(), turn or ())
         if defers := turn is not None and turn.due != turn.position:
             needs[of_weights] = unneeded
-        dx, *others = spread(results, needs)
+        dx, *others = with_gaps(results, needs)
         return None, dx, *_compat.wrap(others, ctx.specs), ctx.signal if defers else None
 
 
@@ -207,7 +207,7 @@ class _Summa(torch.autograd.Function):
     """The bias's gradient covers this rank's rows alone."""
 
     @staticmethod
-    def forward(ctx: Any, plan: SummaPlan, a: Tensor, *parameters: Any) -> Tensor:
+    def forward(ctx: Any, plan: SummaSchedule, a: Tensor, *parameters: Any) -> Tensor:
         (b, bias), ctx.specs = in_dtype(a.dtype, parameters)
         ctx.plan = plan
         ctx.save_for_backward(a if ctx.needs_input_grad[2] else None, b if ctx.needs_input_grad[1] else None)
@@ -217,7 +217,7 @@ class _Summa(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[1:3]
-        da, db = spread(ops.summa_backward.default(grad, *ctx.saved_tensors, flags(needs), *ctx.plan), needs)
+        da, db = with_gaps(ops.summa_backward.default(grad, *ctx.saved_tensors, flags(needs), *ctx.plan), needs)
         return None, da, *_compat.wrap([db, grad.sum(0) if ctx.needs_input_grad[3] else None], ctx.specs)
 
 
@@ -236,7 +236,7 @@ class _Norm(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[:3]
-        dx, *affine = spread(ops.norm_backward.default(grad, *ctx.saved_tensors, flags(needs), *ctx.options), needs)
+        dx, *affine = with_gaps(ops.norm_backward.default(grad, *ctx.saved_tensors, flags(needs), *ctx.options), needs)
         return dx, *_compat.wrap(affine, ctx.specs), None, None, None
 
 

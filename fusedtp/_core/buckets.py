@@ -80,7 +80,7 @@ class Buckets:
                     kinds.setdefault((axes, p.dtype), {})[id(p)] = p
         for (axes, _), parameters in kinds.items():
             for bucket in _in_buckets(parameters.values()):
-                views = self.comm.copied(bucket, axes)
+                views = self.comm.replicated(bucket, axes)
                 self.views |= {id(p): (p, view, axes) for p, view in zip(bucket, views, strict=True)}
 
 

@@ -60,8 +60,8 @@ class Communicator:
         finally:
             self.tokens = tokens
 
-    def place(self, axis: str) -> int:
-        return self.topology.place(self.rank, axis)
+    def coordinate(self, axis: str) -> int:
+        return self.topology.coordinate(self.rank, axis)
 
     def span(self, cut: Axes, size: int) -> Span:
         return self.topology.spans(cut, size, self.rank)[0]
@@ -102,7 +102,7 @@ class Communicator:
         plan = Topology.route if torch.compiler.is_compiling() else _cached_route
         return ops.route.default(x, self.name, *plan(self.topology, self.rank, tuple(shape), old, new, partial))
 
-    def copied(self, tensors: Sequence[Any], axes: Axes, owner: Any = None) -> Sequence[Any]:
+    def replicated(self, tensors: Sequence[Any], axes: Axes, owner: Any = None) -> Sequence[Any]:
         """Local tensors, for uses that differ along `axes`. Backward sums all their gradients together, and with
         those of their bucket if `owner` has one. Each gradient gets memory of its own: a DTensor would hide from
         autograd that two are views of one another, and clipping would then scale twice."""

@@ -168,7 +168,7 @@ class Comparisons:
         for item, rows in zip(items, table.unbind(1), strict=True):
             blocks: dict[tuple[int, ...], list[list[int]]] = {}  # each block's ranks, grouped by their values
             for rank, row in enumerate(rows):
-                groups = blocks.setdefault(tuple(self.comm.topology.place(rank, axis) for axis in item.split), [])
+                groups = blocks.setdefault(tuple(self.comm.topology.coordinate(rank, axis) for axis in item.split), [])
                 alike = (g for g in groups if fingerprints.match(rows[g[0]], row, item.dtype, item.tolerance))
                 if group := next(alike, None):
                     group.append(rank)

@@ -14,7 +14,7 @@ from fusedtp._core import checks
 from fusedtp._core.autograd import operands
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Sharding, Topology
-from fusedtp._core.softmax import HeadPlan, HeadStatistics, HeadTotal, weighted
+from fusedtp._core.softmax import HeadSchedule, HeadStatistics, HeadTotal, weighted
 
 
 @dataclass(frozen=True)
@@ -110,10 +110,10 @@ class SplitHead:
         smoothing = options.label_smoothing
         return torch.stack([counted * (smoothing - 1), counted * -smoothing, torch.zeros_like(counted)], -1)
 
-    def _arguments(self, target: Tensor, options: Options) -> tuple[HeadPlan, Tensor]:
+    def _arguments(self, target: Tensor, options: Options) -> tuple[HeadSchedule, Tensor]:
         each = math.prod([size for dim, size in enumerate(self.x.shape[:-1]) if dim != self.dim])
         sizes, transform = [size * each for size in self.sizes], (options.logit_scale, options.softcap or 0.0)
-        plan = HeadPlan(self.group, sizes, *transform, options.chunk_tokens or 0)
+        plan = HeadSchedule(self.group, sizes, *transform, options.chunk_tokens or 0)
         return plan, self.take(target).long() - self.first_class
 
     def _operands(self) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fusedtp._core import checks, origins, partial
+from fusedtp._core import checks, partial, whole_results
 from fusedtp._core.comparisons import BATCH
 from fusedtp._core.headers import agree, by_rank
 from fusedtp._core.sharding import Axes, Cut, Sharding, Topology, cut_sections
@@ -28,7 +28,7 @@ class LayoutSpec:
         self.batch, self.sequence, self.features = batch, sequence, features
         self.tokens = batch + sequence
         self.axes = self.tokens + features
-        self.feature_place = self.comm.place(features[0]) if features else 0
+        self.feature_rank = self.comm.coordinate(features[0]) if features else 0
 
     def __repr__(self) -> str:
         parts = zip("BSF", (self.batch, self.sequence, self.features), strict=True)
@@ -133,7 +133,7 @@ class LayoutSpec:
         return self.leave(self.comm.redistribute(x, shape, old, self.sharding(len(shape), cut), partial))
 
     def gather(self, x: Tensor, shape: Sequence[int], cut: Cut | None = None) -> Tensor:
-        return origins.note_whole(self.scheme.whole.receive("gather", x, shape, self.sharding(len(shape), cut)))
+        return whole_results.note_whole(self.scheme.whole.receive("gather", x, shape, self.sharding(len(shape), cut)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -142,7 +142,7 @@ def whole_shape(topology: Topology, sharding: Any, shapes: tuple[tuple[int, ...]
 
     def line(axes: Axes) -> list[int]:
         others = [axis for axis in topology.names if axis not in axes]
-        return [rank for rank in range(len(shapes)) if not any(topology.place(rank, axis) for axis in others)]
+        return [rank for rank in range(len(shapes)) if not any(topology.coordinate(rank, axis) for axis in others)]
 
     return tuple(sum(shapes[rank][dim] for rank in line(axes)) for dim, axes in enumerate(sharding))
 

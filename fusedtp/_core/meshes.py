@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import os
-import platform
-import re
 import weakref
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -70,13 +67,6 @@ def device_of(group: dist.ProcessGroup, device_type: str) -> torch.device:
     if group.bound_device_id:
         torch.cuda.set_device(group.bound_device_id)
     return torch.device("cuda", torch.cuda.current_device())
-
-
-def hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    name = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
-    return f"{name[1] if name else platform.machine()} CPU"
 
 
 def _new_lines(mesh: DeviceMesh, topology: Topology, settings: nccl.Settings) -> DeviceMesh:

@@ -210,7 +210,7 @@ def varying_axes(comm: Communicator, tensor: Tensor, tolerance: float = 1e-3) ->
     prints = (table[:, 1:] - 2**31).int().view(torch.float32).double()
     near = (prints[:, None] - prints).norm(dim=-1) <= tolerance * prints.norm(dim=-1).max()
     apart = (~near | (table[:, None, 0] != table[:, 0])).nonzero().tolist()
-    names, place = comm.topology.names, comm.topology.place
+    names, place = comm.topology.names, comm.topology.coordinate
     steps = [[axis for axis in names if place(a, axis) != place(b, axis)] for a, b in apart]
     return frozenset([step[0] for step in steps if len(step) == 1])
 
@@ -249,10 +249,10 @@ def _recompute(
 def source(comm: Communicator, name: str, parameter: Tensor) -> Tensor:
     """The local tensor of a copied parameter, for uses in any layout."""
     if not (torch.is_grad_enabled() and parameter.requires_grad):
-        return comm.copied([parameter], ())[0]
+        return comm.replicated([parameter], ())[0]
     if torch.compiler.is_compiling():
         raise refusal(repr(name), "torch.compile hides which activations it meets")
-    result: Any = comm.copied([parameter], ())[0]
+    result: Any = comm.replicated([parameter], ())[0]
     result.grad_fn.metadata[LABEL] = comm, (), name
     comm.sources += 1
     record = _record(comm, result.grad_fn)

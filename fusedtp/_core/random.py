@@ -79,7 +79,7 @@ class Tracker:
         """This rank's block of a tensor that `axes` split, and the grid's group if other ranks hold that block too."""
         comm, shard = self.comm, 0
         for axis in axes:
-            shard = shard * comm.topology.size(axis) + comm.place(axis)
+            shard = shard * comm.topology.size(axis) + comm.coordinate(axis)
         return shard, comm.name if len(axes) < len(comm.topology.names) else ""
 
     def fork(self, axes: Axes, always: bool = False) -> Callable[[], bool]:

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from fusedtp._core import checks, dtensors, meshes
-from fusedtp._core.autograd import LinearPlan, Partition, SummaPlan
+from fusedtp._core.autograd import LinearSchedule, Partition, SummaSchedule
 from fusedtp._core.communicator import Communicator
 from fusedtp._core.comparisons import Comparisons
 from fusedtp._core.headers import agree
@@ -70,7 +70,7 @@ class Scheme:
     def lay_out(self) -> None:
         self.whole = LayoutSpec(self, "whole", (), (), ())
 
-    def plan(self, product: Product) -> LinearPlan | SummaPlan:
+    def plan(self, product: Product) -> LinearSchedule | SummaSchedule:
         raise NotImplementedError
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Scheme:
@@ -145,7 +145,7 @@ class GatherScatter(Scheme):
         self.column_weight, self.row_weight = (live("y"), live("z", "x")), (live("z"), live("y", "x"))
         self.bias_axes, self.takes_whole = live("x"), self.comm.topology.names == ("y",)
 
-    def plan(self, product: Product) -> LinearPlan:
+    def plan(self, product: Product) -> LinearSchedule:
         comm, shape, size = self.comm, product.shape, self.comm.topology.size
         block = comm.extent(comm.topology.live("x"), shape[0])
         over_y = comm.partition("y", 1, shape[1]) if len(shape) > 2 else comm.partition("y", 0, block)
@@ -158,7 +158,7 @@ class GatherScatter(Scheme):
         widths = max(shape[-1] // size(k), 1), max(product.out_features // size(n), 1)
         # On other grids a weight gradient has transfers of its own, and a layer that regathers is short of memory.
         defers = comm.topology.names == ("y",) and not product.regather
-        return LinearPlan(first, second, over_x, product.regather, product.pieces, widths, comm.name, defers)
+        return LinearSchedule(first, second, over_x, product.regather, product.pieces, widths, comm.name, defers)
 
 
 class Summa(Scheme):
@@ -172,18 +172,18 @@ class Summa(Scheme):
         self.column_weight = self.row_weight = (live("col"), live("row"))
         self.bias_axes = self.outer.tokens
 
-    def plan(self, product: Product) -> SummaPlan:
+    def plan(self, product: Product) -> SummaSchedule:
         *tokens, k = product.shape
         whole = math.prod(tokens) // self.comm.topology.size("depth"), k, product.out_features
         steps = [spans[0][1] for spans in product.in_cut.spans] if isinstance(product.in_cut, Ragged) else None
-        return summa_plan(self.comm, 0, whole, product.pieces, weight=True, steps=steps)
+        return summa_schedule(self.comm, 0, whole, product.pieces, weight=True, steps=steps)
 
 
-def summa_plan(
+def summa_schedule(
     comm: Communicator, form: int, whole: Sequence[int], pieces: int | None, *, weight: bool, steps: Any = None
-) -> SummaPlan:
+) -> SummaSchedule:
     """`whole` is one layer's (m, k, n). `steps` are the panels' sizes, if they are not plain chunks."""
     q, (m, k, n) = comm.topology.size("col"), whole
     groups = [comm.axis_names.get(axis, "") for axis in ("col", "row", "depth" if weight else "")] + [comm.name]
     steps, scale = steps or chunk_sizes((k, n, m)[form], q), [(size + q - 1) // q for size in whole]
-    return SummaPlan(groups, form, steps, weight, -1 if pieces is None else pieces, scale)
+    return SummaSchedule(groups, form, steps, weight, -1 if pieces is None else pieces, scale)

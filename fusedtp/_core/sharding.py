@@ -72,7 +72,7 @@ class Topology:
     def live(self, *axes: str) -> Axes:
         return tuple([axis for axis in axes if axis in self.names])
 
-    def place(self, rank: int, axis: str) -> int:
+    def coordinate(self, rank: int, axis: str) -> int:
         if axis not in self.names:
             return 0
         index = self.names.index(axis)
@@ -80,10 +80,10 @@ class Topology:
 
     def spans(self, cut: Cut, size: int, rank: int) -> tuple[Span, ...]:
         if isinstance(cut, Ragged):
-            return cut.spans[self.place(rank, cut.axis)]
+            return cut.spans[self.coordinate(rank, cut.axis)]
         start = 0
         for axis in cut:
-            offset, size = chunk(size, self.size(axis), self.place(rank, axis))
+            offset, size = chunk(size, self.size(axis), self.coordinate(rank, axis))
             start += offset
         return ((start, size),)
 
@@ -102,7 +102,7 @@ class Topology:
         copied = [axis for axis in self.names if axis not in distinct]
 
         def common(sender: int, receiver: int) -> list[tuple[tuple[int, int, int], ...]]:
-            if any([self.place(sender, a) != self.place(receiver, a) for a in copied]):
+            if any([self.coordinate(sender, a) != self.coordinate(receiver, a) for a in copied]):
                 return []
             by_dimension = [
                 _overlaps(self.spans(have, size, sender), self.spans(want, size, receiver))

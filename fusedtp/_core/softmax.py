@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedtp import _compat
-from fusedtp._core.autograd import first_order, flags, in_dtype, spread
+from fusedtp._core.autograd import first_order, flags, in_dtype, with_gaps
 from fusedtp.native import ops
 
 # Only the first three have gradients. Of the first five, only the first is made unless they are `detailed`.
@@ -20,7 +20,7 @@ LOG_PROB, MEAN_LOG_PROB, ENTROPY, LOG_SUM_SQUARES, IS_TOP, TOP, LOG_TOTAL, WEIGH
 DIFFERENTIABLE = 3
 
 
-class HeadPlan(NamedTuple):
+class HeadSchedule(NamedTuple):
     """See csrc/schedules/head.h. With no `sizes`, every rank has all the tokens."""
 
     group: str
@@ -49,7 +49,7 @@ class HeadStatistics(torch.autograd.Function):
     """Backward makes the logits again."""
 
     @staticmethod
-    def forward(ctx: Any, plan: HeadPlan, targets: Tensor, detailed: bool, x: Tensor, *parameters: Any) -> Tensor:
+    def forward(ctx: Any, plan: HeadSchedule, targets: Tensor, detailed: bool, x: Tensor, *parameters: Any) -> Tensor:
         tensors, ctx.specs = in_dtype(x.dtype, parameters)
         ctx.plan = plan
         statistics = ops.head.default(x, *tensors, targets, detailed, None, [0, 0, 0], *plan)[0]
@@ -61,7 +61,7 @@ class HeadStatistics(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[3:]
         results = ops.head_backward.default(*ctx.saved_tensors, grad[:, :DIFFERENTIABLE], flags(needs), *ctx.plan)
-        dx, *others = spread(results, needs)
+        dx, *others = with_gaps(results, needs)
         return None, None, None, dx, *_compat.wrap(others, ctx.specs)
 
 
@@ -76,7 +76,7 @@ class HeadTotal(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, plan: HeadPlan, targets: Tensor, detailed: bool, factors: Tensor, x: Tensor, *parameters: Any
+        ctx: Any, plan: HeadSchedule, targets: Tensor, detailed: bool, factors: Tensor, x: Tensor, *parameters: Any
     ) -> Tensor:
         tensors, ctx.specs = in_dtype(x.dtype, parameters)
         needs = ctx.needs_input_grad[4:]
@@ -89,5 +89,7 @@ class HeadTotal(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
-        dx, *others = spread([ops.scaled.default(each, grad, dtype) for each, dtype in pairs], ctx.needs_input_grad[4:])
+        dx, *others = with_gaps(
+            [ops.scaled.default(each, grad, dtype) for each, dtype in pairs], ctx.needs_input_grad[4:]
+        )
         return None, None, None, None, dx, *_compat.wrap(others, ctx.specs)

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from fusedtp._core.buckets import fsdp_unit
-from fusedtp._core.calls import Arguments, Around, Call
 from fusedtp._core.schemes import Scheme
-from fusedtp.convert.ends import samples
+from fusedtp._core.wrappers import Arguments, Call, Wrapper
 from fusedtp.convert.seeds import EndOfSeeds, Seeds
+from fusedtp.convert.split_gather import samples
 from fusedtp.hf import lora
 from fusedtp.nn.linear import RowLinear, project
 
 
-class BlockForward(Around):
+class BlockForward(Wrapper):
     """Runs the block's first projections on one gather, cuts its masks, and gives it a seed for each rank. Equal seeds
     would give every rank's heads one dropout mask, and uneven heads would put the ranks' generators out of step."""
 

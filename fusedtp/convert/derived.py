@@ -11,7 +11,7 @@ from fusedtp import plan
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert import experts, regions, rules
 from fusedtp.convert.block import BlockForward
-from fusedtp.convert.leftovers import Part
+from fusedtp.convert.replicated_parameters import Part
 from fusedtp.convert.rules import Replacement, Rule
 from fusedtp.convert.seeds import SeededForward
 from fusedtp.grid import Grid
@@ -66,7 +66,7 @@ class _Experts(Rule):
 
 class _Deal(Rule):
     def parts(self) -> dict[tuple[nn.Module, str], Part]:
-        found, place = {}, self.scheme.inner.feature_place
+        found, place = {}, self.scheme.inner.feature_rank
         for path, count in self.entry.per_head:
             owner, _, name = path.rpartition(".")
             found[self.module.get_submodule(owner), name] = Part(rows=tuple(self.entry.own_heads(count, place)))
@@ -79,7 +79,7 @@ class _Deal(Rule):
             regions.GatherInput(scheme, module)
         if deal.flat and scheme.outer.axes:
             regions.PadRows(scheme, module)
-        vars(module).update(deal.attributes(module, scheme.inner.feature_place))
+        vars(module).update(deal.attributes(module, scheme.inner.feature_rank))
 
 
 RULES: dict[type, type[Rule]] = {

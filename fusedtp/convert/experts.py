@@ -11,14 +11,14 @@ from torch import Tensor
 from fusedtp import _compat
 from fusedtp._core import autograd
 from fusedtp._core.autograd import Partition
-from fusedtp._core.calls import Arguments, Around
 from fusedtp._core.headers import agree
-from fusedtp._core.meshes import hardware
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Ragged, Sharding, chunk
+from fusedtp._core.wrappers import Arguments, Wrapper
 from fusedtp.convert.regions import rows_by_rank
 from fusedtp.hf import compat, experts
 from fusedtp.hf.entries import LocalConfig
+from fusedtp.native.hardware import hardware
 
 
 def storage(scheme: Scheme, module: Any) -> dict[str, Sharding]:
@@ -29,7 +29,7 @@ def storage(scheme: Scheme, module: Any) -> dict[str, Sharding]:
     }
 
 
-class ExpertsForward(Around):
+class ExpertsForward(Wrapper):
     """Where gates and values are stored one after the other, a chunk does not hold matching parts of both. The ranks
     then exchange the first product. If the module's code offers no place for that, they exchange the weights."""
 
@@ -57,7 +57,7 @@ class ExpertsForward(Around):
             rows = Partition(comm.name, 0, rows_by_rank(self.scheme, type(self.module).__name__, inputs[0]))
             inputs = [autograd.AllGather.apply(each, rows) for each in inputs]
         else:
-            inputs = list(comm.copied(inputs, axes))
+            inputs = list(comm.replicated(inputs, axes))
         for name, value in zip(names, inputs, strict=True):
             call = self.arguments.put(call, name, value)
         swaps = self.may_swap and compat.calls_gate(self.module)
@@ -87,7 +87,7 @@ class ExpertsForward(Around):
     def _parameter(self, name: str, swaps: bool) -> Tensor:
         comm, parameter, dim = self.scheme.comm, _compat.parameter_table(self.module)[name], self.dims[name]
         if dim is None:  # a bias of the sum
-            return comm.copied([parameter], (self.axis,))[0] * (comm.rank == 0)
+            return comm.replicated([parameter], (self.axis,))[0] * (comm.rank == 0)
         if name not in self.cuts or (swaps and name != "down_proj"):
             return parameter.to_local()
         old = self.stored[name]

@@ -15,15 +15,17 @@ from fusedtp import _compat
 from fusedtp import plan as entries
 from fusedtp._core import dtensors
 from fusedtp._core.buckets import Buckets
-from fusedtp._core.calls import wrappers_of
 from fusedtp._core.communicator import ALIKE
 from fusedtp._core.headers import agree
-from fusedtp.convert import ends, leftovers, passes, stale, unplanned
+from fusedtp._core.wrappers import wrappers_of
+from fusedtp.convert import guards, old_optimizers, passes, replicated_parameters, split_gather
 from fusedtp.convert.derived import rules_for
 from fusedtp.convert.rules import Copied, Gather, Replacement, Rule, Split
 from fusedtp.convert.structure import Structure
 from fusedtp.grid import Grid, scheme_of, variant
-from fusedtp.hf import causal, compat, families, initialize, methods, stock
+from fusedtp.hf import compat, families
+from fusedtp.hf.lm import causal
+from fusedtp.hf.methods import accelerate_guard, initialize, install
 from fusedtp.nn.dense import with_hooks_of
 from fusedtp.nn.linear import RowLinear
 from fusedtp.nn.module import GridModule
@@ -65,7 +67,7 @@ def parallelize(
         }
         return shared | {"the digest of the derived plan": zlib.crc32(repr(made[0].family.entries).encode())}, []
 
-    with compat.naming_untested(), methods.without_hub_kernels(model):
+    with compat.naming_untested(), install.without_hub_kernels(model):
         agree(scheme_of(grid).comm.group, "parallelize", check)
         if made[0].family.warning:  # before anything changes, since it may be an error
             warnings.warn(made[0].family.warning, stacklevel=2)
@@ -116,8 +118,10 @@ class _Conversion:
             self.transform = causal.transform_of(self.outer, heads, replaced, scheme.device, fused_loss)
         stated = {rule.module: rule.layout().axes for rule in self.rules if isinstance(rule, Copied)}
         parts = {key: part for rule in self.rules for key, part in rule.parts().items()}
-        found = leftovers.find(model, stated, replaced, parts, None if scheme.comm.name and not builtin else ())
-        self.leftovers = leftovers.with_readers(found, family.readers)
+        found = replicated_parameters.find(
+            model, stated, replaced, parts, None if scheme.comm.name and not builtin else ()
+        )
+        self.leftovers = replicated_parameters.with_readers(found, family.readers)
         self.draws_first = builtin and causal.may_draw_before(self.outer, self.base)
         self.stock_ends = builtin and families.has_stock_ends(self.outer, self.base)
 
@@ -169,10 +173,10 @@ class _Conversion:
         structure = self._open_passes(head)
         causal.adapt(outer, scheme, head, self.stay_split, self.shards_loss, self.transform, self.fused_loss)
         initialize.adapt(model, scheme, {layers[rule.name]: rule.module for rule in self.replacements})
-        stock.adapt(model)
-        methods.adapt(model, scheme)
-        leftovers.shadow(scheme, model, self.leftovers)
-        stale.watch(list(successors))
+        accelerate_guard.adapt(model)
+        install.adapt(model, scheme)
+        replicated_parameters.shadow(scheme, model, self.leftovers)
+        old_optimizers.watch(list(successors))
         dtensors.watch(model)
         structure.accept()
         if scheme.trusted:
@@ -188,7 +192,7 @@ class _Conversion:
         converted = {module for each in earlier for module in each.modules()}
         if scheme.comm.name and not scheme.trusted:
             unfed = [] if firsts or tables or self.by_hand else self._modules_with(entries.Column)
-            unplanned.guard(scheme, model, [m for m in model.modules() if m not in converted], unfed)
+            guards.guard(scheme, model, [m for m in model.modules() if m not in converted], unfed)
         needed = [*firsts, *lasts] * bool(scheme.outer.axes)
         needed += [head] if head and (self.stay_split or self.fused_loss) else []
         structure = Structure(scheme, model, needed, _layer_lists(base) if scheme.trusted else [], self.by_hand)
@@ -197,7 +201,9 @@ class _Conversion:
             scheme, base, structure, converted, whole_inputs, self.given.even, self.family.outputs
         )
 
-        members: Any = {m: m.copied_over for m in outer.modules() if isinstance(m, GridModule) and m.copied_over}
+        members: Any = {
+            m: m.replicated_over for m in outer.modules() if isinstance(m, GridModule) and m.replicated_over
+        }
         members = {m: axes for m, axes in members.items() if m.scheme.comm is scheme.comm}
         copies = [item for item in self.leftovers if item.axes is not None and not item.part.stored]
         members |= {item.owner: item.axes or ALIKE for item in copies if scheme.comm.name}
@@ -207,7 +213,7 @@ class _Conversion:
             for table in [module for module in others if hasattr(module, "lazy")][:1]:
                 top.ends.append((table.lazy, [*others, firsts[0]]))
             if head:
-                gather = next(each for each in wrappers_of(lasts[0]) if isinstance(each, ends.GatherOutput))
+                gather = next(each for each in wrappers_of(lasts[0]) if isinstance(each, split_gather.GatherOutput))
                 top.ends.append((gather.lazy, [lasts[0], base, head]))
         return structure
 

@@ -10,20 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from fusedtp import _compat
-from fusedtp._core import dtensors, headers, origins
+from fusedtp._core import dtensors, headers, whole_results
 from fusedtp._core.buckets import Buckets
-from fusedtp._core.calls import Arguments, Around, Call
 from fusedtp._core.comparisons import BATCH, comparable
 from fusedtp._core.schemes import Scheme
-from fusedtp.convert import outputs
+from fusedtp._core.wrappers import Arguments, Call, Wrapper
 from fusedtp.convert.structure import Structure
 from fusedtp.convert.user_hooks import UserHooks, against_compiling, is_of_a_library
-from fusedtp.hf import families
+from fusedtp.hf import families, recorded_outputs
 
 _SPELLED_INPUTS = 5  # a header lists the shapes of this many inputs, and carries a digest of the rest
 
 
-class ModelForward(Around):
+class ModelForward(Wrapper):
     """The forward of the module that holds the base model and its head. While it runs, replicated parameters share
     buckets for their gradients' sums.
 
@@ -71,7 +70,7 @@ class ModelForward(Around):
         return [int(all(map(plain, end))) for _, end in self.ends]
 
 
-class BaseForward(Around):
+class BaseForward(Wrapper):
     """The forward of the base model. Its one header settles all that the ranks must have in common for the pass.
 
     Args:
@@ -121,7 +120,11 @@ class BaseForward(Around):
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         output = self.proceed(args, kwargs)
-        return outputs.gathered(self.scheme, self.op, output, self.recordable) if self.scheme.outer.axes else output
+        return (
+            recorded_outputs.gathered(self.scheme, self.op, output, self.recordable)
+            if self.scheme.outer.axes
+            else output
+        )
 
     def _check_call(self, named: dict[str, Any]) -> None:
         if self.scheme.in_model and self.scheme.comm.name:
@@ -169,7 +172,7 @@ class BaseForward(Around):
             for name, tensor in [(name, each) for name, value in values for each in _flat(value)]:
                 self.hooks.restore_in_backward(tensor)
                 if self.scheme.trusted and comparable(tensor):  # in any other model, `gather` sees to this
-                    gathered = tensor.dim() == 0 or origins.is_whole(tensor)
+                    gathered = tensor.dim() == 0 or whole_results.is_whole(tensor)
                     self.scheme.comparisons.compare_gradient(self.op, f"its {name}", tensor, gathered)
         return output
 

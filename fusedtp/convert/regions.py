@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedtp._core import autograd
-from fusedtp._core.calls import Arguments, Around
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
+from fusedtp._core.wrappers import Arguments, Wrapper
 from fusedtp.grid import Layout
 
 
@@ -21,7 +21,7 @@ def rows_by_rank(scheme: Scheme, op: str, x: Tensor) -> list[int]:
     return [rows for (rows,) in agree(scheme.comm.group, op, lambda: ({"dtype": x.dtype}, x.shape[:1]))]
 
 
-class _Region(Around):
+class _Region(Wrapper):
     """Changes a module's first argument, and its first output."""
 
     def __init__(self, scheme: Scheme, module: nn.Module) -> None:
@@ -57,7 +57,7 @@ class GatherInput(_Region):
     def before(self, x: Tensor) -> Tensor:
         comm, outer = self.scheme.comm, self.scheme.outer
         if not outer.axes:
-            return comm.copied([x], self.scheme.inner.axes)[0]
+            return comm.replicated([x], self.scheme.inner.axes)[0]
         dim = int(x.dim() > 2)
         return autograd.AllGather.apply(x, comm.partition(outer.axes[0], dim, outer.enter(self.op, x)[dim]))
 

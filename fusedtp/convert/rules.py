@@ -12,9 +12,9 @@ from torch import nn
 from fusedtp import plan
 from fusedtp._core.layout import LayoutSpec
 from fusedtp._core.schemes import Scheme
-from fusedtp.convert import ends
+from fusedtp.convert import split_gather
 from fusedtp.convert.block import BlockForward
-from fusedtp.convert.leftovers import Part
+from fusedtp.convert.replicated_parameters import Part
 from fusedtp.grid import Grid, Layout
 from fusedtp.hf import compat, lora
 from fusedtp.hf.entries import FusedColumn, LocalColumn
@@ -166,12 +166,12 @@ class Copied(Rule):
 
 class Split(Rule):
     def apply(self, module: nn.Module) -> None:
-        ends.SplitInput(self.scheme, module)
+        split_gather.SplitInput(self.scheme, module)
 
 
 class Gather(Rule):
     def apply(self, module: nn.Module) -> None:
-        ends.GatherOutput(self.scheme, module)
+        split_gather.GatherOutput(self.scheme, module)
 
 
 class _Block(Rule):

@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from fusedtp import _compat
 from fusedtp._core import random
-from fusedtp._core.calls import Around, Call
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Axes
+from fusedtp._core.wrappers import Call, Wrapper
 
 _NAMES = (
     *("rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "randperm", "bernoulli", "multinomial"),
@@ -41,7 +41,7 @@ class Seeds:
     def fork(self) -> Callable[[], bool]:
         return self.scheme.random.fork(self.axes, self.always)
 
-    def run(self, around: Around, call: Call) -> Any:
+    def run(self, around: Wrapper, call: Call) -> Any:
         if not (around.module.training and self.scheme.comm.name):
             return around.proceed(*call)
         if torch.compiler.is_compiling():
@@ -65,7 +65,7 @@ class Seeds:
             self.drew = join()
 
 
-class SeededForward(Around):
+class SeededForward(Wrapper):
     def __init__(self, scheme: Scheme, module: nn.Module, axes: Axes) -> None:
         self.seeds = Seeds(scheme, axes, always=True)
         super().__init__(module)
@@ -74,7 +74,7 @@ class SeededForward(Around):
         return self.seeds.run(self, (args, kwargs))
 
 
-class EndOfSeeds(Around):
+class EndOfSeeds(Wrapper):
     """Returns to the shared state once this module has run, although the call that `seeds` are for goes on."""
 
     def __init__(self, seeds: Seeds, module: nn.Module) -> None:

@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
 from fusedtp._core import dtensors, replicated
-from fusedtp._core.calls import Around, unwrapped
 from fusedtp._core.schemes import Scheme
+from fusedtp._core.wrappers import Wrapper, unwrapped
 from fusedtp.native import C
 from fusedtp.nn.module import GridModule
 
@@ -112,7 +112,7 @@ class Structure:
         on_shards = [module for module in self.on_shards() if module in names]
         for module in on_shards:
             forward, kind = vars(module).get("forward"), type(module).__name__
-            if module in self.tried and forward is not self.tried[module] and not isinstance(forward, Around):
+            if module in self.tried and forward is not self.tried[module] and not isinstance(forward, Wrapper):
                 raise ValueError(
                     f"{op}: expected the forward of {names[module]} that parallelize tried on shards, got one that was "
                     f"set later. {_BEFORE} To compile a module, call its compile()."

@@ -19,14 +19,14 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
-from fusedtp._core import spread
+from fusedtp._core import sharded_logits
 from fusedtp._core.comparisons import Subject
 from fusedtp._core.headers import agree
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.lazy import LazyWhole
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert.block import BlockForward
-from fusedtp.convert.parts import Finder, Part, Shapes
+from fusedtp.convert.hook_layouts import Finder, Part, Shapes
 from fusedtp.convert.structure import Structure
 from fusedtp.hf import compat
 from fusedtp.nn.batch_of_one import BatchOfOne
@@ -280,7 +280,7 @@ class _Visit:
     def end(self, values: Any) -> Any:
         """This rank's part of what the hooks have left."""
         self.undo.close()
-        values = spread.plain(values) if self.parts else values
+        values = sharded_logits.plain(values) if self.parts else values
         tensors, comparisons = _named(values), self.scheme.comparisons
         written = any(v is None or v != _compat.versions([whole]) for _, _, whole, v in self.parts.values())
         shapes, generators, written = self._header(tensors, self.scheme.random.digest(), written)

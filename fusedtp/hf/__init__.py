@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fusedtp.hf.trainer import Trainer, TrainerMixin
+    from fusedtp.hf.trainer.mixin import Trainer, TrainerMixin
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -13,6 +13,6 @@ __all__ = ["Trainer", "TrainerMixin"]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from fusedtp.hf import trainer  # imports Transformers, which `import fusedtp` should not
+    from fusedtp.hf.trainer import mixin  # imports Transformers, which `import fusedtp` should not
 
-    return getattr(trainer, name)
+    return getattr(mixin, name)

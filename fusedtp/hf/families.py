@@ -16,7 +16,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp._core.schemes import Scheme
-from fusedtp.hf import compat, derive, flash, unseen
+from fusedtp.derive import search, unseen
+from fusedtp.hf import compat, flash
 from fusedtp.hf.entries import OwnEmbedding
 from fusedtp.nn.linear import RowLinear
 from fusedtp.plan import Block, Column, Copied, Dropout, Embed, Gather, Head, Norm, Plan, Row, Split
@@ -171,7 +172,7 @@ def recognise(model: nn.Module, scheme: Scheme) -> Family:
     else:
         towers = _towers(outer, base)
         odd = [key for key, m in heads.items() if isinstance(m, nn.Linear) and type(m) is not nn.Linear]
-        entries, splits, readers, outputs, warning = derive.derive(base, scheme, [*towers, *odd])
+        entries, splits, readers, outputs, warning = search.derive(base, scheme, [*towers, *odd])
         names = {module: path for path, module in reversed(list(model.named_modules()))}
         readers += [(part, tower) for tower in towers.values() for part in tower.modules()]
         family = Family(base, outer, {}, [(names[m], entry) for m, entry in entries], splits, readers, outputs, warning)

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusedtp._core.calls import Arguments, Around
 from fusedtp._core.schemes import Scheme
+from fusedtp._core.wrappers import Arguments, Wrapper
 from fusedtp.hf import compat, lora
 from fusedtp.nn.linear import ColumnLinear, RowLinear
 
@@ -42,7 +42,7 @@ def _one_sample_each(scheme: Scheme, batch: int) -> bool:
     return 1 < batch <= scheme.comm.topology.size(*scheme.inner.batch)
 
 
-class _UnpackedRows(Around):
+class _UnpackedRows(Wrapper):
     """Flash attention takes positions that start again for packed sequences, but only in a batch of one sample. A rank
     that has one sample of several must ignore them, as the dense model does."""
 

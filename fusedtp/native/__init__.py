@@ -20,4 +20,7 @@ def _load() -> Any:
 
 C = _load()
 ops = torch.ops.fusedtp
-importlib.import_module("fusedtp.native.shapes")  # needs the operators
+
+# These two modules need the loaded extension.
+importlib.import_module("fusedtp.native.shapes")
+C.set_tuning_reader(importlib.import_module("fusedtp.native.tuning_file").for_group)

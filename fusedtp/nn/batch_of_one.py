@@ -78,4 +78,4 @@ class BatchOfOne(Tensor):
         comm, axes = self.spec.comm, self.spec.batch
         self.spec.consume(self)
         sample = comm.all_reduce(self.sum(0, keepdim=True, dtype=self.dtype), axes)
-        return self.spec.leave(comm.copied([sample], axes)[0])
+        return self.spec.leave(comm.replicated([sample], axes)[0])

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedtp._core import checks, lazy, origins
+from fusedtp._core import checks, lazy, whole_results
 from fusedtp._core.claims import claims_grid
 from fusedtp.grid import Grid
 from fusedtp.nn import dense
@@ -70,7 +70,7 @@ class Classifier(GridModule):
             F.linear(x, weight), [*shape[:-1], self.out_features], source, whole, partial=outer.features
         )
         logits = logits if self.bias is None else logits + checks.autocast(local(self.bias))
-        return origins.note_whole(self.scheme.whole.leave(logits))
+        return whole_results.note_whole(self.scheme.whole.leave(logits))
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, grid={self.grid}"

@@ -34,14 +34,14 @@ class GroupedColumnLinear(ColumnLinear):
         spans = tuple(_runs(heads, head_dim) for heads, _ in reads)
         if spans != tuple((chunk(self.out_features, parts, place),) for place in range(parts)):
             self.out_cut = Ragged(axes[0], spans, overlaps=True)
-        own, self.local_queries_per_head = reads[self.scheme.inner.feature_place]
+        own, self.local_queries_per_head = reads[self.scheme.inner.feature_rank]
         self.head_dim, self._copies = head_dim, tuple(collections.Counter(own).values())
         self._spans = [tuple((head * head_dim, head_dim) for head in heads) for heads, _ in reads]
 
     def inner_spans(self, rank: int) -> tuple[Span, ...]:
         if not (self._spans and (axes := self.scheme.inner.features)):
             return super().inner_spans(rank)
-        return self._spans[self.scheme.comm.topology.place(rank, axes[0])]
+        return self._spans[self.scheme.comm.topology.coordinate(rank, axes[0])]
 
     def _finish(self, output: Tensor) -> Tensor:
         if max(self._copies) == 1:

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.overrides import TorchFunctionMode
 
 from fusedtp import _compat
-from fusedtp._core import checks, origins
+from fusedtp._core import checks, whole_results
 from fusedtp._core.claims import claiming, names_of
 from fusedtp._core.communicator import Communicator
 from fusedtp._core.headers import Describe
@@ -116,7 +116,7 @@ def _linear(input: Any, weight: DTensor, bias: Any = None) -> Tensor:
     for comm, placement in lines:
         if placement.is_shard(0) and comm.name:
             by_rows.insert(0, (comm, rows))
-            x, rows = comm.copied([x], line)[0], comm.extent(line, rows)
+            x, rows = comm.replicated([x], line)[0], comm.extent(line, rows)
     result = F.linear(x, weight.to_local())
     for comm in by_features:
         result = comm.all_reduce(result, line)
@@ -124,7 +124,7 @@ def _linear(input: Any, weight: DTensor, bias: Any = None) -> Tensor:
         result = _join(result, comm, total)
     if bias is not None:
         result = result + checks.autocast(bias.full_tensor() if isinstance(bias, DTensor) else bias)
-    return origins.note_whole(result)
+    return whole_results.note_whole(result)
 
 
 class _Intercept(TorchFunctionMode):

@@ -206,9 +206,9 @@ def project(layers: Sequence[_Linear], x: Tensor, known: list[int] | None = None
             weights[index], biases[index] = layer._recut()
     shared: Sequence[Any]
     if skips:
-        shared = [checks.autocast(bias) for bias in scheme.comm.copied(biases, target.tokens)]
+        shared = [checks.autocast(bias) for bias in scheme.comm.replicated(biases, target.tokens)]
     else:
-        shared = scheme.comm.copied(biases, scheme.bias_axes) if scheme.bias_axes else operands(biases)
+        shared = scheme.comm.replicated(biases, scheme.bias_axes) if scheme.bias_axes else operands(biases)
     outputs = plan.run(x, operands(weights), [None] * len(layers) if skips else shared)
     outputs = [target.leave(layer._finish(output)) for layer, output in zip(layers, outputs, strict=True)]
     return list(zip(outputs, shared, strict=True)) if skips else outputs

@@ -14,8 +14,8 @@ from torch import Tensor
 from fusedtp import _compat
 from fusedtp._core import checks
 from fusedtp._core.schemes import Scheme
+from fusedtp._core.sharded_logits import POINTWISE, RULES, ShardedLogits, blocks, from_block, note_views, part, plain
 from fusedtp._core.sharding import Axes, chunk_sizes
-from fusedtp._core.spread import POINTWISE, RULES, Spread, blocks, note_views, part, plain, spread
 from fusedtp.nn.loss import token_losses
 
 Rule = Callable[..., Any]
@@ -23,7 +23,7 @@ Rule = Callable[..., Any]
 
 def as_dtensor(scheme: Scheme, logits: Tensor, shape: Sequence[int]) -> Tensor:
     """Of logits in the inner layout."""
-    return spread(scheme, logits, shape, scheme.inner.sharding(len(shape)))
+    return from_block(scheme, logits, shape, scheme.inner.sharding(len(shape)))
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
@@ -37,7 +37,7 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
                 x = signature.bind(*args, **kwargs).arguments["x"]
             except TypeError:
                 return NotImplemented
-            return rule(*args, **kwargs) if isinstance(x, Spread) and any(x.cuts) else NotImplemented
+            return rule(*args, **kwargs) if isinstance(x, ShardedLogits) and any(x.cuts) else NotImplemented
 
         RULES.update(dict.fromkeys(names, checked))
         return rule
@@ -45,7 +45,7 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _own(x: Spread) -> Tensor:
+def _own(x: ShardedLogits) -> Tensor:
     return part(x.scheme, x, x.cuts)
 
 
@@ -53,22 +53,22 @@ def _cuts(dims: int, first: Axes, last: Axes) -> tuple[Axes, ...]:
     return (first, *[()] * (dims - 2), last)[-dims:]
 
 
-def _whole(x: Spread, value: Tensor) -> Spread:
+def _whole(x: ShardedLogits, value: Tensor) -> ShardedLogits:
     if not x.scheme.inputs_compared:
         x.scheme.comparisons.compare_gradient("backward", "a reduction of DTensor logits", value)
-    return spread(x.scheme, value, value.shape, ((),) * value.dim())
+    return from_block(x.scheme, value, value.shape, ((),) * value.dim())
 
 
 def _wide(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def _sample(x: Spread) -> Tensor:
+def _sample(x: ShardedLogits) -> Tensor:
     """On this, the stock function checks its arguments, and shows the dtype of its result, under autocast too."""
     return torch.zeros([1] * x.dim(), dtype=x.dtype, device=x.device)
 
 
-def _along_classes(x: Spread, dim: Any, least: int = 1) -> bool:
+def _along_classes(x: ShardedLogits, dim: Any, least: int = 1) -> bool:
     """And every rank has at least so many."""
     fewest = chunk_sizes(x.shape[-1], x.scheme.comm.topology.size(*x.cuts[-1]))[-1]
     return type(dim) is int and dim in (-1, x.dim() - 1) and x.is_floating_point() and fewest >= least
@@ -79,7 +79,7 @@ def _along_classes(x: Spread, dim: Any, least: int = 1) -> bool:
 
 def _pointwise(function: Any, *args: Any, **kwargs: Any) -> Any:
     tensors = _compat.tensors_in([args, kwargs])
-    x = max([t for t in tensors if isinstance(t, Spread) and any(t.cuts)], key=lambda t: t.numel())
+    x = max([t for t in tensors if isinstance(t, ShardedLogits) and any(t.cuts)], key=lambda t: t.numel())
     if (operands := blocks(x, (args, kwargs))) is None:
         return NotImplemented
     y = function(*operands[0], **operands[1])
@@ -88,26 +88,26 @@ def _pointwise(function: Any, *args: Any, **kwargs: Any) -> Any:
     if operands[0] and y is operands[0][0] and x is args[0]:
         return x
     pairs = list(zip(tensors, _compat.tensors_in(operands), strict=True))
-    return note_views(spread(x.scheme, y, x.shape, x.cuts), y, pairs)
+    return note_views(from_block(x.scheme, y, x.shape, x.cuts), y, pairs)
 
 
 RULES.update({name: _pointwise for each in POINTWISE for name in (each, f"__{each}__", f"__r{each}__")})
 
 
 @_rule("where")
-def _where(function: Any, x: Spread, a: Any, b: Any) -> Any:
+def _where(function: Any, x: ShardedLogits, a: Any, b: Any) -> Any:
     return _pointwise(function, x, a, b)
 
 
 @_rule("to")
-def _to(function: Any, x: Spread, *args: Any, **kwargs: Any) -> Any:
+def _to(function: Any, x: ShardedLogits, *args: Any, **kwargs: Any) -> Any:
     if _compat.tensors_in([args, kwargs]) or function(_sample(x), *args, **kwargs).device != x.device:
         return NotImplemented
     return _pointwise(function, x, *args, **kwargs)
 
 
 @_rule("__getitem__")
-def _index(function: Any, x: Spread, index: Any) -> Any:
+def _index(function: Any, x: ShardedLogits, index: Any) -> Any:
     items, every = list(plain(index if isinstance(index, tuple) else (index,))), slice(None)
     if not all(i is ... or i is None or type(i) in (int, slice, Tensor) for i in items):
         return NotImplemented
@@ -130,12 +130,12 @@ def _index(function: Any, x: Spread, index: Any) -> Any:
     y = local[tuple(items)]
     shape = [*(x.shape if first else y.shape)[:1], *y.shape[1:]]
     return note_views(
-        spread(x.scheme, y, [*shape[:-1], x.shape[-1]], _cuts(y.dim(), first, x.cuts[-1])), y, [(x, local)]
+        from_block(x.scheme, y, [*shape[:-1], x.shape[-1]], _cuts(y.dim(), first, x.cuts[-1])), y, [(x, local)]
     )
 
 
 @_rule("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
-def _reshape(function: Any, x: Spread, *args: Any, **kwargs: Any) -> Any:
+def _reshape(function: Any, x: ShardedLogits, *args: Any, **kwargs: Any) -> Any:
     new, comm = function(torch.empty(x.shape, dtype=x.dtype, device="meta"), *args, **kwargs), x.scheme.comm
     if new.shape[-1:] != x.shape[-1:] or new.dtype != x.dtype:
         return NotImplemented
@@ -143,7 +143,7 @@ def _reshape(function: Any, x: Spread, *args: Any, **kwargs: Any) -> Any:
     keeps = min(x.dim(), new.dim()) > 1 and (rows[0] == rows[1] or not (rows[0] % parts or rows[1] % parts))
     old, cuts = (_cuts(dims, x.cuts[0] if keeps else (), x.cuts[-1]) for dims in (x.dim(), new.dim()))
     y = part(x.scheme, x, old).reshape(comm.topology.local_shape(cuts, new.shape, comm.rank))
-    result = spread(x.scheme, y, new.shape, cuts)
+    result = from_block(x.scheme, y, new.shape, cuts)
     x.aliased = result.aliased = True
     return result
 
@@ -156,7 +156,7 @@ def _shifted(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @_rule("softmax", "log_softmax")
-def _softmax(function: Any, x: Spread, dim: Any = None, dtype: Any = None, **options: Any) -> Any:
+def _softmax(function: Any, x: ShardedLogits, dim: Any = None, dtype: Any = None, **options: Any) -> Any:
     if not _along_classes(x, dim):
         return NotImplemented
     result = function(_sample(x), dim, dtype=dtype, **options)
@@ -170,7 +170,7 @@ def _softmax(function: Any, x: Spread, dim: Any = None, dtype: Any = None, **opt
 
 
 @_rule("logsumexp")
-def _logsumexp(function: Any, x: Spread, dim: Any, keepdim: bool = False) -> Any:
+def _logsumexp(function: Any, x: ShardedLogits, dim: Any, keepdim: bool = False) -> Any:
     if not _along_classes(x, dim):
         return NotImplemented
     shifted, top = _shifted(x.to(_wide(x)))
@@ -179,7 +179,7 @@ def _logsumexp(function: Any, x: Spread, dim: Any, keepdim: bool = False) -> Any
 
 
 @_rule("sum", "mean")
-def _sum(function: Any, x: Spread, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+def _sum(function: Any, x: ShardedLogits, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     kind = function(_sample(x), dim, keepdim, dtype=dtype).dtype
     if not kind.is_floating_point:
         return NotImplemented
@@ -193,7 +193,7 @@ def _sum(function: Any, x: Spread, dim: Any = None, keepdim: bool = False, *, dt
     return _whole(x, (total if keepdim else total.squeeze(dims)).to(kind))
 
 
-def _candidates(x: Spread, values: Tensor, indices: Tensor) -> list[Tensor]:
+def _candidates(x: ShardedLogits, values: Tensor, indices: Tensor) -> list[Tensor]:
     """Every rank's values and their classes, side by side in the order of the classes."""
     comm, cut = x.scheme.comm, x.cuts[-1]
     shape = [*x.shape[:-1], values.shape[-1] * comm.topology.size(*cut)]
@@ -202,7 +202,7 @@ def _candidates(x: Spread, values: Tensor, indices: Tensor) -> list[Tensor]:
 
 
 @_rule("max", "argmax", "amax")
-def _max(function: Any, x: Spread, dim: Any = None, keepdim: bool = False) -> Any:
+def _max(function: Any, x: ShardedLogits, dim: Any = None, keepdim: bool = False) -> Any:
     name, trains = function.__name__, x.requires_grad and torch.is_grad_enabled()
     if not _along_classes(x, dim) or (name == "amax" and trains):  # its gradient is shared among ties
         return NotImplemented
@@ -213,7 +213,7 @@ def _max(function: Any, x: Spread, dim: Any = None, keepdim: bool = False) -> An
 
 
 @_rule("topk")
-def _topk(function: Any, x: Spread, k: int, dim: Any = -1, largest: bool = True, sorted: bool = True) -> Any:
+def _topk(function: Any, x: ShardedLogits, k: int, dim: Any = -1, largest: bool = True, sorted: bool = True) -> Any:
     if type(k) is not int or k < 1 or not _along_classes(x, dim, k):
         return NotImplemented
     values, classes = _candidates(x, *_own(x).topk(k, -1, largest))
@@ -222,7 +222,7 @@ def _topk(function: Any, x: Spread, k: int, dim: Any = -1, largest: bool = True,
 
 
 @_rule("gather")
-def _gather(function: Any, x: Spread, dim: Any, index: Tensor) -> Any:
+def _gather(function: Any, x: ShardedLogits, dim: Any, index: Tensor) -> Any:
     if not _along_classes(x, dim) or index.dim() != x.dim() or index.shape[:-1] != x.shape[:-1]:
         return NotImplemented
     comm, index, rows = x.scheme.comm, plain(index), (*x.cuts[:-1], ())
@@ -238,7 +238,7 @@ def _usual(options: dict[str, Any]) -> bool:
 
 
 @_rule("kl_div")
-def _kl_div(function: Any, x: Spread, target: Tensor, *, reduction: str = "mean", **options: Any) -> Any:
+def _kl_div(function: Any, x: ShardedLogits, target: Tensor, *, reduction: str = "mean", **options: Any) -> Any:
     if not _usual(options) or reduction not in ("none", "sum", "batchmean"):
         return NotImplemented
     terms = _pointwise(functools.partial(function, reduction="none", **options), x, target)
@@ -248,7 +248,7 @@ def _kl_div(function: Any, x: Spread, target: Tensor, *, reduction: str = "mean"
 
 
 @_rule("cross_entropy")
-def _cross_entropy(function: Any, x: Spread, target: Tensor, *, reduction: str = "mean", **options: Any) -> Any:
+def _cross_entropy(function: Any, x: ShardedLogits, target: Tensor, *, reduction: str = "mean", **options: Any) -> Any:
     op, weight, smoothing = "F.cross_entropy", plain(options["weight"]), options["label_smoothing"]
     fits = x.dim() == 2 and target.shape == x.shape[:1] and target.dtype == torch.int64 and 0 <= smoothing <= 1
     fits = fits and (weight is None or (weight.shape == x.shape[1:] and not weight.requires_grad))

@@ -8,11 +8,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fusedtp._core import checks, origins, partial
+from fusedtp._core import checks, partial, whole_results
 from fusedtp._core.claims import claims_grid
 from fusedtp._core.schemes import Scheme
+from fusedtp._core.sharded_logits import for_loss
 from fusedtp._core.softmax import LOG_PROB, MEAN_LOG_PROB, LogitStatistics
-from fusedtp._core.spread import for_loss
 from fusedtp.grid import Grid
 from fusedtp.nn import dense
 from fusedtp.nn.module import GridModule
@@ -94,7 +94,7 @@ class CrossEntropyLoss(GridModule):
         scheme, mode = self.scheme, torch.is_grad_enabled()
         if self.num_classes or not scheme.inner.features or not scheme.comparisons.possible() or logits.is_meta:
             return
-        if mode in self._saw_shards or origins.is_shard(logits, scheme.inner):
+        if mode in self._saw_shards or whole_results.is_shard(logits, scheme.inner):
             return
         if (axes := partial.axes_of_parts(scheme.comm, logits)) is not None:
             if axes.isdisjoint(scheme.inner.features):
@@ -110,7 +110,7 @@ class CrossEntropyLoss(GridModule):
         logits, target = for_loss(op, self.scheme, logits, target)
 
         def check() -> dict[str, Any]:
-            origins.refuse_whole(op, logits, inner)
+            whole_results.refuse_whole(op, logits, inner)
             checks.tensor(op, "target", target, floating=False)
             checks.same_device(op, "target", target, logits)
             return {"the target": [list(target.shape), target.dtype], "options": [self.ignore_index, self.reduction]}

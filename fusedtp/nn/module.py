@@ -44,7 +44,7 @@ class _Plans(dict[Any, Any]):
 
 
 class GridModule(nn.Module):
-    copied_over: Axes = ()  # if its parameters' gradients are summed over these axes, they may join a bucket
+    replicated_over: Axes = ()  # if its parameters' gradients are summed over these axes, they may join a bucket
 
     def __init__(self, grid: Grid) -> None:
         super().__init__()

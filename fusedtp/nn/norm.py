@@ -43,7 +43,7 @@ class _Norm(GridModule):
         if len(shape) != 1:
             raise ValueError(f"{type(self).__name__}: expected normalized_shape to have one dimension, got {shape}")
         self.normalized_shape, self.eps, self.elementwise_affine = shape, eps, elementwise_affine
-        self._initializers, self.copied_over = (weight_init, bias_init), self.scheme.outer.tokens
+        self._initializers, self.replicated_over = (weight_init, bias_init), self.scheme.outer.tokens
         for name, wanted in (("weight", elementwise_affine), ("bias", elementwise_affine and bias)):
             self.register_parameter(
                 name, self._empty(shape, (self.scheme.outer.features,), device, dtype) if wanted else None
@@ -79,8 +79,8 @@ class _Norm(GridModule):
         return outer.leave(autograd.norm(x, weight, bias, self.eps, self._centred, features))
 
     def _affine(self, parameters: Sequence[Any]) -> Sequence[Any]:
-        axes = self.copied_over
-        return self.scheme.comm.copied(parameters, axes, self) if axes else autograd.operands(parameters)
+        axes = self.replicated_over
+        return self.scheme.comm.replicated(parameters, axes, self) if axes else autograd.operands(parameters)
 
     def extra_repr(self) -> str:
         return (
@@ -152,7 +152,7 @@ class ProbedNorm(_Norm):
     def _affine(self, parameters: Sequence[Any]) -> Sequence[Any]:
         if not self._offset:
             return super()._affine(parameters)
-        weight, bias = self.scheme.comm.copied(parameters, self.copied_over, self)
+        weight, bias = self.scheme.comm.replicated(parameters, self.replicated_over, self)
         wide = torch.promote_types(weight.dtype, torch.float32)  # a half type would round 1 + weight coarsely
         return weight.to(wide) + self._offset, bias if bias is None else bias.to(wide)
 
@@ -162,15 +162,17 @@ class HeadsNorm(ProbedNorm):
 
     def __init__(self, module: Any, form: NormForm, grid: Grid, spans: Sequence[Sequence[Span]]) -> None:
         super().__init__(module, form, grid)
-        self._spans, self._own = spans, spans[self.scheme.inner.feature_place]
+        self._spans, self._own = spans, spans[self.scheme.inner.feature_rank]
         self._sizes = [sum(length for _, length in each) for each in spans]
 
     def spans_by_rank(self) -> tuple[tuple[Span, ...], ...]:
         topology, axis = self.scheme.comm.topology, "".join(self.scheme.inner.features)
-        return tuple(tuple(self._spans[topology.place(rank, axis)]) for rank in range(topology.size(*topology.names)))
+        return tuple(
+            tuple(self._spans[topology.coordinate(rank, axis)]) for rank in range(topology.size(*topology.names))
+        )
 
     def _store(self) -> None:
-        self.copied_over = self.scheme.inner.axes
+        self.replicated_over = self.scheme.inner.axes
         for name, parameter in list(self.named_parameters()):
             setattr(self, name, self._empty(parameter.shape, ((),), "meta", None))
 

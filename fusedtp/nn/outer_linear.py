@@ -18,14 +18,17 @@ class OuterLinear(GridModule):
 
     def __init__(self, dense: nn.Linear, grid: Grid) -> None:
         super().__init__(grid)
-        self.weight, self.copied_over = self._empty(dense.weight.shape, ((), ()), "meta", None), self.scheme.outer.axes
+        self.weight, self.replicated_over = (
+            self._empty(dense.weight.shape, ((), ()), "meta", None),
+            self.scheme.outer.axes,
+        )
         self.register_parameter("bias", None if dense.bias is None else self._empty((1,), ((),), "meta", None))
         self._take(dense)
 
     @claims_grid
     def forward(self, x: Tensor) -> Tensor:
         comm, outer, x = self.scheme.comm, self.scheme.outer, checks.autocast(x)
-        weight, bias = comm.copied([self.weight, self.bias], outer.axes, self)
+        weight, bias = comm.replicated([self.weight, self.bias], outer.axes, self)
         if not outer.features:
             return F.linear(x, weight, bias)
         (n, k), split, unsplit = weight.shape, outer.sharding(x.dim()), outer.sharding(x.dim(), ())

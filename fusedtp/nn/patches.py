@@ -135,7 +135,7 @@ class PatchEmbedding(GridModule):
             self.scheme.saw_uneven(_OP, shape, outer)
         patches = comm.redistribute(patches, shape, ((),) * dims, outer.sharding(dims, ()), diverges=outer.features)
 
-        weight, bias, token, positions = comm.copied(parameters, outer.tokens)
+        weight, bias, token, positions = comm.replicated(parameters, outer.tokens)
         y = F.linear(patches, weight.flatten(1), bias)
         first, count = comm.span(outer.sequence, shape[1])
         if token is not None:  # every rank takes part, so that all reach the sum in backward

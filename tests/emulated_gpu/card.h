@@ -9,8 +9,8 @@
 #include <string_view>
 #include <tuple>
 
+#include "cost/nccl_fits.h"
 #include "emulator.h"
-#include "schedules/nccl_fits.h"
 
 namespace emulator::card {
 

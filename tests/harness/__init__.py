@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._op_schema import OpSpec, OpStrategy
 
-from fusedtp.cli.launch import default_device
+from fusedtp.tools.launch import default_device
 
 DEVICE = default_device()
 

@@ -10,7 +10,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from fusedtp.cli.launch import die_with_parent
+from fusedtp.tools.launch import die_with_parent
 
 
 def _step_back():

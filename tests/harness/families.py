@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fusedtp as tp
-from fusedtp.hf import samples, shrink
+from fusedtp.tools.check import sample_inputs, small_models
 
 from harness import DEVICE, whole
 
@@ -71,19 +71,19 @@ def configured(family, **overrides):
 
 
 def small(family, **overrides):
-    return shrink.small_model(configured(family, **overrides)).to(DEVICE)
+    return small_models.small_model(configured(family, **overrides)).to(DEVICE)
 
 
 def sampled(dense, size=2, length=8):
     """A batch with every kind of input that could be made up for this model."""
-    inputs = samples.sample(copy.deepcopy(dense).cpu() if DEVICE != "cpu" else dense, size, length).inputs
+    inputs = sample_inputs.sample(copy.deepcopy(dense).cpu() if DEVICE != "cpu" else dense, size, length).inputs
     return inputs | {
         k: x.detach().to(DEVICE).requires_grad_(x.requires_grad) for k, x in inputs.items() if torch.is_tensor(x)
     }
 
 
 def tokens(size=2, length=8):
-    ids = torch.randint(1, shrink.VOCABULARY - 1, (size, length)).to(DEVICE)
+    ids = torch.randint(1, small_models.VOCABULARY - 1, (size, length)).to(DEVICE)
     return {"input_ids": ids, "labels": ids, "use_cache": False}
 
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 import fusedtp as tp
-from fusedtp.cli.launch import die_with_parent, join_local
+from fusedtp.tools.launch import die_with_parent, join_local
 
 from harness import DEVICE, GRIDS, emulator
 

@@ -3,9 +3,9 @@
 
 #include <map>
 
+#include "cost/nccl_fits.h"
 #include "emulator.h"
 #include "runtime/mailboxes.h"
-#include "schedules/nccl_fits.h"
 
 namespace emulator::nccl {
 

@@ -1,0 +1,313 @@
+"""A DTensor on which stock operators give the dense result, also beside plain whole tensors.
+
+torch's own rules for a DTensor refuse plain operands, and a few fail on uneven or empty shards, so none is used.
+An operator with an entry in `RULES` works on the shards. Any other is given the whole tensors. Only the first and the
+last dimension are ever cut.
+"""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from fusedtp import _compat
+from fusedtp._core import whole_results
+from fusedtp._core.communicator import Communicator
+from fusedtp._core.schemes import Scheme
+from fusedtp._core.sharding import Axes
+
+Cuts = tuple[Axes, ...]
+
+# By the operator's name. A rule takes the function and its arguments, and may return NotImplemented.
+RULES: dict[str, Callable[..., Any]] = {}
+POINTWISE = {
+    *(
+        "add",
+        "sub",
+        "rsub",
+        "mul",
+        "div",
+        "truediv",
+        "true_divide",
+        "neg",
+        "pow",
+        "square",
+        "sqrt",
+        "abs",
+        "exp",
+        "log",
+    ),
+    *("tanh", "sigmoid", "clamp", "clamp_min", "clamp_max", "masked_fill", "nan_to_num", "xlogy", "isfinite", "isnan"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "float", "double", "half", "bfloat16", "contiguous", "clone", "detach"),
+}
+
+# These read no value: they concern the DTensor itself, or its place in the autograd graph.
+_OF_THE_WRAPPER = {
+    *("size", "dim", "ndimension", "numel", "nelement", "stride", "storage_offset", "element_size", "get_device"),
+    *("is_contiguous", "is_floating_point", "is_complex", "is_inference", "is_pinned", "data_ptr", "untyped_storage"),
+    *("__len__", "__hash__", "__dir__", "__get__", "__set__", "__delete__"),
+    *("grad", "register_hook", "retain_grad", "requires_grad_", "detach_"),
+}
+_COMPUTED_PROPERTIES = ("T", "mT", "H", "mH", "real", "data")
+_AUGMENTED = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or")}
+_WRITERS = _AUGMENTED | {"__ixor__", "__ilshift__", "__irshift__", "__setitem__", "__set__"}
+_PLAIN_RESULTS = (
+    "cpu",
+    "__deepcopy__",
+    "__reduce_ex__",
+    "new_zeros",
+    "new_ones",
+    "new_full",
+    "new_empty",
+    "new_tensor",
+)
+_meshes: weakref.WeakKeyDictionary[Communicator, DeviceMesh] = weakref.WeakKeyDictionary()
+
+
+class _Absent:
+    """Hides an inherited attribute."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        raise AttributeError("torch.compile cannot trace DTensor logits")
+
+
+class ShardedLogits(DTensor):
+    scheme: Scheme
+    cuts: Cuts
+    aliased = False  # it is a view or has one, so a dense write would reach both
+
+    # With these, torch.compile would trace it by torch's rules. Without them, it breaks the graph.
+    __tensor_flatten__: Any = _Absent()
+    __tensor_unflatten__: Any = _Absent()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name in ("__get__", "__set__") and getattr(function.__self__, "__name__", "") in _COMPUTED_PROPERTIES:
+            return _call(name, function, args, kwargs)
+        if name in _OF_THE_WRAPPER or (name == "backward" and kwargs.get("inputs") is not None):
+            with _compat.no_subclass_overrides():
+                return function(*args, **kwargs)
+        return _call(name, function, args, kwargs)
+
+    to_local = _compat.disable_compiler(DTensor.to_local)
+    redistribute = _compat.disable_compiler(DTensor.redistribute)
+
+    @_compat.disable_compiler
+    def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
+        if grad_placements is not None:
+            return super().full_tensor(grad_placements=grad_placements)
+        result = part(self.scheme, self, ((),) * self.dim())
+        return whole_results.note_whole(self.scheme.whole.leave(result if any(self.cuts) else result.clone()))
+
+
+@_compat.disable_compiler
+def _call(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    ours = [x for x in _compat.tensors_in([args, kwargs]) if isinstance(x, ShardedLogits)]
+    if not ours:
+        raise TypeError(f"{name}: expected DTensor logits alone or in a list, a tuple or a dict, got another container")
+    scheme = ours[0].scheme
+    if name in _WRITERS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
+        if any(isinstance(x, ShardedLogits) for x in _compat.tensors_in(args[:1] or kwargs)):
+            return _write(name, function, args, kwargs)
+        return _on_whole(scheme, function, args, kwargs)
+    is_split = any(any(x.cuts) for x in ours)
+    if is_split and name == "__format__":  # so that one rank alone can print it
+        return format(repr(args[0]), args[1])
+    if is_split and getattr(function, "__module__", "") == "torch.distributed.distributed_c10d":
+        raise TypeError(f"{name}: expected a plain tensor, got split DTensor logits. Call .full_tensor().")
+    for x in _compat.tensors_in([args, kwargs]) if is_split else ():
+        scheme.whole.compare(name, "a plain tensor beside DTensor logits", x)
+    if name == "backward":  # it may be called without gradients, as by a reentrant checkpoint
+        with torch.enable_grad():
+            return _on_whole(scheme, function, args, kwargs)
+    if kwargs.get("out") is not None:
+        if any(isinstance(x, ShardedLogits) for x in _compat.tensors_in(kwargs["out"])):
+            raise TypeError(f"{name}: expected out to be a plain tensor or None, got a DTensor")
+        return _on_whole(scheme, function, args, kwargs)
+    result = NotImplemented
+    if name in RULES and is_split:
+        result = RULES[name](function, *args, **kwargs)
+    if result is NotImplemented:
+        if name not in (*_PLAIN_RESULTS, "tolist", "numpy", "__array__", "__repr__") and any(
+            x.cuts[-1:] > ((),) for x in ours
+        ):
+            warnings.warn(
+                f"{name} gathers the whole logits on every rank. To say so, call .full_tensor().", stacklevel=2
+            )
+        return _on_whole(scheme, function, args, kwargs, wraps=name not in _PLAIN_RESULTS)
+    return result
+
+
+def _on_whole(scheme: Scheme, function: Any, args: Any, kwargs: dict[str, Any], wraps: bool = False) -> Any:
+    seen: list[tuple[Tensor, Tensor]] = []
+
+    def whole(x: Tensor) -> Tensor:
+        seen.append((x, part(scheme, x, ((),) * x.dim())))
+        return seen[-1][1]
+
+    def wrapped(y: Tensor) -> Tensor:
+        if y.device.type != scheme.device.type or y.layout != torch.strided:
+            return y
+        if unchanged := [x for x, given in seen if y is given]:
+            return unchanged[0]
+        return note_views(from_block(scheme, y, y.shape, ((),) * y.dim()), y, seen)
+
+    args, kwargs = _compat.map_tensors(whole, (args, kwargs))
+    result = function(*args, **kwargs)
+    return _compat.map_tensors(wrapped, result) if wraps else result
+
+
+def _write(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    x = args[0] if args else None
+    if not isinstance(x, ShardedLogits) or x.aliased or name == "__set__":
+        raise RuntimeError(
+            f"{name}: expected to write to one DTensor that shares no memory, got a view of DTensor logits, or logits "
+            "that have one. Use the operator that returns a new tensor, or write to a clone() or to full_tensor()."
+        )
+    scheme, whole = x.scheme, ((),) * x.dim()
+    operands = blocks(x, (args, kwargs)) if name.removeprefix("__i").strip("_") in POINTWISE else None
+    cuts = x.cuts if operands else whole
+    (value, *others), kwargs = operands or _compat.map_tensors(
+        lambda t: part(scheme, t, ((),) * t.dim()), (args, kwargs)
+    )
+    value = value.clone()
+    before = value.shape
+    function(value, *others, **kwargs)
+    if value.shape != before:
+        raise RuntimeError(
+            f"{name}: expected DTensor logits to keep their shape {list(before)}, got {list(value.shape)}"
+        )
+    value = value if cuts == x.cuts else part(scheme, value, x.cuts)
+    scheme.whole.leave(_Wrap.apply(x, value, scheme, x.shape, x.cuts))
+    return x
+
+
+def blocks(x: ShardedLogits, values: Any) -> Any:
+    """With each tensor's block that meets this rank's of `x`. None unless they all broadcast to its shape."""
+
+    def sizes(t: Tensor) -> Any:
+        return zip(t.shape, x.shape[x.dim() - t.dim() :], x.cuts[x.dim() - t.dim() :], strict=True)
+
+    def block(t: Tensor) -> Tensor:
+        cuts = [cut if own == size else () for own, size, cut in sizes(t)]
+        return part(x.scheme, t, cuts, tuple([axis for cut in x.cuts if cut not in cuts for axis in cut]))
+
+    fit = all(t.dim() <= x.dim() and all(own in (1, n) for own, n, _ in sizes(t)) for t in _compat.tensors_in(values))
+    return _compat.map_tensors(block, values) if fit else None
+
+
+def note_views(result: ShardedLogits, value: Tensor, operands: Sequence[tuple[Tensor, Tensor]]) -> ShardedLogits:
+    """`value` was computed from the second of each pair, which stands for the first."""
+    for x, given in operands:
+        if (
+            type(given) is Tensor
+            and given.layout == torch.strided
+            and value.untyped_storage() is given.untyped_storage()
+        ):
+            result.aliased = True
+            if isinstance(x, ShardedLogits):
+                x.aliased = True
+    return result
+
+
+@_compat.disable_compiler
+def from_block(scheme: Scheme, local: Tensor, shape: Sequence[int], cuts: Any) -> ShardedLogits:
+    """The DTensor of whole shape `shape` of which this rank holds `local`."""
+    if not any(cuts):
+        scheme.whole.consume(local)
+    result: Any = scheme.whole.leave(_Wrap.apply(None, local, scheme, tuple(shape), tuple(cuts)))
+    return result
+
+
+@_compat.disable_compiler
+def part(scheme: Scheme, x: Tensor, cuts: Any, diverges: Axes = ()) -> Tensor:
+    """This rank's block of a DTensor or of a whole tensor. The ranks along `diverges` use it differently."""
+    shape, old = x.shape, ((),) * x.dim()
+    if isinstance(x, ShardedLogits) and x.scheme.comm is scheme.comm:
+        x, old = _Unwrap.apply(x), x.cuts
+    elif isinstance(x, DTensor):
+        x = x.full_tensor()
+    elif any(cuts) or diverges:
+        scheme.whole.consume(x)
+    if old != tuple(cuts):
+        return scheme.comm.redistribute(x, shape, old, tuple(cuts), diverges=diverges)
+    return scheme.comm.replicated([x], diverges)[0] if diverges else x
+
+
+def for_loss(op: str, scheme: Scheme, logits: Any, target: Any) -> tuple[Tensor, Tensor]:
+    """Plain logits in the inner layout and a plain target, for either that is one of these DTensors."""
+    if isinstance(logits, ShardedLogits):
+        inner, shape = scheme.inner, logits.shape
+        if not scheme.in_model and not inner.divides(shape):
+            scheme.saw_uneven(op, shape, inner)
+        logits = part(scheme, logits, inner.sharding(len(shape)))
+    return logits, target.full_tensor() if isinstance(target, ShardedLogits) else target
+
+
+def plain(values: Any) -> Any:
+    """With whole tensors in place of these DTensors."""
+    if not any(isinstance(x, ShardedLogits) for x in _compat.tensors_in(values)):
+        return values
+    return _compat.map_tensors(lambda x: x.full_tensor() if isinstance(x, ShardedLogits) else x, values)
+
+
+def _mesh(scheme: Scheme) -> DeviceMesh:
+    """DTensor nests shards in the order of its mesh, and activations nest in that of the topology."""
+    comm, names = scheme.comm, scheme.comm.topology.names
+    if scheme.mesh_axes == names:
+        return scheme.mesh
+    if comm not in _meshes:
+        with _compat.no_dispatch_modes():
+            ranks = scheme.mesh.mesh.permute([scheme.mesh_axes.index(axis) for axis in names]).contiguous()
+            groups = [comm.axis_groups[axis] for axis in names]
+            _meshes[comm] = DeviceMesh.from_group(groups, scheme.mesh.device_type, ranks, mesh_dim_names=names)
+    return _meshes[comm]
+
+
+def _new(local: Tensor, scheme: Scheme, shape: Sequence[int], cuts: Cuts) -> ShardedLogits:
+    dims = {axis: dim for dim, axes in enumerate(cuts) for axis in axes}
+    places = [Shard(dims[axis]) if axis in dims else Replicate() for axis in scheme.comm.topology.names]
+    result = _compat.dtensor(ShardedLogits, local.detach(), _mesh(scheme), places or [Replicate()], shape)
+    result.scheme, result.cuts = scheme, cuts
+    return result
+
+
+class _Wrap(torch.autograd.Function):
+    """With `into`, that DTensor takes the value, as after an operator in place."""
+
+    @staticmethod
+    def forward(ctx: Any, into: Any, local: Tensor, scheme: Scheme, shape: Sequence[int], cuts: Cuts) -> Tensor:
+        ctx.scheme, ctx.cuts = scheme, cuts
+        ctx.set_materialize_grads(False)
+        if into is None:
+            into = _new(local, scheme, shape, cuts)
+        else:
+            _compat.set_local(into, local.detach())
+            ctx.mark_dirty(into)
+        ctx.placements = into.placements
+        return into
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
+        if type(grad) is DTensor and grad.placements == ctx.placements:  # from `to_local`
+            return None, _compat.local_of(grad), None, None, None
+        return None, None if grad is None else part(ctx.scheme, grad, ctx.cuts), None, None, None
+
+
+class _Unwrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: ShardedLogits) -> Tensor:
+        ctx.back = x.scheme, x.shape, x.cuts
+        return _compat.local_of(x).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _Wrap.apply(None, grad, *ctx.back)

@@ -1,0 +1,1 @@
+"""Finds a plan for a model by running its code on a copy with almost no weights."""

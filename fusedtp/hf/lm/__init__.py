@@ -1,0 +1,1 @@
+"""What is particular to language models: their loss, log-probabilities and `generate`."""

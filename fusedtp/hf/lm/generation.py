@@ -1,0 +1,87 @@
+"""`generate` on a grid: the model's own method, with every rank taking the same decisions."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from fusedtp._core.communicator import Communicator
+from fusedtp._core.schemes import Scheme
+from fusedtp._core.wrappers import Wrapper
+from fusedtp.hf import compat
+from fusedtp.nn.classifier import WholeHead
+
+
+def _refuse_beams(*args: Any) -> NoReturn:
+    raise ValueError(
+        "generate: beam search reorders the batch, and this grid splits the KV cache by batch. "
+        "Expected num_beams=1, use_cache=False or a 1d grid."
+    )
+
+
+def _drop_early_allocation(cache: Any) -> None:
+    """`early_initialization` is given the dense sizes. A cache that has served before keeps its memory."""
+    if not getattr(cache, "fusedtp_served", False):
+        for layer in getattr(cache, "layers", ()):
+            if getattr(layer, "supports_early_init", False) and layer.is_initialized and layer.get_seq_length() == 0:
+                layer.is_initialized = False
+    cache.fusedtp_served = True
+
+
+@functools.cache
+def _agreeing_list() -> type[Any]:
+    from transformers import StoppingCriteriaList
+
+    class AgreeingCriteria(StoppingCriteriaList):
+        """A sequence is done when it is done on any rank. A criterion may read a clock, or be on one rank alone."""
+
+        comm: Communicator
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            done: Tensor = super().__call__(*args, **kwargs)
+            return self.comm.all_reduce(done.float(), self.comm.topology.names) > 0
+
+    return AgreeingCriteria
+
+
+class _Criteria(Wrapper):
+    def __init__(self, model: Any, scheme: Scheme) -> None:
+        self.scheme = scheme
+        super().__init__(model, compat.STOPPING_CRITERIA)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        criteria = _agreeing_list()(self.__wrapped__(*args, **kwargs))
+        criteria.comm = self.scheme.comm
+        return criteria
+
+
+class Generate:
+    """It runs with whole logits, and with rank 0's generators, so that every rank samples the same tokens."""
+
+    def __init__(self, model: Any, scheme: Scheme, head: WholeHead | None) -> None:
+        self.inner, self.scheme, self.head = model.generate, scheme, head
+        model.generate = self
+        compat.allocate_caches_late(model)
+        if scheme.comm.name and hasattr(model, compat.STOPPING_CRITERIA):
+            _Criteria(model, scheme)
+        if scheme.inner.batch:
+            compat.set_cache_reordering(model, _refuse_beams)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for cache in kwargs.values():
+            if isinstance(cache, compat.cache()):
+                _drop_early_allocation(cache)
+        self.scheme.random.share("generate")
+        sharded = self.head if self.head is not None and not self.head.gathers else None
+        try:
+            if sharded is not None:
+                sharded.gathers = True
+            with self.scheme.comparisons.one_call():
+                result = self.inner(*args, **kwargs)
+        finally:
+            if sharded is not None:
+                sharded.gathers = False
+        self.scheme.comparisons.settle()
+        return result

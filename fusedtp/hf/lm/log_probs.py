@@ -1,0 +1,164 @@
+"""Each token's log-probability and entropy with no whole logits: for users' own losses, and for TRL's."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fusedtp._core import softmax
+from fusedtp._core.buckets import fsdp_unit
+from fusedtp._core.comparisons import BATCH
+from fusedtp._core.head import Options
+from fusedtp._core.headers import agree
+from fusedtp._core.wrappers import Wrapper
+from fusedtp.hf import compat
+from fusedtp.hf.lm.fused_loss import Aside, options_of
+from fusedtp.nn.classifier import WholeHead
+from fusedtp.nn.fused_loss import is_bare
+
+_BEYOND_US = "a hook, a wrapper or a forward on the head, support_ids or score_ids"
+
+
+def probed_head(model: nn.Module) -> WholeHead | str:
+    """The head that can do without logits, or what keeps the model from that."""
+    heads = [module for module in model.modules() if isinstance(module, WholeHead)]
+    if len(heads) != 1:
+        return "has no head that fusedtp.parallelize has split, or several"
+    return heads[0].transform if isinstance(heads[0].transform, str) else heads[0]
+
+
+def _statistics(
+    op: str, head: WholeHead, forward: Callable[[], Any], labels: Any, shifted: bool, options: Options
+) -> tuple[Tensor, Tensor, Any]:
+    """For each token that has a next one: its statistics, 0 where that is ignored, and whether it counts. Then the
+    other outputs of `forward`."""
+    aside = Aside(op, head, labels, shifted, options, lambda operands, target: operands.statistics(target, options))
+    head.scheme.comparisons.compare(op, BATCH, {aside.name: aside.target})
+    with aside:
+        output = forward()
+    rows, counted = aside.result(output.logits), aside.target != options.ignore_index
+    rows = torch.where(counted.unsqueeze(-1), rows, 0)
+    kept = slice(None if shifted else -1)
+    return rows[:, kept], counted[:, kept], aside.without_logits(output)
+
+
+class TokenLogProbs(NamedTuple):
+    """Each tensor is whole on every rank, and is 0 or False where the label is ignored."""
+
+    log_probs: Tensor  # of each label
+    entropy: Tensor
+    is_top1: Tensor  # whether the label is the `argmax` of the logits
+    mask: Tensor  # whether the label counts
+    output: Any  # the model's own, without logits
+
+
+def token_log_probs(
+    model: nn.Module,
+    input_ids: Tensor | None = None,
+    *,
+    labels: Tensor | None = None,
+    shift_labels: Tensor | None = None,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    **inputs: Any,
+) -> TokenLogProbs:
+    """Runs a parallelized language model on `input_ids` and `inputs`, and scores each next token with no whole logits.
+
+    `log_probs` and `entropy` are differentiable, and in float32 or better.
+
+    Args:
+        labels: as for the model's loss; by default `input_ids` but for padding. Results are `[batch, length - 1]`.
+        shift_labels: each position's own target instead, with results of that shape. With `logits_to_keep`, of the
+            positions that are kept.
+        temperature: divides the logits.
+    """
+    op, head = "token_log_probs", probed_head(model) if isinstance(model, nn.Module) else "is no module"
+    if isinstance(head, str):
+        raise ValueError(
+            f"{op}: expected a parallelized causal language model with a plain head, but {type(model).__name__} {head}"
+        )
+    if not (isinstance(temperature, int | float) and 0 < temperature < math.inf):
+        raise ValueError(f"{op}: expected temperature to be a positive number, got {temperature!r}")
+    given, padding = labels if shift_labels is None else shift_labels, inputs.get("attention_mask")
+    if given is None and isinstance(input_ids, Tensor):
+        is_padded = isinstance(padding, Tensor) and padding.shape == input_ids.shape
+        given = input_ids.masked_fill(padding == 0, ignore_index) if is_padded else input_ids  # type: ignore[arg-type]
+    inputs = {"use_cache": False, **inputs, "input_ids": input_ids, "return_dict": True}
+    options = options_of(head, ignore_index, temperature)
+    rows, mask, output = _statistics(op, head, lambda: model(**inputs), given, shift_labels is not None, options)
+    return TokenLogProbs(
+        rows[..., softmax.LOG_PROB], rows[..., softmax.ENTROPY], rows[..., softmax.IS_TOP] != 0, mask, output
+    )
+
+
+class ForTrl(Wrapper):
+    """Answers `fused_lm_head=True`. TRL's own forward, which lies inside this one, would gather the head's weight."""
+
+    module: Any
+
+    def __init__(self, model: Any, head: WholeHead) -> None:
+        self.head, self.config = head, model.config.get_text_config()
+        super().__init__(model)
+
+    def _leaves_it_to_trl(self, kwargs: dict[str, Any]) -> bool:
+        """TRL never calls the head, so hooks that any rank has put there do not stop it."""
+        scoring = any(kwargs.get(name) is not None for name in ("support_ids", "score_ids"))
+        own = int(scoring or self.module.get_output_embeddings() is not self.head or not is_bare(self.head))
+        if not any(flag for (flag,) in agree(self.head.scheme.comm.group, "TRL's loss", lambda: ({}, [own]))):
+            return False
+        if isinstance(self.head, fsdp_unit()):
+            raise ValueError(f"TRL's loss: expected a head that is a fully_shard unit to have none of {_BEYOND_US}")
+        warnings.warn(f"TRL gathers the head's weight on every rank, because of {_BEYOND_US}.", stacklevel=3)
+        return True
+
+    def __call__(self, *args: Any, fused_lm_head: bool = False, **kwargs: Any) -> Any:
+        if not fused_lm_head or self._leaves_it_to_trl(kwargs):
+            return self.proceed(args, kwargs | {"fused_lm_head": fused_lm_head})
+        names = ("labels", "shift_labels", "num_items_in_batch", "router_aux_loss_coef")
+        labels, shifted, items, coefficient = (kwargs.pop(name, None) for name in names)
+        kwargs |= {"use_cache": False, "return_dict": True}
+        given, options = labels if shifted is None else shifted, options_of(self.head, -100)
+        rows, mask, output = _statistics(
+            type(self.module).__name__,
+            self.head,
+            lambda: self.proceed(args, kwargs),
+            given,
+            shifted is not None,
+            options,
+        )
+        rows, constant = rows.float(), rows.detach().float()
+        loss = -rows[..., softmax.LOG_PROB].sum() / (mask.sum().clamp(min=1) if items is None else items)
+        config, aux_loss = self.config, None
+        if kwargs.get("output_router_logits", getattr(config, "output_router_logits", False)):
+            aux_loss = compat.balancing_loss(output.get("router_logits"), config, kwargs.get("attention_mask"), loss)
+            loss = loss + aux_loss * (
+                getattr(config, "router_aux_loss_coef", 0) if coefficient is None else coefficient
+            )
+        return compat.trl_output(
+            loss=loss,
+            log_probs=rows[..., softmax.LOG_PROB],
+            entropy=rows[..., softmax.ENTROPY],
+            log_sum_sq_probs=constant[..., softmax.LOG_SUM_SQUARES],
+            mean_logits=constant[..., softmax.MEAN_LOG_PROB]
+            + constant[..., softmax.LOG_TOTAL]
+            + constant[..., softmax.TOP],
+            is_top1=constant[..., softmax.IS_TOP] != 0,
+            label_mask=mask,
+            aux_loss=aux_loss,
+        )
+
+
+def serve_trl(model: Any) -> None:
+    """Once TRL has put its forward on the model."""
+    model = model.get_base_model() if isinstance(model, compat.peft_model()) else model
+    if isinstance(head := probed_head(model), WholeHead):
+        ForTrl(model, head)
+    elif any(isinstance(module, WholeHead) for module in model.modules()):
+        warnings.warn(
+            f"TRL will gather the head's weight on every rank, since {type(model).__name__} {head}.", stacklevel=3
+        )

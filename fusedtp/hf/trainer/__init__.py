@@ -1,0 +1,1 @@
+"""Transformers' Trainer for a parallelized model. Import it from `fusedtp.hf`."""

@@ -1,0 +1,80 @@
+"""An Accelerator to which a whole grid is one process. Trainers count batches, tokens and metrics by what it says."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import accelerate
+from accelerate.utils import recursively_apply
+from torch import Tensor, nn
+
+from fusedtp.hf.methods import accelerate_guard
+from fusedtp.hf.trainer.batches import SharedLoader
+from fusedtp.hf.trainer.replicas import Replicas
+from fusedtp.nn.module import GridModule
+
+
+class GridAccelerator(accelerate.Accelerator):
+    def __init__(self, made: accelerate.Accelerator, replicas: Replicas) -> None:
+        """Takes the place of the one that a trainer has made."""
+        self.__dict__.update(vars(made))
+        self.replicas = replicas
+
+    @property
+    def num_processes(self) -> int:
+        return self.replicas.count
+
+    @property
+    def process_index(self) -> int:
+        return self.replicas.index
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        with accelerate_guard.admitted(*filter(_parallelized, args)):
+            return super().prepare(*args, **kwargs)
+
+    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
+        if not _parallelized(model):
+            if not evaluation_mode:
+                raise ValueError(f"Trainer: expected to train a parallelized model, got a dense {type(model).__name__}")
+            return super().prepare_model(model, device_placement, evaluation_mode)
+        with accelerate_guard.admitted(model):
+            return super().prepare_model(model, device_placement=False, evaluation_mode=True)  # autocast, but no DDP
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> SharedLoader:
+        return SharedLoader(data_loader, self.replicas, self.dataloader_config)
+
+    def split_between_processes(
+        self, inputs: Any, apply_padding: bool = False
+    ) -> contextlib.AbstractContextManager[Any]:
+        """Gives each grid a part. Accelerate's own method reads the counts from the object that it is called on."""
+        return accelerate.PartialState.split_between_processes(self, inputs, apply_padding)
+
+    def gather(self, tensor: Any) -> Any:
+        return recursively_apply(self.replicas.gather, tensor, error_on_other_type=True)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        if not use_gather_object and _holds_tensors(input_data):
+            return super().gather_for_metrics(input_data)
+        items, state = self.replicas.gather_lists(input_data), self.gradient_state
+        return items[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else items
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        def over_grids(own: Tensor) -> Tensor:
+            parts = self.replicas.gather(own[None])
+            total = parts.amax(0) if reduction == "max" else parts.sum(0)
+            return (total / len(parts) if reduction == "mean" else total) * (1 if scale == 1 else scale)
+
+        return recursively_apply(over_grids, tensor, error_on_other_type=True)
+
+
+def _parallelized(model: Any) -> bool:
+    return isinstance(model, nn.Module) and any(isinstance(module, GridModule) for module in model.modules())
+
+
+def _holds_tensors(data: Any) -> bool:
+    try:
+        recursively_apply(lambda tensor: tensor, data, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,97 @@
+"""One rank reads a batch and sends it to the rest of its grid. Equal seeds would not do: a data set or a collator may
+draw from any source."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate.data_loader import get_sampler, prepare_data_loader, skip_first_batches
+from accelerate.utils import find_batch_size, recursively_apply
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from fusedtp._core.hosts import Hosts
+from fusedtp.hf.trainer.replicas import Replicas
+
+
+class SharedLoader:
+    """Stands in for a loader that Accelerate has prepared.
+
+    A data set with indices is dealt to the grids, and each grid's first rank reads its share. A stream cannot be dealt
+    before it is read, so the job's first rank reads it, in rounds of one batch for each grid.
+    """
+
+    def __init__(self, loader: DataLoader[Any], replicas: Replicas, options: Any) -> None:
+        self.replicas, self.streams = replicas, isinstance(loader.dataset, IterableDataset)
+        self.group: dist.ProcessGroup = replicas.job if self.streams else replicas.grid
+        self.round = replicas.count if self.streams else 1
+        own_seed = torch.initial_seed() if options.data_seed is None else options.data_seed
+        self.seed = Hosts(replicas.job).broadcast("Trainer: making a loader", own_seed)
+        self.non_blocking = options.non_blocking
+        self.inner = prepare_data_loader(
+            loader,
+            num_processes=1 if self.streams else replicas.count,
+            process_index=0 if self.streams else replicas.index,
+            use_seedable_sampler=options.use_seedable_sampler,
+            data_seed=self.seed,
+        )
+        self.sampler = None if self.streams else get_sampler(loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "inner":  # while it is copied
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.inner) / self.round)
+
+    def skipping(self, count: int) -> SharedLoader:
+        rest = copy.copy(self)
+        rest.inner = skip_first_batches(self.inner, count * self.round)
+        return rest
+
+    def __iter__(self) -> Iterator[Any]:
+        inner, reads = self.inner, self.group.rank() == 0
+        if self.replicas.count > 1 and hasattr(self.sampler, "generator"):  # the grids deal from one order
+            self.sampler.generator = torch.Generator().manual_seed(self.seed + inner.iteration)  # type: ignore[union-attr]
+        source, batches = iter(inner), []  # type: Iterator[Any], list[Any]
+
+        def read() -> tuple[list[Any], bool, int]:
+            batches.clear()
+            for batch in source:
+                batches.append(batch)
+                if len(batches) == self.round or inner.end_of_dataloader:
+                    break
+            samples = (
+                sum(map(find_batch_size, batches)) if self.streams and inner.end_of_dataloader else inner.remainder
+            )
+            return recursively_apply(lambda tensor: tensor.to("meta"), batches), inner.end_of_dataloader, samples
+
+        if not reads:
+            inner.begin()
+        while True:
+            # Accelerate trims what is gathered from the last batch by these two.
+            outlines, inner.end_of_dataloader, inner.remainder = Hosts(self.group).on_first(
+                "Trainer: reading a batch", read
+            )
+            if not outlines:
+                break
+            arrived = recursively_apply(self._send, batches if reads else outlines)
+            yield arrived[self.replicas.index % len(arrived)]  # a grid that the last round leaves out repeats a batch
+        if not reads:
+            inner.end()
+        self.replicas.random.share("Trainer")  # the reader alone has drawn from them
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        device = self.replicas.device
+        if tensor.is_meta:
+            tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        tensor = tensor.to(device, non_blocking=self.non_blocking).contiguous()
+        if self.group.size() > 1 and tensor.numel():
+            dist.broadcast(tensor.view(-1).view(torch.uint8), dist.get_global_rank(self.group, 0), self.group)
+        return tensor

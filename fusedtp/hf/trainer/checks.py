@@ -1,0 +1,147 @@
+"""What a trainer cannot do with a parallelized model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from fusedtp._core.hosts import Hosts
+from fusedtp._core.schemes import Scheme
+from fusedtp.hf.lm.log_probs import probed_head
+from fusedtp.nn.module import GridModule
+
+_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
+_OF_TRL = ("SFTTrainer", "DPOTrainer")
+_USE_FULLY_SHARD = "For data parallelism, call fully_shard on the parallelized model."
+_TURNED_OFF = {
+    "deepspeed": _USE_FULLY_SHARD,
+    "fsdp": _USE_FULLY_SHARD,
+    "parallelism_config": _USE_FULLY_SHARD,
+    "auto_find_batch_size": "One rank that ran out of memory would leave the others waiting.",
+    "enable_jit_checkpoint": "A signal reaches the ranks at different steps, and they must save together.",
+    "save_on_each_node": "Every rank writes to one checkpoint, so output_dir must be shared.",
+    "torch_compile": "The ranks might compile different graphs.",
+    "use_liger_kernel": "Its kernels would replace the parallelized layers.",
+    "activation_offloading": "It does not wait for the parallelized layers' transfers.",
+    "precompute_ref_log_probs": "TRL cannot hash a sharded model. Pass a parallelized ref_model.",
+}
+_SHARED = (
+    *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "learning_rate"),
+    *("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps", "max_grad_norm", "bf16", "fp16"),
+)
+
+
+def scheme_in(model: Any) -> Scheme:
+    layers = [m for m in model.modules() if isinstance(m, GridModule)] if isinstance(model, nn.Module) else []
+    if not layers:
+        given = repr(model) if model is None or isinstance(model, str) else f"a dense {type(model).__name__}"
+        raise ValueError(f"Trainer: expected model to have been through fusedtp.parallelize, got {given}")
+    return layers[0].scheme
+
+
+def of_trl(trainer: Any) -> list[str]:
+    """The names of TRL's trainers among its bases."""
+    kinds = [kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")]
+    return [name for name in kinds if not name.startswith("_")]
+
+
+def check_arguments(trainer: Any, model: Any, ref_model: Any, peft_config: Any) -> None:
+    """Before TRL has changed the model."""
+    scheme_in(model)
+    kinds = of_trl(trainer)
+    if kinds and kinds[0] not in _OF_TRL:
+        raise ValueError(
+            f"TrainerMixin: of TRL's trainers, expected {' or '.join(_OF_TRL)}, got {kinds[0]}, which may take a "
+            "grid's ranks for data-parallel ones"
+        )
+    if peft_config is not None:
+        raise ValueError(
+            "Trainer: expected peft_config=None, since adapters added now would not be sharded. Call "
+            "peft.get_peft_model before fusedtp.parallelize, and pass that model."
+        )
+    if kinds and isinstance(model.get_output_embeddings(), FSDPModule) and isinstance(probed_head(model), str):
+        raise ValueError(
+            f"{kinds[0]}: expected the head to belong to the whole model's fully_shard unit, got a unit of its own. "
+            "TRL reads its weight without calling it, so its gradient would not be averaged."
+        )
+    if "DPOTrainer" in kinds and ref_model is None and "ref" not in getattr(model, "peft_config", ["ref"]):
+        raise ValueError(
+            f"DPOTrainer: expected a ref_model or an adapter named 'ref', got the adapters {list(model.peft_config)}. "
+            "Call model.add_adapter('ref', model.peft_config['default']) before fusedtp.parallelize."
+        )
+
+
+def check_options(args: Any, model: nn.Module) -> None:
+    """Raises on every rank if it does on one."""
+    scheme, job = scheme_in(model), dist.group.WORLD
+    assert job is not None
+
+    def describe() -> tuple[dict[str, Any], list[int]]:
+        for name, reason in _TURNED_OFF.items():
+            if value := getattr(args, name, None):
+                raise ValueError(f"Trainer: expected {name} to be off, got {value!r:.80}. {reason}")
+        device = torch.device("cpu") if args.device.type == "cpu" else args.device  # Accelerate may say cpu:0
+        if (args.world_size, device) != (job.size(), scheme.device) or args.n_gpu > 1:
+            raise ValueError(
+                f"Trainer: expected arguments for {job.size()} processes, with this one on {scheme.device}, got "
+                f"{args.world_size} on {device} with n_gpu={args.n_gpu}. Start with torchrun, and on CPUs pass "
+                "use_cpu=True."
+            )
+        if args.train_sampling_strategy == "batch_rebalance":
+            raise ValueError(
+                "Trainer: expected a train_sampling_strategy that gives a grid one batch, got 'batch_rebalance'"
+            )
+        config = args.accelerator_config
+        if job.size() > scheme.comm.group.size() and (config.split_batches or not config.even_batches):
+            raise ValueError(
+                "Trainer: with several grids, expected accelerator_config to have split_batches=False and "
+                f"even_batches=True, got {config.split_batches} and {config.even_batches}"
+            )
+        shared = {name: getattr(args, name) for name in _SHARED}
+        return shared | {"output_dir": str(args.output_dir)[-200:], "the grid's size": scheme.comm.group.size()}, []
+
+    Hosts(job).agree("Trainer", describe)
+
+
+def check_optimizer(optim: Any) -> None:
+    """The others factor or quantize a parameter's state, or step during backward."""
+    if (name := getattr(optim, "value", optim)) not in _OPTIMIZERS:
+        raise ValueError(f"Trainer: expected optim to be one of {_OPTIMIZERS}, got {name!r}")
+
+
+def plain_names(model: nn.Module) -> list[str]:
+    """The names of the parameters that train and are not on a mesh."""
+    return [name for name, p in model.named_parameters() if p.requires_grad and not isinstance(p, DTensor)]
+
+
+def check_on_grid(model: nn.Module, ranks: int) -> None:
+    if ranks > 1 and (plain := plain_names(model)):
+        raise ValueError(
+            f"Trainer: expected every parameter that trains to be on the grid, got the plain {', '.join(plain[:4])}. "
+            "After adding to a parallelized model, call tp.parallelize(model, grid, plan={})."
+        )
+
+
+def check_averaged(model: nn.Module, grids: int) -> None:
+    for name, parameter in model.named_parameters() if grids > 1 else ():
+        ranks = parameter.device_mesh.size() if isinstance(parameter, DTensor) else 1
+        if parameter.requires_grad and ranks != dist.get_world_size():
+            raise ValueError(
+                f"Trainer: with {grids} grids, expected {name} to be spread over all {dist.get_world_size()} ranks, "
+                f"got {ranks}, so each grid would train a model of its own. {_USE_FULLY_SHARD}"
+            )
+
+
+def check_synchronized(model: nn.Module, ref_model: nn.Module) -> None:
+    for (name, ours), theirs in zip(model.named_parameters(), ref_model.parameters(), strict=False):
+        expected, actual = (getattr(parameter, "placements", "a dense tensor") for parameter in (ours, theirs))
+        if expected != actual:
+            raise ValueError(
+                f"DPOTrainer: sync_ref_model expects a ref_model that is sharded as the model is: {name} as "
+                f"{expected}, got {actual}"
+            )

@@ -1,0 +1,5 @@
+"""`parallelize`."""
+
+from fusedtp.convert.parallelize import parallelize
+
+__all__ = ["parallelize"]

@@ -1,0 +1,1 @@
+"""`python -m fusedtp check`: compares operations and whole models with their dense results."""

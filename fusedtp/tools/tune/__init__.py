@@ -1,0 +1,1 @@
+"""`python -m fusedtp tune`: measures the hardware, and stores the fastest schedules."""

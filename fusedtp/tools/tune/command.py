@@ -1,0 +1,132 @@
+"""Measures the links and the matmuls, times every candidate schedule for the given layers, and stores the winners."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fusedtp.grid import SCHEMES, Grid
+from fusedtp.native import tuning_file
+from fusedtp.tools import launch
+from fusedtp.tools.options import add_workload, count
+from fusedtp.tools.planner import model_sizes
+from fusedtp.tools.tune import nccl_settings, peer_verdict, rates, timing, tuner
+
+Winners = dict[tuning_file.Problem, tuple[tuner.Trial, tuning_file.Choice]]
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("tune", help="measure this hardware and tune the schedules", description=__doc__)
+    add_workload(parser, needs_config=False, dtype_help="bfloat16 on GPUs, else float32")
+    parser.add_argument(
+        "--linear",
+        type=count,
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("HIDDEN", "INNER"),
+        help="a column linear from HIDDEN to INNER features, and the row linear back; may be repeated",
+    )
+    parser.add_argument("--grid", choices=SCHEMES, default="1d")
+    parser.add_argument("--depth", type=count, default=1, help="for --grid 2.5d")
+    parser.add_argument("--shape", type=count, nargs=3, metavar=("X", "Y", "Z"), help="for --grid 3d")
+    parser.add_argument("--sequence-parallel", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--repeats", type=count, default=5, help="timed rounds in the first heat (default: 5)")
+    parser.add_argument(
+        "--peer",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="on one host's GPUs, also check and time peer memory and the fused kernels",
+    )
+    parser.add_argument("--out", type=Path, help="default: FUSEDTP_TUNING, or ~/.config/fusedtp/tuning.json")
+    launch.add_options(parser)
+    parser.set_defaults(command=_start)
+
+
+def _start(options: argparse.Namespace) -> None:
+    linears = [(True, hidden, inner) for hidden, inner in options.linear]
+    try:
+        linears += model_sizes.read(options.config).linears() if options.config else []
+    except ValueError as error:
+        raise SystemExit(f"tune: {error}") from None
+    linears, path = tuner.both_ways(linears), options.out or tuning_file.default_path()
+    launch.run(_tune, options, linears, ranks=options.ranks, device=options.device)
+    if options.peer and path and linears and os.environ.get("RANK", "0") == "0":
+        peer_verdict.judge(options, linears, path)
+
+
+def _on_rank_0(action: Callable[[], None]) -> None:
+    """Only rank 0 touches the file. If that fails, all ranks stop."""
+    problem: list[Any] = [None]
+    try:
+        if dist.get_rank() == 0:
+            action()
+    except (OSError, ValueError) as error:
+        problem = [f"tune: {error}. Nothing was stored. Remove the file, or name another with --out."]
+    dist.broadcast_object_list(problem)
+    if problem[0]:
+        launch.stop(problem[0])
+
+
+def _prepare(path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise PermissionError(f"the folder of {path} is not writable")
+    if path.exists():
+        tuning_file.read(path)
+
+
+def _grid(options: argparse.Namespace) -> Grid:
+    try:
+        return Grid(options.grid, depth=options.depth, shape=options.shape, sequence_parallel=options.sequence_parallel)
+    except ValueError as error:
+        launch.stop(f"tune: {error}")
+
+
+def _tune(options: argparse.Namespace, linears: list[tuple[bool, int, int]]) -> None:
+    path = options.out or tuning_file.default_path()
+    if path is None:
+        launch.stop("tune: FUSEDTP_TUNING is off, so name the file with --out")
+    if dist.get_world_size() == 1:
+        launch.stop("tune: expected 2 or more ranks, got 1, which has no link to measure")
+    _on_rank_0(lambda: _prepare(path.resolve()))
+    in_use = path == tuning_file.default_path()
+    os.environ["FUSEDTP_TUNING"] = "off"  # an earlier run's cap must not shape the grid
+    grid = _grid(options)
+    dtype = getattr(torch, options.dtype or ("bfloat16" if grid.device.type == "cuda" else "float32"))
+
+    launch.say(f"Measuring the matmuls and the links of {grid}")
+    setup = rates.measure(grid, dtype, options.repeats)
+    machine = setup.machine
+    launch.say(
+        f"{setup.place}: {machine.flops / 1e12:.3g} TFLOP/s in {setup.dtype}, {machine.bandwidth / 1e9:.3g} GB/s out "
+        f"of a rank, {machine.latency * 1e6:.0f} us a message"
+    )
+    tuner.use(grid, tuning_file.native([setup]))
+    winners: Winners = {}
+    try:
+        for index, (column, k, n) in enumerate(linears, 1):
+            trial = tuner.Trial(grid, column, (options.batch, options.length, k), n, dtype)
+            heading = f"[{index}/{len(linears)}] {trial.label}"
+            if trial.problem is None or trial.problem in winners:
+                launch.say(f"{heading}: {'as above' if trial.problem else 'nothing to choose'}")
+                continue
+            choice, seconds = trial.race(setup, options.repeats)
+            winners[trial.problem] = trial, choice
+            launch.say(f"{heading}: {choice}\n{timing.table(seconds)}")
+        if winners and machine.pair_bandwidth:
+            trials = nccl_settings.Trials(grid, lambda: _grid(options), winners.values(), options.repeats, launch.say)
+            setup = trials.best(setup)
+    except ArithmeticError as error:
+        launch.stop(f"{error}. Nothing was stored.")
+
+    choices = tuple(choice for _, choice in winners.values())
+    _on_rank_0(lambda: tuning_file.store(path, dataclasses.replace(setup, choices=choices)))
+    launch.say(f"Stored in {path}." + ("" if in_use else f" To use it: FUSEDTP_TUNING={path}"))
