@@ -72,6 +72,9 @@ py::class_<Record> record(py::module_& module, const char* name) {
   return {module, name, py::module_local()};
 }
 
+// The Python function that reads the tuning file for a group. It is set on import, and never released.
+py::handle tuning_reader;
+
 void bind_tuning(py::module_& module) {
   using namespace py::literals;
   py::enum_<Schedule>(module, "Schedule", py::module_local())
@@ -187,9 +190,6 @@ void bind_planning(py::module_& module) {
 Transport::Facts transport_facts(const std::string& group, const std::string& device) {
   return transport_for(group, c10::Device(device))->facts();
 }
-
-// The Python function that reads the tuning file for a group. It is set on import, and never released.
-py::handle tuning_reader;
 
 }  // namespace
 
