@@ -99,6 +99,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def frees_whole_graph() -> bool:
+    """Whether the running backward pass visits every node that its outputs lead to, and frees what they saved."""
+    return torch.autograd._is_checkpoint_valid() and not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 

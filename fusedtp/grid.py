@@ -173,7 +173,7 @@ class Layout:
             shared = {"dtype": value.dtype, "requires_grad": checks.gradients([value]), "features": features}
             return shared | {"the number of dimensions": value.dim()}, value.shape
 
-        shapes = [describe()[1]] if spec.scheme.even else agree(comm.group, op, describe)
+        shapes = [describe()[1]] if spec.scheme.current.even else agree(comm.group, op, describe)
         others, lines = [axis for axis in comm.topology.names if axis not in axes], {}  # type: Any, Any
         for rank, shape in enumerate(shapes):
             if lines.setdefault(tuple([comm.topology.coordinate(rank, axis) for axis in others]), shape) != shape:

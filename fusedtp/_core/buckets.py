@@ -1,8 +1,9 @@
-"""Sums the gradients of a model's copied parameters in a few all-reduces, not in one each.
+"""Sums the gradients of a model's replicated parameters in a few all-reduces, and not in one for each parameter.
 
-The first of them that a forward pass uses makes one autograd node for all, so that node runs after the last of their
-gradients. FSDP reads a unit's gradients as soon as its inputs have theirs, so no bucket spans two units.
-Torch calls a parameter's hooks even if that node gives it nothing, so a bucket takes only what the last pass used.
+The first such parameter that a forward pass uses makes one autograd node for a whole bucket of them, so that node runs
+after the last of their gradients. FSDP reads a unit's gradients as soon as the unit's inputs have theirs, so no bucket
+spans two units. Torch calls a parameter's hooks even if the node gives it no gradient, so a bucket takes only the
+parameters that the previous pass used.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from fusedtp import _compat
 from fusedtp._core.communicator import ALIKE, Communicator
 from fusedtp._core.sharding import Axes
 
-_LARGEST = 1 << 18  # elements. A larger gradient would only be held for longer
+_LARGEST = 1 << 18  # elements of a parameter that joins a bucket. A larger gradient would only be held for longer
 # Modules that run whole, such as a vision tower, have hundreds of larger gradients. Those share buckets of about this
 # many elements, at which an all-reduce's fixed cost no longer matters.
 _BUCKET = 1 << 25
@@ -31,51 +32,64 @@ def fsdp_unit() -> Any:
 
 
 class Buckets:
-    """`members` has each module whose own parameters are copies, with the axes over which to sum."""
+    """Says which of a model's modules may share a bucket. `members` has each module whose own parameters are
+    replicated, with the axes over which their gradients are summed."""
 
     def __init__(self, model: nn.Module, members: Mapping[nn.Module, Axes]) -> None:
-        self.model, self.members = model, members
-        self.modules, self.classes = list(model.modules()), ()  # type: list[nn.Module], tuple[type, ...]
-        self.units: dict[nn.Module, list[nn.Module]] = {}
-        self.views: dict[int, tuple[Tensor, Tensor, Axes]] = {}
-        self.used: set[nn.Module] = set()
-        self.expected: set[nn.Module] = set()
+        self.model, self.members, self.modules = model, members, list(model.modules())
+        self.classes: tuple[type, ...] = ()  # of `modules`, when `units` was made
+        self.units: dict[nn.Module, list[nn.Module]] = {}  # for each member, all the members of its FSDP unit
+        self.expected: set[nn.Module] = set()  # the members that the previous pass with gradients used
 
-    def open(self, comm: Communicator) -> None:
+    def open(self, comm: Communicator) -> OpenBuckets:
         if self.classes != (classes := tuple(map(type, self.modules))):  # fully_shard changes a module's class
             self.classes, self.units = classes, {}
-            self._group(self.model, [], fsdp_unit())
-        self.comm, self.outer, self.waiting, comm.buckets = comm, comm.buckets, dict(self.units), self
+            self._group(self.model, [])
+        return OpenBuckets(self, comm)
 
-    def close(self) -> None:
-        self.comm.buckets, self.views = self.outer, {}
-        del self.comm, self.outer
-        if torch.is_grad_enabled():
-            self.expected, self.used = self.used, set()
-
-    def _group(self, module: nn.Module, unit: list[nn.Module], boundary: Any) -> None:
-        unit = [] if isinstance(module, boundary) else unit
+    def _group(self, module: nn.Module, unit: list[nn.Module]) -> None:
+        unit = [] if isinstance(module, fsdp_unit()) else unit
         if module in self.members and module not in self.units:
             self.units[module] = unit
             unit.append(module)
         for child in module.children():
-            self._group(child, unit, boundary)
+            self._group(child, unit)
 
-    def find(self, owner: nn.Module | None, parameters: Sequence[Any], axes: Axes) -> list[Any] | None:
-        if owner not in self.units or not torch.is_grad_enabled() or _compat.in_selective_checkpoint():
+
+class OpenBuckets:
+    """The buckets of one forward pass."""
+
+    def __init__(self, buckets: Buckets, comm: Communicator) -> None:
+        self.buckets, self.comm, self.unfilled = buckets, comm, dict(buckets.units)
+        # By a parameter's id: the parameter, which keeps that id in use, its local tensor, and the axes of its sum.
+        self.views: dict[int, tuple[Tensor, Tensor, Axes]] = {}
+        self.used: set[nn.Module] = set()
+
+    def find(self, owner: nn.Module, parameters: Sequence[Tensor | None], axes: Axes) -> list[Any] | None:
+        """The local tensors of these parameters of `owner`, or None unless all are in a bucket for these axes."""
+        if owner not in self.buckets.units or not torch.is_grad_enabled() or _compat.in_selective_checkpoint():
             return None
         self.used.add(owner)
-        if owner in self.waiting:
-            self._fill(self.units[owner])
-        found = [self.views.get(id(p), (p, None, None)) if p is not None else (p, p, axes) for p in parameters]
-        return [view for _, view, _ in found] if all([each == axes for _, _, each in found]) else None
+        if owner in self.unfilled:
+            self._fill(self.unfilled[owner])
+        found = []
+        for parameter in parameters:
+            entry = (None, None, axes) if parameter is None else self.views.get(id(parameter))
+            if entry is None or entry[2] != axes:
+                return None
+            found.append(entry[1])
+        return found
+
+    def close(self) -> None:
+        if torch.is_grad_enabled():
+            self.buckets.expected = self.used
 
     def _fill(self, unit: Sequence[nn.Module]) -> None:
         kinds: dict[tuple[Axes, torch.dtype], dict[int, Tensor]] = {}
         for module in unit:
-            del self.waiting[module]
-            for p in _compat.parameter_table(module).values() if module in self.expected else ():
-                axes = self.members[module]
+            del self.unfilled[module]
+            axes = self.buckets.members[module]
+            for p in _compat.parameter_table(module).values() if module in self.buckets.expected else ():
                 if isinstance(p, DTensor) and p.requires_grad and p.numel() <= (_BUCKET if axes == ALIKE else _LARGEST):
                     kinds.setdefault((axes, p.dtype), {})[id(p)] = p
         for (axes, _), parameters in kinds.items():

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -37,10 +36,9 @@ class Communicator:
         self.topology, self.group, self.rank, self.axis_groups = topology, group, group.rank(), axis_groups
         self.name: str = group.group_name if group.size() > 1 else ""
         self.axis_names: dict[str, str] = {axis: line.group_name for axis, line in axis_groups.items()}
-        self.buckets: Any = None  # those of the running forward pass: see buckets.py
-        self.sources = 0  # how many were made: see partial.py
-        self.tokens: tuple[int, ...] = ()  # the whole batch and sequence sizes of the latest tensor that was split
-        self.splits = self.passes = 0  # how many tensors were split, and how many models were called
+        # These count the tensors that all ranks hold and that code which is not ours may use (see partial.py), the
+        # tensors that were split, and the forward passes of parallelized models.
+        self.sources = self.splits = self.passes = 0
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
@@ -48,17 +46,6 @@ class Communicator:
             "connections to the other ranks. Call fusedtp.save(folder, model) on every rank, or pass "
             "fusedtp.full_state_dict(model) to torch.save."
         )
-
-    def note_split(self, shape: Sequence[int]) -> None:
-        self.tokens, self.splits = tuple(shape[:-1][:2]), self.splits + 1
-
-    @contextlib.contextmanager
-    def keeping_tokens(self) -> Iterator[None]:
-        tokens = self.tokens
-        try:
-            yield
-        finally:
-            self.tokens = tokens
 
     def coordinate(self, axis: str) -> int:
         return self.topology.coordinate(self.rank, axis)
@@ -102,12 +89,11 @@ class Communicator:
         plan = Topology.route if torch.compiler.is_compiling() else _cached_route
         return ops.route.default(x, self.name, *plan(self.topology, self.rank, tuple(shape), old, new, partial))
 
-    def replicated(self, tensors: Sequence[Any], axes: Axes, owner: Any = None) -> Sequence[Any]:
-        """Local tensors, for uses that differ along `axes`. Backward sums all their gradients together, and with
-        those of their bucket if `owner` has one. Each gradient gets memory of its own: a DTensor would hide from
-        autograd that two are views of one another, and clipping would then scale twice."""
-        if self.buckets and not torch.compiler.is_compiling() and (found := self.buckets.find(owner, tensors, axes)):
-            return found
+    def replicated(self, tensors: Sequence[Any], axes: Axes) -> Sequence[Any]:
+        """The local tensors of replicated tensors that the ranks along `axes` use differently.
+
+        Backward sums all their gradients in one all-reduce. Each gradient gets memory of its own: a DTensor would hide
+        from autograd that two are views of one another, and clipping would then scale them twice."""
         tensors = operands(tensors)
         live = [t for t in tensors if t is not None and t.requires_grad and torch.is_grad_enabled()]
         outputs = list(_Copied.apply(self, axes, *live)) if live else []

@@ -66,7 +66,9 @@ class LayoutSpec:
             return shared | check(), x.shape
 
         # The promise of even=True is about tokens. Features that no module has announced may still be uneven.
-        if scheme.even and (torch.compiler.is_compiling() or ((stated or not self.features) and not scheme.debug)):
+        if scheme.current.even and (
+            torch.compiler.is_compiling() or ((stated or not self.features) and not scheme.debug)
+        ):
             describe()
             cuts: Any = self.sharding(x.dim())
             shape = [size * comm.topology.size(*axes) for size, axes in zip(x.shape, cuts, strict=True)]
@@ -87,7 +89,7 @@ class LayoutSpec:
 
     def compare(self, op: str, name: str, whole: Tensor) -> None:
         """Checks that all ranks hold the same values of a whole tensor that the user has passed."""
-        if not torch.compiler.is_compiling() and not self.scheme.inputs_compared:
+        if not torch.compiler.is_compiling() and not self.scheme.current.inputs_compared:
             self.scheme.comparisons.compare(op, BATCH, {name: whole})
 
     def _misfit(self, op: str, expected: str, actual: str) -> ValueError:
@@ -99,7 +101,7 @@ class LayoutSpec:
         )
 
     def consume(self, x: Tensor) -> None:
-        if not torch.compiler.is_compiling() and self.comm.sources != self.scheme.earlier_sources:
+        if not torch.compiler.is_compiling() and self.comm.sources != self.scheme.current.earlier_sources:
             partial.consumed(self.comm, x, self.axes)
 
     def leave(self, y: Any, axes: Axes | None = None) -> Tensor:
@@ -110,7 +112,7 @@ class LayoutSpec:
                 y.grad_fn.metadata[partial.LABEL] = self.comm, axes, None
             if not self.scheme.trusted and len(axes) < len(self.comm.topology.names):
                 self.comm.sources += 1
-            if self.name == "whole" and not self.scheme.inputs_compared:
+            if self.name == "whole" and not self.scheme.current.inputs_compared:
                 self.scheme.comparisons.compare_gradient("backward", "a whole result", y)
         return y
 
@@ -124,8 +126,8 @@ class LayoutSpec:
         """Moves a tensor of any sharding into this layout."""
         if not self.divides(shape):
             self.scheme.saw_uneven(op, shape, self)
-        if self.name == "outer" and not torch.compiler.is_compiling():
-            self.comm.note_split(shape)
+        if self.name == "outer":
+            self.scheme.note_split(shape)
         if partial and not self.axes:  # every rank wants it all, which an all-reduce does with less traffic
             x, partial = self.comm.all_reduce(x, partial), ()
             if not any(old):

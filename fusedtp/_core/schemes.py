@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from fusedtp._core import checks, dtensors, meshes
+from fusedtp._core import checks, dtensors, forward_pass, meshes
 from fusedtp._core.autograd import LinearSchedule, Partition, SummaSchedule
 from fusedtp._core.communicator import Communicator
 from fusedtp._core.comparisons import Comparisons
@@ -42,16 +41,9 @@ class Scheme:
     bias_axes: Axes  # over which a linear's schedule leaves its bias's gradient unsummed
     takes_whole = False  # a column linear's schedule can start from a whole input
 
-    # A parallelized model has a copy of the scheme, with these changed. All its activations come from one split, so
-    # while that divides evenly, its layers need no headers.
-    in_model = False
-    trusted = False  # the model's code is known not to mix whole tensors with shards
-    earlier_sources = 0  # those from before its forward pass
-    batch = 0  # of the running forward pass, before padding
-    is_split = False  # the running forward pass is between its split and its gather
-    inputs_compared = False  # a trusted model is running, and its whole tensors come from inputs that it has compared
-    in_hook: nn.Module | None = None  # the module whose hooks are running on whole tensors
-    will_backward = stays_uneven = False
+    # `parallelize` gives a model its own copy of the scheme, with these two changed.
+    in_model = False  # all activations come from one split, so the layers need no headers while that divides evenly
+    trusted = False  # a trial has shown that the model's code does not mix whole tensors with shards
 
     def __init__(
         self, mesh: DeviceMesh, sizes: dict[str, int], sequence_parallel: bool, even: bool, debug: bool
@@ -69,6 +61,8 @@ class Scheme:
 
     def lay_out(self) -> None:
         self.whole = LayoutSpec(self, "whole", (), (), ())
+        self.current = forward_pass.ForwardPass(self.even)
+        self.uneven_graphs: float = 0  # the passes with uneven tokens that backward may yet recompute
 
     def plan(self, product: Product) -> LinearSchedule | SummaSchedule:
         raise NotImplementedError
@@ -76,27 +70,23 @@ class Scheme:
     def __deepcopy__(self, memo: dict[int, Any]) -> Scheme:
         return self  # a copy of a module lives on the same ranks
 
-    @contextlib.contextmanager
-    def changed(self, **attributes: Any) -> Iterator[None]:
-        before = {name: getattr(self, name) for name in attributes}
-        vars(self).update(attributes)
-        try:
-            yield
-        finally:
-            vars(self).update(before)
-
-    def begin_forward(self) -> None:
-        if self.in_model:
-            self.will_backward, self.even = torch.is_grad_enabled(), not self.stays_uneven
-        if self.trusted and not torch.compiler.is_compiling():
-            self.earlier_sources = self.comm.sources
-
     def saw_uneven(self, op: str, shape: Sequence[int], layout: LayoutSpec) -> None:
-        """Called wherever such a tensor takes on a layout, since later layers may rely on equal blocks."""
-        if self.even and not self.in_model:
+        """Call this where a tensor whose tokens do not divide takes on a layout. Later layers rely on knowing it."""
+        if self.in_model:
+            forward_pass.note_uneven(self)
+        elif self.even:
             raise ValueError(f"{op}: even=True expects tokens that divide evenly in {layout}, got shape {list(shape)}")
-        # Backward may recompute this batch's layers at any later time, after even batches too.
-        self.even, self.stays_uneven = False, self.stays_uneven or self.will_backward
+
+    def note_split(self, shape: Sequence[int]) -> None:
+        """Records the whole shape of a tensor that takes on the outer layout."""
+        if not torch.compiler.is_compiling():
+            self.current.tokens = tuple(shape[:-1][:2])
+            self.comm.splits += 1
+
+    def replicated(self, owner: nn.Module, parameters: Sequence[Tensor | None], axes: Axes) -> Sequence[Any]:
+        """`Communicator.replicated` for a module's own parameters, which may share a bucket with other modules'."""
+        buckets = None if torch.compiler.is_compiling() else self.current.buckets
+        return (buckets and buckets.find(owner, parameters, axes)) or self.comm.replicated(parameters, axes)
 
     def padded(self, batch: int) -> int:
         """An empty block of the batch would break a model's `view(..., -1, head_dim)`."""

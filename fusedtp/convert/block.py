@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from fusedtp._core.buckets import fsdp_unit
+from fusedtp._core.libraries import adapted
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.wrappers import Arguments, Call, Wrapper
 from fusedtp.convert.seeds import EndOfSeeds, Seeds
 from fusedtp.convert.split_gather import samples
-from fusedtp.hf import lora
 from fusedtp.nn.linear import RowLinear, project
 
 
@@ -26,13 +26,13 @@ class BlockForward(Wrapper):
         self.per_sample = per_sample if scheme.inner.batch else ()
         children: list[Any] = [module.get_submodule(name) for name in reads]
         self.children = children
-        self.layers = [child.base_layer if lora.wraps(child) else child for child in children]
+        self.layers: list[Any] = [adapted(child) for child in children]
         self.swap: list[Tensor] = []
         self.seeds = Seeds(scheme, scheme.comm.topology.names)
         for child in dict.fromkeys(children + self.layers):  # unloading an adapter puts its layer in its place
             child.register_forward_pre_hook(self.unmask, prepend=True)
         if not scheme.outer.axes:  # what follows the last row linear is whole, and must be drawn alike
-            rows = [child.base_layer if lora.wraps(child) else child for child in module.children()]
+            rows = [adapted(child) for child in module.children()]
             for row in [row for row in rows if isinstance(row, RowLinear)][-1:]:
                 EndOfSeeds(self.seeds, row)
         super().__init__(module)
@@ -51,7 +51,7 @@ class BlockForward(Wrapper):
             tokens = scheme.comm.topology.local_shape(scheme.inner.sharding(len(shape)), shape, scheme.comm.rank)[:-1]
         else:
             for layer, output in zip(self.layers, project(self.layers, x), strict=True):
-                layer.ahead[:], tokens = (x, output), output.shape[:-1]
+                layer.scheme.current.projected[layer], tokens = (x, output), output.shape[:-1]
         if scheme.outer.axes:  # the block reads this for its shape. Should it use the values, NaN makes that known
             self.swap[:] = x.new_full((), torch.nan).expand(*tokens, width), x
             call = self.arguments.put(call, self.arguments.names[0], self.swap[0])
@@ -60,7 +60,7 @@ class BlockForward(Wrapper):
         finally:
             self.swap.clear()
             for layer in self.layers:
-                layer.ahead.clear()
+                layer.scheme.current.projected.pop(layer, None)
 
     def unmask(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         return (self.swap[1], *args[1:]) if self.swap and args and args[0] is self.swap[0] else None

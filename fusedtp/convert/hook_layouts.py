@@ -17,12 +17,12 @@ from torch import Tensor, nn
 
 from fusedtp._core import partial
 from fusedtp._core.layout import LayoutSpec, local_shapes, whole_shape
+from fusedtp._core.libraries import adapted
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Cut, Ragged, Span
 from fusedtp._core.wrappers import unwrapped, wrappers_of
 from fusedtp.convert.regions import GatherInput, PadRows, WholeForward
 from fusedtp.convert.split_gather import GatherOutput, SplitInput
-from fusedtp.hf import lora
 from fusedtp.nn.classifier import Classifier, WholeHead
 from fusedtp.nn.dropout import Dropout
 from fusedtp.nn.embedding import Embedding
@@ -77,7 +77,7 @@ def _length(spans: Spans) -> int:
 
 def _linear(module: nn.Module) -> Any:
     """Our linear that the module is, or that it adapts. None for any other module."""
-    layer = module.base_layer if lora.wraps(module) else module
+    layer = adapted(module)
     return layer if isinstance(layer, ColumnLinear | RowLinear) and not isinstance(layer, WholeHead) else None
 
 
@@ -115,7 +115,7 @@ class Finder:
         is_activation = side == "output" or shapes == first or len(first[0]) == 2  # masks and positions are whole
         outer = self._outer(shapes) if is_activation and self._has_split_tokens(shapes) else None
         inner = self._inner(side, name, x, shapes) if self.block and (outer is None or x.dim() > 3) else None
-        is_known = self.scheme.is_split or self.scheme.trusted or isinstance(self.layer, Dropout)
+        is_known = self.scheme.current.is_split or self.scheme.trusted or isinstance(self.layer, Dropout)
         return inner or (outer if outer and (is_known or self._may_differ(x, shapes)) else None)
 
     def _stated(self, is_input: bool, shapes: Shapes) -> Part | None:
@@ -142,9 +142,9 @@ class Finder:
     def _token_rows(self) -> list[Spans] | None:
         """In 1D, the rows that each rank has of `[batch * sequence, features]`."""
         comm, axes = self.scheme.comm, self.scheme.outer.axes
-        if len(comm.tokens) != 2 or not axes or axes != self.scheme.outer.sequence:
+        if len(self.scheme.current.tokens) != 2 or not axes or axes != self.scheme.outer.sequence:
             return None
-        (batch, length), ranks = comm.tokens, range(comm.group.size())
+        (batch, length), ranks = self.scheme.current.tokens, range(comm.group.size())
         own = [comm.topology.spans(axes, length, rank)[0] for rank in ranks]
         return [tuple((sample * length + start, count) for sample in range(batch)) for start, count in own]
 
@@ -157,10 +157,10 @@ class Finder:
 
     def _has_split_tokens(self, shapes: Shapes) -> bool:
         comm, outer, dims = self.scheme.comm, self.scheme.outer, len(shapes[0])
-        if dims == 2 and len(comm.tokens) == 2:
+        if dims == 2 and len(self.scheme.current.tokens) == 2:
             return self._rows_of(sum(shape[0] for shape in shapes)) is not None
-        found, count = whole_shape(comm.topology, outer.sharding(dims), shapes), min(len(comm.tokens), 2)
-        return 0 < count < dims and found[:count] == comm.tokens[:count]
+        found, count = whole_shape(comm.topology, outer.sharding(dims), shapes), min(len(self.scheme.current.tokens), 2)
+        return 0 < count < dims and found[:count] == self.scheme.current.tokens[:count]
 
     def _outer(self, shapes: Shapes) -> Part | None:
         outer = self.scheme.outer
@@ -194,8 +194,10 @@ class Finder:
                 orders.append((dim, spans))
         if local_shapes(topology, tuple(cuts), tuple(shape)) != shapes:
             return None
-        if scheme.in_model and scheme.batch != shape[0] == scheme.padded(scheme.batch):
-            orders.append((0, ((0, scheme.batch), *[(scheme.batch - 1, 1)] * (shape[0] - scheme.batch))))
+        if scheme.in_model and scheme.current.batch != shape[0] == scheme.padded(scheme.current.batch):
+            orders.append(
+                (0, ((0, scheme.current.batch), *[(scheme.current.batch - 1, 1)] * (shape[0] - scheme.current.batch)))
+            )
         return Part(layout, tuple(shape), tuple(cuts), tuple(orders))
 
     def _inner(self, side: str, name: str, x: Tensor, shapes: Shapes) -> Part | None:
@@ -203,7 +205,8 @@ class Finder:
             return None
         # If the tensor is a view of a projection's output, it has that one's heads.
         storage = x.untyped_storage()
-        sources = [each for each in self.linears if each.ahead and each.ahead[1].untyped_storage() is storage]
+        projected = self.scheme.current.projected
+        sources = [m for m in self.linears if m in projected and projected[m][1].untyped_storage() is storage]
         found: dict[Part, tuple[int, bool]] = {}  # its dimension, and whether all ranks have the same features
         for layers in (sources, self.linears):
             for dim, features in self._cuts(layers, shapes[0]) if not found else ():

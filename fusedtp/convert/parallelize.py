@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
@@ -14,11 +14,11 @@ from torch.distributed.tensor import DTensor
 from fusedtp import _compat
 from fusedtp import plan as entries
 from fusedtp._core import dtensors
-from fusedtp._core.buckets import Buckets
 from fusedtp._core.communicator import ALIKE
 from fusedtp._core.headers import agree
+from fusedtp._core.sharding import Axes
 from fusedtp._core.wrappers import wrappers_of
-from fusedtp.convert import guards, old_optimizers, passes, replicated_parameters, split_gather
+from fusedtp.convert import guards, old_optimizers, passes, replicated_parameters
 from fusedtp.convert.derived import rules_for
 from fusedtp.convert.rules import Copied, Gather, Replacement, Rule, Split
 from fusedtp.convert.structure import Structure
@@ -26,7 +26,9 @@ from fusedtp.grid import Grid, scheme_of, variant
 from fusedtp.hf import compat, families
 from fusedtp.hf.lm import causal
 from fusedtp.hf.methods import accelerate_guard, initialize, install
+from fusedtp.hf.recorded_outputs import TransformersCalls
 from fusedtp.nn.dense import with_hooks_of
+from fusedtp.nn.embedding import Embedding
 from fusedtp.nn.linear import RowLinear
 from fusedtp.nn.module import GridModule
 
@@ -188,33 +190,25 @@ class _Conversion:
     def _open_passes(self, head: nn.Module | None) -> Structure:
         model, scheme, outer, base = self.model, self.scheme, self.outer, self.base
         firsts, lasts, tables = map(self._modules_with, (entries.Split, entries.Gather, entries.Embed))
-        earlier = [m for m in model.modules() if any(isinstance(each, passes.ModelForward) for each in wrappers_of(m))]
-        converted = {module for each in earlier for module in each.modules()}
+        converted = passes.converted_earlier(model)
         if scheme.comm.name and not scheme.trusted:
             unfed = [] if firsts or tables or self.by_hand else self._modules_with(entries.Column)
             guards.guard(scheme, model, [m for m in model.modules() if m not in converted], unfed)
         needed = [*firsts, *lasts] * bool(scheme.outer.axes)
         needed += [head] if head and (self.stay_split or self.fused_loss) else []
         structure = Structure(scheme, model, needed, _layer_lists(base) if scheme.trusted else [], self.by_hand)
-        whole_inputs = scheme.in_model or bool(tables)
-        begin = passes.BaseForward(
-            scheme, base, structure, converted, whole_inputs, self.given.even, self.family.outputs
-        )
-
-        members: Any = {
-            m: m.replicated_over for m in outer.modules() if isinstance(m, GridModule) and m.replicated_over
-        }
-        members = {m: axes for m, axes in members.items() if m.scheme.comm is scheme.comm}
+        members = {m: m.replicated_over for m in outer.modules() if isinstance(m, GridModule) and m.scheme is scheme}
+        replicated: dict[nn.Module, Axes] = {module: axes for module, axes in members.items() if axes}
         copies = [item for item in self.leftovers if item.axes is not None and not item.part.stored]
-        members |= {item.owner: item.axes or ALIKE for item in copies if scheme.comm.name}
-        top = passes.ModelForward(begin, outer, Buckets(outer, members), self.draws_first)
+        replicated |= {item.owner: item.axes or ALIKE for item in copies if scheme.comm.name}
+        lazy: dict[nn.Module, Sequence[nn.Module]] = {}
         if self.stock_ends and scheme.outer.axes and not scheme.debug:
             others = [module for module in base.children() if module is not lasts[0]]
-            for table in [module for module in others if hasattr(module, "lazy")][:1]:
-                top.ends.append((table.lazy, [*others, firsts[0]]))
-            if head:
-                gather = next(each for each in wrappers_of(lasts[0]) if isinstance(each, split_gather.GatherOutput))
-                top.ends.append((gather.lazy, [lasts[0], base, head]))
+            lazy = {table: [*others, firsts[0]] for table in [m for m in others if isinstance(m, Embedding)][:1]}
+            lazy |= {lasts[0]: [lasts[0], base, head]} if head else {}
+        rules, whole_inputs = TransformersCalls(self.family.outputs), scheme.in_model or bool(tables)
+        options = passes.PassOptions(outer, base, rules, whole_inputs, self.given.even, self.draws_first, lazy)
+        passes.install(scheme, structure, options, replicated)
         return structure
 
 

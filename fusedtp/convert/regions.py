@@ -16,7 +16,7 @@ from fusedtp.grid import Layout
 
 def rows_by_rank(scheme: Scheme, op: str, x: Tensor) -> list[int]:
     """Of `[tokens, features]`, flattened from the outer layout in 1D."""
-    if scheme.even:
+    if scheme.current.even:
         return [x.shape[0]] * scheme.comm.group.size()
     return [rows for (rows,) in agree(scheme.comm.group, op, lambda: ({"dtype": x.dtype}, x.shape[:1]))]
 

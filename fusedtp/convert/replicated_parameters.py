@@ -38,12 +38,14 @@ class ReplicatedParameter:
     misplaced: list[bool] | None = dataclasses.field(compare=False)
 
     def local(self, scheme: Scheme, parameter: Tensor) -> Tensor:
-        if self.misplaced == [] and scheme.is_split:
+        if self.misplaced == [] and scheme.current.is_split:
             self.misplaced.append(True)
         if self.axes is None or self.misplaced:
             return partial.source(scheme.comm, self.name, parameter)
-        axes = () if scheme.in_hook not in (None, self.caller) else self.axes  # a hook calls it on whole tensors
-        value, rows = scheme.comm.replicated([parameter], axes or ALIKE, self.owner)[0], self.part.rows
+        axes = (
+            () if scheme.current.in_hook not in (None, self.caller) else self.axes
+        )  # a hook calls it on whole tensors
+        value, rows = scheme.replicated(self.owner, [parameter], axes or ALIKE)[0], self.part.rows
         if not rows or len(set(rows)) == len(rows):
             return value[rows[0] : rows[-1] + 1] if rows else value
         return torch.stack([value[row] for row in rows])

@@ -143,15 +143,15 @@ class Structure:
         comparisons = self.scheme.comparisons  # after a failure, copies that differ are refused at the next call too
         return versions and (comparisons.optimizer_steps, comparisons.failures, list(map(id, tensors)), versions)
 
-    def copies_changed(self) -> bool:
+    def replicas_changed(self) -> bool:
         self.state = self._state()
         return bool(self.copies) and (self.scheme.debug or self.state is None or self.state != self.compared)
 
-    def confirm(self, op: str, compare_copies: bool) -> None:
+    def confirm(self, op: str, compare_replicas: bool) -> None:
         """Call this once the ranks have agreed on what `check` returned."""
         if self.identity.is_copy:
             self.identity = _Identity(self.scheme.comparisons.next_model())
-        if compare_copies and self.scheme.comparisons.possible():
+        if compare_replicas and self.scheme.comparisons.possible():
             replicated.compare(self.scheme, op, self._tensors())
             self.compared = self.state
 

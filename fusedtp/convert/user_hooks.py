@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
-from fusedtp._core import sharded_logits
+from fusedtp._core import forward_pass, libraries, sharded_logits
 from fusedtp._core.comparisons import Subject
 from fusedtp._core.headers import agree
 from fusedtp._core.hosts import Hosts
@@ -28,13 +28,10 @@ from fusedtp._core.schemes import Scheme
 from fusedtp.convert.block import BlockForward
 from fusedtp.convert.hook_layouts import Finder, Part, Shapes
 from fusedtp.convert.structure import Structure
-from fusedtp.hf import compat
 from fusedtp.nn.batch_of_one import BatchOfOne
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# The modules whose hooks work on a rank's part as well as on a whole tensor.
-_LIBRARIES = ("fusedtp.", "peft.", "torch.distributed.", "torch.utils.", "accelerate.hooks")
 _ASK = "For a hook that works on this rank's part, register tp.local_hook(function)."
 _VALUES = Subject("the same whole tensor", f"A hook that changes a tensor must do so on all ranks alike. {_ASK}")
 
@@ -63,23 +60,25 @@ def _unwrapped(hook: Any) -> Any:
     return hook if inner is None else _unwrapped(inner)
 
 
-def is_of_a_library(hook: Any, only_records: bool = False) -> bool:
-    """With `only_records`, whether it is one of Transformers' recorders, which look at nothing unless asked to."""
-    hook = _unwrapped(hook)
-    if compat.only_records(hook) or only_records:
-        return compat.only_records(hook)
-    return not isinstance(hook, _LocalHook) and str(getattr(hook, "__module__", "")).startswith(_LIBRARIES)
+def only_records(hook: Any) -> bool:
+    """Whether it is a library's hook that looks at nothing, unless the call asks for the layers' outputs."""
+    return getattr(_unwrapped(hook), "__module__", "") in libraries.RECORDING_HOOKS
+
+
+def _is_shard_safe(hook: Any) -> bool:
+    """Whether it is a library's hook that needs no whole tensors."""
+    hook, prefixes = _unwrapped(hook), (*libraries.SHARD_SAFE_HOOKS, *libraries.RECORDING_HOOKS)
+    return not isinstance(hook, _LocalHook) and str(getattr(hook, "__module__", "")).startswith(prefixes)
 
 
 @dataclass
-class _Pass:
-    """What recomputation must do as the forward pass did."""
+class _Hooked:
+    """What one pass does for one model's hooks, and what its recomputation must repeat. It has the modules by their
+    ids, since the grid keeps the latest pass and must not keep a model alive."""
 
-    sides: dict[nn.Module, tuple[str, ...]] = field(default_factory=dict)  # of each module, the sides to gather
-    parts: dict[Any, Part | None] = field(default_factory=dict)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Pass:
-        return _Pass()
+    sides: dict[int, tuple[str, ...]] = field(default_factory=dict)  # "input", "output" or both: what to gather
+    parts: dict[tuple[int, str, str, Shapes], Part | None] = field(default_factory=dict)
+    running: bool = False
 
 
 class UserHooks:
@@ -91,7 +90,6 @@ class UserHooks:
         self.own: tuple[list[str], list[str]] = [], []  # the modules that have dense hooks, and local ones
         self.agreed: tuple[Any, list[str], set[str]] = None, [], set()  # all ranks' digests, and the union of `own`
         self.calls: dict[nn.Module, _DenseCall] = {}
-        self.current, self.depth = _Pass(), 0
         _by_id[id(self)] = self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -105,7 +103,7 @@ class UserHooks:
             below = set(self.base.modules()) - {self.base, *self.converted}
             self.seen, self.own = seen, ([], [])
             for module in filter(below.__contains__, modules):
-                hooks = [_unwrapped(hook) for hook in _compat.call_hooks(module) if not is_of_a_library(hook)]
+                hooks = [_unwrapped(hook) for hook in _compat.call_hooks(module) if not _is_shard_safe(hook)]
                 for is_local in {isinstance(hook, _LocalHook) for hook in hooks}:
                     self.own[is_local].append(self.structure.names[module])
         return zlib.crc32(repr(self.own).encode())
@@ -127,13 +125,13 @@ class UserHooks:
                 layer: ("output",) for layer in each.children() if self.structure.names[layer] not in self.agreed[2]
             }
         sides |= dict.fromkeys(map(self.structure.model.get_submodule, self.agreed[1]), ("input", "output"))
-        self.current = _Pass()
+        self.scheme.current.hooked[id(self)] = _Hooked()
         for module, wanted in sides.items():
             ancestors = self._ancestors(module)
             if module not in self.calls or self.calls[module].ancestors != ancestors:
                 self.calls[module] = _DenseCall(self, module, ancestors)
             if not (compiled or any(map(_compat.is_compiled, (module, *ancestors)))):
-                self.current.sides[module] = wanted
+                self.current.sides[id(module)] = wanted
             elif "input" in wanted and self.calls[module].may_be_split:
                 raise ValueError(
                     f"{op}: expected no hook on {self.structure.names[module]}, since a compiled graph cannot show it "
@@ -146,21 +144,19 @@ class UserHooks:
             found.append(_compat.tables(found[-1])[2][name])
         return found[::-1]
 
+    @property
+    def current(self) -> _Hooked:
+        return self.scheme.current.hooked.get(id(self)) or _Hooked()
+
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        self.depth += 1
+    def showing_whole_tensors(self) -> Iterator[None]:
+        """Enter this for the base model's forward. Outside it and outside backward, hooks are left alone."""
+        hooked = self.current
+        hooked.running = True
         try:
             yield
         finally:
-            self.depth -= 1
-
-    def restore_in_backward(self, output: Tensor) -> None:
-        """Other passes may run before this one's backward, which recomputes with this one's hooked modules."""
-        if output.grad_fn is not None:
-            output.grad_fn.register_prehook(functools.partial(self._restore, self.current))
-
-    def _restore(self, earlier: _Pass, gradients: Any) -> None:
-        self.current = earlier
+            hooked.running = False
 
 
 _by_id: weakref.WeakValueDictionary[int, UserHooks] = weakref.WeakValueDictionary()
@@ -194,9 +190,13 @@ class _DenseCall:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, hooks = self.module, self.hooks
-        if torch.compiler.is_compiling() or hooks.scheme.in_hook or not (hooks.depth or _compat.in_backward()):
+        if (
+            torch.compiler.is_compiling()
+            or hooks.scheme.current.in_hook
+            or not (hooks.current.running or _compat.in_backward())
+        ):
             return _compat.call_with_hooks(module, args, kwargs)
-        if not (sides := hooks.current.sides.get(module)):
+        if not (sides := hooks.current.sides.get(id(module))):
             return _compat.call_with_hooks(module, args, kwargs)
         for hook in _compat.call_hooks(module):  # a Block shows its first projections a placeholder
             if getattr(hook, "__func__", None) is BlockForward.unmask:
@@ -222,8 +222,8 @@ class _DenseCall:
             attributes["forward"] = on_parts
             output = _compat.call_with_hooks(module, args, kwargs)
             output = visits.pop().end(output)
-            if ahead := getattr(self.finder.layer, "ahead", None):  # the block's other modules get views of this one
-                ahead[:] = None, output
+            if self.finder.layer in (projected := self.finder.scheme.current.projected):
+                projected[self.finder.layer] = None, output  # the block's other modules get views of this output
         finally:
             restore()
             for visit in visits:
@@ -242,7 +242,7 @@ class _Visit:
         tensors, known = _named(values), call.hooks.current.parts
         shapes, generators, _ = self._header(tensors, self.scheme.random.rewound_digest())
         for name, x in tensors.items():
-            key, first = (call.module, side, name, shapes[name]), next(iter(shapes.values()))
+            key, first = (id(call.module), side, name, shapes[name]), next(iter(shapes.values()))
             if not (_compat.in_backward() and key in known):
                 try:
                     with _compat.no_dispatch_modes(), torch.no_grad():
@@ -251,13 +251,12 @@ class _Visit:
                     raise ValueError(f"{self.op}: cannot show it whole tensors, since {error}. {_ASK}") from None
             if part := known[key]:
                 whole = part.gather(x)
-                if self.scheme.inputs_compared:  # or `gather` has seen to it
+                if self.scheme.current.inputs_compared:  # or `gather` has seen to it
                     self.scheme.comparisons.compare_gradient(self.op, f"its {side}", whole)
                 self.parts[name] = part, x, whole, _compat.versions([whole])
         self.values = _replaced(values, {name: whole for name, (_, _, whole, _) in self.parts.items()})
         self.undo, self.in_step = contextlib.ExitStack(), len(set(generators)) == 1
-        self.undo.enter_context(self.scheme.changed(in_hook=call.module, is_split=False))
-        self.undo.enter_context(self.scheme.comm.keeping_tokens())  # a hook may call another model
+        self.undo.enter_context(forward_pass.changed(self.scheme, in_hook=call.module, is_split=False))
         if not self.in_step:  # so that noise on the whole tensors is equal
             self.undo.callback(self.scheme.random.fork((), always=True))
 
@@ -301,7 +300,7 @@ class _Visit:
             if self.side == "input" and written:  # a hook has changed it in place, and the caller may use it again
                 own.copy_(part.split(whole))
                 for layer in self.linears:  # a Block may have computed their outputs from the earlier values
-                    layer.ahead.clear()
+                    layer.scheme.current.projected.pop(layer, None)
         return _replaced(values, results)
 
 

@@ -8,15 +8,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fusedtp._core.libraries import adapted
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.wrappers import Arguments, Wrapper
-from fusedtp.hf import compat, lora
+from fusedtp.hf import compat
 from fusedtp.nn.linear import ColumnLinear, RowLinear
 
 
 def adapt(model: nn.Module, scheme: Scheme) -> None:
     for module in model.modules():
-        children = [child.base_layer if lora.wraps(child) else child for child in module.children()]
+        children = [adapted(child) for child in module.children()]
         is_split_attention = hasattr(module, "config") and any(isinstance(child, RowLinear) for child in children)
         if is_split_attention and hasattr(module, "is_causal") and "modules" not in vars(module):  # once only
             vars(module)["modules"] = _Modules(module)

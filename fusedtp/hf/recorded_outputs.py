@@ -7,21 +7,35 @@ import weakref
 from collections.abc import Container
 from typing import Any, NoReturn
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
+from fusedtp.convert.passes import CallRules
 from fusedtp.grid import Layout
+from fusedtp.hf import families
 
 
-def gathered(scheme: Scheme, op: str, output: Any, keys: Container[str]) -> Any:
-    if not keys:
+class TransformersCalls(CallRules):
+    """`recordable` has the outputs, such as "hidden_states", that can be gathered."""
+
+    def __init__(self, recordable: Container[str]) -> None:
+        self.recordable = recordable
+
+    def check(self, op: str, base: nn.Module, arguments: dict[str, Any]) -> None:
+        families.check_call(op, base, arguments, self.recordable)
+
+    def records_layers(self, base: nn.Module, arguments: dict[str, Any]) -> bool:
+        return families.asks_for(base, arguments, "hidden_states")
+
+    def gather_records(self, scheme: Scheme, op: str, output: Any) -> Any:
+        if not self.recordable:
+            return output
+        if isinstance(output, tuple):  # nothing comes before the hidden states that could be taken for them
+            return tuple([_all(scheme, op, each, output[0]) if type(each) is tuple else each for each in output])
+        for key in [key for key in output if key in self.recordable and output[key]]:
+            output[key] = _all(scheme, op, output[key], output[0])
         return output
-    if isinstance(output, tuple):  # nothing comes before the hidden states that could be taken for them
-        return tuple([_all(scheme, op, each, output[0]) if type(each) is tuple else each for each in output])
-    for key in [key for key in output if key in keys and output[key]]:
-        output[key] = _all(scheme, op, output[key], output[0])
-    return output
 
 
 def _all(scheme: Scheme, op: str, tensors: tuple[Any, ...], last: Tensor) -> tuple[Any, ...]:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -76,32 +79,53 @@ class Classifier(GridModule):
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, grid={self.grid}"
 
 
+@dataclasses.dataclass(frozen=True)
+class HeadMode:
+    """What a call of a head returns."""
+
+    gathers: bool = True  # `WholeHead` returns whole logits. Otherwise they stay split, as a DTensor
+    fuses_loss: bool = False  # its model makes no logits when it is given labels
+    reader: Callable[..., Tensor] | None = None  # gets the head's input, and returns something in place of logits
+
+
 class VocabClassifier(ColumnLinear):
     """`nn.Linear` from the outer layout to logits in the inner one. It ties to `VocabEmbedding`."""
 
     _is_table = True
-    reader: Any = None  # see fused_loss.py
+    mode = HeadMode()
 
     def forward(self, x: Tensor) -> Any:
-        return super().forward(x) if self.reader is None else self.reader(checks.autocast(x), self.scheme.outer)
+        reader = self.mode.reader
+        return super().forward(x) if reader is None else reader(checks.autocast(x), self.scheme.outer)
+
+
+@contextlib.contextmanager
+def in_mode(model: nn.Module, **changes: bool) -> Iterator[None]:
+    """Changes the mode of each head in the model, for the time of the context."""
+    before = {head: head.mode for head in model.modules() if isinstance(head, VocabClassifier)}
+    try:
+        for head, mode in before.items():
+            head.mode = dataclasses.replace(mode, **changes)  # type: ignore[arg-type]
+        yield
+    finally:
+        for head, mode in before.items():
+            head.mode = mode
 
 
 class WholeHead(VocabClassifier):
-    """Takes a whole input. That tells every size, so no header is needed even where the tokens do not divide."""
+    """A model's head that takes a whole input. That tells every size, so it needs no header even for uneven tokens."""
 
-    gathers = True  # or the logits stay split, as a DTensor
-    keeps_logits = False  # for now, in spite of fused_loss=True
-    # What the model does to the logits, or why that is not known.
+    # What the model does to the logits after the head, or a phrase that says why that is not known.
     transform: Any = "was parallelized with a plan of its own, and without fused_loss=True"
 
     def forward(self, x: Any) -> Tensor:
         scheme, part = self.scheme, checks.autocast(x.part) if lazy.unread(x) and not x.partial else None
         x = checks.autocast(x) if part is None else lazy.lazy_whole(scheme.whole, part, x.shape, x.sharding)
-        if self.reader is not None:
-            return self.reader(x, scheme.whole, part)
+        if self.mode.reader is not None:
+            return self.mode.reader(x, scheme.whole, part)
         shape, whole = enter([self], x, scheme.whole), part is None and scheme.takes_whole
         if part is None:
             old, new = scheme.whole.sharding(x.dim()), scheme.outer.sharding(x.dim())
             part = x if whole else scheme.comm.redistribute(x, shape, old, new)
         logits, shape = project([self], part, shape, whole)[0], [*shape[:-1], self.out_features]
-        return scheme.inner.gather(logits, shape) if self.gathers else as_dtensor(scheme, logits, shape)
+        return scheme.inner.gather(logits, shape) if self.mode.gathers else as_dtensor(scheme, logits, shape)

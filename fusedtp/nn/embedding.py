@@ -46,7 +46,6 @@ class Embedding(GridModule):
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, checked.padding_idx
         self.max_norm, self.norm_type, self.scale_grad_by_freq = max_norm, norm_type, scale_grad_by_freq
         self._initializer, self.target = weight_init, self.scheme.outer
-        self.lazy = [False]  # whether a whole result may be put together on demand
         self.weight = self._empty(shape, self._stored(), device if _weight is None else "meta", dtype)
         if _weight is None:
             self.reset_parameters()
@@ -102,7 +101,7 @@ class Embedding(GridModule):
             cast(DTensor, self.weight), comm.span(row_axes, self.num_embeddings)[0], ids, options, stack_features
         )
         source = (*whole, feature_axes)
-        if self.lazy[0]:
+        if self in self.scheme.current.lazy:
             return lazy.lazy_whole(target, block, shape, source, row_axes)
         result = target.receive(op, block, shape, source, row_axes)
         one = ids.dim() > 1 and shape[0] == 1 and target.batch and not torch.compiler.is_compiling()

@@ -14,7 +14,7 @@ from fusedtp._core.claims import claiming
 from fusedtp._core.head import GridHead, Options
 from fusedtp._core.layout import LayoutSpec
 from fusedtp.grid import Grid
-from fusedtp.nn.classifier import VocabClassifier, WholeHead
+from fusedtp.nn.classifier import HeadMode, VocabClassifier, WholeHead
 from fusedtp.nn.module import GridModule
 
 
@@ -48,11 +48,12 @@ class Reader:
         self.op, self.head, self.use, self.check = op, head, use, check
 
     def __enter__(self) -> None:
-        self.head.reader = self
+        self.before = self.head.mode
+        self.head.mode = HeadMode(self.before.gathers, self.before.fuses_loss, self)
         self.modes = None if torch.compiler.is_compiling() else _compat.saving_modes()
 
     def __exit__(self, *error: Any) -> None:
-        self.head.reader = None
+        self.head.mode = self.before
 
     @claiming(lambda self, *_, **__: [self.head.scheme.comm.name])
     def __call__(self, x: Any, layout: LayoutSpec, part: Tensor | None = None) -> Tensor:

@@ -12,10 +12,10 @@ from fusedtp._core import checks
 from fusedtp._core.autograd import operands
 from fusedtp._core.claims import claiming
 from fusedtp._core.layout import LayoutSpec
+from fusedtp._core.libraries import transposed_class
 from fusedtp._core.schemes import Product
 from fusedtp._core.sharding import Cut, Ragged, Span
 from fusedtp.grid import Grid
-from fusedtp.hf.compat import conv1d
 from fusedtp.nn import dense
 from fusedtp.nn.batch_of_one import BatchOfOne
 from fusedtp.nn.module import Device, GridModule, Initializer, local, uniform
@@ -23,8 +23,8 @@ from fusedtp.nn.module import Device, GridModule, Initializer, local, uniform
 
 def features_of(op: str, module: Any) -> tuple[int, int]:
     """A dense linear's, out and in."""
-    transposed = isinstance(module, conv1d())
-    dense.expect(op, module, conv1d() if transposed else nn.Linear)
+    transposed = transposed_class(module)
+    dense.expect(op, module, transposed or nn.Linear)
     return module.weight.shape[:: -1 if transposed else 1]
 
 
@@ -66,7 +66,6 @@ class _Linear(GridModule):
         self._source, self._target = (scheme.outer, scheme.inner) if column else (scheme.inner, scheme.outer)
         self._stored = scheme.column_weight if column else scheme.row_weight
         self._transposed = False  # the parameter is [in, out], as in a Conv1D
-        self.ahead: list[Any] = []  # an input, and the output that a Block has computed for it
 
         self.weight = self._empty((out_features, in_features), self._stored, device, dtype)
         self.register_parameter("bias", self._empty((out_features,), self._stored[:1], device, dtype) if bias else None)
@@ -85,12 +84,13 @@ class _Linear(GridModule):
         source: Any = module
         n, k = features_of(f"{cls.__name__}.from_dense", module)
         layer = cls(k, n, source.bias is not None, "meta", grid=grid, **options)
-        if isinstance(module, conv1d()):
+        if transposed_class(module):
             layer._transposed, layer.weight = True, layer._empty((k, n), layer._stored[::-1], "meta", None)
         return layer._take(module)
 
     def forward(self, x: Tensor) -> Any:
-        return self.ahead[1] if self.ahead and self.ahead[0] is x else project([self], x)[0]
+        ahead = self.scheme.current.projected.get(self)
+        return ahead[1] if ahead is not None and ahead[0] is x else project([self], x)[0]
 
     def _finish(self, output: Tensor) -> Tensor:
         return output

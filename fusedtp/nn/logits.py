@@ -54,7 +54,7 @@ def _cuts(dims: int, first: Axes, last: Axes) -> tuple[Axes, ...]:
 
 
 def _whole(x: ShardedLogits, value: Tensor) -> ShardedLogits:
-    if not x.scheme.inputs_compared:
+    if not x.scheme.current.inputs_compared:
         x.scheme.comparisons.compare_gradient("backward", "a reduction of DTensor logits", value)
     return from_block(x.scheme, value, value.shape, ((),) * value.dim())
 

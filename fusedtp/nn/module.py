@@ -69,18 +69,18 @@ class GridModule(nn.Module):
         scheme = self.scheme
         if torch.compiler.is_compiling() or not isinstance(x, Tensor):
             return make(enter())
-        if scheme.in_hook and layout.axes:
+        if scheme.current.in_hook and layout.axes:
             raise ValueError(
                 f"{type(self).__name__}: expected an input in {layout}, but it was called by a hook, which holds whole "
                 "tensors. Register that hook as tp.local_hook(function)."
             )
-        running = scheme.is_split or scheme.inputs_compared
+        running = scheme.current.is_split or scheme.current.inputs_compared
         if scheme.trusted and scheme.outer.axes and layout.axes and not (running or _compat.in_backward()):
             raise ValueError(
                 f"{type(self).__name__}: expected an input in {layout}, which the model's first layer makes, but it "
                 "was called outside the model's forward. Use a hook, or Grid('1d', sequence_parallel=False)."
             )
-        shape = None if scheme.even and not scheme.debug else enter()
+        shape = None if scheme.current.even and not scheme.debug else enter()
         key = (layout, shape and tuple(shape), type(x), x.shape, x.dtype, x.device, options, _compat.kinds(parameters))
         key += (torch.is_autocast_enabled(scheme.device.type),)  # type: ignore[assignment]
         if key not in self._plans:

@@ -80,7 +80,7 @@ class _Norm(GridModule):
 
     def _affine(self, parameters: Sequence[Any]) -> Sequence[Any]:
         axes = self.replicated_over
-        return self.scheme.comm.replicated(parameters, axes, self) if axes else autograd.operands(parameters)
+        return self.scheme.replicated(self, parameters, axes) if axes else autograd.operands(parameters)
 
     def extra_repr(self) -> str:
         return (
@@ -152,7 +152,7 @@ class ProbedNorm(_Norm):
     def _affine(self, parameters: Sequence[Any]) -> Sequence[Any]:
         if not self._offset:
             return super()._affine(parameters)
-        weight, bias = self.scheme.comm.replicated(parameters, self.replicated_over, self)
+        weight, bias = self.scheme.replicated(self, parameters, self.replicated_over)
         wide = torch.promote_types(weight.dtype, torch.float32)  # a half type would round 1 + weight coarsely
         return weight.to(wide) + self._offset, bias if bias is None else bias.to(wide)
 

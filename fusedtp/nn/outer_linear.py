@@ -28,7 +28,7 @@ class OuterLinear(GridModule):
     @claims_grid
     def forward(self, x: Tensor) -> Tensor:
         comm, outer, x = self.scheme.comm, self.scheme.outer, checks.autocast(x)
-        weight, bias = comm.replicated([self.weight, self.bias], outer.axes, self)
+        weight, bias = self.scheme.replicated(self, [self.weight, self.bias], outer.axes)
         if not outer.features:
             return F.linear(x, weight, bias)
         (n, k), split, unsplit = weight.shape, outer.sharding(x.dim()), outer.sharding(x.dim(), ())

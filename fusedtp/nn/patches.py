@@ -129,8 +129,7 @@ class PatchEmbedding(GridModule):
         if self.cls_token is not None:
             patches = F.pad(patches, (0, 0, 1, 0))
         shape, dims = patches.shape, patches.dim()
-        if not torch.compiler.is_compiling():
-            comm.note_split(shape)
+        self.scheme.note_split(shape)
         if not outer.divides(shape):
             self.scheme.saw_uneven(_OP, shape, outer)
         patches = comm.redistribute(patches, shape, ((),) * dims, outer.sharding(dims, ()), diverges=outer.features)

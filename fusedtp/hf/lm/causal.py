@@ -7,20 +7,17 @@ from collections.abc import Container
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedtp._core import checks
 from fusedtp._core.schemes import Scheme
-from fusedtp._core.sharded_logits import ShardedLogits, for_loss, from_block
 from fusedtp.derive import trace
 from fusedtp.derive.skeleton import Skeleton, apart
 from fusedtp.hf import compat, families
-from fusedtp.hf.lm.fused_loss import FusedForward, LossType
+from fusedtp.hf.lm import fused_loss as fused
 from fusedtp.hf.lm.generation import Generate
 from fusedtp.hf.lm.logit_probe import probe
 from fusedtp.hf.lm.placeholder_logits import Transform
-from fusedtp.nn.loss import token_losses
+from fusedtp.nn.classifier import HeadMode
 
 
 def generates(model: Any) -> bool:
@@ -104,40 +101,9 @@ def adapt(
 ) -> None:
     if head is not None and transform is not None:
         head.transform = transform
-    if stay_split:
-        head.gathers = False
-    if shards_loss:
-        model.loss_function = ShardedLoss(model, scheme)
-    if fused_loss:
-        FusedForward(model, head)
+    if stay_split or fused_loss:
+        head.mode = HeadMode(gathers=not stay_split, fuses_loss=fused_loss)
+    if shards_loss or fused_loss:
+        fused.adapt_loss(model, head, shards_loss)
     if callable(getattr(model, "generate", None)) and not isinstance(model.generate, nn.Module):
-        Generate(model, scheme, head)
-
-
-class ShardedLoss:
-    """Stands in for Transformers' causal language-model loss, on DTensor logits, of which it makes no float32 copy."""
-
-    def __init__(self, model: Any, scheme: Scheme) -> None:
-        self.scheme, self.loss_type = scheme, LossType(model)
-
-    def __call__(
-        self,
-        logits: Tensor,
-        labels: Tensor,
-        vocab_size: int | None = None,
-        num_items_in_batch: Any = None,
-        ignore_index: int = -100,
-        shift_labels: Tensor | None = None,
-        **unused: Any,
-    ) -> Tensor:
-        self.loss_type.check()
-        scheme, shape = self.scheme, list(logits.shape)
-        logits = logits if isinstance(logits, ShardedLogits) else from_block(scheme, logits, shape, ((),) * len(shape))
-        logits, labels = for_loss("the loss", scheme, logits, labels)
-        target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
-        target = target.to(logits.device)
-        if list(target.shape) != shape[:-1]:
-            raise ValueError(f"the loss: expected labels of shape {shape[:-1]}, got {list(target.shape)}")
-        checks.indices("the loss", "labels", target, shape[-1], ignore_index)
-        losses, weights = token_losses(scheme, logits, shape, target, None, ignore_index, 0)
-        return (losses.sum() / (weights.sum() if num_items_in_batch is None else num_items_in_batch)).float()
+        Generate(model, scheme)

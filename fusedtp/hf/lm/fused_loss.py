@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,13 +17,15 @@ from torch import Tensor, nn
 from fusedtp._core import checks
 from fusedtp._core.head import GridHead, Options
 from fusedtp._core.headers import agree
+from fusedtp._core.sharded_logits import ShardedLogits, for_loss, from_block
 from fusedtp._core.wrappers import Arguments, Wrapper
 from fusedtp.hf.lm.placeholder_logits import StandIn
-from fusedtp.nn.classifier import WholeHead
+from fusedtp.nn.classifier import WholeHead, in_mode
 from fusedtp.nn.fused_loss import Reader, check_head
+from fusedtp.nn.loss import token_losses
 
 
-class Aside(Reader):
+class LabelReader(Reader):
     """Keeps `make(operands, target)` of one call of the head. `labels` are the model's, or are `shifted` already."""
 
     head: WholeHead
@@ -35,6 +37,7 @@ class Aside(Reader):
         self.name, self.options, self.make = "shift_labels" if shifted else "labels", options, make
         self.labels, self.shifted = labels, shifted
         self.results: list[Tensor] = []
+        self.loss: Tensor | None = None  # what the model's `loss_function` has returned
 
         def describe() -> tuple[dict[str, Any], list[int]]:
             check_head(op, head)
@@ -59,6 +62,15 @@ class Aside(Reader):
             raise RuntimeError(f"{self.op}: expected the model to call its head once, got {len(self.results)} calls")
         return self.head.scheme.whole.leave(self.stand_in.received(self.op, self.results[0], logits))
 
+    def result_for(self, logits: Tensor, labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> Tensor:
+        """`result`, after checking that the model has passed its own arguments on to its loss unchanged."""
+        if (shift_labels is not None) != self.shifted or ignore_index != self.options.ignore_index:
+            raise ValueError(f"{self.op}: expected no shift_labels or ignore_index, which this model does not pass on")
+        if (received := labels if shift_labels is None else shift_labels) is not self.labels:
+            kept = (received == self.labels.to(received.device)).all()
+            checks.holds(kept, f"{self.op}: expected the model to pass its {self.name} on to its loss unchanged")
+        return self.result(logits)
+
     def without_logits(self, output: Any) -> Any:
         if isinstance(output, tuple):
             shape = self.stand_in.logits.shape
@@ -66,70 +78,59 @@ class Aside(Reader):
         return type(output)(**{name: value for name, value in output.items() if name != "logits"})
 
 
-class LossType:
-    """Our loss takes the place of a model's `loss_function`, which would otherwise follow a later `loss_type`."""
-
-    def __init__(self, model: Any) -> None:
-        self.model, self.expected = model, getattr(model, "loss_type", None)
-
-    def check(self) -> None:
-        if (actual := getattr(self.model, "loss_type", None)) != self.expected:
-            raise ValueError(
-                f"{type(self.model).__name__}: expected loss_type to stay {self.expected!r}, got {actual!r}. Set it "
-                "before parallelize."
-            )
+def adapt_loss(model: Any, head: WholeHead, shards_loss: bool) -> None:
+    """Gives the model our loss. With `shards_loss`, that also serves calls that make logits, which are DTensors."""
+    loss = model.loss_function = _LossFunction(model, head, None if shards_loss else model.loss_function)
+    if head.mode.fuses_loss:
+        _FusedForward(model, loss)
 
 
-class FusedForward(Wrapper):
-    """Of a model with `fused_loss=True`."""
+class _FusedForward(Wrapper):
+    """The forward of a model with `fused_loss=True`."""
 
-    def __init__(self, model: Any, head: WholeHead) -> None:
-        self.head, self.arguments, self.loss_type = head, Arguments(model), LossType(model)
-        model.loss_function = self.loss = _LossFunction(model.loss_function)
+    def __init__(self, model: Any, loss: _LossFunction) -> None:
+        self.loss, self.arguments = loss, Arguments(model)
         super().__init__(model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         op, named = f"{type(self.module).__name__} with fused_loss=True", self.arguments.named((args, kwargs))
-        self.loss_type.check()
-        if named.get("labels") is None or self.head.keeps_logits:
+        head = self.loss.head
+        if named.get("labels") is None or not head.mode.fuses_loss:
             return self.proceed(args, kwargs)
+        self.loss.check_type()
         if self.module.loss_function is not self.loss:
             raise ValueError(f"{op}: expected the loss_function that parallelize set, got {self.module.loss_function}")
-        shifted, options = named.get("shift_labels") is not None, options_of(self.head, named.get("ignore_index", -100))
+        shifted, options = named.get("shift_labels") is not None, options_of(head, named.get("ignore_index", -100))
 
         def mean(operands: GridHead, target: Tensor) -> Tensor:
             return operands.total(target, options, 1 / _count(target, options, operands.wide))
 
-        aside = Aside(op, self.head, named["shift_labels" if shifted else "labels"], shifted, options, mean)
-        self.loss.aside = aside
-        try:
-            with aside:
-                output = self.proceed(args, kwargs)
-        finally:
-            self.loss.aside = None
-            ours, self.loss.given = self.loss.given, None
-        if ours is None:
+        reader = LabelReader(op, head, named["shift_labels" if shifted else "labels"], shifted, options, mean)
+        with reader:
+            output = self.proceed(args, kwargs)
+        if reader.loss is None:
             raise RuntimeError(f"{op}: expected the model to call its loss_function, got no call")
-        unspoilt = ~output[0].isnan().any() | ~ours.isfinite()
+        unspoilt = ~output[0].isnan().any() | ~reader.loss.isfinite()
         checks.holds(unspoilt, f"{op}: expected a loss that does not read the logits, got one that is NaN without them")
-        return aside.without_logits(output)
+        return reader.without_logits(output)
 
 
 class _LossFunction:
-    """Stands in for Transformers' causal language-model loss, and hands over the mean that the head has put aside."""
+    """Takes the place of Transformers' loss for causal language models. After a fused head, it returns the loss that
+    the head has computed. Otherwise it calls `stock`, or without one computes the loss on the logits' shards."""
 
-    def __init__(self, unfused: Callable[..., Tensor]) -> None:
-        self.unfused = unfused
-        self.aside: Any = None
-        self.given: Tensor | None = None  # the loss of the running forward pass
+    def __init__(self, model: Any, head: WholeHead, stock: Callable[..., Tensor] | None) -> None:
+        self.model, self.head, self.stock, self.loss_type = model, head, stock, getattr(model, "loss_type", None)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        if self.aside is None:
-            return self.unfused(*args, **kwargs)
-        self.given = self._loss(*args, **kwargs)
-        return self.given.clone()  # the model may add to it in place
+    def check_type(self) -> None:
+        """Transformers' own `loss_function` would follow a later change of `loss_type`, and this one cannot."""
+        if (actual := getattr(self.model, "loss_type", None)) != self.loss_type:
+            raise ValueError(
+                f"{type(self.model).__name__}: expected loss_type to stay {self.loss_type!r}, got {actual!r}. Set it "
+                "before parallelize."
+            )
 
-    def _loss(
+    def __call__(
         self,
         logits: Tensor,
         labels: Tensor,
@@ -137,20 +138,27 @@ class _LossFunction:
         num_items_in_batch: Any = None,
         ignore_index: int = -100,
         shift_labels: Tensor | None = None,
-        **unused: Any,
+        **others: Any,
     ) -> Tensor:
-        aside = self.aside
-        if (shift_labels is not None) != aside.shifted or ignore_index != aside.options.ignore_index:
-            raise ValueError(f"{aside.op}: expected no shift_labels or ignore_index, which this model does not pass on")
-        if (received := labels if shift_labels is None else shift_labels) is not aside.labels:
-            kept = (received == aside.labels.to(received.device)).all()
-            checks.holds(kept, f"{aside.op}: expected the model to pass its {aside.name} on to its loss unchanged")
-        mean = aside.result(logits)
-        count = _count(aside.target, aside.options, mean.dtype)
-        if num_items_in_batch is None:
-            return (mean + 0 / count).float()
-        items = num_items_in_batch.to(mean.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
-        return (mean * (count / items)).float()
+        self.check_type()
+        items = num_items_in_batch.to(logits.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
+        if isinstance(reader := self.head.mode.reader, LabelReader):
+            mean = reader.result_for(logits, labels, shift_labels, ignore_index)
+            count = _count(reader.target, reader.options, mean.dtype)
+            reader.loss = (mean + 0 / count if items is None else mean * (count / items)).float()
+            return reader.loss.clone()  # the model may add to it in place
+        if self.stock is not None:
+            return self.stock(logits, labels, vocab_size, items, ignore_index, shift_labels, **others)
+        scheme, shape = self.head.scheme, list(logits.shape)
+        logits = logits if isinstance(logits, ShardedLogits) else from_block(scheme, logits, shape, ((),) * len(shape))
+        logits, labels = for_loss("the loss", scheme, logits, labels)
+        target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
+        target = target.to(logits.device)
+        if list(target.shape) != shape[:-1]:
+            raise ValueError(f"the loss: expected labels of shape {shape[:-1]}, got {list(target.shape)}")
+        checks.indices("the loss", "labels", target, shape[-1], ignore_index)
+        losses, weights = token_losses(scheme, logits, shape, target, None, ignore_index, 0)
+        return (losses.sum() / (weights.sum() if items is None else items)).float()
 
 
 def options_of(head: WholeHead, ignore_index: int, temperature: float = 1.0) -> Options:
@@ -162,14 +170,6 @@ def _count(target: Tensor, options: Options, dtype: torch.dtype) -> Tensor:
     return (target != options.ignore_index).sum().to(dtype)
 
 
-@contextlib.contextmanager
-def keeping_logits(model: nn.Module) -> Iterator[None]:
+def keeping_logits(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """In this context a model with `fused_loss=True` returns its logits beside its loss."""
-    found = [module for module in model.modules() if isinstance(module, WholeHead) and not module.keeps_logits]
-    for each in found:
-        each.keeps_logits = True
-    try:
-        yield
-    finally:
-        for each in found:
-            each.keeps_logits = False
+    return in_mode(model, fuses_loss=False)

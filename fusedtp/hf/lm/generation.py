@@ -11,7 +11,7 @@ from fusedtp._core.communicator import Communicator
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.wrappers import Wrapper
 from fusedtp.hf import compat
-from fusedtp.nn.classifier import WholeHead
+from fusedtp.nn.classifier import in_mode
 
 
 def _refuse_beams(*args: Any) -> NoReturn:
@@ -57,12 +57,12 @@ class _Criteria(Wrapper):
         return criteria
 
 
-class Generate:
-    """It runs with whole logits, and with rank 0's generators, so that every rank samples the same tokens."""
+class Generate(Wrapper):
+    """`generate` with whole logits and with rank 0's generators, so that every rank samples the same tokens."""
 
-    def __init__(self, model: Any, scheme: Scheme, head: WholeHead | None) -> None:
-        self.inner, self.scheme, self.head = model.generate, scheme, head
-        model.generate = self
+    def __init__(self, model: Any, scheme: Scheme) -> None:
+        super().__init__(model, "generate")
+        self.scheme = scheme
         compat.allocate_caches_late(model)
         if scheme.comm.name and hasattr(model, compat.STOPPING_CRITERIA):
             _Criteria(model, scheme)
@@ -74,14 +74,7 @@ class Generate:
             if isinstance(cache, compat.cache()):
                 _drop_early_allocation(cache)
         self.scheme.random.share("generate")
-        sharded = self.head if self.head is not None and not self.head.gathers else None
-        try:
-            if sharded is not None:
-                sharded.gathers = True
-            with self.scheme.comparisons.one_call():
-                result = self.inner(*args, **kwargs)
-        finally:
-            if sharded is not None:
-                sharded.gathers = False
+        with in_mode(self.module, gathers=True), self.scheme.comparisons.one_call():
+            result = self.proceed(args, kwargs)
         self.scheme.comparisons.settle()
         return result

@@ -17,7 +17,7 @@ from fusedtp._core.head import Options
 from fusedtp._core.headers import agree
 from fusedtp._core.wrappers import Wrapper
 from fusedtp.hf import compat
-from fusedtp.hf.lm.fused_loss import Aside, options_of
+from fusedtp.hf.lm.fused_loss import LabelReader, options_of
 from fusedtp.nn.classifier import WholeHead
 from fusedtp.nn.fused_loss import is_bare
 
@@ -37,14 +37,16 @@ def _statistics(
 ) -> tuple[Tensor, Tensor, Any]:
     """For each token that has a next one: its statistics, 0 where that is ignored, and whether it counts. Then the
     other outputs of `forward`."""
-    aside = Aside(op, head, labels, shifted, options, lambda operands, target: operands.statistics(target, options))
-    head.scheme.comparisons.compare(op, BATCH, {aside.name: aside.target})
-    with aside:
+    reader = LabelReader(
+        op, head, labels, shifted, options, lambda operands, target: operands.statistics(target, options)
+    )
+    head.scheme.comparisons.compare(op, BATCH, {reader.name: reader.target})
+    with reader:
         output = forward()
-    rows, counted = aside.result(output.logits), aside.target != options.ignore_index
+    rows, counted = reader.result(output.logits), reader.target != options.ignore_index
     rows = torch.where(counted.unsqueeze(-1), rows, 0)
     kept = slice(None if shifted else -1)
-    return rows[:, kept], counted[:, kept], aside.without_logits(output)
+    return rows[:, kept], counted[:, kept], reader.without_logits(output)
 
 
 class TokenLogProbs(NamedTuple):

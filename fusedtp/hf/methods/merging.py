@@ -53,7 +53,7 @@ class Merge(Wrapper):
                 attributes.pop(name, None)
                 attributes.update({} if before is None else {name: before})
             if isinstance(base := self.module.get_base_layer(), ColumnLinear):
-                base.ahead.clear()
+                base.scheme.current.projected.pop(base, None)
 
 
 class Unload(Wrapper):
