@@ -6,9 +6,7 @@ STAGE ?=
 READY := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/ready)
 NATIVE = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 TOOL = $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'
-BOTH = --transport c10d --transport peer
-EMULATED = EMULATED_PYTHON=$(PYTHON) tests/emulated_gpu/run $(PYTHON) -m pytest --gpu \
-	-m 'not cpu and not soak and not install'
+EMULATED = EMULATED_PYTHON=$(PYTHON) tests/gpu/emulator/run $(PYTHON) -m pytest --gpu -m 'not cpu and not soak'
 CAN_EMULATE = $(PYTHON) -c 'import sys, torch; from fusedtp.native import C; \
 	sys.exit("nvcc" not in C.build_facts() or torch.cuda.is_available())'
 
@@ -31,28 +29,50 @@ ifeq ($(ARGS),)
 	else echo "No tests on emulated GPUs: they are for a CUDA build with no real GPU."; fi
 endif
 
+# Prints the slowest tests, and writes the duration of every test to results/TARGET.xml.
+DURATIONS = --durations=20 --junitxml=results/$@.xml
+
 test-direct: build
-	$(PYTHON) -m pytest $(BOTH) $(ARGS)
+	$(PYTHON) -m pytest $(DURATIONS) $(ARGS)
+
+FORM_TESTS = \
+	tests/test_functional.py \
+	tests/test_random_networks.py \
+	tests/native/test_scratch_memory.py \
+	tests/nn/test_linears_and_norms.py
 
 test-emulated: build
-	$(EMULATED) $(BOTH) $(ARGS)
+	$(EMULATED) $(DURATIONS) $(ARGS)
 	for pair in whole:c10d sliced:c10d ring:c10d ring:peer fused:peer; do \
-		FUSEDTP_FORM=$${pair%:*} $(EMULATED) --transport $${pair#*:} --ranks 2-4 \
-			$(patsubst %,tests/test_%.py,functional layers properties memory) $(ARGS) || exit; \
+		FUSEDTP_FORM=$${pair%:*} $(EMULATED) --transport $${pair#*:} --ranks 2-4 $(FORM_TESTS) $(ARGS) || exit; \
 	done
 
-# Nine files but for a whole `tune`, the smoke tests of three more, and one Trainer.
-# One run, since on a GPU each run starts its ranks anew.
+# The tests of the code that only a GPU reaches, and then one test of each kind of layer and one of Trainer.
+EMULATED_SLICE = \
+	tests/gpu/test_emulator.py \
+	tests/core/test_deferred_weight_gradients.py \
+	tests/core/test_rank_agreement.py \
+	tests/native/test_linears_on_peer_memory.py \
+	tests/native/test_nccl_calls.py \
+	tests/native/test_nccl_sums.py \
+	tests/native/test_schedule_forms.py \
+	tests/native/test_tuning.py \
+	tests/tools/test_tune_peer.py::test_each_direction_is_held_against_dense_before_it_is_timed \
+	tests/nn/test_linears_and_norms.py::test_linears \
+	'tests/nn/test_linears_and_norms.py::test_linears_on_many_ranks[c10d-default-2.5d-2x2x2]' \
+	'tests/nn/test_linears_and_norms.py::test_linears_on_many_ranks[c10d-pieces-regather-2.5d-2x2x2]' \
+	tests/native/test_norm_functions.py::test_equal_to_dense \
+	tests/nn/test_fused_loss.py::test_the_function_equals_dense_with_every_option \
+	'tests/hf/test_trainer.py::test_trainer_logs_what_one_dense_process_does[c10d-1d-2-llama]'
+
 test-emulated-slice: build
-	$(EMULATED) $(BOTH) $(patsubst %,tests/test_%.py,emulator forms fused_form nccl nccl_sums deferral agreement tuning tune_peer layers norm fused_loss) \
-		'tests/test_trainer.py::test_trainer_logs_what_one_dense_process_does[c10d-1d-2-llama]' \
-		-k 'not (test_layers.py or test_norm.py or test_fused_loss.py or tune_stores_a_verdict) or smoke and not (2d-9 or 3d-2x3x1 or 3d-2x2x2)' $(ARGS)
+	$(EMULATED) $(DURATIONS) $(EMULATED_SLICE) $(ARGS)
 
 test-install: $(READY)
-	$(PYTHON) -m pytest -m install $(ARGS)
+	$(PYTHON) -m pytest -m soak tests/test_install.py $(ARGS)
 
 soak: build
-	$(PYTHON) -m pytest -m soak $(BOTH) $(ARGS)
+	$(PYTHON) -m pytest -m soak $(DURATIONS) $(ARGS)
 
 lint: $(READY)
 	$(PYTHON) -m ruff check .

@@ -12,7 +12,7 @@ try() {
   "$venv/bin/pip" install --quiet cmake ninja numpy pytest
   "$venv/bin/python" -c "import torch; print('== torch', torch.__version__); assert $expectation"
   "$venv/bin/python" -m fusedtp check
-  "$venv/bin/python" -m pytest -q -m smoke
+  "$venv/bin/python" -m pytest -q -m 'smoke and not soak'
 }
 
 try oldest 'torch.__version__.startswith("2.11")' 'torch==2.11.*'

@@ -1,39 +1,17 @@
-"""Sends each test that takes a `group` or a `grid` to the pool of ranks, where its body runs on all of them, and
-leaves to `make soak` the cases that repeat another."""
+"""Runs the body of each test that takes a `group` or a `grid` on every rank of a pool of processes, and each test that
+is marked `background` beside the others. docs/testing.md describes the options."""
 
 import inspect
 import os
-import re
 
 import pytest
 
-from harness import DEVICE, GRIDS, STAND_INS
-from harness.background import Background
-from harness.pool import Pool
+from support import DEFAULT_TRANSPORT, DEVICE, GRIDS, OTHER_TRANSPORT, soak
+from support.background import Background
+from support.pool import Pool
 
 POOL, BACKGROUND = Pool(), Background()
-MANY_RANKS = 6
-DEFAULT_TRANSPORT = "c10d" if DEVICE == "cuda" else "peer"
-os.environ["FUSEDTP_TUNING"] = "off"  # the developer's own file must not steer the tests
-
-
-# Slow cases that are left to `make soak`, as patterns of a test's name and parameters.
-SLOW = (
-    r"training_equals_dense.*(2\.5d-2x2x2-llama|3d-1x2x2-(gpt2|vit))",
-    r"recomputation_with_dropout_and_changing_batches.*(3d|wrapper-2d)",
-    r"test_lora\[.*(3d-1x2x2|vit-2d-4)",
-    r"(test_generation|loss_on_sharded_logits|other_ways_in_and_out|random_mixtures_of_shards\w+)\[.*3d-1x2x2",
-    r"test_other_grids\[.*(gpt_neox|olmo2-3d)",
-    r"test_fully_shard\[.*8-2d",
-    r"fully_shard_gets_every_gradient.*-linears-",
-    r"compile_with_no_graph_break.*aot_eager",
-    r"random_networks_equal_dense\[c10d-10-[23]d",
-    r"(examples_train_with_the_dense_losses|from_safetensors_onto\w+)\[.*3d-2x3x1",
-    r"(positions_of_batch_one_broadcast|stock_embedding_calls_under_intercept).*2x2x2",
-    r"trainer_logs_what_one_dense_process_does.*2d-4",
-    r"ctrl_c_leaves_no_process\w+\[c10d",
-    r"two_nodes_under_torchrun|benchmarks_on_the_emulated_link",
-)
+os.environ["FUSEDTP_TUNING"] = "off"  # the developer's own tuning file must not steer the tests
 
 
 def rank_counts(text):
@@ -44,7 +22,10 @@ def rank_counts(text):
 def pytest_addoption(parser):
     parser.addoption("--ranks", type=rank_counts, help="only the tests on so many ranks, as in 4 or 0-3 (0: no pool)")
     parser.addoption(
-        "--transport", action="append", help="for the tests on ranks; may be repeated (default: FUSEDTP_TRANSPORT)"
+        "--transport",
+        action="append",
+        choices=["c10d", "peer"],
+        help="run every test on ranks over this transport, and over no other; may be repeated",
     )
     parser.addoption("--gpu", action="store_true", help="fail if torch sees no GPU, rather than test the CPU")
     parser.addoption("--seconds", type=float, help="how long a test on ranks may take, unless it says so itself")
@@ -52,6 +33,8 @@ def pytest_addoption(parser):
 
 
 class ReportAtOnce:
+    """Prints each traceback when its test fails, so that the log of a run that is cut off still holds it."""
+
     def __init__(self, config):
         self.plugins = config.pluginmanager
 
@@ -73,13 +56,19 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def transport(request):
-    return getattr(request, "param", os.environ.get("FUSEDTP_TRANSPORT", "auto"))
+def transport():
+    """Lets a test be parametrized by `transport` although its function has no such argument."""
 
 
 def pytest_generate_tests(metafunc):
-    if (transports := metafunc.config.getoption("transport")) and {"group", "grid"} & set(metafunc.fixturenames):
-        metafunc.parametrize("transport", transports, indirect=True)
+    """Gives a `transport` parameter to each test on ranks that does not list its transports itself."""
+    test = metafunc.definition
+    if not {"group", "grid"} & set(metafunc.fixturenames):
+        return
+    if any("transport" in mark.args[0] for mark in test.iter_markers("parametrize")):
+        return
+    transports = [DEFAULT_TRANSPORT] if _marked(test, "soak") else [DEFAULT_TRANSPORT, soak(OTHER_TRANSPORT)]
+    metafunc.parametrize("transport", metafunc.config.getoption("transport") or transports)
 
 
 def _parameters(item):
@@ -91,46 +80,25 @@ def _marked(item, name):
 
 
 def _ranks(item):
+    """How many ranks of the pool the test runs on, or 0 if it runs in pytest's own process."""
     parameters = _parameters(item)
     return GRIDS[parameters["grid"]][0] if "grid" in parameters else parameters.get("group", 0)
 
 
-def _world(item):
-    return _ranks(item), _parameters(item).get("transport", "") if _ranks(item) else ""
+def _transport(item):
+    return _parameters(item)["transport"] if _ranks(item) else ""
 
 
-def _on_a_second_transport(item):
-    return DEFAULT_TRANSPORT in (item.config.getoption("transport") or ()) and _world(item)[1] not in (
-        "",
-        DEFAULT_TRANSPORT,
-    )
-
-
-def _case(item, **changes):
-    return item.function, repr(_parameters(item) | changes)
-
-
-def _repeats(item, cases):
-    """Whether others among `cases` take the same paths: on the default transport, or on smaller grids."""
-    smoke = _marked(item, "smoke")
-    if _on_a_second_transport(item) and (_ranks(item) >= MANY_RANKS or (_marked(item, "once") and not smoke)):
-        return True
-    smaller = STAND_INS.get(_parameters(item).get("grid"), ())
-    return bool(smaller) and not smoke and all(_case(item, grid=name) in cases for name in smaller)
-
-
-@pytest.hookimpl(tryfirst=True)  # before -m looks at the markers
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if not (_marked(item, "soak") and _on_a_second_transport(item))]
-    cases = {_case(item) for item in items if _ranks(item) and not _marked(item, "soak")}
     for item in items:
-        if _repeats(item, cases) or re.search("|".join(SLOW), item.name):
-            item.add_marker(pytest.mark.soak)
         if _marked(item, "gpu") and DEVICE != "cuda":
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
     if counts := config.getoption("ranks"):
         items[:] = [item for item in items if _ranks(item) in counts]
-    items.sort(key=lambda item: (_marked(item, "background"), _world(item)))
+    if transports := config.getoption("transport"):
+        items[:] = [item for item in items if not _ranks(item) or _transport(item) in transports]
+    # In this order the pool makes each process group once, and the background tests have the longest time to finish.
+    items.sort(key=lambda item: (_marked(item, "background"), _ranks(item), _transport(item)))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -143,6 +111,7 @@ def pytest_runtestloop(session):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
+    """Returns True if the test ran in other processes, and None to let pytest call it in this one."""
     if _marked(pyfuncitem, "background"):
         if failure := BACKGROUND.failure(pyfuncitem.nodeid):
             pytest.fail(failure, pytrace=False)
@@ -153,7 +122,7 @@ def pytest_pyfunc_call(pyfuncitem):
     if seconds := pyfuncitem.config.getoption("seconds"):
         function.seconds = getattr(function, "seconds", seconds)
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(function).parameters}
-    if failures := POOL.run(_ranks(pyfuncitem), pyfuncitem.funcargs["transport"], function, arguments):
+    if failures := POOL.run(_ranks(pyfuncitem), _transport(pyfuncitem), function, arguments):
         rank, failure = next(iter(failures.items()))
         pytest.fail(f"failed on ranks {sorted(failures)}; first on rank {rank}:\n{failure}", pytrace=False)
     return True

@@ -9,6 +9,10 @@ STAGES=(smoke bench peer forms suite) # the most informative first
 # In seconds. With the build, a stage ends within 9 minutes, and all of them within 27.
 declare -A LIMITS=([build]=180 [smoke]=280 [bench]=350 [peer]=250 [forms]=220 [suite]=340)
 
+linears=tests/nn/test_linears_and_norms.py::test_linears
+peer_transport=tests/native/test_peer_transport.py
+peer_form=(tests/native/test_linears_on_peer_memory.py tests/tools/test_tune_peer.py)
+
 smoke() {
   step check 90 env FUSEDTP_TRANSPORT=c10d "$python" -m fusedtp check --ranks "$ranks"
   tests 2d-and-3d 90 -m "smoke and $ON_GPU" --transport c10d --ranks 4
@@ -41,22 +45,23 @@ bench() {
 
 peer() {
   step check 60 env FUSEDTP_TRANSPORT=peer "$python" -m fusedtp check --ranks "$ranks"
-  tests fused-kernel 70 tests/test_fused_gemm.py
-  tests fused-form 90 --transport peer tests/test_{fused_form,tune_peer}.py
-  tests 2d-and-3d 70 --transport peer --ranks 4 tests/test_{layers,peer}.py -k 'smoke or test_peer.py'
-  tests 1d 120 --transport peer --ranks 2-3 tests/test_{functional,peer}.py
+  tests fused-kernel 70 tests/gpu/test_fused_gemm.py
+  tests fused-form 90 --transport peer "${peer_form[@]}"
+  tests 2d-and-3d 70 --transport peer --ranks 4 "$linears" "$peer_transport"
+  tests 1d 120 --transport peer --ranks 2-3 tests/test_functional.py "$peer_transport"
 }
 
 forms() {
   local form
   for form in sliced ring whole; do
-    FUSEDTP_FORM=$form tests "$form" 75 --transport c10d --ranks 4 tests/test_{functional,layers,memory}.py \
-      -k 'smoke or not test_layers.py'
+    FUSEDTP_FORM=$form tests "$form" 75 --transport c10d --ranks 4 \
+      tests/test_functional.py "$linears" tests/native/test_scratch_memory.py
   done
 }
 
 suite() {
-  local rest=(-m "not smoke and $ON_GPU" --transport c10d --ignore=tests/test_{peer,fused_gemm,fused_form,tune_peer}.py)
+  local rest=(-m "not smoke and $ON_GPU" --transport c10d)
+  rest+=(--ignore="$peer_transport" --ignore=tests/gpu/test_fused_gemm.py "${peer_form[@]/#/--ignore=}")
   tests 4-ranks 150 "${rest[@]}" --ranks 4
   tests 2-ranks 120 "${rest[@]}" --ranks 0-2
   tests 3-ranks 90 "${rest[@]}" --ranks 3
@@ -93,7 +98,7 @@ step() {
   [ "$verdict" = passed ] || problems+=("$name")
 }
 
-ON_GPU='not cpu and not soak and not install'
+ON_GPU='not cpu and not soak'
 tests() {
   step "$1" "$2" "$python" -m pytest -v --tb=short --gpu --report-at-once --seconds $((60 * stretch)) -m "$ON_GPU" "${@:3}"
 }

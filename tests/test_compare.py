@@ -8,10 +8,9 @@ from torch import nn
 import fusedtp as tp
 from fusedtp.plan import Column, Copied, Gather, Row, Split
 
-from harness import from_all, on_grids, raises_everywhere, randn
-from harness.families import small, tokens, twin
+from support import from_all, on_grids, raises_everywhere, randn
+from support.families import small, tokens, twin
 
-pytestmark = pytest.mark.once
 PLAN = {"up": [Split(), Column()], "down": [Row(), Gather()]}
 
 

@@ -9,11 +9,10 @@ import vit
 from bench import traffic
 from fusedtp.grid import scheme_of, variant
 
-from harness import DEVICE, on_grids
+from support import DEVICE, on_grids, soak
 
 
-@pytest.mark.once
-@on_grids("1d-3", "2d-4", "2.5d-1x1x3", "2.5d-2x2x2", "3d-1x2x2", "3d-2x3x1", "3d-2x2x2")
+@on_grids("1d-3", "2d-4", "2.5d-1x1x3", "3d-1x2x2", soak("2.5d-2x2x2"), soak("3d-2x3x1"), soak("3d-2x2x2"))
 @pytest.mark.parametrize("name", ["transformer", "vit"])
 def test_examples_train_with_the_dense_losses(grid, name):
     build, batch = (
@@ -22,7 +21,6 @@ def test_examples_train_with_the_dense_losses(grid, name):
     common.train(build, batch, grid, steps=3)  # asserts at each step
 
 
-@pytest.mark.once
 @on_grids()
 def test_traffic_and_saved_activations_follow_the_formulas(grid):
     even = variant(grid, even=True)  # headers would count as traffic

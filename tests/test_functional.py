@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from fusedtp._core import headers
 from fusedtp.functional import all_gather, all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter, reduce_scatter
 
-from harness import DEVICE, from_all, leaf, on_ranks, own, raises_everywhere, randn, same
-from harness.linears import all_three
+from support import DEVICE, from_all, leaf, on_both_transports, on_ranks, own, raises_everywhere, randn, same
+from support.linears import all_three
 
 SHAPES = [(12, 6), (7, 5), (1, 3), (0, 4), (5,), (3, 13, 5), (2, 3, 4, 5)]
 
@@ -19,6 +19,7 @@ SHAPES = [(12, 6), (7, 5), (1, 3), (0, 4), (5,), (3, 13, 5), (2, 3, 4, 5)]
 @pytest.mark.smoke
 @on_ranks(1, 2, 3, 4)
 @pytest.mark.parametrize("pieces", [None, 1, 3])
+@on_both_transports
 def test_every_dimension(group, pieces):
     for shape in SHAPES:
         for dim in range(len(shape)):
@@ -26,11 +27,13 @@ def test_every_dimension(group, pieces):
 
 
 @on_ranks(2, 3)
+@on_both_transports
 def test_even_promise_and_negative_dimension(group):
     all_three(group, (2, 12, 6), -2, even=True)
 
 
 @on_ranks(2, 3)
+@on_both_transports
 def test_shapes_that_are_pipelined_by_default(group):
     all_three(group, (2048, 96), 0, out=192)
     all_three(group, (3, 800, 96), 1, out=192, pieces=2)
@@ -38,6 +41,7 @@ def test_shapes_that_are_pipelined_by_default(group):
 
 
 @on_ranks(2, 3)
+@on_both_transports
 def test_frozen_inputs(group):
     for needs in itertools.product([False, True], repeat=3):
         if any(needs):
@@ -45,6 +49,7 @@ def test_frozen_inputs(group):
 
 
 @on_ranks(1, 3)
+@on_both_transports
 def test_several_weights_share_a_gather(group):
     x, weights, biases = (
         randn(2, 7, 5, grad=True),
@@ -66,6 +71,7 @@ def test_several_weights_share_a_gather(group):
 
 
 @on_ranks(1, 2, 3, 4)
+@on_both_transports
 def test_gather_and_scatter_are_each_others_backward(group):
     ranks, rank = group.size(), group.rank()
     for shape in SHAPES:
@@ -81,12 +87,14 @@ def test_gather_and_scatter_are_each_others_backward(group):
 
 
 @on_ranks(3)
+@on_both_transports
 def test_shards_of_any_sizes(group):
     x, weight = randn(9, 4), randn(5, 4)
     same(all_gather_matmul(x.split([0, 7, 2])[group.rank()], weight, group=group, pieces=2), F.linear(x, weight))
 
 
 @on_ranks(4)
+@on_both_transports
 def test_subgroups(group):
     groups = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])]
     torch.manual_seed(group.rank() % 2)
@@ -96,6 +104,7 @@ def test_subgroups(group):
 
 
 @on_ranks(2)
+@on_both_transports
 def test_strided_tensors_are_left_unchanged(group):
     x, weight = randn(5, 8).t(), randn(5, 6).t()
     for function, dims in ((all_gather_matmul, (0, 0)), (matmul_reduce_scatter, (1, 1)), (matmul_all_reduce, (1, 1))):
@@ -112,6 +121,7 @@ def test_strided_tensors_are_left_unchanged(group):
 
 @on_ranks(4)
 @pytest.mark.parametrize("pieces", [0, 2])
+@on_both_transports
 def test_half_precision_sums_are_rounded_once(group, pieces):
     x = torch.full((8, 1), [256, 1, 1, -256][group.rank()], dtype=torch.bfloat16, device=DEVICE)
     one = torch.ones_like(x[:1])
@@ -122,6 +132,7 @@ def test_half_precision_sums_are_rounded_once(group, pieces):
 
 @on_ranks(3)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@on_both_transports
 def test_low_precision_is_as_close_as_dense(group, dtype):
     x, weight = randn(96, 48, dtype=dtype), randn(60, 48, dtype=dtype)
     exact = F.linear(x.double(), weight.double())
@@ -133,6 +144,7 @@ def test_low_precision_is_as_close_as_dense(group, dtype):
 
 
 @on_ranks(2)
+@on_both_transports
 def test_autocast(group):
     x, weight = randn(8, 6, dtype=torch.float32), randn(4, 6, dtype=torch.float32, grad=True)
     shard = leaf(weight)
@@ -146,6 +158,7 @@ def test_autocast(group):
 
 
 @on_ranks(2)
+@on_both_transports
 def test_disagreement_raises_everywhere_and_leaves_the_group_usable(group):
     rank, x, w = group.rank(), randn(4, 6), randn(3, 6)
     hidden = (6, 8)[rank]
@@ -182,6 +195,7 @@ def test_disagreement_raises_everywhere_and_leaves_the_group_usable(group):
 
 
 @on_ranks(2)
+@on_both_transports
 def test_a_gather_moves_any_dtype(group):
     for dtype in (torch.int16, torch.bool, torch.complex64):
         x = torch.arange(6, device=DEVICE).to(dtype)
@@ -189,6 +203,7 @@ def test_a_gather_moves_any_dtype(group):
 
 
 @on_ranks(3)
+@on_both_transports
 def test_the_host_channel_that_an_nccl_group_gets(group):
     host = headers._private_gloo(group)
     assert headers.agree(host, "test", lambda: ({}, [group.rank()])) == [[0], [1], [2]]

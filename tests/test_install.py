@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-pytestmark = pytest.mark.install
+pytestmark = [pytest.mark.soak, pytest.mark.cpu]
 ROOT = Path(__file__).parents[1]
 
 
