@@ -1,6 +1,7 @@
-"""The public signatures stay, and no package reaches into another's private names or into torch's."""
+"""Imports run in one direction, private names stay in their package, and the public signatures do not change."""
 
 import ast
+import importlib.util
 import inspect
 import re
 from pathlib import Path
@@ -11,13 +12,106 @@ from torch import nn
 
 import fusedtp as tp
 
+from support import ROOT
+
 pytestmark = pytest.mark.cpu
-ROOT = Path(__file__).parents[1]
 SOURCES = sorted([*ROOT.glob("fusedtp/**/*.py"), *ROOT.glob("bench/*.py"), *ROOT.glob("docs/*.py")])
+# Only these files may use the private names of torch, Transformers and the libraries around it.
 COMPAT = [
     ROOT / "fusedtp" / name for name in ("_compat.py", "_core/dtensors.py", "hf/compat.py", "hf/trainer/compat.py")
 ]
 OF_TORCH = {*dir(torch), *dir(torch.Tensor), *dir(nn.Module())}
+
+
+# The package's files and folders. Each may import from its own row and from the rows above it.
+ROWS = [
+    ["_compat", "native"],
+    ["_core"],
+    ["functional", "grid", "plan", "nn"],
+    ["derive"],
+    ["convert", "checkpoint"],
+    ["hf"],
+    ["models", "storage", "compare"],
+    ["__init__"],
+    ["tools", "__main__"],
+]
+ROW_OF = {part: number for number, row in enumerate(ROWS) for part in row}
+HF_LIBRARIES = {"transformers", "peft", "trl", "accelerate"}
+
+
+# The direction of imports
+
+
+def imported(source, package):
+    """Yields the full name of everything that a file of `package` imports, inside functions too."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+            names = [each.value for each in node.args[:1] if isinstance(each, ast.Constant)]
+            yield from (importlib.util.resolve_name(name, package) for name in names)
+
+
+def row_of(name):
+    """The first row that may import `name`. A name that fusedtp/__init__.py exports counts as part of that file."""
+    library, part, *_ = f"{name}.".split(".")
+    if library == "fusedtp":
+        return ROW_OF.get(part, ROW_OF["__init__"])
+    return ROW_OF["hf"] if library in HF_LIBRARIES else 0
+
+
+def imports_from_below(path, source):
+    """`path` is relative to the project's root."""
+    part = path.with_suffix("").parts[1]
+    assert part in ROW_OF, f"expected {path} to have a place in ROWS"
+    return [name for name in imported(source, ".".join(path.parent.parts)) if row_of(name) > ROW_OF[part]]
+
+
+def test_imports_run_in_one_direction():
+    paths = [path.relative_to(ROOT) for path in sorted(ROOT.glob("fusedtp/**/*.py"))]
+    found = [f"{path}: {name}" for path in paths for name in imports_from_below(path, (ROOT / path).read_text())]
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import fusedtp.hf.trainer",
+        "import fusedtp as tp",
+        "from fusedtp import hf",
+        "from fusedtp import parallelize",
+        "from ..tools import launch",
+        "def late():\n    from fusedtp.hf import compat",
+        "from transformers.utils import logging",
+        "def late():\n    import peft",
+        "importlib.import_module('accelerate')",
+    ],
+)
+def test_an_import_from_below_is_found(source):
+    assert imports_from_below(Path("fusedtp/convert/example.py"), source)
+    assert not imports_from_below(Path("fusedtp/tools/example.py"), source)
+
+
+def imported_tests(source):
+    modules = {path.stem for path in ROOT.glob("tests/**/test_*.py")}
+    return [name for name in imported(source, "tests") if modules & set(name.split("."))]
+
+
+def test_no_test_imports_another():
+    """What tests share belongs in tests/support."""
+    found = [f"{path}: {name}" for path in ROOT.glob("tests/**/*.py") for name in imported_tests(path.read_text())]
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize("source", ["from test_structure import ROWS", "def late():\n    import test_structure"])
+def test_an_import_of_a_test_is_found(source):
+    assert imported_tests(source)
+
+
+# Private names
 
 
 def private(name):
@@ -34,7 +128,8 @@ def defined(tree):
             yield node.attr
 
 
-def trespasses(tree, package, own):
+def foreign_private_names(tree, package, own):
+    """Yields each use of another package's private name. `own` holds the names that `package` defines."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:
@@ -55,7 +150,7 @@ def test_no_private_name_is_used_outside_its_package():
     for path in set(SOURCES) - set(COMPAT):
         own = {name for other in SOURCES if other.parent == path.parent for name in defined(trees[other])}
         package = ".".join(path.parent.relative_to(ROOT).parts)
-        if names := list(trespasses(trees[path], package, own)):
+        if names := list(foreign_private_names(trees[path], package, own)):
             found[str(path.relative_to(ROOT))] = names
     assert found == {}
 
@@ -72,8 +167,11 @@ def test_no_private_name_is_used_outside_its_package():
         "getattr(model, '_init_weights')",
     ],
 )
-def test_that_check_finds_each_kind(line):
-    assert list(trespasses(ast.parse(line), "fusedtp.convert", {"_parameters"}))
+def test_a_foreign_private_name_is_found(line):
+    assert list(foreign_private_names(ast.parse(line), "fusedtp.convert", {"_parameters"}))
+
+
+# Public signatures
 
 
 def spelled(function):
@@ -85,7 +183,7 @@ def signatures():
     for module in (tp, tp.functional, tp.plan):
         for name in module.__all__:
             value, prefix = getattr(module, name), f"{module.__name__}.{name}"
-            if name == "Layout":  # a grid makes these
+            if name == "Layout":  # only a grid makes a Layout, so its constructor is not public
                 yield from (f"{prefix}.{m}{spelled(f)}" for m, f in vars(value).items() if not m.startswith("_"))
             elif inspect.isfunction(value) or (inspect.isclass(value) and name != "Plan"):
                 yield prefix + spelled(value)

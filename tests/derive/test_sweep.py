@@ -1,10 +1,9 @@
-"""Every model of Transformers that reads text, with no plan, and with another seed on each rank.
+"""Parallelizes every model of Transformers that reads text, with no plan and with a different seed on each rank.
 
-Each type of model is a test, so `-k "test_sweep and whisper"` runs one. A run of all of them writes the tables in
-docs/models.md.
+Each type of model is a test, so `-k whisper` runs one. A run of all of them writes results/sweep.json, from which
+docs/families.py makes docs/families.md.
 """
 
-import collections
 import copy
 import gc
 import json
@@ -33,7 +32,7 @@ from support.families import (
 )
 
 pytestmark = [pytest.mark.soak, pytest.mark.cpu]
-PAGE, START = ROOT / "docs" / "models.md", "## The families\n"
+RESULTS = ROOT / "results" / "sweep.json"
 AUTO = transformers.models.auto.modeling_auto
 TYPES = sorted(
     {family for name, table in vars(AUTO).items() if re.fullmatch("MODEL.*_NAMES", name) for family in table}
@@ -43,12 +42,12 @@ MOST_PARAMETERS = 30_000_000
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Holds the outcomes of each type of model."""
+    """A folder with one JSON file of outcomes for each type of model."""
     return tmp_path_factory.mktemp("sweep")
 
 
 def classes(family):
-    """The whole model, and its decoder if that is a model of its own."""
+    """The class of the whole model, followed by its decoder's class if the decoder is a model of its own."""
     try:
         whole = small_models.model_class(type("Config", (), {"model_type": family}))
     except (ValueError, ImportError):
@@ -58,13 +57,14 @@ def classes(family):
 
 
 def is_planned_decoder(family):
+    """Whether the family is a text decoder whose config has a parallel plan of Transformers' own."""
     kind = transformers.CONFIG_MAPPING[family]
     planned = (kind.base_model_tp_plan or kind.base_model_ep_plan) and "text_config" not in kind.sub_configs
     return bool(planned) and family in AUTO.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
 def with_fewer_heads(config):
-    """Halves the heads and the width of its language model while there are over 16, which saves most of the time."""
+    """Halves the language model's heads and width until at most 16 heads are left, which saves most of the time."""
     values, text = config.to_dict(), config.get_text_config(decoder=True).to_dict()
     counts, factor = {key: n for key, n in text.items() if key.endswith("heads") and type(n) is int and n > 1}, 1
     while counts["num_attention_heads"] > 16 * factor and not any(n % (2 * factor) for n in counts.values()):
@@ -83,7 +83,7 @@ def with_fewer_heads(config):
 
 
 def build(family, kind, decoder):
-    """A dense model, its batches, and the kinds of input that those lack. All come from rank 0's seed."""
+    """Returns a dense model, two batches, and the kinds of input that the batches lack. All ranks get the same."""
     torch.manual_seed(0)
     config = configured(family)
     for name in ("is_decoder", "add_cross_attention") if decoder and family != "gpt2" else ():
@@ -98,11 +98,12 @@ def build(family, kind, decoder):
     if is_planned_decoder(family):
         routed = hasattr(dense.config, "output_router_logits") and hasattr(dense, "router_aux_loss_coef")
         batches = [each | ({"output_router_logits": True} if routed else {}) for each in (first, two_batches()[1])]
-    loss_of(copy.deepcopy(dense)(**copy.deepcopy(batches[1]))).backward()  # or it counts as not built
+    loss_of(copy.deepcopy(dense)(**copy.deepcopy(batches[1]))).backward()  # if this raises, the model is "not built"
     return dense, batches, missing
 
 
 def fuses(dense, grid, inputs):
+    """Returns False if the fused loss is refused. Otherwise checks one step with it against dense."""
     dense.zero_grad()
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -114,22 +115,22 @@ def fuses(dense, grid, inputs):
     return True
 
 
-def copies_agree_in_training(model, dense, inputs):
-    """Its dropout is on, so there is no dense result. But the ranks must have one loss, and equal copies."""
+def replicas_agree_in_training(model, dense, inputs):
+    """With dropout on, no dense result can be compared. But the ranks' losses and replicated gradients must agree."""
     try:
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
             loss_of(dense.train()(**copy.deepcopy(inputs))).backward()
-    except Exception:  # in training it needs more than a sample has
+    except Exception:  # in training mode, the dense model needs inputs that the sample lacks
         return
     model.zero_grad()
     (loss := loss_of(model.train()(**copy.deepcopy(inputs)))).backward()
-    copies = {
+    replicated = {
         name: p.grad.to_local()
         for name, p in model.named_parameters()
         if p.grad is not None and p.placements[0].is_replicate()
     }
-    sizes = {name: gradient.norm() for name, gradient in copies.items()} | {"the loss": loss.detach()}
+    sizes = {name: gradient.norm() for name, gradient in replicated.items()} | {"the loss": loss.detach()}
     first, *others = from_all(sizes)
     for other in others:
         assert list(other) == list(first)
@@ -155,7 +156,8 @@ def outcome(family, kind, decoder, grid):
         assert str(error).startswith("parallelize"), error
         return {"result": "refused", "why": str(error)[:200]}
     said = " ".join(str(each.message) for each in caught if str(each.message).startswith("parallelize"))
-    notes, found = [], {"result": "equal", "missing": missing, "said": said}
+    found = {"result": "equal", "missing_inputs": missing, "warnings": said}
+    found["sequence_parallel"] = "without sequence parallelism" not in said
     if not is_planned_decoder(family):
         for inputs in batches:
             same_step(model, dense, inputs)
@@ -167,11 +169,9 @@ def outcome(family, kind, decoder, grid):
         found["share"] = max(from_all(matmul_flops(model, batches[0]) / matmul_flops(dense, batches[0])))
         whole = re.search(r"on every rank: (.*?)\.( And|$)", said)
         names = [name.removeprefix("layers.*.") for name in whole[1].split(", ")] if whole else []
-        names = dict.fromkeys(".".join(name.split(".")[:2]) for name in names)
-        notes += [f"Whole: `{'`, `'.join(names)}`."] if whole else []
-        notes += ["No fused loss."] * (not fuses(dense, grid, batches[1]))
-        found["notes"] = " ".join(notes + ["No sequence parallelism."] * ("without sequence parallelism" in said))
-    copies_agree_in_training(model, dense, batches[0])
+        found["runs_whole"] = list(dict.fromkeys(".".join(name.split(".")[:2]) for name in names))
+        found["fused_loss"] = fuses(dense, grid, batches[1])
+    replicas_agree_in_training(model, dense, batches[0])
     return found
 
 
@@ -183,44 +183,21 @@ def test_a_model_is_equal_to_dense_or_refused(grid, family, folder):
         for decoder, kind in enumerate(classes(family))
     }
     if outcomes:
-        gc.collect()  # a parallelized model refers to itself
+        gc.collect()  # a parallelized model has reference cycles, so only the collector frees it
     if dist.get_rank() == 0:
         (folder / family).write_text(json.dumps(outcomes))
 
 
-def listed(names):
-    return ", ".join(re.sub(r"^\S+", r"`\g<0>`", name) for name in names) + "."
-
-
 @on_grids("1d-2")
 def test_most_models_are_equal(grid, folder):
-    """Also writes the tables."""
+    """Also writes the outcomes of all the tests above to RESULTS."""
     assert sorted(path.name for path in folder.iterdir()) == TYPES, "expected every type of model to have passed"
     outcomes = {name: each for family in TYPES for name, each in json.loads((folder / family).read_text()).items()}
-    names = collections.defaultdict(list)
-    for name, each in outcomes.items():
-        names[each["result"]].append(name)
-    decoders = {name: each for name, each in outcomes.items() if "share" in each}
-    planned = [name for name in names["equal"] + names["refused"] if name in TYPES and is_planned_decoder(name)]
-    assert len(decoders) >= 0.85 * len(planned) > 85, planned
-    assert len(names["equal"]) > 250, names
-    others = [name for name in names["equal"] if name not in decoders]
-    whole = [name for name in others if "without sequence parallelism" in outcomes[name]["said"]]
-    lacking = [
-        f"{name} ({', '.join(outcomes[name]['missing'])})" for name in names["equal"] if outcomes[name]["missing"]
-    ]
-    lines = [
-        f"With Transformers {transformers.__version__}, {len(names['equal'])} models are equal to dense, "
-        f"{len(names['refused'])} are refused, and no small model could be built of {len(names['not built'])}.\n",
-        "### Text decoders whose config has a plan\n",
-        "| `model_type` | A rank's FLOPs | Limits |\n|---|---|---|",
-        *(f"| `{name}` | {each['share']:.0%} | {each['notes']} |" for name, each in decoders.items()),
-        "\n### All others\n",
-        f"**Equal to dense:** {listed(name for name in others if name not in whole)}\n",
-        f"**Equal to dense, without sequence parallelism:** {listed(whole)}\n",
-        f"**Equal, but these inputs could not be made up:** {listed(lacking)}\n",
-        f"**Refused:** {listed(names['refused'])}\n",
-        f"**Not built:** {listed(names['not built'])}",
-    ]
     if dist.get_rank() == 0:
-        PAGE.write_text("\n".join([PAGE.read_text().partition(START)[0] + START, *lines, ""]))
+        RESULTS.parent.mkdir(exist_ok=True)
+        RESULTS.write_text(json.dumps({"transformers": transformers.__version__, "outcomes": outcomes}, indent=1))
+    built = [name for name, each in outcomes.items() if each["result"] != "not built"]
+    equal = [name for name in built if outcomes[name]["result"] == "equal"]
+    planned = [name for name in built if name in TYPES and is_planned_decoder(name)]
+    assert sum("share" in each for each in outcomes.values()) >= 0.85 * len(planned) > 85, planned
+    assert len(equal) > 250, equal
