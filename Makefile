@@ -20,8 +20,12 @@ build: $(READY)
 	.venv/bin/pip install --quiet --no-compile "$(TORCH)" --editable ".[test,lint,fused]"
 	touch $@
 
+# Every GPU, or two CPU ranks.
+RANKS ?= $(shell $(PYTHON) -c 'import torch; print(torch.cuda.device_count() or 2)')
+
 demo: build
-	PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) examples/finetune.py $(ARGS)
+	PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m torch.distributed.run --standalone --local-addr 127.0.0.1 \
+		--nproc-per-node $(RANKS) examples/finetune.py $(ARGS)
 
 test: test-direct
 ifeq ($(ARGS),)
@@ -86,7 +90,7 @@ format: $(READY)
 	@"$$($(TOOL))/clang-format" -i $(NATIVE)
 
 bench: build
-	$(PYTHON) -m bench $(ARGS)
+	$(PYTHON) -m fusedtp bench $(or $(ARGS),all --link emulated)
 
 compat:
 	tests/compat.sh

@@ -66,7 +66,8 @@ def row_of(name):
 def imports_from_below(path, source):
     """`path` is relative to the project's root."""
     part = path.with_suffix("").parts[1]
-    assert part in ROW_OF, f"expected {path} to have a place in ROWS"
+    if part not in ROW_OF:
+        return ["this file is in none of ROWS"]
     return [name for name in imported(source, ".".join(path.parent.parts)) if row_of(name) > ROW_OF[part]]
 
 
