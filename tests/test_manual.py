@@ -1,5 +1,9 @@
-"""The manual's examples run, its commands parse, and its links lead somewhere."""
+"""The manual's programs run, its commands parse, its links resolve, and the README repeats its figures rightly.
 
+A code block marked `python` is run. One marked `py` needs GPUs, many ranks or another library, and is only parsed.
+"""
+
+import ast
 import contextlib
 import re
 import shlex
@@ -13,31 +17,23 @@ from torch import nn
 import fusedtp as tp
 from fusedtp.tools import make_parser
 
-from support import DEVICE, from_all, on_grids, on_ranks, same
+from support import from_all, on_grids, on_ranks, same
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+README, DOCS = ROOT / "README.md", ROOT / "docs"
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
+RUN_ELSEWHERE = ("own-model.md", "trainer.md")  # below, and in tests/hf/test_trainer.py
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
-class OwnModel(nn.Module):
-    """Has the names that the plan in converting.md uses."""
-
-    def __init__(self):
-        super().__init__()
-        self.tokens, self.norm, self.head = nn.Embedding(9, 8), nn.LayerNorm(8), nn.Linear(8, 9)
-        sizes = {"qkv": (8, 384), "out": (128, 8), "up": (8, 6), "down": (6, 8)}
-        layers = {name: nn.Linear(*size) for name, size in sizes.items()}
-        self.blocks = nn.ModuleList([nn.ModuleDict({"norm1": nn.LayerNorm(8), "norm2": nn.LayerNorm(8), **layers})])
-
-    def forward(self, ids):
-        x, block = self.tokens(ids), self.blocks[0]
-        q, k, v = block.qkv(block.norm1(x)).chunk(3, -1)
-        x = x + block.out(q * k * v)
-        return self.head(self.norm(x + block.down(block.up(block.norm2(x)))))
+def run(page, names):
+    """Runs the page's programs in order. As a reader would expect, each sees the names that the earlier ones made."""
+    for source in blocks(page, "python"):
+        exec(compile(source, page.name, "exec"), names)
+    return names
 
 
 @on_ranks(2)
@@ -50,23 +46,34 @@ def test_python_examples(group, tmp_path):
         pretrained.save_pretrained(folder / "tiny")
     torch.distributed.barrier()
     auto = models.transformers.AutoModelForCausalLM
-    load, ran = auto.from_pretrained, 0
-    # What the pages take for granted. As on a page, each example sees the names that earlier ones made.
-    names = {"torch": torch, "tp": tp, "AutoModelForCausalLM": auto, "name": "any", "config": pretrained.config}
-    names["folder_with_safetensors"] = folder / "tiny"
+    load = auto.from_pretrained
+    # The names that a page may use without defining them.
+    given = {"torch": torch, "tp": tp, "AutoModelForCausalLM": auto, "name": "any", "config": pretrained.config}
+    given["folder_with_safetensors"] = folder / "tiny"
+    pages = [page for page in PAGES if blocks(page, "python") and page.name not in RUN_ELSEWHERE]
+    assert len(pages) >= 5
     with contextlib.chdir(folder), mock.patch.object(auto, "from_pretrained", lambda _: load(folder / "tiny")):
-        for page in (page for page in PAGES if page.name != "trainer.md"):  # test_trainer.py runs that one
-            for source in blocks(page, "python"):
-                ids = torch.arange(8, device=DEVICE).view(2, 4)
-                own = {"model": OwnModel().to(DEVICE), "batch": ids} if "plan = {" in source else {}
-                expected = own and own["model"](ids)
-                exec(compile(source, page.name, "exec"), names | own if own else names)
-                if own:
-                    same(own["model"](ids), expected, 1e-5)
-                ran += 1
+        for page in pages:
+            run(page, {} if page == README else dict(given))
     torch.distributed.barrier()
-    assert ran >= 5
     same(load(folder / "export").lm_head.weight.double(), pretrained.lm_head.weight, 1e-6)
+
+
+@on_grids("1d-2", "2d-4")
+def test_the_ported_gpt(grid):
+    """The program asserts that it equals the dense model. Only a grid that splits the batch needs its `per_sample`."""
+    page = DOCS / "own-model.md"
+    assert "assert tp.compare_with_dense(" in "".join(blocks(page, "python"))
+    with mock.patch.object(tp, "Grid", lambda scheme: grid):
+        names = run(page, {})
+    assert names["model"].layers[0].attention.heads == 2
+    assert names["loss"].isfinite()
+
+
+def test_the_other_examples_parse():
+    for page in PAGES:
+        for source in blocks(page, "py"):
+            ast.parse(source, page.name)
 
 
 def test_commands_parse():
@@ -77,25 +84,37 @@ def test_commands_parse():
         make_parser().parse_args(command)
 
 
+def anchors(page):
+    """The link targets that GitHub makes of the page's headings."""
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_make_targets_exist(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / name if name else page
         assert target.exists(), name
-        headings = re.findall(r"^#+ (.+)", target.read_text(), re.M)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-").replace("'", "") for heading in headings], (
-            anchor
-        )
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
     for target in re.findall(r"`make ([\w-]+)", page.read_text()):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+
+
+def test_the_readme_lists_every_page_and_takes_its_figures_from_them():
+    readme = README.read_text()
+    assert [page.name for page in DOCS.glob("*.md") if f"(docs/{page.name})" not in readme] == []
+    decimal = r"\d+\.\d+(?![\dD])"  # but not the scheme 2.5D
+    speed = readme.partition("## Speed")[2].partition("## Commands")[0]
+    assert set(re.findall(decimal, speed)) <= set(re.findall(decimal, (DOCS / "benchmarks.md").read_text()))
+    served = re.search(r"\| Served \| (\d+) \|", (DOCS / "families.md").read_text())[1]
+    assert f"[{served} families" in readme
 
 
 @on_grids("1d-2", "2d-4")
 def test_the_ways_round_torchs_limits(grid):
     from support import networks
 
-    names = {"torch": torch}
-    exec(blocks(ROOT / "docs" / "limits.md", "python")[0], names)
+    names = run(DOCS / "limits.md", {})
     dense = networks.Network(lambda m, o, x: m.head(o.gather(m.mlp(o.split(x)))), head=nn.Linear(8, 1))
     model = networks.converted(dense, grid, {"head": tp.plan.Head()})
     optimizers = names["Adafactor"](model.parameters()), torch.optim.Adafactor(dense.parameters())
