@@ -16,7 +16,7 @@ TOOLKIT = builder.find_toolkit()
 pytestmark = [pytest.mark.cpu, pytest.mark.background, pytest.mark.skipif(TOOLKIT is None, reason="needs nvcc")]
 
 KERNELS = CSRC / "kernels" / "cuda"
-LANES = {"d": 2, "f": 4, "13__nv_bfloat16": 8, "6__half": 8}  # by mangled name
+LANES = {"d": 2, "f": 4, "13__nv_bfloat16": 8, "6__half": 8}  # the values in 16 bytes, by the type's mangled name
 # The 16-byte loads that each kernel's source spells out, for (float64 and float32, half types). Asking for just one
 # would let the weight's load stand in for the input's. A half type's parameter takes three: one, or two as float32.
 WIDE_LOADS = {
@@ -33,12 +33,12 @@ WITH_AND_WITHOUT_BIAS = {"norm_sums_kernel", "norm_cluster_kernel"}
 
 
 def architectures():
-    """The oldest first."""
+    """The architectures that a build compiles for, the oldest first."""
     return [name.removesuffix("-real") for name in builder.architectures(TOOLKIT)] if TOOLKIT else []
 
 
 def cases():
-    """Every run takes Hopper and both ends, which covers each of nvcc's two code generators."""
+    """CI takes Hopper, the oldest architecture and the newest, which covers both of nvcc's code generators."""
     usual = {"90", *architectures()[:1], *architectures()[-1:]}
     return [name if name in usual else soak(name) for name in architectures()]
 
@@ -53,8 +53,8 @@ def compile_for(architecture, sources, folder):
 
 
 def spilling(report):
-    """A stack frame counts too: it is an array that did not make it into registers. The wait kernel's 8 bytes are
-    the argument of its last words, which printf takes on the stack."""
+    """The kernels that spill or have a stack frame, which is an array that did not fit into registers. The wait kernel
+    may have 8 bytes, since printf takes the argument of its timeout message on the stack."""
     found = re.findall(r"properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes", report)
     assert len(found) >= report.count("Compiling entry function") > 0
     return [name for name, *sizes in found if sizes != ["8" if "await_flag" in name else "0", "0", "0"]]
@@ -75,8 +75,9 @@ def narrowed(ptx, kernel):
 
 
 def softmax_faults(ptx):
-    """The variants with other than their 16-byte loads and stores, or whose z ptxas may fuse with a sum. A row of zeros
-    takes one more store, and no load. From sm_100 on, nvcc has two copies of the code after four loads."""
+    """The softmax kernels with a wrong count of 16-byte loads or stores, or with no `mul.rn`. Without that, ptxas may
+    fuse the scaling of a logit with a sum. Writing a row of zeros takes one more store, and no load.
+    From sm_100 on, nvcc has two copies of the code after four loads."""
     faults, copying = [], int(re.search(r"\.target sm_(\d+)", ptx)[1]) >= 100
     for dtype, capped in itertools.product(LANES, (0, 1)):
         packs = 1 if dtype == "d" else 2 if capped else 4

@@ -60,7 +60,7 @@ def run(binary, check, dtype):
 
 def cases():
     """Blocks of 1024 threads are slow under ThreadSanitizer, and the barriers are the same for every dtype, so one
-    dtype does for every run."""
+    dtype is enough for CI."""
     for check, dtype in itertools.product(CHECKS, DTYPES):
         yield ("thread", check, dtype) if dtype == "bfloat16" else soak("thread", check, dtype)
         yield "address", check, dtype

@@ -53,7 +53,7 @@ def test_a_stream_wait_that_we_leave_out_is_a_race(group, over):
                 operations()
             found += races
 
-    if over == "c10d":  # we go on before the data has come. The wait before a transfer is torch's
+    if over == "c10d":  # a kernel reads data that has not arrived. torch itself waits before a transfer
         assert any(re.search(r"(aten::|sum_pieces).* reads .* what nccl\w+ wrote", race) for race in found), found
     else:  # the copy starts before its data is made, and we reuse memory that it still reads
         assert any(re.search("aten::copy_ reads .* what aten::mm wrote", race) for race in found), found
@@ -208,7 +208,7 @@ def test_the_clock_charges_a_kernel_for_its_bytes():
     [("a100", 266, 230, 392), ("h100", 159, 169, 255), ("b200", 95, 99, 147), ("rtx-pro-6000", 1067, 1132, 1840)],
 )
 def test_the_clock_gives_a_cards_published_times(group, card, gather, scatter, all_reduce):
-    """In microseconds, for 64 MiB on two ranks."""
+    """The expected times are in microseconds, for 64 MiB on two ranks."""
     whole = torch.empty(32 << 20, dtype=torch.float16, device="cuda")
     half = torch.empty_like(whole[: 16 << 20])
     calls = {
@@ -277,7 +277,10 @@ BYTE, four, eight = 1, c_size_t(4), c_size_t(8)
 
 
 def run(script, **settings):
-    """In a run of its own, and without torch, which is slow to import. Sends never block, so it can be both ranks."""
+    """Runs the script on a new emulator, without torch, which is slow to import.
+
+    Sends never block, so one process plays both ranks.
+    """
     command = [EMULATOR / "run", sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
     return subprocess.run(command, capture_output=True, text=True, timeout=60, env=os.environ | settings, cwd="/")
 

@@ -119,12 +119,12 @@ def test_cpu_tensors_are_refused():
 
 
 def integers(*shape, dtype):
-    """Their sums are exact in float32, so that a result has one right rounding."""
+    """Small random integers. Their sums are exact in float32, so a result has one right rounding."""
     return torch.randint(-3, 4, shape, device="cuda").to(dtype)
 
 
 def weight_of(k, n, n_major, dtype):
-    """[k, n], with padded rows."""
+    """A [k, n] weight that is a view of a padded tensor."""
     return integers(k, n + 8, dtype=dtype)[:, :n] if n_major else integers(n, k + 8, dtype=dtype)[:, :k].T
 
 
@@ -138,7 +138,7 @@ def all_equal(actual, expected):
     return all(torch.equal(a, b) for a, b in zip(actual, expected, strict=True))
 
 
-# (ranks, rank, samples, piece ends, the features that travel, each weight's other side)
+# (ranks, rank, samples, piece ends, the width of the gathered or scattered tensor, each weight's other size)
 CASES = [
     (1, 0, 1, [1], 8, [8]),
     (8, 3, 1, [5, 37], 72, [264]),

@@ -21,9 +21,9 @@ class Case:
     ranks: int
     rank: int
     samples: int
-    ends: tuple  # of the pieces, in tokens
-    width: int  # the features that travel
-    features: tuple  # each weight's other side
+    ends: tuple  # where each piece ends, in tokens
+    width: int  # the features of the tensor that is gathered or scattered
+    features: tuple  # each weight's size along its other dimension
     clusters: int = 66
     columns: int = 256
     n_major: bool = False
@@ -107,7 +107,7 @@ def gathers_exactly(host, case, dead=None, check_fences=True, gpu=None):
 
 
 def scatters_exactly(host, case):
-    """Whether the terms are right, and each piece was so when its counter said that it was complete."""
+    """Whether the partial sums are right, and each piece was already right when its counter became complete."""
     gpu, pieces = Gpu(seed=case.width), len(case.ends)
     terms, growth = unwritten(gpu, case.ranks, case.ends[-1], case.width), gpu.array(np.zeros(pieces, np.int64))
     counters = gpu.array(np.full((case.ranks, pieces), BEFORE, np.uint32))
@@ -161,7 +161,7 @@ def test_a_scatter_is_exact(host, case):
 
 
 def test_a_dead_peer_is_named(host, capfd):
-    """Before the other traps: a process reports only its first."""
+    """This must run before the other tests that trap, since a process reports only its first timeout."""
     with pytest.raises(Trap):
         gathers_exactly(host, Case(2, 0, 1, (8,), 8, (8,), clusters=1), dead=1)
     printed, deadline = "", time.monotonic() + 10
@@ -172,7 +172,7 @@ def test_a_dead_peer_is_named(host, capfd):
 
 
 def without_trap(text, index):
-    """In each kernel, one of its two waits never ends."""
+    """Removes the timeout from one of the two waits of each kernel in the PTX."""
     count = itertools.count()
     assert text.count("trap;") % 2 == 0
     return re.sub(r"trap;", lambda trap: "STUCK: bra STUCK;" if next(count) % 2 == index else trap[0], text)
@@ -181,12 +181,14 @@ def without_trap(text, index):
 @pytest.mark.parametrize("other_wait", [0, 1])
 @pytest.mark.parametrize("dead", [0, 2])
 def test_each_wait_for_a_dead_peer_traps_by_its_timeout(host, other_wait, dead):
-    """The warp that loads and those that copy each have their own."""
+    """The warp that loads has one wait for peers, and the warps that copy have another."""
     host.edit(lambda text: without_trap(text, other_wait))
     gpu = Gpu()
     with pytest.raises(Trap):
         gathers_exactly(host, Case(3, 1, 1, (4,), 8, (8,), clusters=2, columns=128), dead=dead, gpu=gpu)
-    assert TIMEOUT_NS < gpu.now < TIMEOUT_NS + 3 * 10**9  # it leaves a second for its message
+    assert (
+        TIMEOUT_NS < gpu.now < TIMEOUT_NS + 3 * 10**9
+    )  # the kernel waits a second more, for its message to be printed
 
 
 @pytest.mark.parametrize("run", [gathers_exactly, scatters_exactly])
@@ -233,7 +235,7 @@ def test_a_planted_fault_is_caught(host, run, pattern, replacement, rule):
 def test_a_flag_that_is_always_ready_spoils_the_product_or_the_copy(host, wait):
     def edit(text):
         pattern, count = r"ld.acquire.sys.global.u32 (%r\d+), [^;]*;", itertools.count()
-        copies = len(re.findall(pattern, text)) // max(text.count("trap;"), 1)  # nvcc peels each wait's first look
+        copies = len(re.findall(pattern, text)) // max(text.count("trap;"), 1)  # nvcc peels each wait's first load
 
         def ready(load):
             return f"mov.u32 {load[1]}, 1000;" if next(count) // copies % 2 == wait else load[0]

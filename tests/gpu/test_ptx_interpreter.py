@@ -381,7 +381,7 @@ def test_the_runtime_passes_on_several_parameters_and_the_cluster(cluster):
     out = gpu.array(np.zeros(6, np.uint32))
     host.call(gpu, "launch", out, cluster, 0)
     assert out.tolist() == [320 + block // (cluster or 1) for block in range(6)]
-    with pytest.raises(HostError, match="invalid argument"):  # more shared memory than a kernel has unasked
+    with pytest.raises(HostError, match="invalid argument"):  # over 48 KiB of shared memory needs an opt-in
         host.call(gpu, "launch", out, cluster, 49 * 1024)
 
 

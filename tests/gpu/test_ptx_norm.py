@@ -6,7 +6,7 @@ import pytest
 from gpu.interpreter import Gpu, Host, from_bf16, to_bf16
 
 pytestmark = pytest.mark.cpu
-# name: (cuda::Dtype, to its bits, back, the error allowed beside the largest value)
+# name: (cuda::Dtype, conversion to its bits, conversion back, the allowed error relative to the largest value)
 DTYPES = {
     "float32": (1, np.float32, np.asarray, 1e-6),
     "bfloat16": (2, to_bf16, from_bf16, 2**-8),

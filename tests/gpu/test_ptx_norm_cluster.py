@@ -10,7 +10,7 @@ from gpu.interpreter import Fault, Gpu, Host, HostError, from_bf16, to_bf16
 from support import soak
 
 pytestmark = pytest.mark.cpu
-# name: (cuda::Dtype, to its bits, back)
+# name: (cuda::Dtype, conversion to its bits, conversion back)
 DTYPES = {
     "float64": (0, np.float64, np.asarray),
     "float32": (1, np.float32, np.asarray),
@@ -22,14 +22,14 @@ DEVICES = itertools.count(1)
 
 @pytest.fixture
 def host():
-    """On a device of its own, since the host code remembers what fits on each."""
+    """Each test gets a new device index, since the host code caches which clusters fit on each device."""
     host = Host("norm_cluster.cpp", "cuda_kernels")
     host.device = next(DEVICES)
     return host
 
 
 def fit(host, blocks, clusters):
-    """Only clusters of this size fit, and this many."""
+    """Makes the device report room for `clusters` clusters of `blocks` blocks, and for none of another size."""
     host.clusters_that_fit = lambda size, threads: clusters if size == blocks else 0
 
 
@@ -141,7 +141,7 @@ def test_the_order_in_which_the_sums_land_changes_no_bit(host):
 
 @pytest.mark.parametrize(("blocks", "seed"), [(2, 0), *[soak(2 + n % 3, n) for n in range(1, 9)]])
 def test_the_others_do_not_overwrite_the_sums_of_a_slow_block(host, blocks, seed):
-    """Both buffers come round again, in both phases."""
+    """Five rows are enough to reuse both buffers of sums, in both phases of their barriers."""
     fit(host, blocks, 1)
     assert Case(5, 8200, "bfloat16", **FROZEN).is_exact(host, seed=seed, slow_rank=1)
 

@@ -11,7 +11,7 @@ from gpu.interpreter import Gpu, Host, from_bf16, to_bf16
 from support import soak
 
 pytestmark = pytest.mark.cpu
-# name: (cuda::Dtype, to its bits, back, one rounding's relative error, values in 16 bytes)
+# name: (cuda::Dtype, conversion to its bits, conversion back, one rounding's relative error, values in 16 bytes)
 DTYPES = {
     "float64": (0, np.float64, np.asarray, 2**-53, 2),
     "float32": (1, np.float32, np.asarray, 2**-24, 4),
@@ -40,7 +40,7 @@ def rows_of(kinds, classes, detailed, random):
 
 
 def reference(logits, targets, upstream, weights, cap):
-    """The statistics and the gradient, and the sizes of the latter's terms."""
+    """Returns the statistics, the gradient, and the sizes of the gradient's terms, which bound its rounding error."""
     logits, targets, upstream, weights = map(torch.tensor, (logits, targets, upstream, weights))
     logits.requires_grad_()
     z = cap * torch.tanh(SCALE * logits / cap) if cap else SCALE * logits
@@ -52,7 +52,7 @@ def reference(logits, targets, upstream, weights, cap):
     statistics = torch.stack(columns, 1)
     statistics[:, :3].backward(upstream)
     gradient = logits.grad.masked_fill((upstream == 0).all(1, keepdim=True), 0)
-    size = 1 + top.abs()[:, None] + finite.abs()  # of log p's terms, whose error is the relative error of p
+    size = 1 + top.abs()[:, None] + finite.abs()  # bounds the relative error of p
     factors = torch.stack([hit + p * size, share + p * size, p * size * (1 + finite.abs() + columns[2][:, None])], 1)
     terms = SCALE * (upstream.abs()[..., None] * factors).sum(1).nan_to_num()
     return [each.detach().numpy() for each in (statistics, gradient, terms)]
@@ -100,7 +100,7 @@ def check(dtype, classes, capped, detailed, weighted, in_place, kinds=KINDS, hos
 
     parts = []
     for shard, memory, used, count in shards:
-        out = memory if in_place else padded(count, memory.shape[1] + 1)[0]  # only its first row is aligned alike
+        out = memory if in_place else padded(count, memory.shape[1] + 1)[0]  # later rows are aligned differently
         host.call(gpu, "gradient", shard, statistics, upstream, out[:, 1:], out.shape[1])
         assert (np.delete(widen(out), used, 1) == FILLER).all(), "a value between rows was written"
         parts.append(widen(out)[:, used])
@@ -109,7 +109,7 @@ def check(dtype, classes, capped, detailed, weighted, in_place, kinds=KINDS, hos
 
 
 def variants():
-    """Every run takes each dtype with and without a cap, and each option both ways."""
+    """CI takes each dtype with and without a cap, and each option both ways."""
     usual = {
         "float64": [(0, 1, 1, 1), (1, 0, 0, 0)],
         "float32": [(0, 0, 0, 0), (1, 1, 0, 1)],

@@ -44,7 +44,7 @@ Shards random_shards() {
   return shards;
 }
 
-// Token by token, unlike the code under test.
+// The pieces that a tile's rows lie in. It looks at each token, unlike the code under test.
 std::set<int> pieces_of(const Shards& shards, const Tile& tile) {
   std::set<int> pieces;
   const int* ends = shards.piece_ends;
@@ -153,7 +153,7 @@ void check_counters(const Shards& shards, int columns) {
     require(counts[at] == shards.tiles_in_piece(at % shards.pieces) * columns, "a counter ends elsewhere");
 }
 
-// Plays one block of several.
+// Goes through the tiles of block `first`, out of `blocks` blocks.
 void run_block(const Shards& shards, int columns, int first, int blocks, Peers& peers) {
   const TileOrder order(shards, /*gathers=*/true, columns);
   Gate gate;

@@ -1,4 +1,4 @@
-"""What the tests share. A test with a `group` or a `grid` argument runs on real ranks: see conftest.py."""
+"""What most tests share: the decorators that put a test on ranks, and comparisons with a dense result."""
 
 import itertools
 import resource
@@ -17,7 +17,7 @@ DEFAULT_TRANSPORT, OTHER_TRANSPORT = ("c10d", "peer") if DEVICE == "cuda" else (
 ROOT = Path(__file__).parents[2]
 FIXTURES_FOLDER = ROOT / "tests" / "fixtures"
 
-# name: (ranks, Grid's arguments)
+# Each grid that a test may name, with its number of ranks and the arguments of tp.Grid.
 GRIDS = {
     "one": (1, {}),
     "1d-2": (2, {}),
@@ -88,12 +88,12 @@ def combinations(in_soak, **arguments):
 
 
 def randn(*shape, dtype=torch.float64, grad=False):
-    """The same on every rank, since each test starts from one seed."""
+    """Random values that are equal on all ranks, because the pool seeds every rank alike before each test."""
     return torch.randn(shape, dtype=torch.float64).to(DEVICE, dtype).requires_grad_(grad)
 
 
 def block(whole, dim, parts, index):
-    """In torch.chunk's sizes, worked out by torch itself."""
+    """Shard `index` of `parts` along `dim`, as torch.chunk cuts it. With `dim=None` the tensor is replicated."""
     if dim is None:
         return whole
     chunks = whole.chunk(parts, dim)
@@ -101,10 +101,12 @@ def block(whole, dim, parts, index):
 
 
 def own(whole, dim, group=None):
+    """This rank's shard of the tensor."""
     return block(whole, dim, dist.get_world_size(group), dist.get_rank(group))
 
 
 def leaf(tensor, dtype=None):
+    """A copy that collects a gradient of its own."""
     return tensor.detach().to(dtype or tensor.dtype, copy=True).requires_grad_()
 
 
@@ -129,12 +131,14 @@ def same_gradients(model, dense, tolerance=1e-11):
 
 
 def from_all(value):
+    """Every rank's `value`, in the order of the ranks."""
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
 
 
 def raises_everywhere(kind, match, call):
+    """Asserts that `call` raises on every rank, with the same message on all."""
     with pytest.raises(kind, match=match) as caught:
         call()
     assert len(set(from_all(str(caught.value)))) == 1
@@ -147,6 +151,6 @@ def randomized(module):
 
 
 def held_bytes():
-    """This process's resident memory, and its tensors on the GPU."""
+    """The bytes of this process's resident memory plus those of its tensors on the GPU."""
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
     return resident + (torch.cuda.memory_allocated() if DEVICE == "cuda" else 0)

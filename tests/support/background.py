@@ -1,4 +1,4 @@
-"""Runs the tests that only wait for a compiler or a program, on whatever time the other tests leave the cores."""
+"""Runs the tests marked `background` in processes of the lowest priority, while the other tests go on."""
 
 import importlib
 import inspect
@@ -13,13 +13,14 @@ from pathlib import Path
 from fusedtp.tools.launch import die_with_parent
 
 
-def _step_back():
+def _lower_priority():
     die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that Ctrl-C reaches the compilers too
     os.nice(19)
 
 
 def _call(module, name, parameters):
+    """Runs one test, and returns its traceback if it fails."""
     function = getattr(importlib.import_module(module), name)
     with tempfile.TemporaryDirectory() as folder:
         known = {"tmp_path": Path(folder), **parameters}
@@ -35,12 +36,13 @@ class Background:
         self.workers, self.runs = None, {}
 
     def start(self, key, function, parameters):
-        """The first call forks, so it must come before any test has patched this process."""
+        """The first call forks the workers, so it must come before any test has patched this process."""
         cores, forking = len(os.sched_getaffinity(0)), multiprocessing.get_context("fork")
-        self.workers = self.workers or ProcessPoolExecutor(cores, forking, _step_back)
+        self.workers = self.workers or ProcessPoolExecutor(cores, forking, _lower_priority)
         self.runs[key] = self.workers.submit(_call, function.__module__, function.__name__, parameters)
 
     def failure(self, key):
+        """Waits for the test, and returns its traceback, or None if it passed."""
         return self.runs[key].result()
 
     def stop(self):

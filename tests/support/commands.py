@@ -11,7 +11,7 @@ import torch.multiprocessing
 
 from support import DEVICE, ROOT, pool
 
-SEARCHED = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # the emulator is on it
+SEARCHED = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # keeps the emulator's folder
 ENVIRONMENT = {"PYTHONPATH": SEARCHED, "GLOO_SOCKET_IFNAME": "lo"}
 SECONDS = 240
 
@@ -36,8 +36,8 @@ def run_as_main(arguments, output):
 
 
 def forked(*arguments, succeeds=True):
-    """As `python`, but the command and its ranks are forks of a process that has imported torch and Transformers,
-    which is most of what a command takes."""
+    """Like `python`, but the command and its ranks are forks of a process that has imported torch and Transformers.
+    Those imports take most of a command's time."""
     if DEVICE == "cuda":  # CUDA does not survive a fork
         return python(*arguments, succeeds=succeeds)
     with tempfile.NamedTemporaryFile("r") as output:

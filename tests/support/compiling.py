@@ -1,4 +1,4 @@
-"""Compiles the tests' own C++, once for each change."""
+"""Compiles the tests' own C++, and caches each binary until its sources or its arguments change."""
 
 import fcntl
 import hashlib

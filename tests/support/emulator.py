@@ -1,4 +1,4 @@
-"""What tests can ask of the emulated GPUs (docs/emulator.md). Everything is for this process alone."""
+"""Reads the emulator's counters and plants faults in it, for the calling process alone. See docs/emulator.md."""
 
 import contextlib
 import ctypes
@@ -22,11 +22,11 @@ def lacks(what: str) -> pytest.MarkDecorator:
 
 @dataclass
 class Counts:
-    """In the order of `emulated_counters`, and then of `emulated_sent`."""
+    """What a process has done on its device. The fields follow the arrays `emulated_counters` and `emulated_sent`."""
 
     kernels: int = 0
     copies: int = 0
-    nccl_launches: int = 0  # a group of calls is one
+    nccl_launches: int = 0  # a group of NCCL calls counts as one launch
     host_syncs: int = 0
     races: int = 0
     send_recv_calls: int = 0  # ncclSend and ncclRecv together
@@ -38,7 +38,7 @@ class Counts:
 
 
 def counts() -> Counts:
-    """Since the process began."""
+    """The counts since the process began."""
     sent = (ctypes.c_int64 * _MAX_PEERS * 2).in_dll(_LIBRARY, "emulated_sent")
     numbers = (ctypes.c_int64 * (len(fields(Counts)) - len(sent))).in_dll(_LIBRARY, "emulated_counters")
     return Counts(*numbers, *({peer: size for peer, size in enumerate(row) if size} for row in sent))
@@ -46,7 +46,7 @@ def counts() -> Counts:
 
 @contextlib.contextmanager
 def counting() -> Iterator[Counts]:
-    """What happens in the block. The result is filled in when the block ends."""
+    """Counts what happens in the block. The yielded object is filled in when the block ends."""
     result, before = Counts(), vars(counts())
     yield result
     for name, value in vars(counts()).items():
@@ -73,7 +73,7 @@ def planted_races() -> Iterator[list[str]]:
 
 @contextlib.contextmanager
 def dropped_wait(index: int) -> Iterator[None]:
-    """The block's cudaStreamWaitEvent of this number, from 0, does nothing."""
+    """Skips one of the block's calls of cudaStreamWaitEvent: the first for an `index` of 0, and so on."""
     _LIBRARY.emulated_drop_wait(index)
     try:
         yield
@@ -83,7 +83,7 @@ def dropped_wait(index: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def pretended_capture() -> Iterator[None]:
-    """In the block, every stream says that it is being captured in a graph. Work runs as ever."""
+    """In the block, every stream says that it is being captured in a graph. Work still runs at once."""
     _LIBRARY.emulated_pretend_capture(True)
     try:
         yield
@@ -93,7 +93,7 @@ def pretended_capture() -> Iterator[None]:
 
 @contextlib.contextmanager
 def no_shareable_memory(here: bool) -> Iterator[None]:
-    """If `here`, the driver has none left for symmetric memory in the block."""
+    """If `here` is true, this process's allocations of symmetric memory fail in the block."""
     _LIBRARY.emulated_refuse_shareable_memory(here)
     try:
         yield

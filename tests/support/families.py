@@ -1,4 +1,4 @@
-"""Small models of any decoder family, with the real ones' structure."""
+"""Small models of any family of Transformers, and comparisons with the dense model in float32."""
 
 import copy
 import inspect
@@ -15,7 +15,7 @@ from support import DEVICE, whole
 
 transformers = pytest.importorskip("transformers")
 
-# What a family's default config leaves open, or sets to something that cannot be shrunk.
+# Values for the sizes that a family's default config lacks, or sets to something that cannot be shrunk.
 SETTINGS = {
     "bailing_hybrid": {"n_group": 1, "linear_num_heads": 4},
     "aya_vision": {"vision_config": {"model_type": "siglip_vision_model", "vision_use_head": False}},
@@ -52,7 +52,7 @@ SETTINGS = {
 
 
 def configured(family, **overrides):
-    """The default configs of a model's towers often do not fit together, as those of a real model do."""
+    """The family's default config, adjusted so that its text, vision and audio parts fit together."""
     config = transformers.AutoConfig.for_model(family, **SETTINGS.get(family, {}) | overrides)
     text, vision = config.get_text_config(decoder=True), getattr(config, "vision_config", None)
     for name in ("out_hidden_size", "text_hidden_size", *(["hidden_size"] if family == "qwen2_vl" else [])):
@@ -88,7 +88,7 @@ def tokens(size=2, length=8):
 
 
 def near(actual, expected, name, floor=0.0):
-    """In float32, which Transformers' norms, routers and grouped matmuls do not go beyond."""
+    """Compares to float32's precision, the best that Transformers' norms, routers and grouped matmuls reach."""
     actual = whole(actual)
     assert actual.shape == expected.shape, name
     error, size = [t.detach().norm().item() / math.sqrt(t.numel()) for t in (actual - expected, expected)]
@@ -100,7 +100,7 @@ def floats(output):
 
 
 def loss_of(output):
-    """A model with no loss gets one to which all its outputs add."""
+    """The model's own loss or, if it has none, a weighted sum of all its outputs."""
     if output.get("loss") is not None:
         return output.loss.mean()
     weighted = [x.flatten() * torch.arange(x.numel(), device=x.device).sin() for x in floats(output).values()]
@@ -121,12 +121,12 @@ def same_step(model, dense, inputs, logits=True):
     largest = max(p.grad.square().mean().sqrt().item() for p in dense.parameters() if p.grad is not None)
     for (name, ours), theirs in zip(model.named_parameters(), dense.parameters(), strict=True):
         assert (ours.grad is None) == (theirs.grad is None), name
-        if ours.grad is not None:  # a gradient that should be 0, as of a key's bias, is all rounding
+        if ours.grad is not None:  # a true gradient of 0, as for a key's bias, needs the floor
             near(ours.grad, theirs.grad, f"the gradient of {name}", 1e-2 * largest)
 
 
 def two_batches():
-    """The second does not divide, and is padded."""
+    """One batch that divides between two ranks, and a padded one that does not."""
     uneven = tokens(3, 7)
     uneven["attention_mask"] = (torch.arange(7) < torch.tensor([[7], [5], [7]])).long().to(DEVICE)
     return tokens(), uneven
@@ -145,11 +145,12 @@ def two_steps(model, dense, batches=None, **options):
 
 
 def twin(dense, grid, **options):
+    """A parallelized copy of the model."""
     return tp.parallelize(copy.deepcopy(dense), grid, **options)
 
 
 def matmul_flops(model, inputs):
-    """Of a forward and backward pass on a CPU. The profiler also sees the matmuls inside our operators."""
+    """This rank's matmul FLOPs in a forward and backward pass on a CPU, including those inside our operators."""
     operands = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::addmm_": 1, "aten::baddbmm": 1}
     model.set_attn_implementation("eager")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
@@ -158,7 +159,7 @@ def matmul_flops(model, inputs):
     events = [event for event in profile.profiler.kineto_results.events() if event.name() in operands]
     total = end = 0
     for event in sorted(events, key=lambda event: event.start_ns()):
-        if event.start_ns() >= end:  # or it is a part of the last one
+        if event.start_ns() >= end:  # a matmul that starts earlier is nested in the previous one
             a, b = event.shapes()[operands[event.name()] :][:2]
             total, end = total + 2 * math.prod(a) * b[-1], event.end_ns()
     return total

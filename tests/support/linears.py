@@ -1,4 +1,4 @@
-"""Holds the linears against dense, and makes groups with settings of their own."""
+"""Compares the parallel linears with dense ones, and makes process groups that have settings of their own."""
 
 import contextlib
 
@@ -18,7 +18,7 @@ from support import DEVICE, leaf, own, randn, same, same_gradients
 
 @contextlib.contextmanager
 def group_with(**environment):
-    """Settings are read when a group is first used, which must happen inside."""
+    """A new group, with these environment variables set. Use it inside the block: its first use reads them."""
     group = dist.new_group()
     with pytest.MonkeyPatch.context() as patch:
         for name, value in environment.items():
@@ -29,7 +29,7 @@ def group_with(**environment):
 
 
 def against_dense(function, group, shape, dims, *, bias=True, out=7, needs=(True, True, True), **options):
-    """`dims` are the split dimensions of x, the weight, the bias and the output."""
+    """Compares `function` with F.linear. `dims` are the split dimensions of x, the weight, the bias and the output."""
     dense = [randn(*shape, grad=True), randn(out, shape[-1], grad=True)] + [randn(out, grad=True)] * bias
     expected = F.linear(*dense)
     upstream = randn(*expected.shape)
@@ -46,6 +46,7 @@ def against_dense(function, group, shape, dims, *, bias=True, out=7, needs=(True
 
 
 def all_three(group, shape, dim, **options):
+    """Compares all_gather_matmul, matmul_reduce_scatter and matmul_all_reduce with F.linear."""
     against_dense(all_gather_matmul, group, shape, (dim, 0, 0, -1), dim=dim, **options)
     against_dense(all_gather_matmul, group, shape, (dim, 0, 0, -1), dim=dim, regather=True, **options)
     against_dense(matmul_reduce_scatter, group, shape, (-1, 1, None, dim), dim=dim, **options)
@@ -53,14 +54,14 @@ def all_three(group, shape, dim, **options):
 
 
 def grid_over(group, *arguments, **options):
-    """A grid whose settings are read through `group`, and not through the default group, which has long had its."""
+    """A grid that communicates over `group`, and so has its settings. The default group read its own long before."""
     grid = tp.Grid(*arguments, **options)
     scheme_of(grid).comm.name = group.group_name
     return grid
 
 
 def two_layers_against_dense(grid, shape, **options):
-    """Returns the last choice of the forward pass."""
+    """Compares a ColumnLinear and a RowLinear with dense. Returns the schedule that the RowLinear's forward chose."""
     dense = nn.Sequential(nn.Linear(shape[-1], 6), nn.Linear(6, shape[-1])).to(DEVICE, torch.float64)
     kinds = tp.ColumnLinear, tp.RowLinear
     ours = nn.Sequential(*[kind.from_dense(module, grid, **options) for kind, module in zip(kinds, dense)])

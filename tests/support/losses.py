@@ -1,4 +1,4 @@
-"""The dense twin of the fused loss."""
+"""The fused loss in plain torch, as a reference, and the options and targets to compare the two on."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""Tiny Transformers models, and their dense twins."""
+"""Tiny Transformers models in float64, and the means to compare a parallelized one with its dense original."""
 
 import copy
 
@@ -44,7 +44,7 @@ def tiny(family, **overrides):
 
 
 def in_full_precision(model):
-    """Transformers' RMSNorm drops to float32 inside, which would blur a float64 comparison."""
+    """Swaps in torch's RMSNorm. Transformers' own computes in float32, which would blur a float64 comparison."""
     for name, module in list(model.named_modules()):
         if hasattr(module, "variance_epsilon"):
             exact = nn.RMSNorm(module.weight.shape, module.variance_epsilon)
@@ -54,6 +54,7 @@ def in_full_precision(model):
 
 
 def twins(dense, grid, **options):
+    """Returns a parallelized copy of the model, and the dense model."""
     dense = in_full_precision(dense)
     return tp.parallelize(copy.deepcopy(dense), grid, **options), dense
 
@@ -71,7 +72,7 @@ def images(size):
 
 
 def compare_step(model, dense, inputs):
-    """Transformers takes its loss in float32, so the gradients come from the float64 logits instead."""
+    """Compares logits, loss and gradients. Backward starts at the logits, because Transformers' loss is float32."""
     actual, expected = model(**inputs), dense(**inputs)
     same(actual.logits, expected.logits, 1e-10)
     same(actual.loss, expected.loss, 1e-6)

@@ -1,4 +1,4 @@
-"""A small network whose forward is given by the test, on a grid and dense."""
+"""A small network whose forward function the test supplies, and its comparison with the dense network."""
 
 import copy
 from types import SimpleNamespace
@@ -12,6 +12,7 @@ from fusedtp.plan import Column, Row
 from support import DEVICE, randn, randomized, same, same_gradients
 
 PLAN = {"up": Column(), "down": Row()}
+# The layout of the dense network, in which nothing is split.
 DENSE = SimpleNamespace(split=lambda x: x, gather=lambda x: x, sum=lambda x, features=False: x)
 
 
@@ -38,7 +39,7 @@ def converted(dense, grid, plan=None):
 
 
 def compare(model, dense, shape=(2, 6, 8), split=None, tolerance=1e-11):
-    """With `split`, the output is in that layout."""
+    """Compares outputs and gradients. If the model's output is a shard, `split` cuts it out of the dense output."""
     x = randn(*shape)
     actual, expected = model(x), dense(x)
     upstream = randn(*expected.shape)

@@ -1,4 +1,4 @@
-"""Processes that are started once, and regroup whenever a test wants another number of ranks."""
+"""The processes that act as ranks. They start once, and form a new process group when a test needs another."""
 
 import contextlib
 import faulthandler
@@ -24,6 +24,7 @@ PRELOADED = ["fusedtp", "pytest", "torch._dynamo", "transformers.modeling_utils"
 
 
 def context():
+    """How to start a process: where possible, by forking one that has already imported the slow modules."""
     if DEVICE == "cuda" and not emulator.ACTIVE:  # CUDA does not survive a fork
         return multiprocessing.get_context("spawn")
     forking = multiprocessing.get_context("forkserver")
@@ -32,20 +33,22 @@ def context():
 
 
 def _serve(rank, pipe):
+    """A rank's main loop. It imports each test by name, runs it, and sends back its traceback or None."""
     die_with_parent()
-    # Gloo's thread spins on a lock after it has preempted the holder, which costs dearly with few cores.
+    # Gloo's thread can preempt the holder of a lock and then spin on that lock, which is slow with few cores.
+    # Under the batch policy, a thread that wakes does not preempt another.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     joined, grids = None, {}
     while True:
         faulthandler.cancel_dump_traceback_later()
         world, module, name, arguments, seconds = pipe.recv()
         try:
-            faulthandler.dump_traceback_later(seconds - 1)  # says where a rank hangs, just before it is ended
+            faulthandler.dump_traceback_later(seconds - 1)  # prints where a rank hangs, just before it is killed
             if world != joined:
                 grids.clear()
                 if dist.is_initialized():
                     dist.destroy_process_group()
-                    _clear_sharding_prop_cache()  # it would hand back an equal mesh, with its dead groups
+                    _clear_sharding_prop_cache()  # DTensor's cache holds meshes with the destroyed groups
                 ranks, transport, rendezvous = joined = world
                 os.environ["FUSEDTP_TRANSPORT"] = transport
                 join_local(rank, ranks, rendezvous, DEVICE, timeout=TEST_SECONDS / 2)
@@ -66,10 +69,10 @@ class Pool:
         self.folder = tempfile.TemporaryDirectory()
 
     def run(self, ranks, transport, function, arguments):
-        """Returns the failures by rank. After any, the next call starts new processes."""
+        """Runs one test on `ranks` ranks, and returns the tracebacks by rank. A failure ends all the processes."""
         if DEVICE == "cuda" and self.world and self.world[:2] != (ranks, transport):
             # NCCL's settings, symmetric memory's counters and the meshes that DTensor has cached on the GPU's
-            # backward thread last as long as a process.
+            # backward thread last as long as a process. So on GPUs, each new process group gets new processes.
             self.stop()
         while len(self.workers) < ranks:
             ours, theirs = context().Pipe()

@@ -1,4 +1,4 @@
-"""Runs ranks as threads over tests/support/strict_backend.cpp."""
+"""Runs ranks as threads over strict_backend.cpp, a c10d backend that fails on whatever NCCL's rules forbid."""
 
 import functools
 import importlib.util

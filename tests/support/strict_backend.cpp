@@ -60,7 +60,7 @@ Transfer* first_open(Job& job, bool sending, const std::string& group, int peer)
   return nullptr;
 }
 
-// Matches all that can be matched. If every rank is then waiting or gone, nothing ever will be.
+// Pairs sends with receives wherever it can. If every rank then waits or has left, that is a deadlock.
 void make_progress() {
   for (bool moved = true; std::exchange(moved, false);) {
     for (int rank = 0; rank < std::ssize(ranks); ++rank) {

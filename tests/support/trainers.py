@@ -22,7 +22,10 @@ TIMES = ("_runtime", "_per_second", "_preparation_time")
 
 
 def isolated(test):
-    """Accelerate writes to the environment, which later tests would inherit. With CI set, TRL sends no telemetry."""
+    """Gives all ranks the same `tmp_path`, and afterwards restores the environment, which Accelerate writes to.
+
+    It also sets CI, so that TRL sends no telemetry.
+    """
 
     @functools.wraps(test)
     def run(**arguments):
@@ -35,7 +38,7 @@ def isolated(test):
 
 
 def in_one_process(run):
-    """What `run` returns on the first rank, where Accelerate is shown no job."""
+    """Calls `run` on rank 0 alone, with the job hidden from Accelerate. Every rank gets the result."""
     with mock.patch.dict(os.environ, LOCAL_RANK="-1", WORLD_SIZE="1"):
         return from_all(run() if dist.get_rank() == 0 else None)[0]
 
@@ -52,7 +55,7 @@ def collate(rows):
 
 
 def metrics(evaluation):
-    """Changes with the number and the order of the samples."""
+    """Metrics that change if a sample is lost, repeated or out of order."""
     logits, labels = torch.tensor(evaluation.predictions), torch.tensor(evaluation.label_ids)
     places = torch.arange(1, len(labels) + 1)
     return {"samples": len(labels), "logits": logits[:, 1, 5] @ places.to(logits), "labels": labels[:, 1] @ places}
@@ -80,7 +83,7 @@ def outcome(trainer, **options):
 
 
 def same_outcome(actual, expected, tolerance=1e-5):
-    """Transformers takes its loss in float32, whatever the model's dtype."""
+    """Compares logs and weights. The tolerance is wide because Transformers' loss is float32 for any model."""
     assert any("grad_norm" in entry for entry in expected[0])
     torch.testing.assert_close(actual[0], expected[0], rtol=tolerance, atol=tolerance)
     torch.testing.assert_close(actual[1], expected[1], rtol=tolerance, atol=tolerance)
@@ -126,7 +129,7 @@ def trl_trainer(method, model, folder, options, mixed=True, **arguments):
 
 
 def fixtures_trainer(grid, folder, **options):
-    """The run that wrote the fixtures, on 2 CPU ranks. Nothing in it is random."""
+    """The trainer that wrote tests/fixtures/trainer-format-*, which it did on 2 CPU ranks. Nothing in it is random."""
     sizes = {"vocab_size": 8, "hidden_size": 4, "intermediate_size": 4, "max_position_embeddings": 8}
     sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "bos_token_id": None, "eos_token_id": None}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, tie_word_embeddings=True))

@@ -15,7 +15,7 @@ int lanes(Dtype dtype) {
   return dtype == Dtype::kFloat64 ? 2 : dtype == Dtype::kFloat32 ? 4 : 8;
 }
 
-// From teams of one thread to rows of several tiles, with and without 16-byte loads.
+// The widths range from one thread a row to several tiles a row, with and without 16-byte loads.
 void widths(Dtype dtype) {
   NormCase c = {dtype};
   for (const int width :
@@ -212,7 +212,7 @@ void copies(Dtype dtype) {
   check_copies(dtype, 1, std::vector<int64_t>(kMaxCopies, 8), false);
 }
 
-// As in huge(), past 2^32 logits.
+// Goes past 2^32 logits. Only the last block runs, as in huge().
 void huge_softmax(Dtype dtype) {
   constexpr int64_t kClasses = 4096, kRows = (int64_t{1} << 20) + 1;
   current_case = "the last of many rows of logits";
@@ -240,7 +240,7 @@ void huge_softmax(Dtype dtype) {
     row.expect("gradient", i, (i == 0) - 1.0 / kClasses, (i == 0) + 9.0 / kClasses);
 }
 
-// 0 to 5: plain sums, detailed ones, and those with class weights, each without and with a cap.
+// Variants 0 and 1 have plain sums, 2 and 3 detailed sums, and 4 and 5 class weights. Odd ones have a cap.
 SoftmaxCase variant(int number, Dtype dtype, const std::vector<int64_t>& classes, int64_t rows = kRowKinds) {
   return {dtype, classes, number % 2 == 1, number >= 2, number >= 4, Output(number % 3), rows};
 }

@@ -36,7 +36,7 @@ extern dim3 blockIdx, blockDim, gridDim;
 
 void __syncthreads();
 
-// Always over the whole warp.
+// A shuffle always involves the whole warp here.
 template <typename T>
 T __shfl_xor_sync(unsigned /*mask*/, T value, int distance) {
   using Bits = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;

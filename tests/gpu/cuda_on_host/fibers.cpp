@@ -33,7 +33,7 @@ struct Fiber {
   ucontext_t start;
   void* resume[5];
   bool started;
-  void* identity;  // ThreadSanitizer's
+  void* identity;  // ThreadSanitizer's handle for this fiber
   State state;
   uint64_t sent, received;
   int distance, barriers;
@@ -42,8 +42,8 @@ struct Fiber {
 const std::function<void()>* kernel;
 TSAN(char block_began, block_ended;)
 
-// Not swapcontext: it makes a system call, and AddressSanitizer answers it by forgetting the stack's red
-// zones.
+// Switches between fibers. swapcontext would make a system call, and would make AddressSanitizer forget the
+// stack's red zones.
 [[gnu::noinline]] void jump(Fiber& next) {
   TSAN(__tsan_switch_to_fiber(next.identity, __tsan_switch_to_fiber_no_sync));
   if (next.started) __builtin_longjmp(next.resume, 1);
@@ -78,7 +78,7 @@ void create(Fiber& fiber) {
   TSAN(scheduler.identity = __tsan_get_current_fiber(), fiber.identity = __tsan_create_fiber(0));
 }
 
-// The state of all `count` fibers. On a GPU, disagreement is a hang or undefined.
+// Returns the state that all `count` fibers are in. If they differ it aborts, since a GPU could hang.
 State common_state(const Fiber* first, int count) {
   if (std::all_of(first, first + count, [&](const Fiber& fiber) { return fiber.state == first->state; })) {
     return first->state;
@@ -87,7 +87,7 @@ State common_state(const Fiber* first, int count) {
   std::abort();
 }
 
-// Goes as far as it can, to the next barrier or the end, while the other warps stand still.
+// Runs one warp to its next barrier or to the kernel's end, while the other warps stand still.
 void run_warp(Fiber* lanes) {
   while (true) {
     for (int i = 0; i < kWarp; ++i) switch_to(lanes[reversed ? kWarp - 1 - i : i]);
@@ -137,7 +137,8 @@ uint64_t shuffle_xor(uint64_t bits, int distance) {
 }  // namespace host
 
 void __syncthreads() {
-  // With a single clock, a thread already at the next barrier would pass its writes to one leaving this one.
+  // Barriers alternate between two of ThreadSanitizer's clocks.
+  // With one clock, a thread already at the next barrier would pass its writes to one leaving this one.
   TSAN(static char clocks[2]; char* const clock = &clocks[host::current->barriers++ % 2]);
   TSAN(__tsan_release(clock));
   host::pause(host::State::kAtBarrier);

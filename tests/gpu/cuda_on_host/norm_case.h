@@ -17,11 +17,11 @@ struct NormCase {
   int64_t rows = 3;
   int multiprocessors = 2;  // few, so that a block gets several rows
   Misaligned misaligned = kNone;
-  double offset = 0.5, spread = 1;  // of the random input
-  std::vector<double> x = {};       // instead of random input
+  double offset = 0.5, spread = 1;  // the position and scale of the random input
+  std::vector<double> x = {};       // if not empty, replaces the random input
 };
 
-// Compensated, so that the reference's own error does not grow with the width.
+// A compensated sum, so that the reference's own error does not grow with the width.
 struct Sum {
   double total = 0, lost = 0, sizes = 0;
   void add(double term) {
@@ -180,7 +180,7 @@ class NormRun {
     }
   }
 
-  // From the saved statistics, which are checked above: a large mean then earns the gradients no allowance.
+  // The reference uses the saved statistics, checked above, so a large mean needs no wider tolerance.
   void check_backward(int64_t row) {
     const double mean = shards_[0].saved.get(2 * row), scale = shards_[0].saved.get(2 * row + 1);
     const auto x_hat = [&](Column& c) { return (c.shard.x.get(c.at(row)) - mean) * scale; };

@@ -8,12 +8,12 @@
 #include "kernels/cuda/softmax.h"
 #include "tensor.h"
 
-// Where the gradient goes. Of shifted rows, most start at another distance from a boundary than their logits.
+// Where the gradient is written. With kShifted, most of its rows are aligned differently from the logits.
 enum Output { kInPlace, kBeside, kShifted };
 
 // What a row holds. A case's rows take these in turn.
 enum RowKind {
-  kRising,  // so that the top keeps moving
+  kRising,  // the running maximum keeps changing
   kTiedBefore,
   kMasked,  // -inf at every third class and on all of the first rank, but not at the target
   kTiedAfter,
@@ -114,7 +114,7 @@ class SoftmaxRun {
       logits_.push_back(column.shard.logits.set(row * column.shard.pitch + column.index, logit));
     }
     for (int i = 0; i < kUpstream; ++i) {
-      const bool alone = kind == kRising || kind == kTiedBefore || kind == kMasked;  // each of the three once
+      const bool alone = kind == kRising || kind == kTiedBefore || kind == kMasked;  // gets just one gradient
       const bool comes = kind != kIgnored && (c_.detailed ? !alone || i == kind : i == 0);
       upstream_.set(row * kUpstream + i, comes ? draw(-2, 2) : 0);
     }
@@ -165,7 +165,7 @@ class SoftmaxRun {
             std::string(name) + " is " + std::to_string(value) + ", expected " + std::to_string(expected));
   }
 
-  // From the definitions, over the whole row at once.
+  // The reference is computed from the definitions, over the whole row at once.
   void check(int64_t row) {
     const int64_t classes = std::ssize(columns_), target = targets_[row];
     std::vector<Real> z(classes);
@@ -179,7 +179,7 @@ class SoftmaxRun {
     for (const Real value : z) total += std::exp(value - top);
     const Real log_total = std::log(total);
     const auto log_p = [&](int64_t i) { return z[i] - top - log_total; };
-    // The sizes of the terms of a log p. Its error is the relative error of p.
+    // The sizes of the terms of log p bound its absolute error, which is the relative error of p.
     const Real shared = 1 + std::abs(top) + log_total;
     const auto size = [&](int64_t i) { return std::isinf(z[i]) ? 0 : shared + std::abs(z[i]); };
     for (int64_t i = 0; i < classes; ++i) {
@@ -222,7 +222,7 @@ class SoftmaxRun {
   const SoftmaxCase c_;
   Tensor statistics_, upstream_;
   std::vector<int64_t> targets_;
-  std::vector<double> logits_;  // of all ranks, as rounded
+  std::vector<double> logits_;  // the logits of all ranks, rounded to the dtype
   std::mt19937_64 random_{static_cast<uint64_t>(c_.classes[0])};
   std::deque<Shard> shards_;
   std::vector<Column> columns_;

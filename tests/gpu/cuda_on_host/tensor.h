@@ -32,7 +32,7 @@ inline double roundoff(Dtype dtype) {
   return kRoundoffs[static_cast<int>(dtype)];
 }
 
-// Ends where its allocation ends, so that AddressSanitizer sees an overrun by one. Starts out as NaN.
+// A tensor that starts out as NaN. It ends where its allocation ends, so AddressSanitizer sees any overrun.
 class Tensor {
  public:
   Tensor(Dtype dtype, int64_t count, bool misaligned = false)
@@ -52,7 +52,7 @@ class Tensor {
     return value;
   }
 
-  // Returns the value as rounded.
+  // Stores the value, and returns it as rounded to the dtype.
   double set(int64_t i, double value) {
     with_item(i, [&]<typename T>(T& item) { item = static_cast<T>(value); });
     return get(i);

@@ -44,9 +44,9 @@ const std::set<std::string> kKept = {"aten::empty",
                                      "aten::_resize_output_",
                                      "aten::_pin_memory"};
 
-constexpr size_t kMostRuns = 256;  // of a strided tensor. Past that, a sample is enough
+constexpr size_t kMostRuns = 256;  // the race check samples this many contiguous runs of a strided tensor
 
-// The same memory as a CPU tensor.
+// Returns a CPU tensor over the same memory.
 at::Tensor alias(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.is_cuda()) return tensor;
   c10::Storage storage(c10::Storage::use_byte_size_t(), tensor.storage().nbytes(),
@@ -59,7 +59,7 @@ at::Tensor alias(const at::Tensor& tensor) {
   return result;
 }
 
-// Run by run, so that interleaved slices of one buffer are told apart.
+// Reports each contiguous run of the tensor to the race check, so that interleaved slices do not overlap.
 void touch(Work& work, const at::Tensor& tensor, bool writes) {
   if (!tensor.defined() || !tensor.is_cuda() || !tensor.numel()) return;
   std::vector<std::pair<int64_t, int64_t>> dims;
@@ -148,7 +148,7 @@ class Call {
   }
 
  private:
-  // Of a copy.
+  // The arguments of the call, if it is a copy_.
   const at::Tensor& destination() const { return given_[0].toTensor(); }
   const at::Tensor& source() const { return given_[1].toTensor(); }
   bool non_blocking() const { return given_[2].toBool(); }
@@ -158,7 +158,7 @@ class Call {
            destination().dtype() == source().dtype();
   }
 
-  // Where the real operator would synchronise.
+  // Whether the real CUDA operator would make the host wait for the device.
   bool host_waits() const {
     return masks_ || (meets_host_ && !(copies_ && non_blocking())) ||
            (!indexes_ && op_.hasTag(at::Tag::dynamic_output_shape)) ||
@@ -194,7 +194,7 @@ class Call {
     });
   }
 
-  // The operand with the most elements, if this call is to be spared its work.
+  // If the modelled clock only times this call and skips its arithmetic, returns its largest operand.
   std::optional<at::Tensor> spared_operand() const {
     if (!times_only() || !kElementwise.contains(name_)) return std::nullopt;
     std::vector<at::Tensor> operands = read_;
@@ -203,7 +203,7 @@ class Call {
     return largest.nbytes() > kLargeBytes ? std::optional(largest) : std::nullopt;
   }
 
-  // An unfilled result for such a call, with the shape and the dtype that the real one would have.
+  // An unfilled result for a skipped call, with the shape and the dtype that the real one would have.
   at::Tensor spared_result(const at::Tensor& largest) const {
     std::vector<int64_t> shape = largest.sizes().vec();
     at::ScalarType dtype = largest.scalar_type();
@@ -219,7 +219,7 @@ class Call {
     return largest.sizes() == shape ? at::empty_like(largest, options) : at::empty(shape, options);
   }
 
-  // Turns `on_host_` from the arguments into the results.
+  // Runs the CPU kernel, which replaces the arguments in `on_host_` by the results.
   void compute(Work& work) {
     if (times_only() && kGemms.contains(name_)) {
       const at::Tensor &a = read_.end()[-2], &b = read_.back();
@@ -272,7 +272,7 @@ class Call {
   std::optional<c10::Device> device_;
   std::optional<at::Generator> generator_;
   std::vector<at::Tensor> read_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> written_;  // each with its alias
+  std::vector<std::pair<at::Tensor, at::Tensor>> written_;  // each written tensor and its CPU alias
   bool meets_host_ = false, masks_ = false;
   double bytes_ = 0;
 };
@@ -314,7 +314,7 @@ void multiply(const Matrix& out, const std::vector<std::pair<Matrix, Matrix>>& p
 }
 
 extern "C" void emulate_aten() {
-  Silence silence;  // each registration overrides a kernel
+  Silence silence;  // torch would warn of each kernel that is overridden
   const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
   auto& dispatcher = c10::Dispatcher::singleton();
   static auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;  // never undone

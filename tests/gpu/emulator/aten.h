@@ -1,4 +1,4 @@
-// ATen's arithmetic for the stand-ins. Its headers are slow to compile, so aten.cpp alone includes them.
+// A matmul for the emulated fused GEMM. It uses ATen, whose slow headers only aten.cpp includes.
 #pragma once
 
 #include <cstdint>
@@ -7,13 +7,13 @@
 
 namespace emulator {
 
-// float16 or bfloat16 values.
+// A strided view of float16 or bfloat16 values.
 struct Matrix {
   uint16_t* start;
   int64_t rows, columns, stride, column_stride = 1;
 };
 
-// out = the sum of the pairs' products + bias, in float32 and rounded once. The bias may start at null.
+// out = the sum of the pairs' products + bias, in float32 and rounded once. A null bias.start means no bias.
 void multiply(const Matrix& out, const std::vector<std::pair<Matrix, Matrix>>& pairs, const Matrix& bias,
               bool float16);
 

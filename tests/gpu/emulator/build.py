@@ -38,7 +38,7 @@ rule alias
 
 
 def find_headers() -> tuple[Path, Path]:
-    """The folders of CUDA's and of NCCL's."""
+    """Returns the folder of CUDA's headers and the folder of NCCL's."""
     if torch.version.cuda is None:
         sys.exit(
             f"emulated-gpu: needs a CUDA build of torch, and {torch.__version__} is for CPUs alone. PyPI's is one."
@@ -63,7 +63,7 @@ def find_headers() -> tuple[Path, Path]:
 
 
 def check_declarations(kernels: Path, declarations: Path) -> None:
-    """The compiler asks for a declaration for each type of arguments. This finds kernels that share a type."""
+    """Exits if a kernel does not declare its bytes. The compiler misses one that shares another's argument type."""
     for source in kernels.glob("*.cu"):
         declared = declarations / f"{source.stem}.cpp"
         text = declared.read_text() if declared.exists() else ""
@@ -79,7 +79,7 @@ def objects_of(binary: Path) -> list[Path]:
             continue
         inputs = re.search(r"^build _C\.so: (.*)", (linked.parent / "build.ninja").read_text(), re.MULTILINE)
         objects = [linked.parent / name for name in inputs[1].split() if name.endswith(".cpp.o")] if inputs else []
-        # A build of other sources that failed leaves the binary as it was, and some of the objects newer.
+        # A later build that failed leaves the old binary beside newer objects, which must not be used.
         if all(path.exists() and path.stat().st_mtime <= linked.stat().st_mtime for path in objects):
             return objects
     return []
@@ -104,7 +104,7 @@ def ninja_file(cuda: Path, nccl: Path, extension: Path, real_objects: list[Path]
 
     torch_headers = f"-isystem{TORCH}/include"
     torch_libraries = [f"-L{TORCH}/lib", "-lc10", "-lc10_cuda", "-ltorch_cpu"]
-    # The slowest first.
+    # aten.cpp is the slowest to compile, so it starts first.
     aten = compiled([HERE / "aten.cpp"], torch_headers, f"-isystem{cuda}", "-DAT_PER_OPERATOR_HEADERS")
     aten_library = step("link", "libemulated_aten.so", aten, *torch_libraries)
 
@@ -115,7 +115,7 @@ def ninja_file(cuda: Path, nccl: Path, extension: Path, real_objects: list[Path]
 
     runtime = compiled(HERE.glob("runtime/*.cpp"), f"-isystem{cuda}", f"-idirafter{nccl}")
     exports = HERE / "runtime/exports.map"
-    # Every program of a run preloads it, so it brings no library along.
+    # Every program of a run preloads this library, so it must not pull in a C++ runtime of its own.
     alone = ["-static-libstdc++", "-static-libgcc", f"-Wl,--version-script={exports}"]
     preloaded = step("link", "libemulated.so", runtime, *alone, also=[exports])
     for name in ("libcuda.so.1", "libnvidia-ml.so.1"):

@@ -18,7 +18,7 @@ struct Card {
   std::string_view setting;
   const char* name;  // as the driver gives it
   int capability, multiprocessors;
-  double flops, memory;  // a second, in whole waves of a GEMM and in a copy
+  double flops, memory;  // FLOP/s of a GEMM in whole waves, and bytes/s of a copy in memory
   double link;           // bytes a second that copy engines send to peers
   fusedtp::NodeFits nccl;
 };
@@ -58,11 +58,11 @@ inline double memory_bound(double bytes) {
   return kLaunch + bytes / chosen().memory;
 }
 
-// Rows, columns and efficiency.
+// The tiles that a GEMM may use: rows, columns, and the share of the card's FLOP/s that they reach.
 constexpr std::tuple<double, double, double> kTiles[] = {
     {128, 256, 1}, {256, 128, 1}, {128, 128, .9}, {64, 128, .7}};
 
-// One multiprocessor's time for one of those tiles.
+// One multiprocessor's time for one tile of kTiles, in seconds.
 inline double tile(double rows, double columns, int64_t k) {
   for (const auto& [high, wide, efficiency] : kTiles) {
     if (high == rows && wide == columns)
@@ -71,7 +71,7 @@ inline double tile(double rows, double columns, int64_t k) {
   abort();
 }
 
-// Whole waves of the best tile.
+// A GEMM's seconds, with the fastest of kTiles. A wave of tiles that is not full takes as long as a full one.
 inline double gemm(int64_t batch, int64_t m, int64_t n, int64_t k) {
   double best = INFINITY;
   for (const auto& [rows, columns, efficiency] : kTiles) {
@@ -81,7 +81,7 @@ inline double gemm(int64_t batch, int64_t m, int64_t n, int64_t k) {
   return kLaunch + best;
 }
 
-// `bytes` are those that a rank sends.
+// A collective's seconds, if each rank sends `bytes`.
 inline double collective(fusedtp::Collective kind, double bytes, int ranks) {
   return chosen().nccl.of(ranks)[kind].seconds(bytes);
 }

@@ -27,7 +27,7 @@ class Work {
   void touches(const void* start, size_t bytes, bool writes);
   size_t touched_bytes() const { return touched_bytes_; }
 
-  // Whoever sees the flag at this value comes after this work, in the race check and on the modelled clock.
+  // Work that sees the flag at this value is ordered after this work, in the race check and on the clock.
   void raise_flag(uint32_t* flag, uint32_t value);
   void after_flag(const uint32_t* flag, uint32_t value);
 

@@ -12,9 +12,9 @@ FOLDERS = {"cuda_kernels": CSRC / "kernels" / "cuda", "fused_gemm": CSRC / "kern
 
 
 def _tree_of(binary, cache):
-    """The one that holds this very binary's parts, if any still does."""
+    """The build tree in `cache` that produced exactly this binary, or None."""
     for linked in cache.glob("tree-*/_C.so"):
-        # A build of other sources that failed leaves the binary as it was, and some of the parts newer.
+        # A later build that failed leaves the old binary beside newer parts, which must not be used.
         parts = [*linked.parent.glob("*.a"), *linked.parent.rglob("*.cu.o.ptxas")]
         if filecmp.cmp(linked, binary, False) and all(part.stat().st_mtime <= linked.stat().st_mtime for part in parts):
             return linked.parent

@@ -6,8 +6,8 @@ class Fault(Exception):
 
 
 class Trap(Fault):
-    """It executed `trap`."""
+    """The kernel executed `trap`."""
 
 
 class Hang(Fault):
-    """All its warps wait, and nothing is on its way."""
+    """All the kernel's warps wait, and no transfer is in flight that could wake one."""

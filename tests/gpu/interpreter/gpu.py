@@ -1,4 +1,4 @@
-"""The device: its memory, its clock, the launch, and the hooks by which a test plays everything around it."""
+"""The device: its memory, its clock, the launch, and the hooks by which a test acts as a peer or a copy engine."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ def _three(shape):
 
 
 def _points(shape):
-    """With x changing fastest."""
+    """Every index of a grid of this shape, with x changing fastest."""
     return [np.array(point[::-1]) for point in itertools.product(*map(range, shape[::-1]))]
 
 
@@ -57,7 +57,7 @@ class Gpu:
         self._buffers, self._variables = {}, {}
 
     def array(self, values):
-        """A copy in global memory, which the test may read and write at any time."""
+        """Copies an array into global memory, which the test may read and write at any time."""
         values = np.ascontiguousarray(values)
         padded = np.zeros(values.nbytes + 256, np.uint8)
         memory = padded[-padded.ctypes.data % 256 :][: values.nbytes]
@@ -66,7 +66,7 @@ class Gpu:
         return memory.view(values.dtype).reshape(values.shape)
 
     def map(self, memory):
-        """Lets kernels use these bytes of the host's."""
+        """Lets kernels use this range of host memory."""
         self._buffers[memory.ctypes.data] = memory
 
     def buffer_at(self, address):
@@ -91,7 +91,7 @@ class Gpu:
         if math.prod(shape) > MAX_CLUSTER or np.remainder(grid, shape).any():
             raise Fault(f"launch refused: a grid of {grid} in clusters of {shape}")
         self.parameters = _pack(kernel.parameters, arguments)
-        self.landings, self.bulk_stores = [], []  # of the loads in flight, and every store
+        self.landings, self.bulk_stores = [], []  # the loads in flight, and all bulk stores
         warps = list(self._start(kernel, grid, block, shape, kernel.shared.size + shared_bytes, bool(cluster)))
         with np.errstate(all="ignore"):
             self._run(kernel, warps)

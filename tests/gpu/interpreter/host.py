@@ -76,7 +76,7 @@ class Host:
         def on_launch(launch):
             try:
                 self._launch(gpu, launch.contents, settings)
-            except BaseException as error:  # it cannot pass through C
+            except BaseException as error:  # an exception cannot pass through C, so it is raised afterwards
                 errors.append(error)
             return not errors
 

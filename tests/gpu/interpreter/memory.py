@@ -6,7 +6,8 @@ from gpu.interpreter.faults import Fault
 from gpu.interpreter.values import I64, U64
 
 GLOBAL, SHARED, PARAM, LOCAL = 0, 0x7A << 56, 0x7B << 56, 0x7C << 56
-# A shared address is the block's rank in its cluster above an offset, as on Hopper, which keeps the first KiB.
+# A shared address has the block's rank in its cluster in the high bits, and an offset in the low bits.
+# The first KiB is reserved. Both are as on Hopper.
 RANK_SHIFT = 24
 OFFSET_MASK = (1 << RANK_SHIFT) - 1
 RESERVED_SHARED = 1024
@@ -56,7 +57,7 @@ def locate(warp, lanes, addresses, size, remote=True):
 
 
 def read_bytes(warp, lane, address, size):
-    """An aligned piece of any space, as a view."""
+    """A view of `size` aligned bytes at a generic address."""
     ((_, memory, indices),) = locate(warp, np.array([lane]), np.array([address], U64), size)
     return memory[indices[0, 0] :][:size]
 

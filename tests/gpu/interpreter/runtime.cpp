@@ -1,4 +1,4 @@
-// A stand-in for cudart: the kernels' real host code runs, and its launches go to host.py.
+// Replaces the CUDA runtime, so that the kernels' real host code runs and its launches go to host.py.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
@@ -6,7 +6,7 @@
 #include <cstring>
 #include <map>
 
-// host.py repeats these two.
+// host.py declares Launch and Settings again for ctypes. Keep the two in step.
 struct Launch {
   const char* name;
   void** arguments;
@@ -54,7 +54,7 @@ dim3 cluster_of(const cudaLaunchConfig_t& config) {
   return {0, 0, 0};
 }
 
-// tensor_maps.py repeats this.
+// tensor_maps.py declares this layout again for numpy. Keep the two in step.
 struct TensorMap {
   void* base;
   uint16_t magic, rank, element_bytes, swizzle_bytes;

@@ -12,7 +12,7 @@ SPECIAL = re.compile(r"%(n?tid|n?ctaid|laneid|warpid|smid|n?cluster|is_explicit_
 
 
 def split(text):
-    """At the commas outside all brackets."""
+    """Splits the text at the commas that are outside all brackets."""
     parts, depth = [], 0
     for piece in text.split(",") if text else ():
         if depth:
@@ -24,7 +24,7 @@ def split(text):
 
 
 def elements(operand):
-    """Those of a vector, or the one scalar."""
+    """The elements of a vector operand such as {a, b}, or a list with the one scalar operand."""
     return split(operand[1:-1]) if operand.startswith("{") else [operand]
 
 
@@ -44,7 +44,7 @@ class Statement:
         self.type = self.types[-1] if self.types else None
 
     def has(self, *modifiers):
-        """The first of these that the statement has, or None."""
+        """The first of `modifiers` that the statement has, or None."""
         return next((modifier for modifier in modifiers if modifier in self.modifiers), None)
 
     def require(self, condition):
@@ -62,7 +62,7 @@ class Statement:
         return self.kernel.parameters.offsets.get(operand, self.kernel.local.offsets.get(operand))
 
     def reader(self, operand):
-        """warp -> the operand's bits in each lane."""
+        """Returns a function of a warp that gives the operand's bits in each lane."""
         kernel = self.kernel
         if operand.startswith("!"):
             read = self.reader(operand[1:])
@@ -84,7 +84,7 @@ class Statement:
         return lambda warp: warp.registers[index]
 
     def numbers(self, operand, kind):
-        """warp -> the operand's value in each lane."""
+        """Returns a function of a warp that gives the operand's value in each lane."""
         read, decode = self.reader(operand), decoder(kind)
         if self._literal(operand) is None:
             return lambda warp: decode(read(warp))
@@ -92,12 +92,12 @@ class Statement:
         return lambda warp: value
 
     def writer(self, operand):
-        """(warp, lanes, bits) -> None."""
+        """Returns a function of (warp, lanes, bits) that writes the bits to the operand."""
         index = self.register(operand)
         return lambda warp, lanes, words: np.copyto(warp.registers[index], words, where=lanes)
 
     def address(self, operand):
-        """warp -> the address in each lane, for `[base+offset]`."""
+        """Returns a function of a warp that gives each lane's address, for an operand `[base+offset]`."""
         base, _, offset = operand[1:-1].partition("+")
         read = self.reader(base.strip())
         if not offset:

@@ -48,7 +48,7 @@ class Box:
         self._memory, self._indices = memory.view(self.dtype), (addresses - start) // size
 
     def read_global(self):
-        """Zeros outside the tensor."""
+        """Returns the box's elements, with zeros for those outside the tensor."""
         data = np.zeros(len(self.inside), self.dtype)
         data[self.inside] = self._memory[self._indices]
         return data

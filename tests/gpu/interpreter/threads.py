@@ -1,4 +1,4 @@
-"""Blocks and warps. A warp runs one group of its lanes at a time, chosen at random, for a random while."""
+"""Blocks and warps. A warp runs one group of its lanes at a time, chosen at random, for a random number of steps."""
 
 import collections
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class Collective(NamedTuple):
 
 
 class Barrier:
-    """Counts warps."""
+    """Counts the warps that have arrived, and starts a new phase once enough of them have."""
 
     def __init__(self):
         self.arrived = self.phase = 0
@@ -39,15 +39,15 @@ class Barrier:
 
 class Block:
     def __init__(self, gpu, index, cluster, shared_bytes):
-        """Joins `cluster`, a list of blocks."""
+        """The new block adds itself to `cluster`, a list of blocks."""
         self.gpu, self.index, self.cluster, self.rank = gpu, index, cluster, len(cluster)
         cluster.append(self)
         self.shared = np.full(-(-shared_bytes // 16) * 16, 0xFF, np.uint8)  # NaN in every type
-        self.warps = []  # those that have not exited
+        self.warps = []  # the warps that have not exited
         self.barriers, self.mbarriers, self.bulk_stores = collections.defaultdict(Barrier), {}, []
 
     def peer(self, rank):
-        """A block of the cluster, whose shared memory is about to be used."""
+        """Returns the cluster's block of this rank, for an access to its shared memory. Faults if it has exited."""
         if rank >= len(self.cluster):
             raise Fault(f"a cluster of {len(self.cluster)} has no block {rank}")
         if not self.cluster[rank].warps:
@@ -57,25 +57,25 @@ class Block:
 
 class Warp:
     def __init__(self, block, kernel, threads, special):
-        """Joins `block`, which has `threads` in all."""
+        """The new warp adds itself to `block`. `threads` is the number of threads of the whole block."""
         self.gpu, self.block, self.index, self.special = block.gpu, block, len(block.warps), special
         block.warps.append(self)
         self.register_file = np.full((len(kernel.registers), 32), 0xDEADBEEF, U64)
         self.registers = list(self.register_file)
         self.local = np.full(32 * kernel.local.size, 0xFF, np.uint8)
         self.alive = LANES + 32 * self.index < threads
-        self.groups = {0: self.alive}  # the lanes that stand before each step
-        self.ticket = None  # the phase of the barrier that it waits at
+        self.groups = {0: self.alive}  # maps a step's index to the lanes that will take it next
+        self.ticket = None  # the phase of the barrier that the warp waits at
         self.cluster_arrivals = self.cluster_waits = 0
-        self.copies, self.copy_groups = [], np.zeros(32, int)  # of cp.async: those in flight, and each lane's commits
-        self.mma_groups = [[]]  # in these two, the last group is the one not yet committed
+        self.copies, self.copy_groups = [], np.zeros(32, int)  # cp.async copies in flight, and commits by lane
+        self.mma_groups = [[]]  # here and in store_groups, the last group is not yet committed
         self.store_groups = collections.defaultdict(lambda: [[]])  # by lane
-        # For each address, the value that each lane has acquired; and those that a proxy fence has followed.
+        # By address, the value that each lane has acquired. The second has only those acquired before a proxy fence.
         self.acquired, self.acquired_for_bulk = {}, {}
         self.fenced = np.zeros(32, bool)  # see Write.fenced
 
     def passes(self, name, warps):
-        """Arrives at one of the block's barriers on the first call, and says whether `warps` have."""
+        """Arrives at one of the block's barriers on the first call, and says whether `warps` warps have arrived."""
         barrier = self.block.barriers[name]
         if self.ticket is None:
             self.ticket = barrier.phase

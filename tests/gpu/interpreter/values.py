@@ -20,7 +20,7 @@ def from_bf16(words):
 
 
 def to_bf16(numbers):
-    """As uint16, rounded to the nearest even."""
+    """Returns bfloat16 bits as uint16, rounded to nearest with ties to even."""
     numbers = np.asarray(numbers, np.float32)
     words = numbers.view(np.uint32)
     return np.where(np.isnan(numbers), 0x7FFF, (words + 0x7FFF + (words >> 16 & 1)) >> 16).astype(np.uint16)
@@ -32,7 +32,7 @@ def _mask(kind):
 
 @functools.cache
 def decoder(kind):
-    """From a register to numbers: float32, float64, int64 or uint64."""
+    """Returns a function that reads a register of this PTX type as float32, float64, int64 or uint64."""
     match kind:
         case "f32":
             return lambda words: words.astype(np.uint32).view(np.float32)
@@ -53,7 +53,7 @@ def decoder(kind):
 
 @functools.cache
 def encoder(kind):
-    """From numbers to unsigned words, which a register takes as they are."""
+    """Returns a function that turns numbers into the unsigned words that a register of this PTX type holds."""
     match kind:
         case "f32" | "f64" | "f16":
             real, word = np.dtype(f"f{bits(kind) // 8}"), np.dtype(f"u{bits(kind) // 8}")

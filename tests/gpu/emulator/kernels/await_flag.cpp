@@ -1,4 +1,4 @@
-// Stands in for await_flags_kernel, whose source is PTX. The host waits, since work runs when it is enqueued.
+// Replaces await_flags_kernel, whose source is PTX. The host waits, since work runs when it is enqueued.
 #include <span>
 
 #include "card.h"

@@ -5,7 +5,7 @@
 namespace fusedtp::cuda {
 namespace {
 
-// One range for each run of adjacent rows.
+// Declares one range of bytes for each run of adjacent rows.
 void add_rows(std::vector<emulator::Range>& ranges, const CopyBlocks::Copy& copy, const void* first,
               const int64_t (&pitch)[2]) {
   const int64_t together = pitch[1] == copy.row_bytes ? copy.rows : 1;

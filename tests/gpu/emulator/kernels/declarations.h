@@ -10,8 +10,8 @@ namespace fusedtp::cuda {
 using emulator::Declaration;
 using emulator::Launched;
 
-// Where the arguments do not tell the element type, the kernel's address does. `is_instance` is given a value
-// of each type in turn.
+// The element size of a kernel whose arguments do not tell it. `is_instance` is called with a value of each
+// type in turn, and says whether the launched kernel is the template's instance for that type.
 template <typename IsInstance>
 int64_t element_bytes(IsInstance is_instance) {
   if (is_instance(double{})) return 8;

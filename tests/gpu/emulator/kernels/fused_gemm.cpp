@@ -1,4 +1,4 @@
-// Stands in for the fused GEMM, with the real tile order, gate and counting.
+// Replaces the fused GEMM on the host. It uses the real kernel's tile order, waits and counters.
 #include <unistd.h>
 
 #include <chrono>
@@ -91,7 +91,8 @@ class StandIn {
     end_work(/*last=*/true);
   }
 
-  // The race check sees each stretch between two counters' ends as a kernel of its own.
+  // Each time a counter becomes complete, a new piece of work begins. The race check then knows which
+  // writes came before that counter.
   void scatter() {
     std::map<int, int> left;
     for (int turn = 0; turn < order_.size(); ++turn) {
@@ -137,7 +138,7 @@ class StandIn {
     }
   }
 
-  // No sooner than the memory can move the bytes of the tiles so far.
+  // The work ends when the last cluster is idle, but not before memory has moved the bytes of its tiles.
   void end_work(bool last) {
     const double moved = start_ + card::memory_bound(last ? bytes_ : bytes_ * turns_ / order_.size());
     work_->seconds = std::max(std::max(std::ranges::max(idle_), moved) - work_->ready, 0.0);
@@ -158,7 +159,7 @@ class StandIn {
     return rows_at(tensor, features,
                    (tile.sample * shards_.ranks + tile.shard) * shards_.rows + tile.row * kTileRows, tile);
   }
-  // Of what travels.
+  // The tile's rows in the tensor that is gathered or scattered.
   Matrix shard_rows(const Tile& tile) const {
     if (gemm_.gathers && tile.shard == shards_.rank) return rows_at(gemm_.own, gemm_.width, tile.begin, tile);
     return rows_at(gemm_.by_rank, gemm_.width, tile.shard * shards_.tokens() + tile.begin, tile);
@@ -198,7 +199,7 @@ class StandIn {
   void* const stream_;
   const TileOrder order_ = {shards_, gemm_.gathers, gemm_.columns()};
   std::optional<Work> work_;
-  std::vector<double> idle_;  // when each cluster next is
+  std::vector<double> idle_;  // the modelled time at which each cluster becomes idle
   std::pair<int, int> seen_ = {-1, 0};
   double tile_seconds_, bytes_, start_;
   int turns_ = 0;

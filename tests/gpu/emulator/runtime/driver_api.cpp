@@ -136,7 +136,7 @@ CUresult cuMemSetAccess(CUdeviceptr, size_t, const CUmemAccessDesc*, size_t) {
   return CUDA_SUCCESS;
 }
 
-// One launch. Work runs when it is enqueued, so a value that is not there by now is not on its way.
+// The batch counts as one launch. Work runs when it is enqueued, so a wait for a missing value never ends.
 CUresult cuStreamBatchMemOp(CUstream stream, unsigned count, CUstreamBatchMemOpParams* operations, unsigned) {
   Work work(stream, "cuStreamBatchMemOp", Work::kCopy);
   for (const CUstreamBatchMemOpParams& each : std::span(operations, count)) {

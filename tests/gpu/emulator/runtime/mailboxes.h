@@ -33,7 +33,7 @@ class Mailboxes {
   const int rank, size;
 
  private:
-  // Collectives are matched in one order, and sends with receives in another.
+  // Collectives and point-to-point messages are numbered separately, and each kind matches in order.
   struct Queue {
     int64_t posted = 0, taken = 0;
   };

@@ -12,7 +12,7 @@ namespace {
 
 using Allocations = std::map<const void*, Allocation>;
 
-// Negative on a CPU without protection keys.
+// The protection key of device memory. It is negative on a CPU that has no such keys.
 int key() {
   static const int key = pkey_alloc(0, PKEY_DISABLE_ACCESS);
   return key;

@@ -13,12 +13,12 @@ constexpr int kPinned = -1;
 struct Allocation {
   void* start;
   size_t bytes;
-  int device;          // or kPinned
-  bool peers = false;  // another process's, mapped here
-  ino_t file = 0;      // names shared memory alike in all processes
+  int device;          // the device's index, or kPinned
+  bool peers = false;  // whether this is another process's memory, mapped here
+  ino_t file = 0;      // the inode, which identifies shared memory in all processes
 };
 
-// Null if there is no room.
+// Returns null if there is no room.
 void* allocate(size_t bytes, int device);
 void adopt(const Allocation& mapped);
 void release(void* pointer);

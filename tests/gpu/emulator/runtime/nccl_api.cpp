@@ -51,7 +51,7 @@ ncclResult_t enqueue(Call call) {
   return flush();
 }
 
-// Sends `bytes` to every rank, from `in` moved on by `stride` for each.
+// Sends `bytes` to every rank. Rank r gets those that start at in + r * stride.
 Step to_all(ncclComm_t comm, Operation operation, const void* in, size_t bytes, size_t stride = 0) {
   return [=](Launch& launch) {
     launch.reads(in, bytes + stride * (comm->size - 1));

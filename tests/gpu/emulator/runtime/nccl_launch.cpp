@@ -8,7 +8,7 @@ namespace emulator::nccl {
 Launch::~Launch() {
   work_.on_link = true;
   if (collective_bytes_) work_.seconds = card::collective(collective_, collective_bytes_, ranks_);
-  // Sends and receives are an all-to-all, unless they go to so few peers that their channels hold them back.
+  // Sends and receives are timed as an all-to-all, unless so few peers take part that their channels limit.
   for (const auto* direction : {&sent_, &received_}) {
     double total = 0;
     for (const auto& [peer, bytes] : *direction) {

@@ -8,7 +8,7 @@
 
 namespace emulator {
 
-// tests/support/emulator.py mirrors these. The first three are Work::Kind's.
+// `Counts` in tests/support/emulator.py lists these in the same order. The first three equal Work::Kind.
 enum Counter {
   kKernels,
   kCopies,
@@ -26,7 +26,7 @@ constexpr int kMaxPeers = 256;
 void count(Counter counter);
 void count_sent(Channel channel, int peer, size_t bytes);
 
-// The one object of a type. It is never destroyed, since torch calls CUDA from static destructors.
+// Returns a type's singleton. It is never destroyed, since torch calls CUDA from static destructors.
 template <typename T>
 T& the() {
   static T& instance = *new T();

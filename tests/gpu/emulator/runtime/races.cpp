@@ -12,7 +12,7 @@ namespace {
 
 struct Touch {
   int stream = 0;
-  int64_t tick = 0;  // 0: never
+  int64_t tick = 0;  // the number of the work on its stream, or 0 for no access
   const char* name = "";
   bool writes = false;
 };
@@ -108,14 +108,14 @@ void forget(const void* start, size_t bytes) {
   spans.erase(spans.lower_bound(first), spans.lower_bound(first + bytes));
 }
 
-// Between these two calls races are a test's own doing, and do not fail the run.
+// A test plants races between this call and emulated_end_planting. They do not fail the run.
 extern "C" void emulated_begin_planting() {
   const auto lock = locked();
   the<Reports>().planting = true;
   the<Reports>().planted.clear();
 }
 
-// Returns them, one to a line.
+// Returns the reports of the planted races, one to a line.
 extern "C" const char* emulated_end_planting() {
   const auto lock = locked();
   the<Reports>().planting = false;

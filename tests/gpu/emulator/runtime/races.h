@@ -7,7 +7,7 @@
 
 namespace emulator::races {
 
-// The stream's newest work, called `name`, touches these bytes.
+// Records that the stream's newest work, called `name`, touches these bytes, and reports any race.
 void check(const Stream& stream, const char* name, const void* start, size_t bytes, bool writes);
 void forget(const void* start, size_t bytes);
 

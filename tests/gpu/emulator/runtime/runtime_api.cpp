@@ -254,7 +254,7 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status)
   return cudaSuccess;
 }
 
-// Nothing is captured: streams only say so, and work runs as ever.
+// Nothing is captured: streams only say so, and work still runs at once.
 void emulated_pretend_capture(bool on) {
   pretends_to_capture = on;
 }

@@ -67,8 +67,8 @@ void wait(Stream& stream, const Event& event) {
   if (the<State>().waits_until_drop-- != 0) stream.end.advance_to(event.moment);
 }
 
-// A query that succeeds orders all later work after the event, and so hides races. It succeeds late, as on a
-// busy GPU, and what NCCL's watchdog learns stays with the watchdog.
+// A query that succeeds orders all later work after the event, and so hides races. So the first few
+// queries fail, as on a busy GPU. A query from NCCL's watchdog thread succeeds, but orders nothing.
 bool query(Event& event) {
   const auto lock = locked();
   Moment& host = the<State>().host;

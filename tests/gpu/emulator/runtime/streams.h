@@ -19,7 +19,7 @@ struct Moment {
 
 struct Stream {
   int id, device, priority;
-  Moment end = {};  // of all that has been enqueued
+  Moment end = {};  // when all the work that has been enqueued ends
 };
 
 struct Event {
@@ -31,7 +31,7 @@ struct Event {
 namespace streams {
 
 Stream& create(int priority);
-// Takes CUDA's handles for the default stream too.
+// Returns the stream of a handle, which may be one of CUDA's special handles for the default stream.
 Stream& resolve(void* handle);
 // Puts new work at the stream's end, after all that the host has waited for.
 void enqueue(Stream& stream);

@@ -13,7 +13,7 @@ namespace {
 
 class Resource {
  public:
-  // Takes the first gap of this length, and returns its end.
+  // Reserves the first free gap of `seconds` from `start` on, and returns the time at which it ends.
   double book(double start, double seconds) {
     auto next = busy_.upper_bound(start);
     if (next != busy_.begin()) start = std::max(start, std::prev(next)->second);
@@ -35,7 +35,7 @@ class Resource {
 
  private:
   static constexpr size_t kRemembered = 4096;
-  std::map<double, double> busy_;  // from start to end
+  std::map<double, double> busy_;  // the reserved intervals: start -> end
 };
 
 struct Device {

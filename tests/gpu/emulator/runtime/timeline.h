@@ -5,7 +5,7 @@
 
 namespace emulator::timeline {
 
-// Finds room for the work, and returns when it ends.
+// Reserves time for the work on the device, and returns the time at which the work ends.
 double schedule(const Work& work, Work::Kind kind, const Stream& stream, const char* name);
 
 // When a flag took a value, for the process that waits for it. 0 if that is unknown.

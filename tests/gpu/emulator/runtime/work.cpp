@@ -1,4 +1,4 @@
-// Takes each piece of work to its stream, the race check and the modelled clock.
+// Enqueues each piece of work on its stream, and reports it to the race check and the modelled clock.
 #include <algorithm>
 
 #include "runtime/memory.h"
@@ -46,7 +46,7 @@ void Work::raise_flag(uint32_t* flag, uint32_t value) {
 void Work::after_flag(const uint32_t* flag, uint32_t value) {
   const auto lock = locked();
   ready = std::max(ready, timeline::flag_time(flag, value));
-  // A flag may have skipped the value.
+  // The flag may have skipped `value`, so this takes the first value that is at least as large.
   const auto raised = the<RaisedFlags>().lower_bound({flag, value});
   if (raised != the<RaisedFlags>().end() && raised->first.first == flag)
     stream_.end.advance_to({raised->second});

@@ -27,7 +27,7 @@ def rms_norm_backward(
 
 
 def histc(x: Tensor, *args: Any, stock: Any = torch.histc, **options: Any) -> Tensor:
-    """Only the CUDA kernel takes integers."""
+    """Adds support for integers, which the CUDA kernel has and the CPU kernel lacks."""
     return stock(x.double(), *args, **options).to(x.dtype)
 
 

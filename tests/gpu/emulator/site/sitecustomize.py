@@ -11,7 +11,7 @@ def _emulate_operators(torch: ModuleType) -> None:
 
 
 def _ignore_fingerprints(fingerprints: ModuleType) -> None:
-    """The modelled clock computes no product. The ranks exchange their fingerprints as ever, but of junk."""
+    """Under the modelled clock, matmuls are skipped and values are junk. So the ranks' fingerprints always match."""
     match = fingerprints.match
     vars(fingerprints)["match"] = lambda *arguments: "EMULATED_H100" in os.environ or match(*arguments)
 

@@ -14,7 +14,7 @@ const char* run(const Gemm& gemm, int clusters) {
   return error ? error : fused::launch<kDtype, kMajor>(gemm, clusters, 0, nullptr);
 }
 
-// The order of `numbers`.
+// The test passes these as one array of integers, in this order.
 struct Numbers {
   int64_t float16, n_major, tile_columns, clusters, rank, ranks, samples, rows, width, pieces, weights;
 };
@@ -59,7 +59,7 @@ extern "C" const char* gather(const Numbers* numbers, const int64_t* ends, const
   return run(*numbers, gemm);
 }
 
-// Fills `growth`, by piece, before the launch.
+// Before the launch, this fills `growth` with the amount by which each piece's counter will rise.
 extern "C" const char* scatter(const Numbers* numbers, const int64_t* ends, const Weight* weights,
                                void* terms, uint32_t* counters, int64_t* growth) {
   Gemm gemm = describe(*numbers, ends, weights, terms);

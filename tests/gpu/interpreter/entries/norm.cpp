@@ -3,7 +3,7 @@
 
 using namespace fusedtp::cuda;
 
-// On one rank and two multiprocessors. `partials` has room for `rows`.
+// Runs a norm on one rank with two multiprocessors. `partials` must have room for `rows` rows.
 extern "C" const char* forward_and_backward(int64_t rows, int64_t width, int64_t centred, int64_t dtype,
                                             void* x, void* weight, void* bias, void* dy, void* y, void* dx,
                                             void* dweight, void* dbias, void* saved, void* partials) {

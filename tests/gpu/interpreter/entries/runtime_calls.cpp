@@ -6,7 +6,7 @@
 
 extern "C" void __cudaRegisterFunction(void**, const char* function, char*, const char* name);
 
-// Six blocks of the kernel `test(u8, u64, u32)`. A cluster of 0 leaves the attribute out.
+// Launches six blocks of the kernel `test(u8, u64, u32)`. A cluster size of 0 asks for no clusters.
 extern "C" const char* launch(void* out, int64_t cluster, int64_t shared_bytes) {
   static const char kernel = 0;
   __cudaRegisterFunction(nullptr, &kernel, nullptr, "test");

@@ -7,7 +7,7 @@ OPCODES = {opcode: function for module in MODULES for opcode, function in module
 
 
 def translate(statement):
-    """Returns the guard and the step. What is unknown fails only if a thread gets there."""
+    """Returns the statement's predicate and its step. An unknown instruction raises only if a thread reaches it."""
 
     def unknown(warp, lanes):
         raise NotImplementedError(f"tests/gpu/interpreter does not know: {statement.text}")

@@ -31,19 +31,19 @@ class Write(NamedTuple):
     operation: str  # "st", or as in "atom.inc" and "red.add"
     semantics: str  # "weak", "volatile", "relaxed", "acquire", "release" or "acq_rel"
     scope: str | None  # "cta", "cluster", "gpu" or "sys"
-    fenced: bool  # at system scope, by this thread, since its last weak store and its last finished bulk store
+    fenced: bool  # whether this thread has fenced at system scope since its last weak or finished bulk store
     block: int
     thread: int
 
 
 def _window(statement):
-    """That of the statement's state space. A generic address has its own in it already."""
+    """The base address of the statement's state space. A generic address already includes its base."""
     spaces = {modifier.partition("::")[0] for modifier in statement.modifiers}
     return SHARED if "shared" in spaces else PARAM if "param" in spaces else LOCAL if "local" in spaces else GLOBAL
 
 
 class Access:
-    """What the statements that touch memory share."""
+    """The addressing, semantics and scope of a statement that touches memory."""
 
     def __init__(self, statement, address, count=1):
         atomic = statement.opcode in ("atom", "red")
@@ -56,7 +56,7 @@ class Access:
         self._address, self._remote = statement.address(address), not statement.has("shared", "shared::cta")
 
     def find(self, warp, lanes):
-        """For the lanes with these numbers: their generic addresses, and what `locate` returns."""
+        """Returns the generic addresses of the lanes with these numbers, and the result of `locate` for them."""
         addresses = self._address(warp)[lanes]
         if self._window:
             addresses = addresses & U64(0xFFFFFFFF) | U64(self._window)
@@ -69,7 +69,7 @@ class Access:
                 warp.acquired.setdefault(address, np.full(32, -1, I64))[lanes[same]] = words[same]
 
     def store(self, warp, lanes, addresses, memory, indices, words):
-        """`words` is [lanes, elements]."""
+        """Writes `words`, of shape [lanes, elements], and tells `Gpu.on_write` of each global store."""
         data, gpu = words.view(np.uint8), warp.gpu
         gpu.progress += memory is not warp.local and bool(np.count_nonzero(memory[indices] != data))
         is_global = window_of(addresses[0]) == GLOBAL

@@ -50,7 +50,7 @@ def elementwise(statement):
 
 
 def multiply_add(statement):
-    """In a wider type, which for float64 holds only part of the product's low half."""
+    """Computes a * b + c in a wider type. For float64, that type keeps only part of the product's low half."""
     _require_plain(statement, but="rm" if statement.type == "f32" else None)
     wider = np.longdouble if statement.type == "f64" else np.float64
 

@@ -9,7 +9,7 @@ from gpu.interpreter.threads import RETRY, YIELD, Collective
 
 class Mbarrier:
     def __init__(self, expected, cluster_arrivals):
-        self.cluster_arrivals = cluster_arrivals  # those of the warp that set it up, until then
+        self.cluster_arrivals = cluster_arrivals  # cluster barriers that its warp had arrived at by the init
         self.expected = self.pending = expected
         self.bytes = self.phase = 0
 

@@ -49,7 +49,7 @@ def _land(block, box, data, barrier):
 
 
 def _box_reader(statement, tensor, shared):
-    """Returns (warp, lanes) -> each lane with its operands, and (warp, lane, *operands) -> its Box."""
+    """Returns two functions: one gives each active lane with its operands, and one makes a lane's Box of them."""
     descriptor, corner = split(tensor[1:-1])
     reads = [statement.reader(descriptor), statement.address(shared)]
     reads += [statement.numbers(coordinate, "s32") for coordinate in elements(corner)]

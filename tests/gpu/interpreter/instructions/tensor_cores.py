@@ -17,7 +17,7 @@ DEPTH = np.arange(16)
 
 @functools.lru_cache(1024)
 def _places(descriptor, first_row, rows, transposed):
-    """Of [rows, 16] elements of the matrix that a descriptor names, among the 16-bit words of shared memory."""
+    """Where [rows, 16] elements of a descriptor's matrix lie, as indices of 16-bit words of shared memory."""
     start, leading, stride = ((descriptor >> at & 0x3FFF) << 4 for at in (0, 16, 32))
     width = (0, 128, 64, 32)[descriptor >> 62]
     if not width or descriptor >> 49 & 7:

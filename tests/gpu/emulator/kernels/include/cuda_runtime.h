@@ -37,7 +37,7 @@ struct Declaration {
   std::vector<Range> reads, writes;
 };
 
-inline std::mutex one_kernel;  // the fibers are global
+inline std::mutex one_kernel;  // kernels run one at a time, since they share the fibers
 
 }  // namespace emulator
 
