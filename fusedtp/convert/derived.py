@@ -41,7 +41,9 @@ class _AnyNorm(Replacement):
 
     def build(self, grid: Grid) -> nn.Module:
         form, spans = self.entry.form, self.entry.spans
-        return HeadsNorm(self.module, form, grid, spans) if spans else ProbedNorm(self.module, form, grid)
+        if spans:
+            return HeadsNorm.from_form(self.module, form, grid, spans=spans)
+        return ProbedNorm.from_form(self.module, form, grid)
 
 
 class _Whole(Rule):

@@ -24,7 +24,7 @@ from fusedtp.nn.dropout import Dropout
 from fusedtp.nn.embedding import VocabEmbedding
 from fusedtp.nn.grouped import GroupedColumnLinear
 from fusedtp.nn.linear import ColumnLinear, RowLinear, features_of
-from fusedtp.nn.norm import LayerNorm, RMSNorm, rms_options
+from fusedtp.nn.norm import LayerNorm, ProbedNorm, RMSNorm, form_of
 from fusedtp.nn.outer_linear import OuterLinear
 
 
@@ -119,18 +119,11 @@ class _Outer(Replacement):
 
 class _Norm(Replacement):
     def check(self, columns: Container[nn.Module]) -> None:
-        if isinstance(self.module, nn.LayerNorm):
-            dense.expect(self.op, self.module, nn.LayerNorm)
-        shape = (
-            self.module.normalized_shape
-            if isinstance(self.module, nn.LayerNorm)
-            else rms_options(self.op, self.module)[0]
-        )
-        if len(shape) != 1:
-            raise TypeError(f"{self.op}: expected a LayerNorm or an RMSNorm over one dimension, got {self.module}")
+        self.form = form_of(self.op, self.module)
 
     def build(self, grid: Grid) -> nn.Module:
-        return (LayerNorm if isinstance(self.module, nn.LayerNorm) else RMSNorm).from_dense(self.module, grid)
+        kind = ProbedNorm if not self.form.stock else LayerNorm if self.form.centred else RMSNorm
+        return kind.from_form(self.module, self.form, grid)
 
 
 class Embed(Replacement):

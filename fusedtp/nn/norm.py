@@ -17,11 +17,12 @@ from fusedtp.grid import Grid
 from fusedtp.nn import dense
 from fusedtp.nn.batch_of_one import BatchOfOne
 from fusedtp.nn.module import Device, GridModule, Initializer
-from fusedtp.nn.probe import NormForm, norm_form
+from fusedtp.nn.probe import NormForm, norm_form, width_of
 
 
 class _Norm(GridModule):
     _centred: bool
+    _offset = 0  # added to the weight
     weight: nn.Parameter | None
     bias: nn.Parameter | None
 
@@ -50,8 +51,25 @@ class _Norm(GridModule):
             )
         self.reset_parameters()
 
+    @classmethod
+    def from_dense(cls, module: nn.Module, grid: Grid, **options: Any) -> Self:
+        """From torch's norm of this kind, or from a module that a numeric probe shows to compute the same."""
+        op = f"{cls.__name__}.from_dense"
+        form = form_of(op, module)
+        if not form.stock or form.centred != cls._centred:
+            dense.expect(op, module, nn.LayerNorm if cls._centred else nn.RMSNorm)
+        return cls.from_form(module, form, grid, **options)
+
+    @classmethod
+    def from_form(cls, module: nn.Module, form: NormForm, grid: Grid, **options: Any) -> Self:
+        affine = getattr(module, "weight", None) is not None
+        layer = cls(form.width, form.eps, affine, device="meta", grid=grid, **options)
+        layer.bias = None if getattr(module, "bias", None) is None else layer.bias
+        layer._centred, layer._offset = form.centred, form.offset
+        return layer._take(module)
+
     def reset_parameters(self) -> None:
-        self._fill(self.weight, self._initializers[0], nn.init.ones_)
+        self._fill(self.weight, self._initializers[0], nn.init.zeros_ if self._offset else nn.init.ones_)
         self._fill(self.bias, self._initializers[1], nn.init.zeros_)
 
     @claims_grid
@@ -93,12 +111,6 @@ class LayerNorm(_Norm):
 
     _centred = True
 
-    @classmethod
-    def from_dense(cls, module: nn.LayerNorm, grid: Grid, **options: Any) -> Self:
-        dense.expect(f"{cls.__name__}.from_dense", module, nn.LayerNorm)
-        sizes = (module.normalized_shape, module.eps, module.elementwise_affine, module.bias is not None)
-        return cls(*sizes, "meta", grid=grid, **options)._take(module)
-
 
 class RMSNorm(_Norm):
     """`nn.RMSNorm` over the last dimension, in the outer layout."""
@@ -120,34 +132,18 @@ class RMSNorm(_Norm):
             normalized_shape, eps, elementwise_affine, False, device, dtype, grid=grid, weight_init=weight_init
         )
 
-    @classmethod
-    def from_dense(cls, module: nn.Module, grid: Grid, **options: Any) -> Self:
-        """From an `nn.RMSNorm`, or from a module that a numeric probe shows to compute the same."""
-        return cls(*rms_options(f"{cls.__name__}.from_dense", module), "meta", grid=grid, **options)._take(module)
 
-
-def rms_options(op: str, module: Any) -> tuple[Sequence[int], float | None, bool]:
-    weight = None if isinstance(module, nn.RMSNorm) else getattr(module, "weight", None)
-    form = norm_form(module, len(weight)) if isinstance(weight, Tensor) and weight.dim() == 1 else None
-    if form and form.stock and not form.centred:
-        dense.expect(op, module, type(module))
-        return (form.width,), form.eps, True
-    dense.expect(op, module, nn.RMSNorm)
-    return module.normalized_shape, module.eps, module.weight is not None
+def form_of(op: str, module: nn.Module, width: int | None = None) -> NormForm:
+    """Returns what a dense norm computes, and raises unless one of our norms can replace it."""
+    form = norm_form(module, width) if (width := width or width_of(module)) else None
+    dense.expect(op, module, type(module) if form else nn.LayerNorm if isinstance(module, nn.LayerNorm) else nn.RMSNorm)
+    if form is None:
+        raise TypeError(f"{op}: expected a LayerNorm or an RMSNorm over one dimension, got {module}")
+    return form
 
 
 class ProbedNorm(_Norm):
-    """Stands in for a norm of any form that the probe knows."""
-
-    def __init__(self, module: Any, form: NormForm, grid: Grid) -> None:
-        present = [getattr(module, name, None) is not None for name in ("weight", "bias")]
-        super().__init__(form.width, form.eps, present[0], present[1], "meta", grid=grid)
-        self._centred, self._offset = form.centred, form.offset
-        self._store()
-        self._take(module)
-
-    def _store(self) -> None:
-        pass
+    """Replaces a norm that torch has no class for, such as Gemma's, which scales by `1 + weight`."""
 
     def _affine(self, parameters: Sequence[Any]) -> Sequence[Any]:
         if not self._offset:
@@ -160,8 +156,11 @@ class ProbedNorm(_Norm):
 class HeadsNorm(ProbedNorm):
     """A norm over all heads of a projection, in the inner layout. `spans` are the features that each rank has."""
 
-    def __init__(self, module: Any, form: NormForm, grid: Grid, spans: Sequence[Sequence[Span]]) -> None:
-        super().__init__(module, form, grid)
+    def __init__(self, *args: Any, spans: Sequence[Sequence[Span]], **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.replicated_over = self.scheme.inner.axes
+        for name, parameter in list(self.named_parameters()):
+            setattr(self, name, self._empty(parameter.shape, ((),), "meta", None))
         self._spans, self._own = spans, spans[self.scheme.inner.feature_rank]
         self._sizes = [sum(length for _, length in each) for each in spans]
 
@@ -170,11 +169,6 @@ class HeadsNorm(ProbedNorm):
         return tuple(
             tuple(self._spans[topology.coordinate(rank, axis)]) for rank in range(topology.size(*topology.names))
         )
-
-    def _store(self) -> None:
-        self.replicated_over = self.scheme.inner.axes
-        for name, parameter in list(self.named_parameters()):
-            setattr(self, name, self._empty(parameter.shape, ((),), "meta", None))
 
     def forward(self, x: Tensor) -> Tensor:
         comm, inner = self.scheme.comm, self.scheme.inner

@@ -1,4 +1,7 @@
-"""Finds out what a norm computes. Families of models have classes that look alike and differ, so only numbers tell."""
+"""Finds out what a module computes, by running it on small random weights.
+
+Families of models have norms with the same name and different arithmetic, so only their results tell them apart.
+"""
 
 from __future__ import annotations
 
@@ -11,24 +14,24 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from fusedtp import _compat
 
-_USUAL_EPSILONS = (1e-5, 1e-6)  # some classes have theirs in their code
+_USUAL_EPSILONS = (1e-5, 1e-6)  # for classes whose epsilon is a constant in their code
 
 
 class NormForm(NamedTuple):
     width: int
-    centred: bool
+    centred: bool  # it subtracts the mean, as a LayerNorm does
     eps: float | None
     offset: int  # added to the weight
-    stock: bool  # `LayerNorm.from_dense` or `RMSNorm.from_dense` takes it
+    stock: bool  # `nn.LayerNorm` or `nn.RMSNorm` computes the same
 
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    """Its rounding would pass for a difference."""
+    """Runs float32 matmuls in full precision, since a probe would take TF32's rounding for a wrong result."""
     backends: Any = torch.backends
     flags = backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul
     with contextlib.ExitStack() as undo:
@@ -38,34 +41,53 @@ def without_tf32() -> Iterator[None]:
         yield
 
 
+def cpu_noise(generator: torch.Generator, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
+
+
 @torch.no_grad()
+def run_with(module: nn.Module, weights: dict[str, Tensor], *inputs: Tensor) -> Any:
+    """Runs the forward of the module's class on the CPU, with `weights` in place of its parameters."""
+    probe = copy.copy(module)
+    _compat.parameter_table(probe, _compat.parameter_table(module) | weights)
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        return type(module).forward(probe, *inputs)
+
+
+def extends_embedding(module: nn.Module) -> bool:
+    """Whether this is an embedding whose own forward calls the stock one, as to scale its result."""
+    return isinstance(module, nn.Embedding) and "super" in type(module).forward.__code__.co_names
+
+
+def width_of(norm: nn.Module) -> int:
+    """Returns the width that a norm states or that its weight shows, or else 0."""
+    shape = getattr(norm, "normalized_shape", None) or getattr(getattr(norm, "weight", None), "shape", None) or [0]
+    return shape if isinstance(shape, int) else shape[-1]
+
+
 def norm_form(module: Any, width: int) -> NormForm | None:
-    """Its form on inputs of this width, if our kernels compute the same."""
-    shapes = {name: tuple(tensor.shape) for name, tensor in (*module.named_parameters(), *module.named_buffers())}
-    if set(shapes.values()) - {(width,)} or list(shapes) not in ([], ["weight"], ["weight", "bias"]):
-        return None
-    if list(module.children()) or list(module.buffers()) or "forward" in vars(module):
+    """Returns what the module computes on inputs of this width, or None if our norm kernels cannot compute that."""
+    shapes = {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
+    fits = set(shapes.values()) <= {(width,)} and list(shapes) in ([], ["weight"], ["weight", "bias"])
+    if not fits or "forward" in vars(module):
         return None
     if type(module).forward in (nn.LayerNorm.forward, nn.RMSNorm.forward):
         fits = tuple(module.normalized_shape) == (width,)
         return NormForm(width, isinstance(module, nn.LayerNorm), module.eps, 0, True) if fits else None
-    if len(inspect.signature(module.forward).parameters) != 1:
+    if list(module.children()) or list(module.buffers()) or len(inspect.signature(module.forward).parameters) != 1:
         return None
 
-    probe, draw = copy.copy(module), torch.Generator().manual_seed(0)
-    weight, bias, *rows = torch.randn(6, width, generator=draw, device="cpu", dtype=torch.float32)
-    x = (torch.stack(rows) + 1) * weight.new_tensor([[1e3], [1], [1e-3], [1e-6]])
+    weight, bias, *rows = cpu_noise(torch.Generator().manual_seed(0), 6, width)
+    x = (torch.stack(rows) + 1) * weight.new_tensor([[1e3], [1], [1e-3], [1e-6]])  # small rows show the epsilon
     affine = {name: {"weight": weight, "bias": bias}[name] for name in shapes}
-    _compat.parameter_table(probe, _compat.parameter_table(module) | affine)
     try:
-        with torch.autocast("cpu", enabled=False):
-            y = type(module).forward(probe, x[None].clone())[0]
-    except Exception:  # it may be any module, and need another input
+        y = run_with(module, affine, x[None].clone())[0]
+    except Exception:  # the module may be no norm at all, and need another kind of input
         return None
     if getattr(y, "shape", None) != x.shape:
         return None
-    rates = [value for value in vars(module).values() if type(value) is float and value >= 0]
-    for centred, eps, offset in itertools.product((False, True), (*rates, *_USUAL_EPSILONS), (0, 1)):
+    epsilons = [value for value in vars(module).values() if type(value) is float and value >= 0]
+    for centred, eps, offset in itertools.product((False, True), (*epsilons, *_USUAL_EPSILONS), (0, 1)):
         ours = (F.layer_norm if centred else F.rms_norm)(x, (width,), eps=eps)
         ours = ours * (weight + offset if shapes else 1)
         error = (y - affine.get("bias", 0) - ours).abs().amax(-1)

@@ -204,4 +204,5 @@ def test_a_norm_is_known_by_what_it_computes(grid):
 
     assert tp.RMSNorm.from_dense(GraniteRMSNorm(8, 1e-4), grid).eps == 1e-4
     disguised = type("LlamaRMSNorm", (GemmaRMSNorm,), {})(8)
-    refused(TypeError, "expected an nn.RMSNorm", Network(plain, norm=disguised), grid, {"norm": [Norm(), Gather()]})
+    raises_everywhere(TypeError, "expected an nn.RMSNorm", lambda: tp.RMSNorm.from_dense(disguised, grid))
+    refused(TypeError, "expected an nn.RMSNorm", Network(plain, norm=nn.PReLU(8)), grid, {"norm": [Norm(), Gather()]})
