@@ -1,4 +1,4 @@
-"""Getting a model's state in and out: as plain tensors, as a sharded checkpoint, and as safetensors."""
+"""Writes and reads the stored state of any `nn.Module`: sharded checkpoints, and folders of safetensors."""
 
 from fusedtp.checkpoint.export import finish_export
 

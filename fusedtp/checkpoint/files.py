@@ -1,16 +1,20 @@
-"""What all writers of stored state do with files: checksums, flushing to the disk, and modes."""
+"""Checksums of stored files, and readers that name the file when it is damaged."""
 
 from __future__ import annotations
 
+import contextlib
 import json
-import os
-import shutil
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import torch
+
 _READ_BYTES = 1 << 20
+
+# A record is a part of a file that is read in one piece. This lists the length and the CRC-32 of each, in order.
+Records = list[tuple[int, int]]
 
 
 def crc32(stream: BinaryIO, length: int) -> int:
@@ -20,8 +24,14 @@ def crc32(stream: BinaryIO, length: int) -> int:
     return checksum
 
 
+def records_of(file: Path, lengths: Iterable[int] | None = None) -> Records:
+    """Computes the checksums of consecutive records. Without `lengths`, the whole file is one record."""
+    with file.open("rb") as stream:
+        return [(length, crc32(stream, length)) for length in lengths or [file.stat().st_size]]
+
+
 def sealed(fields: Mapping[str, Any]) -> bytes:
-    """JSON that ends with a checksum of its own text."""
+    """Returns `fields` as JSON, with a last field that holds the checksum of the text of the others."""
     return json.dumps({**fields, "crc32": zlib.crc32(json.dumps(fields).encode())}).encode() + b"\n"
 
 
@@ -30,16 +40,18 @@ def check_seal(text: bytes) -> None:
         raise ValueError("it fails its checksum")
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+@contextlib.contextmanager
+def parsing(op: str, file: Path, *also: type[Exception]) -> Iterator[None]:
+    """Turns the errors of parsing `file`, and those of the kinds `also`, into a ValueError that names the file."""
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        yield
+    except (ValueError, LookupError, TypeError, *also) as error:
+        raise ValueError(f"{op}: {file} is truncated or damaged: {type(error).__name__}: {error}") from None
 
 
-def copy_mode(old: Path, new: Path) -> None:
-    """Gives `new` the permissions of `old`, which it replaces, if there is one. Some file systems refuse any change of
-    mode, so equal modes are left alone."""
-    if old.exists() and old.is_dir() == new.is_dir() and old.stat().st_mode != new.stat().st_mode:
-        shutil.copymode(old, new)
+def read_pickle(op: str, file: Path) -> Any:
+    """Reads a file from `torch.save` onto the CPU, without running any code in it."""
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise ValueError(f"{op}: {file} is damaged, or holds more than tensors and plain values") from error

@@ -1,11 +1,12 @@
-"""save and load. Tensors are stored under their dense names and shapes, so any grid, or none, can read them."""
+"""Saves and loads sharded checkpoints. Tensors are stored under their dense names and shapes, so any grid can read
+them, and so can the dense model. `state` is the result of `own_state`, or the part of it that is to be stored."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,167 +17,135 @@ from torch.optim import Optimizer
 from fusedtp._core.comparisons import settle_all
 from fusedtp._core.failures import name_ranks
 from fusedtp._core.hosts import Hosts
-from fusedtp.checkpoint import _beside, _extra, _folder, _generation, _optimizer, _safetensors
-from fusedtp.checkpoint.full import check_fit, keys_by_tensor, materialize, own_state, restore_extras
+from fusedtp.checkpoint import extra_state, model_state, newer_export, optimizer_state
+from fusedtp.checkpoint.files import read_pickle
+from fusedtp.checkpoint.manifest import NewData, StoredData
+from fusedtp.checkpoint.model_state import StoredTensor, keys_by_tensor
 
 T = TypeVar("T")
-EXTRAS = "extras.pt"  # all but the model's and the optimizer's tensors
+EXTRAS = "extras.pt"  # holds everything but the tensors of the model and of the optimizer
 
 
 def save(
     path: str | os.PathLike[str],
-    model: nn.Module,
+    state: Mapping[str, Any],
     optimizer: Optimizer | None = None,
-    *,
     extra: Mapping[str, Any] | None = None,
+    add_files: Callable[[Path], None] = lambda data: None,
 ) -> None:
-    """Writes a checkpoint to a folder that all ranks see, replacing the one in it. Every rank of the job calls it.
+    """Every rank of the job calls it. On rank 0, `add_files` may write further files into the new data folder."""
+    from fusedtp.checkpoint import tensor_files
 
-    It also holds each rank's default generators, and its `extra`: plain values, `torch.Generator`s, and objects with a
-    `state_dict`, such as a scheduler. A save that fails raises on every rank, and leaves the folder as it was.
-    """
-    from fusedtp.checkpoint import _tensors
-
-    state, job = own_state(model), Hosts.of_job()
+    job = Hosts.of_job()
     tensors = {f"model/{key}": value.detach() for key, value in state.items() if isinstance(value, Tensor)}
     extras: dict[str, Any] = {
         "ties": [keys for keys in keys_by_tensor(state).values() if len(keys) > 1],
         "optimizer": None,
+        "model": {key: value for key, value in state.items() if not isinstance(value, Tensor)},
     }
-    extras["model"] = {key: value for key, value in state.items() if not isinstance(value, Tensor)}
 
     def describe() -> tuple[dict[str, Any], list[int]]:
         settle_all()
-        if unfilled := [key for key, tensor in tensors.items() if tensor.is_meta]:
-            raise ValueError(f"save: expected a model with values, got {unfilled[0]} on the meta device")
+        model_state.check_has_values("save", state)
         if optimizer is not None:
-            extras["optimizer"] = _optimizer.flatten(optimizer, state, tensors)
+            extras["optimizer"] = optimizer_state.flatten(optimizer, state, tensors)
         return {"the path": os.fspath(path)[-400:], "whether there is an optimizer": optimizer is not None}, []
 
     job.agree("save", describe)
-    own = job.on_all("save", lambda: _extra.pack({} if extra is None else extra, state.values()))
+    own = job.on_all("save", lambda: extra_state.pack({} if extra is None else extra, state.values()))
     packed = job.gather("save", own)
-    draft = _folder.Draft(Path(path))  # only the first rank begins it
+    data = NewData(Path(path))  # only rank 0 creates its folder, and tells the others the name
 
     def step(action: Callable[[], T]) -> T:
-        def named() -> T:
+        def naming_the_path() -> T:
             try:
                 return action()
             except OSError as error:
                 text = f"save: could not write {os.fspath(path)}: {error.strerror or error}"
                 raise (OSError(error.errno, text) if error.errno else OSError(text)) from error
 
-        return job.on_all("save", named, draft.discard)
+        return job.on_all("save", naming_the_path, data.discard)
 
-    def begin() -> str:
-        extras["safetensors"] = _beside.stamps(Path(path))
-        rest = _extra.serialized("the model's and the optimizer's state", extras | _extra.merge(packed))
-        name = draft.begin()
-        (draft.data / EXTRAS).write_bytes(rest)
-        _generation.write(draft.data, model)
-        return name
+    def begin() -> None:
+        extras["safetensors"] = newer_export.stamps(Path(path))
+        rest = extra_state.serialized("the model's and the optimizer's state", extras | extra_state.merge(packed))
+        data.begin()
+        (data.path / EXTRAS).write_bytes(rest)
+        add_files(data.path)
 
-    data = Path(path, job.broadcast("save", step(lambda: begin() if job.rank == 0 else "")))
-    records = _tensors.write(data, tensors, step)
-    step(lambda: draft.commit(records) if job.rank == 0 else None)
+    step(lambda: begin() if job.rank == 0 else None)
+    records = tensor_files.write(Path(path, job.broadcast("save", data.path.name)), tensors, step)
+    step(lambda: data.finish(records) if job.rank == 0 else None)
 
 
-def load(
-    path: str | os.PathLike[str],
+@dataclass
+class PreparedLoad:
+    """A load that has passed this rank's checks, and has changed nothing yet."""
+
+    source: str  # tells checkpoints apart, so that the ranks can check that they all found the same one
+    steps: list[Callable[[], None]]  # these change the model, the optimizer and the rest of `extra`
+    restorer: extra_state.Restorer = field(default_factory=lambda: extra_state.Restorer("load", {}, {}, False))
+
+
+def load_together(state: Mapping[str, Any], prepare: Callable[[], PreparedLoad]) -> None:
+    """The ranks that hold a part of `state` call it. None changes anything until `prepare` has passed on all."""
+    hosts = Hosts.holding(state.values())
+    load = hosts.on_all("load", prepare)
+    found = hosts.by_job_rank("load", load.source)
+    if len(names := dict.fromkeys(found.values())) > 1:
+        listed = [f"{name} on {name_ranks([at for at in sorted(found) if found[at] == name])}" for name in names]
+        raise ValueError(f"load: expected all ranks to find the same checkpoint, got {'; '.join(listed)}")
+    for step in (load.restorer.restore_objects, *load.steps):
+        hosts.on_all("load", step, load.restorer.undo)
+
+
+def prepare_load(
+    data: StoredData,
     model: nn.Module,
-    optimizer: Optimizer | None = None,
-    *,
+    state: Mapping[str, Any],
+    optimizer: Optimizer | None,
     extra: MutableMapping[str, Any] | None = None,
     generators: bool = False,
-) -> None:
-    """Reads a checkpoint from `save`, made on any grid, or a Hugging Face folder of safetensors.
+    open_export: Callable[[], Mapping[str, StoredTensor]] = dict,
+) -> PreparedLoad:
+    """Checks all that this rank will read. `open_export` returns the tensors of the safetensors beside the checkpoint,
+    under the model's keys. It is called if they may be newer, and their values must then be those of the checkpoint."""
+    from fusedtp.checkpoint import tensor_files
 
-    The model may be parallelized or dense, and may be on the meta device. Each rank reads its own blocks. A checkpoint
-    that is damaged or does not fit raises before anything is changed, on all ranks that hold a part of the model.
-
-    Args:
-        path: a folder. If it holds both kinds, this may be its `fusedtp.json`, or its safetensors file or index.
-        extra: is filled in place. Its objects are given their saved state, and its plain values are replaced.
-        generators: whether to restore each rank's default generators, which takes as many ranks as saved them.
-    """
-    hosts = Hosts.holding(own_state(model).values())
-
-    def prepare() -> tuple[str, _extra.Restorer | None, Callable[[], None]]:
-        named = Path(path).name == _folder.MANIFEST and not Path(path).is_dir()
-        folder = Path(path).parent if named else Path(path)
-        if not isinstance(generators, bool):
-            raise TypeError(f"load: expected generators to be a bool, got {generators!r}. Put your own in extra.")
-        if not named and not (folder / _folder.MANIFEST).exists() and (files := _safetensors.files_in(folder)):
-            if optimizer is not None:
-                raise ValueError(f"load: expected optimizer=None for {folder}: safetensors hold no optimizer state")
-            if extra or generators:
-                raise ValueError(f"load: expected no extra and no generators for {folder}: safetensors hold neither")
-            return "safetensors", None, _safetensors.prepare(files, model, opened)
-        stored = _folder.Stored(folder)
-        return stored.data.name, *_prepare(stored, model, optimizer, {} if extra is None else extra, generators, named)
-
-    with contextlib.ExitStack() as opened:
-        own, restorer, finish = hosts.on_all("load", prepare)
-        found = hosts.by_job_rank("load", own)
-        if len(names := dict.fromkeys(found.values())) > 1:
-            listed = [f"{name} on {name_ranks([at for at in sorted(found) if found[at] == name])}" for name in names]
-            raise ValueError(f"load: expected all ranks to find the same checkpoint, got {'; '.join(listed)}")
-        if restorer is not None:
-            hosts.on_all("load", restorer.restore_objects, restorer.undo)
-        hosts.on_all("load", finish, restorer.undo if restorer else None)
-
-
-def _prepare(
-    stored: _folder.Stored,
-    model: nn.Module,
-    optimizer: Optimizer | None,
-    extra: MutableMapping[str, Any],
-    generators: bool,
-    named: bool,
-) -> tuple[_extra.Restorer, Callable[[], None]]:
-    """Checks all that this rank will read, and changes nothing. Returns the restorer of `extra`, and a function that
-    loads the rest. `named` says that the caller chose the checkpoint over any safetensors beside it."""
-    from fusedtp.checkpoint import _tensors
-
-    op, state = f"load: {stored.data.parent}", own_state(model)
-    stored.check(EXTRAS, {0: "the extra state"})
-    try:
-        extras = torch.load(stored.data / EXTRAS, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        file = stored.data / EXTRAS
-        raise ValueError(f"load: {file} is damaged, or holds more than tensors and plain values") from error
-    metadata = _tensors.metadata_of(stored)
-    items = metadata.state_dict_metadata
-    check_fit(
-        op, state, {key.removeprefix("model/"): item.size for key, item in items.items() if key.startswith("model/")}
-    )
-    weights, templates = {}, {}
-    for tensor, keys in keys_by_tensor(state).items():
-        present = [key for key in keys if f"model/{key}" in items]
-        if len(present) > 1 and not any(set(present) <= set(tie) for tie in extras["ties"]):
-            raise ValueError(f"{op} has separate values for {present}, which the model ties")
-        weights[f"model/{present[0]}"] = tensor
+    folder = data.path.parent
+    op = f"load: {folder}"
+    data.check(EXTRAS, {0: "the extra state"})
+    extras = read_pickle("load", data.path / EXTRAS)
+    metadata = tensor_files.metadata_of(data)
+    items: Mapping[str, Any] = metadata.state_dict_metadata
+    shapes = {key.removeprefix("model/"): item.size for key, item in items.items() if key.startswith("model/")}
+    stored_keys: dict[Tensor, str] = {}
+    for tensor, keys in model_state.match_keys(op, state, shapes).items():
+        if len(keys) > 1 and not any(set(keys) <= set(tie) for tie in extras["ties"]):
+            raise ValueError(f"{op} has separate values for {keys}, which the model ties")
+        stored_keys[tensor] = f"model/{keys[0]}"
+    templates = {}
     if optimizer is not None:
-        _optimizer.check(op, optimizer, state, extras["optimizer"])
-        templates = {key: _optimizer.template(key, items[key], state) for key in items if key.startswith("optimizer/")}
-    restorer = _extra.Restorer(op, extras, extra, generators)
-    _tensors.check(stored, metadata, weights | templates)
-    stored.check_whole(_generation.FILE, "the settings for generate")
-    set_generation = _generation.prepare(stored.data, model)
-    read = functools.partial(_tensors.read, op, stored, metadata)
-    if not named:
-        _beside.check(stored.data.parent, extras.get("safetensors"), model, weights, read)
+        optimizer_state.check(op, optimizer, state, extras["optimizer"])
+        keys = [key for key in items if key.startswith("optimizer/")]
+        templates = {key: optimizer_state.template(key, items[key], state) for key in keys}
+    restorer = extra_state.Restorer(op, extras, {} if extra is None else extra, generators)
+    tensor_files.check(data, metadata, {key: tensor for tensor, key in stored_keys.items()} | templates)
+    read = functools.partial(tensor_files.read, op, data, metadata)
+    if newer_export.is_possible(folder, extras.get("safetensors")):
+        for name, exported in open_export().items():
+            if isinstance(like := state.get(name), Tensor):
+                newer_export.check_equal(folder, name, exported, stored_keys[like], like, read)
 
     def finish() -> None:
-        materialize(op, model, state)
+        model_state.materialize(state)
         moments = {
             key: torch.empty_like(like.detach(), dtype=items[key].properties.dtype) for key, like in templates.items()
         }
-        read({key: tensor.detach() for key, tensor in weights.items()} | moments)
-        restore_extras(model, extras["model"])
+        read({key: tensor.detach() for tensor, key in stored_keys.items()} | moments)
+        model_state.set_extra_states(model, extras["model"])
         if optimizer is not None:
-            _optimizer.restore(optimizer, state, extras["optimizer"], moments)
-        set_generation()
+            optimizer_state.restore(optimizer, state, extras["optimizer"], moments)
         restorer.restore_rest(state.values())
 
-    return restorer, finish
+    return PreparedLoad(data.path.name, [finish], restorer)

@@ -1,4 +1,5 @@
-"""Every private name of Transformers' models and of PEFT that we use. Neither is imported until it is needed."""
+"""The private names and the classes of Transformers, PEFT, TRL and Accelerate that we rely on, in one place. Only the
+private steps of Trainer are elsewhere: `trainer/mixin.py` overrides them. No library is imported until it is needed."""
 
 from __future__ import annotations
 
@@ -10,10 +11,12 @@ from typing import Any
 
 TESTED = {"transformers": (5, 27), "peft": (0, 22), "trl": (1, 20), "accelerate": (1, 16)}
 STOPPING_CRITERIA = "_get_stopping_criteria"  # the method that makes the list of criteria for one `generate`
+INIT_WEIGHTS = "_init_weights"  # the method of a model that initializes one of its modules
+PREPARED = "_is_accelerate_prepared"  # `Accelerator.prepare_model` tests this attribute before it changes a model
 
 
 def untested() -> str:
-    """For the end of an error's message, if a library in use is newer than the tested one."""
+    """Returns a sentence to append to an error if a library in use is newer than the tested version."""
     newer = []
     for name, tested in TESTED.items():
         version = getattr(sys.modules.get(name), "__version__", "0")
@@ -24,6 +27,7 @@ def untested() -> str:
 
 @contextlib.contextmanager
 def naming_untested() -> Iterator[None]:
+    """Adds the sentence of `untested` as a note to any exception that leaves the block."""
     try:
         yield
     except Exception as error:
@@ -32,47 +36,37 @@ def naming_untested() -> Iterator[None]:
         raise
 
 
-def _loaded(module: str, name: str) -> Any:
-    """The class for `isinstance`, which has no instances unless its module was imported."""
-    return getattr(sys.modules.get(module), name, ())
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Shadows an attribute or a method of one object for the length of the block. It bypasses `__setattr__`."""
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        vars(owner).pop(name, None)
+        vars(owner).update(before)
 
 
-def conv1d() -> Any:
-    """A linear whose weight is [in, out]."""
-    return _loaded("transformers.pytorch_utils", "Conv1D")
+def _loaded(module: str, name: str) -> Callable[[], Any]:
+    """Makes a function that returns a class for `isinstance`, without importing the class's module. While that module
+    is not imported, the function returns `()`, which matches nothing."""
+    return lambda: getattr(sys.modules.get(module), name, ())
 
 
-def pretrained_model() -> Any:
-    return _loaded("transformers.modeling_utils", "PreTrainedModel")
-
-
-def decoder_layer() -> Any:
-    return _loaded("transformers.modeling_layers", "GradientCheckpointingLayer")
-
-
-def lora_layer() -> Any:
-    return _loaded("peft.tuners.lora.layer", "LoraLayer")
-
-
-def peft_model() -> Any:
-    return _loaded("peft.peft_model", "PeftModel")
-
-
-def tuner() -> Any:
-    """What a PeftModel has around the model that it adapts."""
-    return _loaded("peft.tuners.tuners_utils", "BaseTuner")
-
-
-def tuner_layer() -> Any:
-    return _loaded("peft.tuners.tuners_utils", "BaseTunerLayer")
-
-
-def cache() -> Any:
-    return _loaded("transformers.cache_utils", "Cache")
+cache = _loaded("transformers.cache_utils", "Cache")
+conv1d = _loaded("transformers.pytorch_utils", "Conv1D")  # GPT-2's linear layer, whose weight is [in, out]
+decoder_layer = _loaded("transformers.modeling_layers", "GradientCheckpointingLayer")
+pretrained_config = _loaded("transformers.configuration_utils", "PreTrainedConfig")
+pretrained_model = _loaded("transformers.modeling_utils", "PreTrainedModel")
+lora_layer = _loaded("peft.tuners.lora.layer", "LoraLayer")
+peft_model = _loaded("peft.peft_model", "PeftModel")
+tuner = _loaded("peft.tuners.tuners_utils", "BaseTuner")  # lies between a PeftModel and the model that it adapts
+tuner_layer = _loaded("peft.tuners.tuners_utils", "BaseTunerLayer")
 
 
 def adapter_tensors(model: Any, state: dict[str, Any], options: Mapping[str, Any]) -> list[Any] | None:
-    """What `save_pretrained(**options)` takes from `state`, if it saves adapters alone."""
+    """Returns the tensors that `save_pretrained(**options)` takes from `state`, or None if it saves the whole model."""
     if not isinstance(model, peft_model()):
         adapted = getattr(model, "_hf_peft_config_loaded", False)
         return list(model.get_adapter_state_dict(state_dict=state).values()) if adapted else None
@@ -81,14 +75,6 @@ def adapter_tensors(model: Any, state: dict[str, Any], options: Mapping[str, Any
     tables = options.get("save_embedding_layers", "auto")
     parts = [get_peft_model_state_dict(model, state, name, save_embedding_layers=tables) for name in model.peft_config]
     return [tensor for part in parts for tensor in part.values()]
-
-
-def initializer_of(model: Any) -> Callable[[Any], None] | None:
-    return getattr(model, "_init_weights", None)
-
-
-def set_initializer(model: Any, function: Callable[[Any], None]) -> None:
-    model._init_weights = function
 
 
 def set_cache_reordering(model: Any, function: Callable[..., Any]) -> None:
@@ -100,7 +86,7 @@ def _no_shape() -> None:
 
 
 def allocate_caches_late(model: Any) -> None:
-    """A static cache then takes each layer's shape from its first keys, and not from the config."""
+    """Makes a static cache take its shapes from the first keys it gets. The config counts the heads of all ranks."""
     model._get_static_cache_init_shape = _no_shape
 
 
@@ -109,13 +95,14 @@ def set_mixed_batch_forward(lora: Any, function: Callable[..., Any]) -> None:
 
 
 def ignored_keys(model: Any) -> list[str]:
-    """Patterns of the keys that its files may hold in vain."""
+    """Returns patterns of keys that the model's files may hold although the model has no such tensor."""
     return list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
 
 
-def key_renamer(model: Any, state: dict[str, Any]) -> Callable[[str], tuple[str, int | None]]:
-    """A file may spell its keys as an older Transformers did, or with no prefix for the base model. It may hold each
-    expert's matrices apart: such a key also gets the place of its rows, 0 for gates and 1 for values."""
+def key_renamer(model: Any, state: Mapping[str, Any]) -> Callable[[str], tuple[str, int | None]]:
+    """Returns a function from a key in a file to the model's key and a section. A file may spell its keys as an older
+    Transformers did, or without the base model's prefix. The section is None unless the key is one expert's part of a
+    stacked tensor. It is then 1 for the up projection that follows the gate in such a tensor, and otherwise 0."""
     if not hasattr(model, "base_model_prefix"):
         return lambda key: (key, None)
     from transformers import conversion_mapping
@@ -145,17 +132,13 @@ def set_queries_per_head(attention: Any, count: int) -> None:
         attention.num_key_value_groups = count
 
 
-def pretrained_config() -> Any:
-    return _loaded("transformers.configuration_utils", "PreTrainedConfig")
-
-
 def use_plain_code(config: Any) -> None:
-    """Attention and experts that run on any device, in any dtype. Its sub-configs are left alone."""
+    """Selects eager attention and eager experts, which run on any device in any dtype. Sub-configs do not change."""
     vars(config).update(_attn_implementation_internal="eager", _experts_implementation_internal="eager")
 
 
 def recordable(model: Any) -> list[str]:
-    """Each X for which the model takes `output_X=True`."""
+    """Returns each X for which the model's forward takes `output_X=True`."""
     return list(getattr(model, "_can_record_outputs", None) or ("hidden_states", "attentions"))
 
 
@@ -168,7 +151,7 @@ def uses_flash(module: Any) -> bool:
 
 
 def picks_kernel(experts: Any) -> bool:
-    """Whether Transformers chooses their kernel at each call, by their size and their device."""
+    """Whether Transformers chooses the experts' kernel anew at each call, by their size and their device."""
     return experts.config._experts_implementation == "auto"
 
 
@@ -179,28 +162,28 @@ def best_kernel(experts: Any, tokens: Any, choices: Any) -> str:
 
 
 def kernel_setting(kernel: str) -> dict[str, Any]:
-    """The attribute of a config that selects this kernel for the experts."""
+    """Returns the attribute of a config that selects this kernel for the experts."""
     return {"_experts_implementation": kernel}
 
 
 def calls_gate(experts: Any) -> bool:
-    """Whether its implementation passes the first product through `before_gate`'s function."""
+    """Whether the experts' kernel calls the method that `before_gate` replaces, on the result of its first matmul."""
     return experts.config._experts_implementation in ("auto", "grouped_mm", "batched_mm")
 
 
 def before_gate(experts: Any, before: Callable[[Any], Any]) -> dict[str, Any]:
-    """The attributes that put `before` in front of the experts' activation."""
+    """Returns the attributes to set on the experts so that `before` is applied to the input of their activation."""
     gate = experts._apply_gate
     return {"_apply_gate": lambda product: gate(before(product))}
 
 
 def only_moves(forward: Any) -> bool:
-    """Whether it is Accelerate's, which calls the module's own after moving tensors between devices."""
+    """Whether `forward` is Accelerate's wrapper, which only moves tensors between devices around the module's own."""
     return getattr(getattr(forward, "func", None), "__globals__", {}).get("__name__") == "accelerate.hooks"
 
 
 def only_records(hook: Any) -> bool:
-    """Whether it is a hook that keeps outputs, in the passes that ask for them."""
+    """Whether `hook` is Transformers' own, which records hidden states or attentions when a call asks for them."""
     return getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
 
 
@@ -214,7 +197,7 @@ def trl_output(**fields: Any) -> Any:
 
 
 def balancing_loss(router_logits: Any, config: Any, attention_mask: Any, like: Any) -> Any:
-    """TRL takes Mixtral's for every family."""
+    """Computes the routers' load-balancing loss as TRL does: with Mixtral's function, for every family."""
     if not router_logits:
         return like.new_zeros(())
     from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
@@ -224,13 +207,13 @@ def balancing_loss(router_logits: Any, config: Any, attention_mask: Any, like: A
     )
 
 
-# Accelerate
+# Trainer
 
 
-def prepared_mark(model: Any) -> Any:
-    """`Accelerator.prepare_model` asks whether this is true, before it changes the model."""
-    return getattr(model, "_is_accelerate_prepared", False)
+def run_folder(trainer: Any, trial: Any) -> str:
+    """Returns the folder of the checkpoints. It is `output_dir`, or a subfolder in a search for hyperparameters."""
+    return trainer._get_output_dir(trial)
 
 
-def set_prepared_mark(model: Any, value: Any) -> None:
-    model._is_accelerate_prepared = value
+def has_unlogged_steps(trainer: Any) -> bool:
+    return trainer.state.global_step > trainer._globalstep_last_logged

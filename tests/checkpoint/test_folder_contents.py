@@ -16,7 +16,7 @@ from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 
 import fusedtp as tp
-from fusedtp.checkpoint import _folder, files
+from fusedtp.checkpoint import files
 
 from support import DEVICE, on_grids, raises_everywhere, soak
 from support.checkpoints import FIXTURES, adamw, contents, flip, identical, on_first_rank, small, state_of
@@ -177,7 +177,7 @@ class MakesAFolder:
 def refit_checksums(folder, name):
     manifest = json.loads((folder / "fusedtp.json").read_text())
     file = folder / manifest["data"] / name
-    manifest["records"][name] = _folder.records_of(file, [file.stat().st_size])
+    manifest["records"][name] = files.records_of(file)
     del manifest["crc32"]
     (folder / "fusedtp.json").write_bytes(files.sealed(manifest))
 

@@ -19,7 +19,7 @@ from torch import nn
 
 import fusedtp as tp
 from fusedtp._core.hosts import Hosts
-from fusedtp.checkpoint import _folder
+from fusedtp.checkpoint import staging
 
 from support import DEVICE, from_all, on_grids, on_ranks, pool, raises_everywhere, same, soak
 from support.checkpoints import FIXTURES, adamw, small
@@ -166,7 +166,7 @@ def test_a_bad_checkpoint_names_the_cause_and_changes_nothing(tmp_path):
 
 def save_and_die(path, syncs):
     calls = iter(range(100))
-    _folder.sync = lambda _: next(calls) == syncs and os.kill(os.getpid(), signal.SIGKILL)
+    staging.sync = lambda _: next(calls) == syncs and os.kill(os.getpid(), signal.SIGKILL)
     tp.save(path, small())
 
 

@@ -1,4 +1,5 @@
-"""Stops a stock Trainer or Accelerator, which would give each rank of a grid another batch."""
+"""Stops a stock Trainer or Accelerator from preparing a parallelized model. They would give each rank of a grid a
+different batch."""
 
 from __future__ import annotations
 
@@ -14,9 +15,9 @@ from fusedtp.hf import compat
 
 @dataclass(frozen=True)
 class _Refusal:
-    """Stands where Accelerate notes that it has prepared a model, and raises when that is asked."""
+    """Replaces the flag by which Accelerate marks a model as prepared, and raises when Accelerate tests that flag."""
 
-    prepared: bool = False
+    prepared: bool = False  # the flag's real value
 
     def __bool__(self) -> NoReturn:
         raise ValueError(
@@ -29,18 +30,18 @@ class _Refusal:
 def adapt(model: nn.Module) -> None:
     for module in model.modules():
         if module is model or isinstance(module, compat.pretrained_model()):
-            compat.set_prepared_mark(module, _Refusal())
+            setattr(module, compat.PREPARED, _Refusal())
 
 
 @contextlib.contextmanager
 def admitted(*models: nn.Module) -> Iterator[None]:
-    """Lets our own accelerator prepare them."""
+    """Puts the real flag back for the length of the block, so that our own accelerator can prepare the models."""
     for model in models:
-        mark = compat.prepared_mark(model)
-        compat.set_prepared_mark(model, mark.prepared if isinstance(mark, _Refusal) else mark)
+        mark = getattr(model, compat.PREPARED, False)
+        setattr(model, compat.PREPARED, mark.prepared if isinstance(mark, _Refusal) else mark)
     try:
         yield
     finally:
         for model in models:
-            mark = compat.prepared_mark(model)
-            compat.set_prepared_mark(model, mark if isinstance(mark, _Refusal) else _Refusal(mark))
+            mark = getattr(model, compat.PREPARED, False)
+            setattr(model, compat.PREPARED, mark if isinstance(mark, _Refusal) else _Refusal(mark))

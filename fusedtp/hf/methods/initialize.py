@@ -1,4 +1,4 @@
-"""Lets Transformers initialise a parallelized model, as after `to_empty`."""
+"""Lets Transformers initialize the weights of a parallelized model, as it does after `to_empty`."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from torch.overrides import TorchFunctionMode
 
 from fusedtp import _compat
 from fusedtp._core.schemes import Scheme
+from fusedtp._core.wrappers import Wrapper
+from fusedtp.checkpoint.model_state import gathered, keep_block
 from fusedtp.hf import compat
-from fusedtp.hf.methods.whole_tensors import gathered, keep_block
 
 
 def adapt(model: nn.Module, scheme: Scheme, originals: Mapping[nn.Module, nn.Module]) -> None:
-    """`originals` has the dense module that each layer replaced."""
+    """`originals` maps each of our layers to the dense module that it replaced."""
     shells = {layer: copy.copy(module) for layer, module in originals.items()}
     for layer, shell in shells.items():
         _compat.share_buffers(layer, shell)
@@ -26,45 +27,47 @@ def adapt(model: nn.Module, scheme: Scheme, originals: Mapping[nn.Module, nn.Mod
         _compat.parameter_table(shell, dict.fromkeys(_compat.parameter_table(shell)))
     for module in model.modules():
         if isinstance(module, compat.pretrained_model()):
-            compat.set_initializer(module, _Initializer(module, scheme, shells))
+            _Initializer(module, scheme, shells)
 
 
-class _Initializer:
-    """Transformers goes by a module's class. So it is shown the dense class, with whole tensors, a layer at a time."""
+class _Initializer(Wrapper):
+    """Wraps the method that initializes one module. Transformers chooses the values by the module's class, so it is
+    given a module of the dense class with whole tensors, and each rank then keeps its shards of rank 0's result.
+
+    `shells` maps each of our layers to a copy of the dense module without parameters and hooks."""
 
     def __init__(self, model: nn.Module, scheme: Scheme, shells: Mapping[nn.Module, nn.Module]) -> None:
-        self.inner: Any = compat.initializer_of(model)
-        self.scheme, self.shells = scheme, shells
-        if isinstance(earlier := self.inner, _Initializer):  # from the first of two conversions
-            self.inner, self.shells = earlier.inner, {**earlier.shells, **shells}
-        self.tables = [layer for layer, shell in self.shells.items() if isinstance(shell, nn.Embedding)]
+        earlier = getattr(model, compat.INIT_WEIGHTS)  # one of this class, if the model was parallelized before
+        super().__init__(model, compat.INIT_WEIGHTS)
+        self.scheme = scheme
+        self.shells: Mapping[nn.Module, nn.Module] = {**getattr(earlier, "shells", {}), **shells}
+        self.embeddings = [layer for layer, shell in self.shells.items() if isinstance(shell, nn.Embedding)]
 
     @torch.no_grad()
     def __call__(self, module: nn.Module) -> None:
-        assert self.inner
-        own = {name: p for name, p in module.named_parameters(recurse=False) if isinstance(p, DTensor)}
-        shown = copy.copy(self.shells.get(module, module)) if own else module
-        wholes = {name: nn.Parameter(gathered(parameter), False) for name, parameter in own.items()}
-        if own:
-            for name, whole in wholes.items():
-                vars(whole).update(vars(own[name]))  # Transformers marks what it has loaded
-            _compat.parameter_table(shown, _compat.parameter_table(shown) | wholes)
+        sharded = {name: p for name, p in module.named_parameters(recurse=False) if isinstance(p, DTensor)}
+        dense = copy.copy(self.shells.get(module, module)) if sharded else module
+        for name, parameter in sharded.items():
+            whole = nn.Parameter(gathered(parameter), False)
+            vars(whole).update(vars(parameter))  # Transformers marks loaded parameters with an attribute
+            _compat.parameter_table(dense, _compat.parameter_table(dense) | {name: whole})
         with _OnWholeTensors(self.scheme):
-            self.inner(shown)
-        # `to_empty` keeps our ties. A head that is tied to a table must not undo that table's zeros.
-        tables = [table.weight for table in self.tables if table is not module]
-        for name, parameter in own.items():
-            if isinstance(shown, nn.Embedding) or not any(parameter is table for table in tables):
-                _store(self.scheme, parameter, getattr(shown, name))
+            self.__wrapped__(dense)
+        # Ties survive `to_empty` here, so a head that is tied to an embedding would overwrite its zero padding row.
+        tables = [embedding.weight for embedding in self.embeddings if embedding is not module]
+        for name, parameter in sharded.items():
+            if isinstance(dense, nn.Embedding) or not any(parameter is table for table in tables):
+                _store_from_rank_0(self.scheme, parameter, getattr(dense, name))
 
 
-def _store(scheme: Scheme, parameter: DTensor, whole: torch.Tensor) -> None:
+def _store_from_rank_0(scheme: Scheme, parameter: DTensor, whole: torch.Tensor) -> None:
     if not parameter.is_meta:
         keep_block(parameter, scheme.comm.from_rank_0(whole, [()] * whole.dim(), scheme.device))
 
 
 class _OnWholeTensors(TorchFunctionMode):
-    """For a module that initialises its children's parameters. Shards with one seed would all be drawn alike."""
+    """Runs in-place operations on a DTensor on the whole tensor instead. A module may initialize the parameters of its
+    children, and ranks with one seed would otherwise draw the same values for every shard."""
 
     def __init__(self, scheme: Scheme) -> None:
         super().__init__()
@@ -76,5 +79,5 @@ class _OnWholeTensors(TorchFunctionMode):
         if not (isinstance(target, DTensor) and name.endswith("_") and not name.endswith("__")):
             return function(*args, **kwargs)
         kwargs.pop("tensor", None)
-        _store(self.scheme, target, function(gathered(target), *args[1:], **kwargs))
+        _store_from_rank_0(self.scheme, target, function(gathered(target), *args[1:], **kwargs))
         return target

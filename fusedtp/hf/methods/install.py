@@ -1,33 +1,38 @@
-"""Makes the methods that read or change a model's weights work on shards."""
+"""Installs this folder's wrappers on a model that is being parallelized."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from torch import nn
 
 from fusedtp._core.schemes import Scheme
 from fusedtp.hf import compat, flash
+from fusedtp.hf.methods import accelerate_guard, initialize
 from fusedtp.hf.methods.merging import Merge, Unload
 from fusedtp.hf.methods.resizing import Resize
 from fusedtp.hf.methods.saving import Save
 
 
 @contextlib.contextmanager
-def without_hub_kernels(model: nn.Module) -> Iterator[None]:
-    """`from_pretrained` turns them on. Each `train()` or `eval()` would then remove the `forward`s that we set.
-    They come back only after an error."""
+def without_hub_kernels(model: nn.Module, restore: bool = False) -> Iterator[None]:
+    """Turns off the kernels from Hugging Face's hub, which `from_pretrained` may turn on. With them, each `train()` or
+    `eval()` would remove our wrappers of `forward`. They are turned on again after an error, or with `restore`."""
     with contextlib.ExitStack() as undo:
         for module in model.modules():
             if isinstance(module, compat.pretrained_model()) and getattr(module, "use_kernels", False):
                 getattr(module, "reset_kernels", lambda: None)()
                 undo.callback(module.set_use_kernels, True)
         yield
-        undo.pop_all()
+        if not restore:
+            undo.pop_all()
 
 
-def adapt(model: nn.Module, scheme: Scheme) -> None:
+def adapt(model: nn.Module, scheme: Scheme, originals: Mapping[nn.Module, nn.Module] | None = None) -> None:
+    """`originals` maps each of our layers to the dense module that it replaced. A second call does no harm."""
+    initialize.adapt(model, scheme, originals or {})
+    accelerate_guard.adapt(model)
     flash.adapt(model, scheme)
     for path, module in model.named_modules():
         if isinstance(module, compat.pretrained_model()):

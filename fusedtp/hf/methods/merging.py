@@ -1,28 +1,32 @@
-"""PEFT's own merging, on one whole layer at a time. All ranks then find the same values, and the same errors."""
+"""Runs PEFT's own code for merging adapters on one all-gathered layer at a time. All ranks thus compute the same
+values and raise the same errors."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp._core.buckets import fsdp_unit
 from fusedtp._core.wrappers import Wrapper
-from fusedtp.hf.methods.whole_tensors import gathered, keep_block
+from fusedtp.checkpoint.model_state import gathered, keep_block
+from fusedtp.hf.compat import replaced
 from fusedtp.nn.linear import ColumnLinear
 
 
 class Merge(Wrapper):
-    """An adapted layer's `merge` or `unmerge`. PEFT also calls the latter in the forward pass, if it is disabled."""
+    """Wraps `merge` or `unmerge` of the adapted layer at `path` in `root`. PEFT also calls `unmerge` inside a forward
+    pass with disabled adapters, so autograd must not notice that the parameters change."""
 
     def __init__(self, layer: nn.Module, name: str, root: nn.Module, path: str) -> None:
         super().__init__(layer, name)
         self.root, self.path = root, path
 
     def _units(self) -> list[Any]:
-        """Those of `fully_shard` that may hold its parameters."""
+        """Returns the units of `fully_shard` that may hold the layer's parameters: those around it and inside it."""
         root: Any = self.root
         above = itertools.accumulate(self.path.split("."), lambda m, part: getattr(m, part, None), initial=root)
         return [module for module in (*above, *self.module.modules()) if isinstance(module, fsdp_unit())]
@@ -34,30 +38,25 @@ class Merge(Wrapper):
                     f"{self.name}: under fully_shard, expected enabled adapters, got disabled ones. Call "
                     "unmerge_adapter() before disable_adapter()."
                 )
-            unit.reshard()  # a change to its gathered parameters would be lost
-        slots = [
-            (vars(owner), name, vars(owner).get(name), parameter)
-            for owner in self.module.modules()
-            for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
-            # A Parameter there is the whole tensor of a merge that is running around this one.
-            if isinstance(parameter, DTensor) and not isinstance(vars(owner).get(name), nn.Parameter)
-        ]
-        wholes = {parameter: nn.Parameter(gathered(parameter), False) for *_, parameter in slots}
-        for attributes, name, _, parameter in slots:
-            attributes[name] = wholes[parameter]
-        try:
-            return self.__wrapped__(*args, **kwargs)
-        finally:  # of several adapters, those before a broken one stay merged
-            for attributes, name, before, parameter in slots:
-                keep_block(parameter, wholes[parameter])
-                attributes.pop(name, None)
-                attributes.update({} if before is None else {name: before})
+            unit.reshard()  # a change to the unit's all-gathered copies would be lost
+        wholes: dict[Tensor, nn.Parameter] = {}
+        with contextlib.ExitStack() as afterwards:  # also after an error: the adapters before a broken one stay merged
             if isinstance(base := self.module.get_base_layer(), ColumnLinear):
-                base.scheme.current.projected.pop(base, None)
+                afterwards.callback(base.scheme.current.projected.pop, base, None)  # made with the old weights
+            for owner in self.module.modules():
+                for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False):
+                    # A Parameter among the attributes is the whole tensor of a merge that has called this one.
+                    if isinstance(parameter, DTensor) and not isinstance(vars(owner).get(name), nn.Parameter):
+                        if parameter not in wholes:
+                            wholes[parameter] = nn.Parameter(gathered(parameter), False)
+                            afterwards.callback(keep_block, parameter, wholes[parameter])
+                        afterwards.enter_context(replaced(owner, name, wholes[parameter]))
+            return self.__wrapped__(*args, **kwargs)
 
 
 class Unload(Wrapper):
-    """PEFT tells whether merging has untied the head by the weights' addresses, and a DTensor has none."""
+    """Wraps `merge_and_unload`, and notes in the config if merging has untied the head from the embedding. PEFT's own
+    test compares the weights' addresses, and a DTensor has none."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.__wrapped__(*args, **kwargs)

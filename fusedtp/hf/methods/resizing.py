@@ -1,4 +1,4 @@
-"""Transformers' own `resize_token_embeddings`, on dense stand-ins for the tables and the head."""
+"""Runs Transformers' own `resize_token_embeddings` on dense copies of the embeddings and the head."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
@@ -14,8 +14,8 @@ from fusedtp._core.buckets import fsdp_unit
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.wrappers import Wrapper
+from fusedtp.checkpoint.model_state import gathered
 from fusedtp.convert import old_optimizers
-from fusedtp.hf.methods.whole_tensors import gathered
 from fusedtp.nn.dense import with_hooks_of
 from fusedtp.nn.embedding import Embedding
 from fusedtp.nn.linear import ColumnLinear
@@ -24,7 +24,7 @@ OP = "resize_token_embeddings"
 
 
 class Resize(Wrapper):
-    """`root` holds `model`, and whatever is tied to its tables."""
+    """`root` is the module that was parallelized. It contains `model`, and all that is tied to its embeddings."""
 
     def __init__(self, model: nn.Module, root: nn.Module, scheme: Scheme) -> None:
         super().__init__(model, OP)
@@ -32,8 +32,8 @@ class Resize(Wrapper):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         head, root = self.module.get_output_embeddings(), self.root
-        ends = [m for m in self.module.modules() if m is head or isinstance(m, Embedding | nn.Embedding)]
-        parameters: dict[Any, None] = {p: None for m in ends for p in _own(m).values() if isinstance(p, DTensor)}
+        resizable = [m for m in self.module.modules() if m is head or isinstance(m, Embedding | nn.Embedding)]
+        parameters = dict.fromkeys(p for m in resizable for p in _own(m).values() if isinstance(p, DTensor))
 
         def describe() -> tuple[dict[str, Any], list[int]]:
             sharded = any(isinstance(module, fsdp_unit()) for module in root.modules())
@@ -44,22 +44,22 @@ class Resize(Wrapper):
             return {"the arguments": [*args, *sorted(kwargs.items())]}, []
 
         agree(self.scheme.comm.group, OP, describe)
-        wholes = {p: nn.Parameter(gathered(p), p.requires_grad) for p in parameters}
+        wholes: dict[Any, nn.Parameter] = {p: nn.Parameter(gathered(p), p.requires_grad) for p in parameters}
         layers = {
             path: module
             for path, module in root.named_modules(remove_duplicate=False)
             if any(parameter in wholes for parameter in _own(module).values())
         }
-        stand_ins = {layer: _stand_in(layer, wholes) for layer in layers.values()}
+        copies = {layer: _dense_copy(layer, wholes) for layer in layers.values()}
         for path, layer in layers.items():
-            root.set_submodule(path, stand_ins[layer])
+            root.set_submodule(path, copies[layer])
         try:
             self.__wrapped__(*args, **kwargs)
             resized = {layer: root.get_submodule(path) for path, layer in layers.items()}
         finally:
             for path, layer in layers.items():
                 root.set_submodule(path, layer)
-        self._take(resized, {whole: old for old, whole in wholes.items() if whole.shape == old.shape})
+        self._shard_results(resized, {whole: old for old, whole in wholes.items() if whole.shape == old.shape})
         kept = {parameter for layer in resized for parameter in _own(layer).values()}
         replaced = [old for old in wholes if old not in kept]
         for old in replaced:
@@ -67,8 +67,9 @@ class Resize(Wrapper):
         old_optimizers.watch(replaced, OP)
         return self.module.get_input_embeddings()
 
-    def _take(self, resized: Mapping[nn.Module, nn.Module], successors: dict[Any, nn.Parameter]) -> None:
-        """The layers stay, with their hooks. The new rows are those that rank 0 drew."""
+    def _shard_results(self, resized: Mapping[nn.Module, nn.Module], successors: dict[Tensor, Tensor]) -> None:
+        """Gives each layer, which keeps its hooks, the shards of its resized copy. The new rows are those of rank 0.
+        `successors` maps whole parameters to sharded ones, and starts with those whose shape has not changed."""
         for layer, dense in resized.items():
             for name, old in _own(layer).items():
                 if (new := getattr(dense, name)) not in successors and isinstance(old, DTensor):
@@ -85,7 +86,7 @@ def _own(module: nn.Module) -> dict[str, nn.Parameter]:
     return dict(module.named_parameters(recurse=False, remove_duplicate=False))
 
 
-def _stand_in(layer: nn.Module, wholes: Mapping[Any, nn.Parameter]) -> nn.Module:
+def _dense_copy(layer: nn.Module, wholes: Mapping[Tensor, nn.Parameter]) -> nn.Module:
     dense: nn.Module
     if isinstance(layer, Embedding):
         dense = nn.Embedding(layer.num_embeddings, layer.embedding_dim, layer.padding_idx, device="meta")

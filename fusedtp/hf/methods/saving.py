@@ -1,10 +1,11 @@
-"""`save_pretrained` on shards. The job's rank 0 collects the tensors in host memory, and runs the library's own method.
-The other ranks hold one whole tensor at a time."""
+"""Makes `save_pretrained` work on a parallelized model. Rank 0 of the job collects the whole tensors in host memory and
+runs the library's own method. The other ranks hold one whole tensor at a time."""
 
 from __future__ import annotations
 
 import inspect
 import os
+import shutil
 import threading
 import warnings
 from collections.abc import Callable, Mapping
@@ -22,7 +23,7 @@ from fusedtp._core.failures import name_ranks
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.wrappers import Wrapper
 from fusedtp.checkpoint.export import staged
-from fusedtp.checkpoint.full import own_state
+from fusedtp.checkpoint.model_state import check_has_values, own_state
 from fusedtp.hf import compat
 
 OP = "save_pretrained"
@@ -35,7 +36,7 @@ _ALL_RANKS = (
 
 
 class Save(Wrapper):
-    """`kind` is the library's class, which names the arguments that a subclass only passes on."""
+    """`kind` is the library's base class of `model`. Its signature names the arguments, which a subclass's may not."""
 
     def __init__(self, model: Any, kind: Any) -> None:
         super().__init__(model, OP)
@@ -46,12 +47,11 @@ class Save(Wrapper):
         state = own_state(self.module) if options.get("state_dict") is None else options["state_dict"]
 
         def write(whole: Mapping[str, Any] | None) -> None:
-            # An upload is part of the library's method, and one that fails must not cost the files. So they are
-            # written without it first.
+            # The library's method also uploads, and a failed upload would discard the staged files. So an export
+            # that is to be uploaded is first written without the upload.
             upload = {"repo_id": Path(save_directory).name} | options
             for each in [options | {"push_to_hub": False}, upload] if options.get("push_to_hub") else [options]:
-                with staged(Path(save_directory)) as target:
-                    self.__wrapped__(target, **each | {"state_dict": None if whole is None else dict(whole)})
+                export(save_directory, self.__wrapped__, **each | {"state_dict": whole and dict(whole)})
 
         if _distinct(state):
             write_whole(OP, self.module, state, save_directory, write, options)
@@ -59,6 +59,14 @@ class Save(Wrapper):
             write(options.get("state_dict"))
         else:
             self.__wrapped__(save_directory, *args, **kwargs)
+
+
+def export(folder: Any, write: Callable[..., None], /, **options: Any) -> None:
+    """Calls the library's `write` with a staged folder, whose files then replace those in `folder`."""
+    with staged(Path(folder)) as stage:
+        if (card := Path(folder, "README.md")).is_file():  # PEFT adds to the model card that it finds
+            shutil.copy2(card, stage)
+        write(str(stage), **options)
 
 
 def write_whole(
@@ -69,14 +77,14 @@ def write_whole(
     write: Callable[[dict[str, Any]], None],
     options: Mapping[str, Any],
 ) -> None:
-    """Every rank calls this, and rank 0 calls `write` with whole tensors. `options` are those of
-    `save_pretrained`."""
-    tensors, collected = _distinct(state), dict(state)  # what is not needed stays on the meta device
+    """Every rank calls this, and rank 0 calls `write` with a copy of `state` that has whole tensors. Tensors that
+    `save_pretrained(**options)` will not write are not gathered, and are on the meta device in that copy."""
+    tensors, collected = _distinct(state), dict(state)
     if not _will_write(op, tensors, options):
         return
 
     def prepare() -> list[int]:
-        if os.path.isfile(folder):  # Transformers would only log it
+        if os.path.isfile(folder):  # Transformers would only log this error
             raise FileExistsError("a file is in the way")
         for tensor, keys in tensors:
             collected.update(dict.fromkeys(keys, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")))
@@ -89,7 +97,7 @@ def write_whole(
         if job.rank == 0 and not failures:
             try:
                 collected.update(dict.fromkeys(keys, whole.to("cpu", copy=True).contiguous()))
-            except (RuntimeError, MemoryError) as error:  # the others are waiting in the next gather
+            except (RuntimeError, MemoryError) as error:  # raised later, because the others wait in the next all-gather
                 failures.append(error)
         del whole
 
@@ -102,8 +110,8 @@ def write_whole(
 
 
 def _needed(model: Any, state: Mapping[str, Any], keys: list[str], options: Mapping[str, Any]) -> list[int]:
-    """Which of `keys` will be written. Of a model with adapters, that is a small part."""
-    with warnings.catch_warnings(action="ignore"):  # saving will repeat them
+    """Returns the indices of the `keys` that will be written. For a model with adapters, those are only a few."""
+    with warnings.catch_warnings(action="ignore"):  # the save itself will give the same warnings
         saved = compat.adapter_tensors(model, dict(state), options)
     shown = {id(value) for value in state.values()}
     if saved is None or any(each.is_meta and id(each) not in shown for each in saved):
@@ -113,7 +121,8 @@ def _needed(model: Any, state: Mapping[str, Any], keys: list[str], options: Mapp
 
 
 def _distinct(state: Mapping[str, Any]) -> list[tuple[DTensor, list[str]]]:
-    """Each DTensor with its keys. Tied ones are views of one storage, also on a rank whose block is empty."""
+    """Lists each DTensor with its keys. In a state dict, tied tensors are separate objects, so they are recognized by
+    their storage. That works also on a rank whose shard is empty."""
     found: dict[Any, tuple[DTensor, list[str]]] = {}
     for key, value in state.items():
         if isinstance(value, DTensor):
@@ -123,10 +132,11 @@ def _distinct(state: Mapping[str, Any]) -> list[tuple[DTensor, list[str]]]:
 
 
 def _will_write(op: str, tensors: list[tuple[DTensor, list[str]]], options: Mapping[str, Any]) -> bool:
+    """Checks the call on all ranks. Returns False if every rank passed `is_main_process=False`."""
+
     def describe() -> tuple[dict[str, Any], list[int]]:
         settle_all()
-        if unfilled := [keys[0] for tensor, keys in tensors if tensor.is_meta]:
-            raise ValueError(f"{op}: expected a model with values, got {unfilled[0]} on the meta device")
+        check_has_values(op, {keys[0]: tensor for tensor, keys in tensors})
         if options.get("path_initial_model_for_weight_conversion") is not None:
             raise ValueError(
                 f"{op}: expected path_initial_model_for_weight_conversion=None, since it loads an adapter into the "
@@ -135,7 +145,8 @@ def _will_write(op: str, tensors: list[tuple[DTensor, list[str]]], options: Mapp
         return {"the number of tensors": len(tensors)}, [int(options.get("is_main_process", True))]
 
     job = Hosts.of_job()
-    reminder = threading.Timer(PATIENCE_SECONDS, warnings.warn, [f"{op}: {_ALL_RANKS}"])  # they may only be late
+    # This only warns, because the other ranks may just be late.
+    reminder = threading.Timer(PATIENCE_SECONDS, warnings.warn, [f"{op}: {_ALL_RANKS}"])
     if job.rank == 0:
         reminder.start()
     try:

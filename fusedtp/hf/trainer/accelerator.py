@@ -1,4 +1,4 @@
-"""An Accelerator to which a whole grid is one process. Trainers count batches, tokens and metrics by what it says."""
+"""An Accelerator that counts a whole grid as one process. Trainers use it to count batches, tokens and metrics."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from fusedtp.nn.module import GridModule
 
 class GridAccelerator(accelerate.Accelerator):
     def __init__(self, made: accelerate.Accelerator, replicas: Replicas) -> None:
-        """Takes the place of the one that a trainer has made."""
+        """Takes over the state of `made`, the Accelerator that a trainer has made for itself."""
         self.__dict__.update(vars(made))
         self.replicas = replicas
 
@@ -39,7 +39,7 @@ class GridAccelerator(accelerate.Accelerator):
                 raise ValueError(f"Trainer: expected to train a parallelized model, got a dense {type(model).__name__}")
             return super().prepare_model(model, device_placement, evaluation_mode)
         with accelerate_guard.admitted(model):
-            return super().prepare_model(model, device_placement=False, evaluation_mode=True)  # autocast, but no DDP
+            return super().prepare_model(model, device_placement=False, evaluation_mode=True)  # adds autocast, not DDP
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> SharedLoader:
         return SharedLoader(data_loader, self.replicas, self.dataloader_config)
@@ -47,7 +47,7 @@ class GridAccelerator(accelerate.Accelerator):
     def split_between_processes(
         self, inputs: Any, apply_padding: bool = False
     ) -> contextlib.AbstractContextManager[Any]:
-        """Gives each grid a part. Accelerate's own method reads the counts from the object that it is called on."""
+        """Gives each grid a part. PartialState's method reads the counts from its `self`, which here counts grids."""
         return accelerate.PartialState.split_between_processes(self, inputs, apply_padding)
 
     def gather(self, tensor: Any) -> Any:

@@ -1,5 +1,5 @@
-"""One rank reads a batch and sends it to the rest of its grid. Equal seeds would not do: a data set or a collator may
-draw from any source."""
+"""Gives all ranks of a grid the same batch: one rank reads it and broadcasts it. Equal seeds would not be enough,
+because a data set or a collator may take random numbers from any source."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from fusedtp.hf.trainer.replicas import Replicas
 
 
 class SharedLoader:
-    """Stands in for a loader that Accelerate has prepared.
+    """Wraps a loader that Accelerate has prepared.
 
-    A data set with indices is dealt to the grids, and each grid's first rank reads its share. A stream cannot be dealt
-    before it is read, so the job's first rank reads it, in rounds of one batch for each grid.
+    An indexed data set is divided among the grids, and each grid's first rank reads its share. An `IterableDataset`
+    cannot be divided before it is read, so rank 0 of the job reads it, in rounds of one batch for each grid.
     """
 
     def __init__(self, loader: DataLoader[Any], replicas: Replicas, options: Any) -> None:
@@ -40,10 +40,10 @@ class SharedLoader:
             use_seedable_sampler=options.use_seedable_sampler,
             data_seed=self.seed,
         )
-        self.sampler = None if self.streams else get_sampler(loader)
+        self.sampler: Any = None if self.streams else get_sampler(loader)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "inner":  # while it is copied
+        if name == "inner":  # `copy.copy` looks up attributes before it has set any
             raise AttributeError(name)
         return getattr(self.inner, name)
 
@@ -57,11 +57,13 @@ class SharedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         inner, reads = self.inner, self.group.rank() == 0
-        if self.replicas.count > 1 and hasattr(self.sampler, "generator"):  # the grids deal from one order
-            self.sampler.generator = torch.Generator().manual_seed(self.seed + inner.iteration)  # type: ignore[union-attr]
-        source, batches = iter(inner), []  # type: Iterator[Any], list[Any]
+        if self.replicas.count > 1 and hasattr(self.sampler, "generator"):  # all grids must shuffle alike
+            self.sampler.generator = torch.Generator().manual_seed(self.seed + inner.iteration)
+        source = iter(inner)
+        batches: list[Any] = []
 
         def read() -> tuple[list[Any], bool, int]:
+            """Reads one round into `batches`. The result has only their shapes, as tensors on the meta device."""
             batches.clear()
             for batch in source:
                 batches.append(batch)
@@ -75,17 +77,17 @@ class SharedLoader:
         if not reads:
             inner.begin()
         while True:
-            # Accelerate trims what is gathered from the last batch by these two.
-            outlines, inner.end_of_dataloader, inner.remainder = Hosts(self.group).on_first(
+            # Accelerate reads these two attributes to drop the padding from the metrics of the last batch.
+            shapes, inner.end_of_dataloader, inner.remainder = Hosts(self.group).on_first(
                 "Trainer: reading a batch", read
             )
-            if not outlines:
+            if not shapes:
                 break
-            arrived = recursively_apply(self._send, batches if reads else outlines)
-            yield arrived[self.replicas.index % len(arrived)]  # a grid that the last round leaves out repeats a batch
+            arrived = recursively_apply(self._send, batches if reads else shapes)
+            yield arrived[self.replicas.index % len(arrived)]  # if the last round is short, some grids repeat a batch
         if not reads:
             inner.end()
-        self.replicas.random.share("Trainer")  # the reader alone has drawn from them
+        self.replicas.random.share("Trainer")  # only the rank that read has advanced its random generators
 
     def _send(self, tensor: Tensor) -> Tensor:
         device = self.replicas.device

@@ -1,4 +1,4 @@
-"""What a trainer cannot do with a parallelized model."""
+"""Refuses the options and the models with which a trainer would fail or train wrongly on a grid."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _TURNED_OFF = {
     "activation_offloading": "It does not wait for the parallelized layers' transfers.",
     "precompute_ref_log_probs": "TRL cannot hash a sharded model. Pass a parallelized ref_model.",
 }
-_SHARED = (
+_EQUAL_ON_ALL_RANKS = (
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "learning_rate"),
     *("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps", "max_grad_norm", "bf16", "fp16"),
 )
@@ -45,13 +45,13 @@ def scheme_in(model: Any) -> Scheme:
 
 
 def of_trl(trainer: Any) -> list[str]:
-    """The names of TRL's trainers among its bases."""
+    """Returns the names of TRL's public trainer classes among the bases of `trainer`."""
     kinds = [kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")]
     return [name for name in kinds if not name.startswith("_")]
 
 
 def check_arguments(trainer: Any, model: Any, ref_model: Any, peft_config: Any) -> None:
-    """Before TRL has changed the model."""
+    """Checks the arguments of a trainer's constructor. It runs before TRL's constructor has changed the model."""
     scheme_in(model)
     kinds = of_trl(trainer)
     if kinds and kinds[0] not in _OF_TRL:
@@ -77,7 +77,7 @@ def check_arguments(trainer: Any, model: Any, ref_model: Any, peft_config: Any) 
 
 
 def check_options(args: Any, model: nn.Module) -> None:
-    """Raises on every rank if it does on one."""
+    """Checks the TrainingArguments, and compares them between the ranks. A refusal on one rank raises on all."""
     scheme, job = scheme_in(model), dist.group.WORLD
     assert job is not None
 
@@ -102,25 +102,21 @@ def check_options(args: Any, model: nn.Module) -> None:
                 "Trainer: with several grids, expected accelerator_config to have split_batches=False and "
                 f"even_batches=True, got {config.split_batches} and {config.even_batches}"
             )
-        shared = {name: getattr(args, name) for name in _SHARED}
+        shared = {name: getattr(args, name) for name in _EQUAL_ON_ALL_RANKS}
         return shared | {"output_dir": str(args.output_dir)[-200:], "the grid's size": scheme.comm.group.size()}, []
 
     Hosts(job).agree("Trainer", describe)
 
 
 def check_optimizer(optim: Any) -> None:
-    """The others factor or quantize a parameter's state, or step during backward."""
+    """Trainer's other optimizers do not work on shards: they factor or quantize their state, or step in backward."""
     if (name := getattr(optim, "value", optim)) not in _OPTIMIZERS:
         raise ValueError(f"Trainer: expected optim to be one of {_OPTIMIZERS}, got {name!r}")
 
 
-def plain_names(model: nn.Module) -> list[str]:
-    """The names of the parameters that train and are not on a mesh."""
-    return [name for name, p in model.named_parameters() if p.requires_grad and not isinstance(p, DTensor)]
-
-
 def check_on_grid(model: nn.Module, ranks: int) -> None:
-    if ranks > 1 and (plain := plain_names(model)):
+    plain = [name for name, p in model.named_parameters() if p.requires_grad and not isinstance(p, DTensor)]
+    if ranks > 1 and plain:
         raise ValueError(
             f"Trainer: expected every parameter that trains to be on the grid, got the plain {', '.join(plain[:4])}. "
             "After adding to a parallelized model, call tp.parallelize(model, grid, plan={})."

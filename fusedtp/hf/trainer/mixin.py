@@ -1,40 +1,36 @@
-"""Transformers' Trainer, and trainers built on it, for a parallelized model."""
+"""Adapts Transformers' Trainer, and the trainers built on it, to a parallelized model."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.sharded_logits import plain
-from fusedtp.checkpoint.export import staged
-from fusedtp.checkpoint.full import own_state
-from fusedtp.hf.compat import naming_untested
+from fusedtp.checkpoint.model_state import own_state
+from fusedtp.hf.compat import has_unlogged_steps, naming_untested, replaced, run_folder
 from fusedtp.hf.lm.fused_loss import keeping_logits
 from fusedtp.hf.lm.log_probs import serve_trl
-from fusedtp.hf.methods.saving import write_whole
-from fusedtp.hf.trainer import checkpoints, checks
+from fusedtp.hf.methods.saving import export, write_whole
+from fusedtp.hf.trainer import checkpoints, checks, trained_state
 from fusedtp.hf.trainer.accelerator import GridAccelerator
 from fusedtp.hf.trainer.batches import SharedLoader
-from fusedtp.hf.trainer.compat import TrainerSteps
 from fusedtp.hf.trainer.replicas import Replicas
-from fusedtp.hf.trainer.trained_state import Trained, reshard
+from fusedtp.hf.trainer.trained_state import reshard
 from fusedtp.nn.dropout import Dropout
 from fusedtp.nn.embedding import Embedding
 from fusedtp.nn.norm import LayerNorm
-from fusedtp.storage import load, save
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Stock
@@ -44,7 +40,7 @@ else:
 _DECISIONS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
 
-class TrainerMixin(TrainerSteps, _Stock):
+class TrainerMixin(_Stock):
     """Makes a subclass of `transformers.Trainer` train a model from `fusedtp.parallelize`. It must come first:
 
         class SFTTrainer(fusedtp.hf.TrainerMixin, trl.SFTTrainer): ...
@@ -54,17 +50,19 @@ class TrainerMixin(TrainerSteps, _Stock):
     """
 
     def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
-        prefers = "DPOTrainer" in checks.of_trl(self)
-        ref_model = args[0] if prefers and args else kwargs.get("ref_model")
+        is_dpo = "DPOTrainer" in checks.of_trl(self)
+        ref_model = args[0] if is_dpo and args else kwargs.get("ref_model")
         checks.check_arguments(self, model, ref_model, kwargs.get("peft_config"))
-        with naming_untested(), _adapters_kept(model) if prefers else contextlib.nullcontext():
+        # DPOTrainer adds the adapter "ref" and fills it. A new one would be dense, so it must fill the existing one.
+        adapters_kept = replaced(model, "add_adapter", lambda *args, **kwargs: None)
+        with naming_untested(), adapters_kept if is_dpo else contextlib.nullcontext():
             super().__init__(model, *args, **kwargs)
         models = [each for each in (model, getattr(self, "ref_model", None)) if each is not None]
         for each in models if checks.of_trl(self) else ():
             serve_trl(each)
         if getattr(self.args, "sync_ref_model", False):
             checks.check_synchronized(model, self.ref_model)
-        if getattr(self.args, "disable_dropout", False):  # TRL knows torch's dropout alone
+        if getattr(self.args, "disable_dropout", False):  # TRL turns off only torch's own dropout modules
             for each in models:
                 for module in each.modules():
                     if isinstance(module, Dropout):
@@ -86,11 +84,11 @@ class TrainerMixin(TrainerSteps, _Stock):
         checks.check_on_grid(self.model, self.replicas.grid.size())
         checks.check_averaged(self.model, self.replicas.count)
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = self.last_whole_checkpoint()
+            resume_from_checkpoint = self._last_finished_checkpoint()
         stock = self.callback_handler.on_substep_end
         with (
             naming_untested(),
-            _replaced(self.callback_handler, "on_substep_end", lambda *call: self.decide(stock(*call))),
+            replaced(self.callback_handler, "on_substep_end", lambda *call: self._decide(stock(*call))),
         ):
             return super().train(resume_from_checkpoint, *args, **kwargs)
 
@@ -116,12 +114,13 @@ class TrainerMixin(TrainerSteps, _Stock):
         return super().get_total_train_batch_size(args) // self.replicas.grid.size()
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
-        """Trainer spares `nn.LayerNorm` by its class."""
+        """Exempts our LayerNorm from weight decay. Trainer recognizes only `nn.LayerNorm`."""
         norms = {name for name, module in model.named_modules() if isinstance(module, LayerNorm)}
         return [name for name in super().get_decay_parameter_names(model) if name.rpartition(".")[0] not in norms]
 
     def floating_point_ops(self, inputs: Any) -> float:
-        """This rank's share, since Trainer adds them up. It leaves embeddings out, which it knows by their class."""
+        """Returns this rank's share of the operations, because Trainer sums over the ranks. Trainer's estimate leaves
+        out `nn.Embedding`, so this also leaves out our Embedding."""
         if not (operations := super().floating_point_ops(inputs)):
             return 0
         counted = self.model.num_parameters(exclude_embeddings=True)
@@ -130,11 +129,11 @@ class TrainerMixin(TrainerSteps, _Stock):
         }
         return operations // counted * (counted - sum(table.numel() for table in tables)) / self.replicas.grid.size()
 
-    # Decisions. A callback may ask for a stop, a save, an evaluation or a log on one rank alone, and all of those need
-    # every rank. So the ranks share their flags before Trainer reads them. They do not share them at each event, since
-    # a program may cause an event such as `on_log` on one rank.
+    # Decisions. A callback may ask for a stop, a save, an evaluation or a log on one rank alone, and each of those
+    # needs every rank. So the ranks share their flags just before Trainer reads them. They cannot share them after
+    # every event of the callbacks, because a program may cause an event such as `on_log` on one rank.
 
-    def decide(self, control: Any) -> Any:
+    def _decide(self, control: Any) -> Any:
         """Sets each flag of `control` that any rank of the job has set."""
         own = [int(bool(getattr(control, name))) for name in _DECISIONS]
         table = self.hosts.agree("Trainer: sharing the callbacks' decisions", lambda: ({}, own))
@@ -142,31 +141,31 @@ class TrainerMixin(TrainerSteps, _Stock):
             setattr(control, name, any(flags))
         return control
 
-    def log_evaluate_and_save(self, stock: Callable[[], None], unlogged: bool) -> None:
-        """Trainer takes these three steps in turn, and the callbacks of each may ask for a later one."""
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """Trainer logs, evaluates and saves in turn, and the callbacks of each step may ask for a later step."""
 
         def log_and_decide(*args: Any, **kwargs: Any) -> None:
             first_call.close()
             self.log(*args, **kwargs)
-            self.decide(self.control)
+            self._decide(self.control)
 
-        self.decide(self.control)
+        self._decide(self.control)
         with contextlib.ExitStack() as first_call:
-            if self.control.should_log and unlogged:  # the next call of `log` is then Trainer's own, on every rank
-                first_call.enter_context(_replaced(self, "log", log_and_decide))
-            stock()
-        self.decide(self.control)
+            if self.control.should_log and has_unlogged_steps(self):  # Trainer then calls `log` first, on every rank
+                first_call.enter_context(replaced(self, "log", log_and_decide))
+            super()._maybe_log_save_evaluate(*args, **kwargs)
+        self._decide(self.control)
 
-    def evaluate_in_training(self, stock: Callable[[], Any]) -> Any:
-        """The metrics choose the best checkpoint and may steer the scheduler, so all ranks get the first rank's."""
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """The metrics choose the best checkpoint and may steer the scheduler, so all ranks get those of rank 0."""
 
         def shared(*args: Any, **kwargs: Any) -> Any:
             return self.hosts.broadcast("Trainer: sharing the metrics", evaluate(*args, **kwargs))
 
         evaluate = self.evaluate
-        with _replaced(self, "evaluate", shared):
-            metrics = stock()
-        self.decide(self.control)
+        with replaced(self, "evaluate", shared):
+            metrics = super()._evaluate(*args, **kwargs)
+        self._decide(self.control)
         return metrics
 
     # Evaluation
@@ -181,34 +180,33 @@ class TrainerMixin(TrainerSteps, _Stock):
         reshard(self.model)
         return output
 
-    # Saving and loading. A checkpoint is Trainer's own folder, with one from `fusedtp.save` in place of optimizer.pt.
+    # Saving and loading. A checkpoint is Trainer's own folder, with a sharded checkpoint instead of optimizer.pt.
 
-    def write_model(self, folder: str | None, stock: Callable[..., None]) -> None:
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         reshard(self.model)
-        folder = self.args.output_dir if folder is None else folder
+        folder = self.args.output_dir if output_dir is None else output_dir
+        write = functools.partial(export, folder, super()._save)
+        write_whole("save_model", self.model, own_state(self.model), folder, lambda whole: write(state_dict=whole), {})
 
-        def write(whole: dict[str, Any]) -> None:
-            with staged(Path(folder)) as target:
-                stock(target, whole)
-
-        write_whole("save_model", self.model, own_state(self.model), folder, write, {})
-
-    def write_checkpoint(self, run: str, stock: Callable[[], None]) -> None:
-        """Trainer deletes older checkpoints in its last step, so the ranks compare notes after each earlier one."""
-        args, state, best = self.args, self.state, self.state.best_model_checkpoint
-        folder = checkpoints.CheckpointFolder(Path(run, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"))
+    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        """Trainer's last step deletes older checkpoints. So each step before raises on all ranks if it fails on one."""
         op = "Trainer: saving a checkpoint"
+        state, best = self.state, self.state.best_model_checkpoint
+        folder = checkpoints.CheckpointFolder(
+            Path(run_folder(self, trial), f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+        )
 
         def write() -> None:
-            if args.save_only_model and args.load_best_model_at_end and state.best_global_step == state.global_step:
-                save(folder.path, Trained(self.model, self.optimizer))
-            card = functools.partial(self.write_own_file, self.create_model_card)  # TRL writes one first
+            is_best = self.args.load_best_model_at_end and state.best_global_step == state.global_step
+            if is_best and self.args.save_only_model:  # `_load_best_model` needs the sharded weights
+                trained_state.save(folder.path, self.model, self.optimizer, with_optimizer=False)
+            write_card = functools.partial(self._on_all, self.create_model_card)  # TRL writes a model card first
             write_state = state.save_to_json
             with (
-                _replaced(self, "create_model_card", card),
-                _replaced(state, "save_to_json", lambda path: folder.seal(write_state, self.hosts.size)),
+                replaced(self, "create_model_card", write_card),
+                replaced(state, "save_to_json", lambda path: folder.finish(write_state, self.hosts.size)),
             ):
-                stock()
+                super(TrainerMixin, self)._save_checkpoint(model, trial, *args, **kwargs)
 
         def undo() -> None:
             state.best_model_checkpoint = best
@@ -217,64 +215,49 @@ class TrainerMixin(TrainerSteps, _Stock):
 
         self.hosts.on_first(op, folder.begin)
         self.hosts.on_all(op, write, undo, at_once=(torch.OutOfMemoryError, dist.DistError))
-        self.hosts.on_first(op, folder.finish)
+        self.hosts.on_first(op, lambda: checkpoints.remove_earlier(folder.earlier, folder.path))
 
-    def write_own_file(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self.hosts.on_all("Trainer: saving a file of a checkpoint", lambda: stock(*args, **kwargs))
+    def _on_all(self, write: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self.hosts.on_all("Trainer: saving a file of a checkpoint", lambda: write(*args, **kwargs))
 
-    def write_training_state(self, folder: str) -> None:
-        save(folder, Trained(self.model, self.optimizer), _unwrapped(self.optimizer))
-        write = functools.partial(torch.save, self.lr_scheduler.state_dict(), Path(folder, SCHEDULER_NAME))
+    def _save_scaler(self, output_dir: str) -> None:
+        self._on_all(super()._save_scaler, output_dir)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        self._on_all(super()._save_rng_state, output_dir)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        trained_state.save(Path(output_dir), self.model, self.optimizer, with_optimizer=True)
+        write = functools.partial(torch.save, self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
         self.hosts.on_first("Trainer: saving the scheduler", write)
 
-    def last_whole_checkpoint(self) -> str:
+    def _last_finished_checkpoint(self) -> str:
         run = Path(self.args.output_dir)
         last, unfinished = self.hosts.on_first("Trainer: finding a checkpoint", lambda: checkpoints.last_whole(run))
-        note = f" Saves that did not finish are now in {', '.join(unfinished)}, which you may delete." * bool(
-            unfinished
-        )
+        names = ", ".join(unfinished)
+        note = f" Saves that did not finish are now in {names}, which you may delete." if unfinished else ""
         if last is None:
             raise ValueError(f"Trainer: expected a finished checkpoint to resume from in {run}, got none.{note}")
         if unfinished:
             warnings.warn(f"Trainer: resuming from {last}, the last finished checkpoint.{note}", stacklevel=3)
         return last
 
-    def check_checkpoint(self, folder: str) -> None:
-        """The weights are checked and read later, with the optimizer's state."""
-        self.hosts.on_all(
-            "Trainer: resuming", lambda: checkpoints.check(Path(folder), self.hosts.rank, self.hosts.size)
-        )
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """Only checks the folder. The weights are read later, together with the optimizer's state."""
+        folder = Path(resume_from_checkpoint)
+        self.hosts.on_all("Trainer: resuming", lambda: checkpoints.check(folder, self.hosts.rank, self.hosts.size))
 
-    def read_training_state(self, folder: str) -> None:
-        load(Path(folder, checkpoints.MANIFEST), Trained(self.model, self.optimizer), _unwrapped(self.optimizer))
-        self.lr_scheduler.load_state_dict(torch.load(Path(folder, SCHEDULER_NAME), weights_only=True))
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        trained_state.load(Path(checkpoint), self.model, self.optimizer, with_optimizer=True)
+        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
 
-    def read_best_model(self) -> None:
-        load(Path(self.state.best_model_checkpoint, checkpoints.MANIFEST), Trained(self.model, self.optimizer))
+    def _load_best_model(self) -> None:
+        trained_state.load(Path(self.state.best_model_checkpoint), self.model, self.optimizer, with_optimizer=False)
         self.hosts.agree("Trainer: loading the best model")
+
+    def _move_model_to_device(self, model: Any, device: Any) -> None:
+        """Does nothing, because the model is on its grid's device already."""
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
     """`transformers.Trainer` for a model from `fusedtp.parallelize`. See `TrainerMixin`."""
-
-
-def _unwrapped(optimizer: Any) -> torch.optim.Optimizer:
-    while isinstance(optimizer, AcceleratedOptimizer):
-        optimizer = optimizer.optimizer
-    return optimizer
-
-
-def _adapters_kept(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """DPOTrainer adds the adapter "ref" and fills it. A new one would be dense, so it gets the one that is there."""
-    return _replaced(model, "add_adapter", lambda *args, **kwargs: None)
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    own = {name: vars(owner)[name]} if name in vars(owner) else {}
-    vars(owner)[name] = method
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        vars(owner).update(own)

@@ -1,4 +1,4 @@
-"""A job as a trainer sees it: grids that each hold a replica of the model, and each get batches of their own."""
+"""Data parallelism for a trainer. Each grid of the job holds a replica of the model, and gets batches of its own."""
 
 from __future__ import annotations
 
@@ -15,27 +15,28 @@ from fusedtp._core.schemes import Scheme
 
 
 class Replicas:
-    """Every rank of the job makes one.
+    """Locates this rank's grid among the grids of the job. All ranks of the job make one together.
 
     Attributes:
         job, grid: the groups of all ranks, and of this rank's grid.
         count, index: how many grids there are, and which is this rank's.
-        across: one rank of each grid, in their order. None if there is one grid.
+        across: the group of this rank and of the same rank of every other grid. It exists only with several grids.
     """
 
     def __init__(self, scheme: Scheme) -> None:
         job: Any = dist.group.WORLD
         self.random = scheme.random
         self.job, self.grid, self.device = job, scheme.comm.group, scheme.device
-        self.count, self.index, self.across = self.job.size() // self.grid.size(), 0, None  # type: int, int, Any
+        self.count: int = job.size() // self.grid.size()
+        self.index = 0
         if self.count > 1:
-            places = Hosts(job).agree("Trainer", lambda: ({}, [self.grid.rank()]))
-            lines = [[rank for rank, row in enumerate(places) if row == [place]] for place in range(self.grid.size())]
-            self.across = dist.new_subgroups_by_enumeration(lines, _compat.timeout_of(self.grid))[0]
+            grid_ranks = Hosts(job).agree("Trainer", lambda: ({}, [self.grid.rank()]))
+            groups = [[rank for rank, row in enumerate(grid_ranks) if row == [own]] for own in range(self.grid.size())]
+            self.across: Any = dist.new_subgroups_by_enumeration(groups, _compat.timeout_of(self.grid))[0]
             self.index = self.across.rank()
 
     def gather(self, tensor: Tensor) -> Tensor:
-        """Each grid's tensor once, joined along the first dimension, in which they may differ."""
+        """Concatenates one tensor from each grid along the first dimension, whose size may differ between grids."""
         if self.count == 1:
             return tensor
         tensor = torch.atleast_1d(tensor.detach())

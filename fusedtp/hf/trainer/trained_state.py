@@ -1,47 +1,54 @@
-"""The tensors that a trainer saves."""
+"""Saves and loads the sharded part of a trainer's checkpoint, which holds only the state that training may change."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.optim import Optimizer
 
-from fusedtp.checkpoint.full import own_state
+from fusedtp.checkpoint import sharded
+from fusedtp.checkpoint.manifest import StoredData
+from fusedtp.checkpoint.model_state import own_state
 
 
 def reshard(model: nn.Module) -> None:
-    """After a forward pass with no backward, fully_shard's outermost unit shows gathered copies as its parameters."""
+    """Makes `fully_shard` show its shards as the parameters. After a forward pass with no backward, its outermost unit
+    still shows all-gathered copies."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
 
 
-def _changing(model: Any, also: Iterable[Tensor]) -> dict[str, Any]:
-    """The state, less the frozen parameters under PEFT's adapters."""
+def save(folder: Path, model: nn.Module, optimizer: Optimizer | None, with_optimizer: bool) -> None:
+    sharded.save(folder, _trained(model, optimizer), _unwrapped(optimizer) if with_optimizer else None)
+
+
+def load(folder: Path, model: nn.Module, optimizer: Optimizer | None, with_optimizer: bool) -> None:
+    state, loaded = _trained(model, optimizer), _unwrapped(optimizer) if with_optimizer else None
+    sharded.load_together(state, lambda: sharded.prepare_load(StoredData(folder), model, state, loaded))
+
+
+def _trained(model: nn.Module, optimizer: Optimizer | None) -> dict[str, Any]:
+    """Returns the state dict. For a model with PEFT's adapters, it leaves out the frozen parameters that belong neither
+    to an adapter nor to `optimizer`."""
     reshard(model)
-    state, adapters, kept = own_state(model), set(getattr(model, "peft_config", ())), set(also)
+    adapters = set(getattr(model, "peft_config", ()))
+    optimized = {p for group in optimizer.param_groups for p in group["params"]} if optimizer else set()
     return {
         key: value
-        for key, value in state.items()
+        for key, value in own_state(model).items()
         if not (adapters and isinstance(value, nn.Parameter))
         or value.requires_grad
-        or value in kept
+        or value in optimized
         or adapters.intersection(key.split("."))
     }
 
 
-class Trained(nn.Module):
-    """Shows `fusedtp.save` and `fusedtp.load` only what training may change."""
-
-    def __init__(self, model: nn.Module, optimizer: Any) -> None:
-        super().__init__()
-        held = [p for group in optimizer.param_groups for p in group["params"]] if optimizer else []
-        self.state, self.find = _changing(model, held), model.get_submodule
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return dict(self.state)
-
-    def get_submodule(self, target: str) -> nn.Module:
-        return self.find(target)
+def _unwrapped(optimizer: Any) -> Optimizer:
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer

@@ -1,4 +1,4 @@
-"""An optimizer's state, under the names of its parameters."""
+"""Stores an optimizer's state under the names of its parameters. `state` is always the state dict of the model."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from fusedtp import _compat
-from fusedtp.checkpoint.full import keys_by_tensor
+from fusedtp.checkpoint.model_state import keys_by_tensor
 
 
 def _group_names(op: str, optimizer: Optimizer, state: Mapping[str, Any]) -> list[list[str]]:
@@ -22,7 +22,7 @@ def _group_names(op: str, optimizer: Optimizer, state: Mapping[str, Any]) -> lis
 
 
 def flatten(optimizer: Optimizer, state: Mapping[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
-    """Adds its tensors to `tensors`, and returns the rest."""
+    """Adds the optimizer's tensors to `tensors`, and returns the rest of its state."""
     groups = [
         {**group, "params": names}
         for group, names in zip(optimizer.param_groups, _group_names("save", optimizer, state), strict=True)
@@ -53,7 +53,8 @@ def check(op: str, optimizer: Optimizer, state: Mapping[str, Any], saved: Mappin
 
 
 def template(key: str, item: Any, state: Mapping[str, Any]) -> Tensor:
-    """A tensor that is laid out as the stored one will be. `item` is torch's metadata of that one."""
+    """Returns a tensor with the shape and the sharding that the optimizer's tensor `key` will have once it is loaded.
+    `item` is torch's metadata of the stored tensor."""
     name, _, field = key.removeprefix("optimizer/").rpartition("/")
     if field != "step" and item.size == state[name].shape:
         return state[name]
@@ -62,8 +63,9 @@ def template(key: str, item: Any, state: Mapping[str, Any]) -> Tensor:
     return torch.empty(item.size, dtype=item.properties.dtype)
 
 
-def _placed(saved: Any, current: Any) -> Any:
-    """A setting that is a tensor stays on its device. A CUDA graph would take a rate on the CPU for a constant."""
+def _on_same_device(saved: Any, current: Any) -> Any:
+    """Moves a saved setting that is a tensor to the device of the current one. A CUDA graph would treat a learning rate
+    on the CPU as a constant."""
     like = next(iter(_compat.tensors_in(current)), None)
     return saved if like is None else _compat.map_tensors(lambda tensor: tensor.to(like.device), saved)
 
@@ -71,13 +73,13 @@ def _placed(saved: Any, current: Any) -> Any:
 def restore(
     optimizer: Optimizer, state: Mapping[str, Any], saved: Mapping[str, Any], moments: Mapping[str, Tensor]
 ) -> None:
-    """Torch pairs saved state with parameters by position, and takes any hashable ids: here, the names."""
+    """torch matches the ids in each saved group with the optimizer's parameters by position. The names serve as ids."""
     by_name = {name: dict(values) for name, values in saved["state"].items()}
     for key, tensor in moments.items():
         name, _, field = key.removeprefix("optimizer/").rpartition("/")
         by_name.setdefault(name, {})[field] = tensor
     groups = [
-        {key: _placed(value, current.get(key)) for key, value in group.items()} | {"params": names}
+        {key: _on_same_device(value, current.get(key)) for key, value in group.items()} | {"params": names}
         for group, current, names in zip(
             saved["groups"], optimizer.param_groups, _group_names("load", optimizer, state), strict=True
         )

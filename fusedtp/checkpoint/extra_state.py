@@ -1,5 +1,5 @@
-"""What a run needs besides its model and optimizer to continue exactly: the user's `extra`, and the default generators.
-Each rank's own is stored, or one copy if all are equal."""
+"""Stores what a run needs besides its model and optimizer to continue exactly: the user's `extra`, and the default
+random generators. Each rank's value is stored, or a single one if the ranks' values are equal."""
 
 from __future__ import annotations
 
@@ -21,13 +21,14 @@ from torch.distributed.tensor import DTensor
 from fusedtp import _compat
 from fusedtp._core.headers import by_rank
 from fusedtp._core.hosts import Hosts
-from fusedtp.checkpoint.full import equal_blocks
+from fusedtp.checkpoint.model_state import equal_blocks
 
-Packed = tuple[dict[str, tuple[str | None, bytes]], bytes]  # each entry's kind and state; the generators' states
+# One rank's state, serialized: the `_kind` and the value of each entry of `extra`, and then the default generators.
+Packed = tuple[dict[str, tuple[str | None, bytes]], bytes]
 
 
 def serialized(what: str, value: Any) -> bytes:
-    """What `load` could not read must not replace what it can."""
+    """Serializes `value` and reads it back, so that a checkpoint that cannot be loaded never replaces a good one."""
     stream = io.BytesIO()
     try:
         torch.save(value, stream)
@@ -45,7 +46,7 @@ def _parsed(data: bytes) -> Any:
 
 
 def _kind(value: Any) -> str | None:
-    """None for a plain value."""
+    """Names the class of an object that is restored in place, and returns None for a plain value."""
     if isinstance(value, torch.Generator):
         return f"torch.Generator({value.device.type!r})"
     return type(value).__name__ if hasattr(value, "state_dict") and hasattr(value, "load_state_dict") else None
@@ -55,13 +56,15 @@ def _gpu(state: Iterable[Any]) -> torch.device | None:
     for value in state:
         if isinstance(value, Tensor) and value.is_cuda:
             return value.device
-        if isinstance(value, DTensor) and value.device_mesh.device_type == "cuda":  # offloaded by fully_shard
+        if (
+            isinstance(value, DTensor) and value.device_mesh.device_type == "cuda"
+        ):  # fully_shard offloaded it to the CPU
             return torch.device("cuda", torch.cuda.current_device())
     return None
 
 
 def pack(extra: Mapping[str, Any], state: Iterable[Any]) -> Packed:
-    """This rank's part. `state` has the model's tensors, whose GPU's generator is the one to keep."""
+    """Serializes this rank's state. `state` has the model's tensors, which tell which GPU's generator to store."""
     if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
         got = f"the keys {list(extra)}" if isinstance(extra, Mapping) else type(extra).__name__
         raise TypeError(f"save: expected extra to be a dict with strings for keys, got {got}")
@@ -86,7 +89,7 @@ def pack(extra: Mapping[str, Any], state: Iterable[Any]) -> Packed:
 
 
 def merge(packed: Sequence[Packed]) -> dict[str, Any]:
-    """All ranks' parts, as they are stored."""
+    """Joins the results of `pack` on all ranks into the entries that the checkpoint stores."""
 
     def values(parts: list[bytes]) -> list[Any]:
         return [_parsed(part) for part in (parts if len(set(parts)) > 1 else parts[:1])]
@@ -106,7 +109,7 @@ def merge(packed: Sequence[Packed]) -> dict[str, Any]:
 
 
 def _equal(first: Any, second: Any) -> bool:
-    """Equal values may have been stored as different bytes."""
+    """Compares two loaded values. Their bytes may differ although they are equal."""
     if type(first) is not type(second):
         return False
     if isinstance(first, Tensor):
@@ -130,7 +133,8 @@ def _set_state(target: Any, state: Any) -> None:
 
 
 class Restorer:
-    """Making one checks and changes nothing. `saved` is from `merge`, or is empty in format 1."""
+    """Restores `extra` and the default generators. Making one checks that `saved` fits, and changes nothing. `saved`
+    has the entries from `merge`, which a checkpoint of format 1 lacks."""
 
     def __init__(self, op: str, saved: Mapping[str, Any], extra: MutableMapping[str, Any], generators: bool) -> None:
         if not isinstance(extra, MutableMapping):
@@ -153,11 +157,15 @@ class Restorer:
                     f"{op} {why}. Expected one value for extra[{key!r}], got different ones from the ranks that saved "
                     "it. Leave that key out of extra, or load on as many ranks."
                 )
-        self.op, self.extra, self.before = op, extra, dict[str, Any]()
+        self.op, self.extra = op, extra
+        self.before: dict[str, Any] = {}
         self.values = {key: own(entries[key]["values"]) for key in extra}
         self.generators = own(saved["generators"]) if generators and same_ranks else None
         if generators and not same_ranks:
-            _warn(f"{op} {why or 'is of format 1'}. Not restored: the default generators. Random numbers will differ.")
+            why = why or "is of format 1"
+            warnings.warn(
+                f"{op} {why}. Not restored: the default generators. Random numbers will differ.", stacklevel=1
+            )
 
     def restore_objects(self) -> None:
         """Only an object's own `load_state_dict` can tell whether a state fits it. So the objects are restored before
@@ -179,12 +187,13 @@ class Restorer:
                 _set_state(self.extra[key], state)
 
     def restore_rest(self, state: Iterable[Any]) -> None:
+        """Restores the plain values and the generators, once the model has been loaded."""
         for key, value in self.values.items():
             if not _kind(target := self.extra[key]):
                 self.extra[key] = value
             elif isinstance(target, torch.optim.Optimizer | torch.Generator):
-                # An optimizer's parameters may only now have left the meta device, and another object's
-                # `state_dict` may have drawn from a generator.
+                # These are restored a second time. An optimizer's parameters may have been on the meta device at the
+                # first time, and another object's `state_dict` may have drawn from a generator since.
                 _set_state(target, value)
         if self.generators is None:
             return
@@ -196,8 +205,4 @@ class Restorer:
         if gpu and on_gpu is not None:
             torch.cuda.set_rng_state(on_gpu, gpu)
         elif gpu or on_gpu is not None:
-            _warn(f"{self.op} was saved on another kind of device. Random numbers will differ.")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+            warnings.warn(f"{self.op} was saved on another kind of device. Random numbers will differ.", stacklevel=1)

@@ -1,4 +1,4 @@
-"""Reads the `.metadata` of torch.distributed.checkpoint. It is a pickle, which torch would open with no restriction."""
+"""Reads the `.metadata` of torch.distributed.checkpoint safely. torch would unpickle it and run any code in it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import filesystem, metadata
 
-_RECORDS = [
+_DATA_CLASSES = [
     kind
     for module in (metadata, filesystem)
     for kind in vars(module).values()
@@ -21,13 +21,13 @@ _RECORDS = [
 ]
 _LAYOUT_BY_NAME: Any = copyreg.dispatch_table[torch.layout](torch.strided)[0]
 _ALLOWED: dict[tuple[str, str], Any] = {
-    **{(each.__module__, each.__name__): each for each in (*_RECORDS, torch.Size, _LAYOUT_BY_NAME)},
+    **{(each.__module__, each.__name__): each for each in (*_DATA_CLASSES, torch.Size, _LAYOUT_BY_NAME)},
     **{("torch", name): value for name, value in vars(torch).items() if isinstance(value, torch.dtype)},
 }
 
 
 class _Unpickler(pickle.Unpickler):
-    """Finds only what holds plain data: torch's records, sizes, dtypes and layouts, and the folder's path."""
+    """Accepts only classes that hold plain data: torch's metadata classes, sizes, dtypes and layouts, and paths."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "pathlib" and name == "PosixPath":  # its module depends on Python's version
@@ -37,8 +37,8 @@ class _Unpickler(pickle.Unpickler):
         return _ALLOWED[module, name]
 
 
-def read(file: Path) -> Any:
-    """Also refuses entries that are no tensors, since torch would unpickle their data with no restriction."""
+def read(file: Path) -> metadata.Metadata:
+    """Also refuses entries that are not tensors, because torch would unpickle their data with no restriction."""
     with file.open("rb") as stream:
         try:
             found = _Unpickler(stream).load()

@@ -1,0 +1,80 @@
+"""Writes and reads the tensors of a checkpoint with torch.distributed.checkpoint. Importing that takes a second, so
+this module is imported only when a save or a load begins."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
+
+from fusedtp._core.hosts import Hosts
+from fusedtp.checkpoint import metadata as safe_metadata
+from fusedtp.checkpoint.files import Records, records_of
+from fusedtp.checkpoint.manifest import StoredData
+
+
+def write(data: Path, tensors: dict[str, Tensor], step: Callable[[Callable[[], Any]], Any]) -> dict[str, Records]:
+    """Every rank of the job calls it, and rank 0 gets the files' records. `step` runs an action and shares its failure.
+
+    This takes the steps of `dcp.save` one by one, because that would send plans and exceptions through the GPUs."""
+    job = Hosts.of_job()
+    planner, writer, first = dcp.DefaultSavePlanner(), dcp.FileSystemWriter(data), job.rank == 0
+
+    def propose() -> dcp.SavePlan:
+        planner.set_up_planner(tensors, writer.storage_meta(), first)
+        writer.set_up_storage_writer(first)
+        return writer.prepare_local_plan(planner.create_local_plan())
+
+    def divide() -> tuple[list[dcp.SavePlan], dcp.Metadata]:
+        plans, metadata = planner.create_global_plan(proposals)
+        return writer.prepare_global_plan(plans), metadata
+
+    def write_own() -> tuple[list[Any], dict[str, Records]]:
+        try:
+            results = writer.write_data(planner.finish_plan(plan), planner).wait()
+        except RuntimeError as error:  # torch.save hides a failed write behind its failure to close the archive
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+        lengths: dict[str, list[int]] = {}
+        for record in sorted((result.storage_data for result in results), key=lambda record: record.offset):
+            lengths.setdefault(record.relative_path, []).append(record.length)
+        return results, {name: records_of(data / name, each) for name, each in lengths.items()}
+
+    proposals = job.gather("save", step(propose))
+    plans, metadata = step(lambda: divide() if first else ([], None))
+    plan = job.scatter("save", plans)
+    written = job.gather("save", step(write_own))
+    step(lambda: writer.finish(metadata, [results for results, _ in written]) if first else None)
+    return {name: each for _, records in written for name, each in records.items()}
+
+
+def metadata_of(data: StoredData) -> dcp.Metadata:
+    data.check(".metadata", {0: "the metadata"})
+    return safe_metadata.read(data.path / ".metadata")
+
+
+def check(data: StoredData, metadata: dcp.Metadata, tensors: dict[str, Tensor]) -> None:
+    """Verifies the checksums of the records that `read` will need on this rank. `tensors` may be on the meta device."""
+    contents: dict[str, dict[int, str]] = {}
+    for item in create_default_local_load_plan(tensors, metadata).items:
+        record = metadata.storage_data[item.storage_index]
+        contents.setdefault(record.relative_path, {})[record.offset] = item.storage_index.fqn
+    for name, each in contents.items():
+        data.check(name, each)
+
+
+def read(op: str, data: StoredData, metadata: dcp.Metadata, tensors: dict[str, Tensor]) -> None:
+    """Fills this rank's blocks of `tensors` in place, without communication. This takes the steps of `dcp.load` one by
+    one, because that would unpickle the metadata again, with no restriction."""
+    planner, reader = dcp.DefaultLoadPlanner(), dcp.FileSystemReader(data.path)
+    try:
+        planner.set_up_planner(tensors, metadata, True)
+        reader.set_up_storage_reader(metadata, True)
+        reader.read_data(planner.create_local_plan(), planner).wait()
+    except Exception as error:  # a damaged record of format 1, which has no checksums, can raise nearly anything
+        raise ValueError(f"{op} is damaged, and the model may be partly loaded: {error}") from error
