@@ -1,5 +1,5 @@
-"""Every package carries the native sources and the benchmarks. It carries a binary too if torch can be imported at
-build time, as under `pip install --no-build-isolation`. Otherwise the first import compiles one."""
+"""Puts the C++ sources and the benchmarks into the package. If torch can be imported at build time, as under
+`pip install --no-build-isolation`, the extension is compiled too. Otherwise the first import compiles it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The other ways to do a 1D linear. Activations are [batch, sequence, features], split along the sequence."""
+"""Rival implementations of a 1D linear. Activations are [batch, sequence, features], split along the sequence."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ reduce_scatter_flat = getattr(dist, "reduce_scatter_single", dist.reduce_scatter
 
 
 def _rank_major(whole: Tensor) -> Tensor:
-    """[B, S, F] as a view [ranks, B, S / ranks, F]."""
+    """Views a tensor [B, S, F] as [ranks, B, S / ranks, F]."""
     return whole.unflatten(1, (dist.get_world_size(), -1)).transpose(0, 1)
 
 
@@ -40,7 +40,7 @@ def gather_then_matmul(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def local_first(x: Tensor, weight: Tensor) -> Tensor:
-    """One asynchronous gather, with only the local shard's matmul under it."""
+    """Starts one asynchronous all-gather, and overlaps it with the matmul of this rank's own shard only."""
     stacked, work = _start_gather(x)
     rank, ranks = dist.get_rank(), dist.get_world_size()
     out = x.new_empty(x.shape[0], ranks, x.shape[1], weight.shape[0])
@@ -58,7 +58,7 @@ def local_first(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def exchange(parts: Tensor, group: Any = None) -> Tensor:
-    """A reduce-scatter of [ranks, ...] that sends no more than it must, as Gloo's own does not."""
+    """A reduce-scatter of [ranks, ...] as an all-to-all and a sum. Gloo's own reduce-scatter sends more bytes."""
     received = torch.empty_like(parts, memory_format=torch.contiguous_format)
     dist.all_to_all_single(received, parts.contiguous(), group=group)
     return functools.reduce(Tensor.add_, received)
@@ -82,17 +82,17 @@ def matmul_then_all_reduce(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def has_symmetric_memory(bench: Bench) -> bool:
-    """Whether torch's fused operators can run here. All ranks call this."""
+    """Whether torch's symmetric-memory matmuls can run here. All ranks must call this."""
     what = f"torch's {SYMMETRIC}"
     if not bench.on_gpu or bench.on_emulated_gpu or not 1 < dist.get_world_size() <= torch.cuda.device_count():
         bench.skip(what, "it needs two or more real GPUs on one host, with a rank on each")
         return False
-    _compat.symmetric_memory()  # defines the operators
+    _compat.symmetric_memory()  # this import registers the operators
     return bench.peer_group(what) is not None
 
 
 def symmetric_gather(x: Tensor, rights: list[Tensor], keep: bool = True) -> tuple[Any, list[Tensor]]:
-    """The input, gathered along its first dimension, if it is to be kept, and its product with each matrix."""
+    """All-gathers `x` along dimension 0. Returns the gathered tensor if `keep`, and its product with each matrix."""
     world: Any = dist.group.WORLD
     return torch.ops.symm_mem.fused_all_gather_matmul(x, rights, 0, world.group_name, return_A=keep)
 
@@ -103,7 +103,7 @@ def symmetric_scatter(x: Tensor, right: Tensor) -> Tensor:
 
 
 def symmetric_column(x: Tensor, weights: list[Tensor]) -> Call:
-    """The sequence is put first beforehand. That spares torch a copy, and allows its multicast at few tokens."""
+    """Moves the sequence to dimension 0 outside the timed call. That saves torch a copy, and lets it use multicast."""
     x, rights = x.transpose(0, 1).contiguous(), [weight.T for weight in weights]
     return lambda: [y.transpose(0, 1) for y in symmetric_gather(x, rights, keep=False)[1]]
 

@@ -1,4 +1,4 @@
-"""Times fusedtp beside its rivals: on the ranks that torchrun started, or on new ones on this machine."""
+"""Times fusedtp and its rivals, on the ranks of a torchrun job or on new processes on this machine."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 import fusedtp as tp
 from fusedtp.native import C
+from fusedtp.native.hardware import hardware
 from fusedtp.tools import launch
 from fusedtp.tools.launch import say
 from fusedtp.tools.options import count
@@ -46,9 +47,9 @@ from .harness import Bench
 @dataclass(frozen=True)
 class Suite:
     run: Callable[[Bench], None]
-    cpu_ranks: int = 2
-    takes_model: bool = False
-    transport: str | None = None  # by default FUSEDTP_TRANSPORT's. On GPUs only "peer" has an effect
+    cpu_ranks: int = 2  # how many CPU ranks to start if --ranks is not given
+    takes_model: bool = False  # whether --config sets the shapes
+    transport: str | None = None  # overrides FUSEDTP_TRANSPORT; on GPUs only "peer" has an effect
 
 
 SUITES = {
@@ -88,7 +89,7 @@ def run_suite(name: str, options: argparse.Namespace) -> None:
     if suite.takes_model:
         bench.model = options.model or (model.TINY if bench.on_emulated_gpu and not bench.modelled else None)
     setting = {
-        "hardware": launch.hardware(device) + ", modelled and not measured" * bench.modelled,
+        "hardware": hardware(device) + ", modelled and not measured" * bench.modelled,
         "ranks": dist.get_world_size(),
         "cores": len(os.sched_getaffinity(0)),
         "gpus": torch.cuda.device_count(),
@@ -120,27 +121,28 @@ def run_suites(names: list[str], options: argparse.Namespace) -> None:
         run_suite(name, options)
 
 
-def set_up(parser: argparse.ArgumentParser, survey: bool) -> None:
-    """A `survey` runs every suite by default, and on CPUs over the emulated link: it gives the manual's figures."""
-    usual = "all" if survey else ", ".join(USUAL)
+def set_up(parser: argparse.ArgumentParser) -> None:
+    usual = ", ".join(USUAL)
     parser.description = __doc__
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"all, or of {', '.join(SUITES)} (default: {usual})")
     launch.add_options(parser)
     parser.add_argument("--config", help="take the shapes from a Transformers config.json, its folder, or a name")
     parser.add_argument("--batch", type=count, help="samples, with --config (default: 1)")
     parser.add_argument("--length", type=count, help="tokens in a sample, with --config (default: 2048)")
-    usual = "emulated for CPU ranks started here" if survey else "real"
     parser.add_argument(
-        "--link", choices=("emulated", "real"), default=None if survey else "real", help=f"default: {usual}"
+        "--link",
+        choices=("emulated", "real"),
+        default="real",
+        help="'emulated' slows CPU ranks' transfers until they last as long as the matmul (default: real)",
     )
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16 on GPUs")
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--quick", action="store_true", help="one shape and three repeats of each suite")
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for the results")
-    parser.set_defaults(command=functools.partial(_run, parser, survey))
+    parser.set_defaults(command=functools.partial(_run, parser))
 
 
-def _complete(options: argparse.Namespace, survey: bool, torchrun: bool) -> None:
+def _complete(options: argparse.Namespace, torchrun: bool) -> None:
     """Checks the options and fills in their defaults, before any rank starts."""
     if unknown := [name for name in options.suites if name not in (*SUITES, "all")]:
         raise ValueError(f"expected suites among all, {', '.join(SUITES)}, got {', '.join(unknown)}")
@@ -151,14 +153,13 @@ def _complete(options: argparse.Namespace, survey: bool, torchrun: bool) -> None
     options.model = options.config and model.read(options.config).on(options.batch or 1, options.length or 2048)
     options.device = options.device or launch.default_device()
     own_cpu_ranks = options.device == "cpu" and not torchrun
-    options.link = options.link or ("emulated" if own_cpu_ranks else "real")
     if options.link == "emulated" and not own_cpu_ranks:
         raise ValueError("the emulated link expects CPU ranks that this command starts")
-    if not options.suites and not survey:
+    if not options.suites:
         options.suites = USUAL
         if own_cpu_ranks and options.ranks is None:
             options.ranks = 2
-    options.suites = list(dict.fromkeys(SUITES if "all" in options.suites else options.suites or SUITES))
+    options.suites = list(dict.fromkeys(SUITES if "all" in options.suites else options.suites))
     try:
         options.out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=options.out).close()
@@ -166,11 +167,11 @@ def _complete(options: argparse.Namespace, survey: bool, torchrun: bool) -> None
         raise ValueError(f"expected --out to be a folder that can be written, got {options.out}: {error}") from None
 
 
-def _run(parser: argparse.ArgumentParser, survey: bool, options: argparse.Namespace) -> None:
+def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     torchrun = "RANK" in os.environ
-    del options.command  # the ranks get the options by pickle
+    del options.command  # the options are pickled for the ranks, and the parser inside this one cannot be
     try:
-        _complete(options, survey, torchrun)
+        _complete(options, torchrun)
     except ValueError as error:
         parser.error(str(error))
     names, usual = options.suites, os.environ.get("FUSEDTP_TRANSPORT", "auto")
@@ -179,12 +180,12 @@ def _run(parser: argparse.ArgumentParser, survey: bool, options: argparse.Namesp
             link.restart_in_private_namespace()
         link.bring_up()
         usual = "c10d"  # shared memory would bypass the link
-        os.environ["FUSEDTP_TUNING"] = "off"  # it was measured on another link
+        os.environ["FUSEDTP_TUNING"] = "off"  # a tuning file's rates do not apply to the emulated link
 
     if torchrun or options.device == "cuda":
         launch.run(run_suites, names, options, ranks=options.ranks, device=options.device)
     else:
-        # A transport and a number of ranks last for a job, so a change of either starts a new one.
+        # A job's transport and number of ranks are fixed, so a suite that changes either gets a new job.
         for (transport, ranks), run in itertools.groupby(
             names,
             lambda name: (
@@ -202,10 +203,3 @@ def _run(parser: argparse.ArgumentParser, survey: bool, options: argparse.Namesp
         else:
             print("Skipped the plots: they need matplotlib")
         print(summary.table(options.out, names))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench")
-    set_up(parser, survey=True)
-    options = parser.parse_args()
-    options.command(options)

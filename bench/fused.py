@@ -1,4 +1,4 @@
-"""The fused GEMMs on one GPU: beside cuBLAS with no peer to wait for, and while a copy stream plays the peers."""
+"""Times the fused GEMMs on one GPU: against cuBLAS with all data present, and while a stream copies the shards in."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ WIDE, NARROW = 256, 128
 
 
 class Shape(NamedTuple):
-    """A linear on one of 8 ranks. Its forward and its input gradient are a gather-GEMM and a GEMM-scatter."""
+    """The sizes of a linear on one of 8 ranks. Its forward and its input gradient use the two fused kernels."""
 
     samples: int
     length: int
@@ -39,7 +39,7 @@ SHAPES = [
     Shape(4, 2048, 4096, (1792, 1792), column=True),
     Shape(1, 8192, 8192, (3584,), column=False),
     Shape(1, 4096, 12288, (6144,), column=True),
-    # Unfavourable: narrow outputs, a shallow product, few tokens, and samples that do not fill a tile.
+    # These shapes suit the kernel badly: narrow outputs, a small k, few tokens, and samples shorter than a tile.
     Shape(1, 8192, 4096, (512, 128, 128), column=True),
     Shape(1, 8192, 4096, (512,), column=False),
     Shape(1, 1024, 4096, (1792,), column=False),
@@ -48,8 +48,8 @@ SHAPES = [
 
 
 class _Peers:
-    """Brings the other ranks' shards from pinned host memory, as only a copy engine does. A copy within the GPU
-    may run as a kernel, for which the GEMM leaves no room."""
+    """Imitates the other ranks by copying their shards from pinned host memory, which always uses a copy engine.
+    A copy within the GPU may run as a kernel, and the fused GEMM leaves no multiprocessor free for one."""
 
     def __init__(self, a: Tensor, weight: Tensor) -> None:
         self.a, self.weight = a, weight
@@ -91,7 +91,7 @@ def _gather(
 def _beside_cublas(
     bench: Bench, title: str, shape: Shape, rivals: dict[str, Call], ours: Callable[[int], Any], **parts: Call
 ) -> None:
-    """The headline is the faster tile, which the cost model is there to pick."""
+    """Times both tile widths, and reports the faster as fusedtp's, since a real run's cost model chooses the width."""
     tiles = {tile: partial(ours, tile) for tile in (WIDE, NARROW)}
     best, other = sorted(tiles, key=lambda tile: bench.median(tiles[tile], 3))
     calls = rivals | {OURS: tiles[best], f"{OURS}, {other} columns": tiles[other]}
@@ -99,8 +99,8 @@ def _beside_cublas(
 
 
 def _operands(bench: Bench, shape: Shape, features: int) -> tuple[Tensor, Tensor]:
-    """Tokens, and the joined weight as [hidden, widths]. Every shard and sample has the same tokens, so that
-    their order does not matter."""
+    """Returns the input, and the concatenated weights as [hidden, sum of widths]. Every shard and sample has the same
+    values, so the order in which a contender arranges them does not affect its result."""
     tokens = bench.randn(shape.length // RANKS, features).repeat(RANKS * shape.samples, 1)
     weight = bench.randn(shape.hidden, sum(shape.widths), scale=features**-0.5)
     return tokens, weight.T.contiguous().T if shape.column else weight
@@ -136,7 +136,7 @@ def _scatter(bench: Bench, shape: Shape) -> None:
 
 
 def _across_ranks(bench: Bench, group: dist.ProcessGroup, shape: Shape) -> None:
-    """The whole forward operation, on the job's ranks, beside torch's own on symmetric memory."""
+    """Times the whole forward operation on the job's real ranks, against torch's symmetric-memory operator."""
     ranks = group.size()
     if shape.column:
         x = bench.randn(shape.samples, shape.length // ranks, shape.hidden)

@@ -1,4 +1,4 @@
-"""SUMMA, and a linear on the 2D, 2.5D and 3D grids, beside their usual implementations."""
+"""Times SUMMA and a linear on the 2D, 2.5D and 3D grids, against their usual implementations."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from . import contenders
 from .harness import CONTROL, OURS, Balance, Bench
 from .model import share
 
-# Tokens, in, out.
+# Tokens, input features, output features.
 GPU_SHAPES = [(8192, 8192, 28672), (16384, 4096, 14336), (8192, 14336, 4096), (1024, 4096, 14336)]
 
 
 def _shapes(bench: Bench, cpu: list[tuple[int, int, int]], multiples: tuple[int, int]) -> list[tuple[int, int, int]]:
-    """With tokens and features rounded up to `multiples`, for even shards."""
+    """The shapes to time. Tokens and features are rounded up to the two `multiples`, so that shards are even."""
     model = bench.model
     shapes = [(model.tokens, model.hidden, model.inner)] if model else bench.shapes(cpu, GPU_SHAPES)
     t, f = multiples
@@ -33,7 +33,7 @@ def _shapes(bench: Bench, cpu: list[tuple[int, int, int]], multiples: tuple[int,
 
 
 def _broadcast_loop(grid: tp.Grid, a: Tensor, b: Tensor, multiply: bool = True) -> Tensor:
-    """SUMMA with two buffers: the next panels travel while these multiply."""
+    """Double-buffered SUMMA: the next step's panels are broadcast while this step's panels are multiplied."""
     lines = [(a, grid.mesh.get_group("col")), (b, grid.mesh.get_group("row"))]
     q, c = lines[0][1].size(), a.new_zeros(a.shape[0], b.shape[1])
 
@@ -96,7 +96,7 @@ class _Blocking:
         raise NotImplementedError
 
     def others(self) -> list[tuple[Tensor, str, bool]]:
-        """The transfers beside the scatters: what, along which axis, and whether it is summed or gathered."""
+        """Each transfer that is no reduce-scatter: its tensor, its axis, and True for a sum or False for a gather."""
         raise NotImplementedError
 
     def matmuls(self) -> None:
@@ -113,7 +113,7 @@ class _Blocking:
             dist.all_to_all_single(torch.empty_like(parts), parts, group=self.groups[axis])
 
     def bytes_sent(self) -> int:
-        """By one rank, in `transfers`."""
+        """The bytes that one rank sends in `transfers`."""
         sent = sum(parts[1:].nbytes for parts in self.partials.values())
         for tensor, axis, summed in self.others():
             size = self.groups[axis].size()
@@ -122,7 +122,7 @@ class _Blocking:
 
 
 class _Blocking25d(_Blocking):
-    """One large matmul for each product. As ours, it saves only its own blocks, and gathers again in backward."""
+    """Uses one large matmul for each product. Like fusedtp, it saves only shards and gathers again in backward."""
 
     def step(self, stock: bool) -> list[Tensor]:
         shard, weight, dy = self.tensors
@@ -188,7 +188,7 @@ def _beside_blocking(
 
 
 def linear_2_5d(bench: Bench) -> None:
-    """On the shallowest grid that the ranks allow. Depth 1 is the 2D grid."""
+    """Uses the grid with the smallest depth that the number of ranks allows. At depth 1 that is the 2D grid."""
     ranks = dist.get_world_size()
     q = max(side for side in range(1, math.isqrt(ranks) + 1) if ranks % side**2 == 0)
     if q == 1:

@@ -1,4 +1,4 @@
-"""Checks, times and reports a set of contenders."""
+"""Checks, times and reports contenders, which are implementations of the same computation."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusedtp.native import C
-from fusedtp.tools.launch import hardware, say
+from fusedtp.native.hardware import hardware
+from fusedtp.tools.launch import say
 from fusedtp.tools.tune import timing
 
 from . import link
@@ -26,13 +27,13 @@ from .model import Model
 Call = timing.Call
 Samples = dict[str, list[float]]
 OURS = "fusedtp"
-CONTROL = f"{OURS}, pieces=0"  # our own path, with nothing pipelined
+CONTROL = f"{OURS}, pieces=0"  # fusedtp with its overlap turned off
 BALANCE_TOLERANCE, ATTEMPTS = 0.1, 3
 
 
 @functools.cache
 def _peer_group(device: str) -> dist.ProcessGroup:
-    """The default group's transport is settled at its first use, and the suites on GPUs share that group."""
+    """A new group on peer memory. The suites on GPUs share the default group, whose transport cannot change."""
     group: Any = dist.new_group()
     with mock.patch.dict(os.environ, FUSEDTP_TRANSPORT="peer"):
         C.transport_facts(group.group_name, device)
@@ -41,25 +42,27 @@ def _peer_group(device: str) -> dist.ProcessGroup:
 
 @dataclass(frozen=True)
 class Balance:
-    """Asks for a link on which `transfer` takes `ratio` times as long as `matmul`, the unsplit one."""
+    """Asks for an emulated link on which `transfer` takes `ratio` times as long as the unpipelined `matmul`."""
 
     matmul: Call
     transfer: Call
-    total_bytes: int  # that `transfer` sends, over all ranks
+    total_bytes: int  # the bytes that all ranks together send in `transfer`
     ratio: float = 1
-    matmuls: int = 1  # how many such matmuls a contender does; the hidden share is reported for one
+    matmuls: int = 1  # how many such matmuls a contender does; the share of hidden transfer is reported only if 1
 
 
 @dataclass
 class Bench:
+    """The settings of one suite's run, and the rows of results that the suite has reported so far."""
+
     device: torch.device
     dtype: torch.dtype
-    emulated: bool
+    emulated: bool  # whether the ranks talk over the emulated link of link.py
     repeats: int
     quick: bool
-    group: dist.ProcessGroup | None = None  # for our own operations
-    modelled: bool = False  # the times are the emulator's model of a GPU, which computes no large product
-    model: Model | None = None  # whose shapes replace a suite's own
+    group: dist.ProcessGroup | None = None  # the group that fusedtp's operations use
+    modelled: bool = False  # whether times come from the GPU emulator's model, which skips large matmuls
+    model: Model | None = None  # if set, this model's shapes replace the suite's default shapes
     rows: list[dict[str, Any]] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
 
@@ -94,10 +97,10 @@ class Bench:
         return not first
 
     def peer_group(self, what: str) -> dist.ProcessGroup | None:
-        """All ranks on peer memory. Where they cannot share any, `what` is skipped."""
+        """Returns a group of all ranks on peer memory. If the ranks cannot share memory, `what` is skipped."""
         try:
             return _peer_group(str(self.device))
-        except (ValueError, RuntimeError) as error:  # on every rank alike
+        except (ValueError, RuntimeError) as error:  # every rank gets this error
             self.skip(what, str(error).splitlines()[0])
             return None
 
@@ -107,7 +110,7 @@ class Bench:
         return (torch.randn(shape, device=self.device, dtype=self.dtype) * scale).requires_grad_(grad)
 
     def time(self, calls: Mapping[str, Call], burst: int | None = None, repeats: int | None = None) -> Samples:
-        if self.modelled:  # that clock has no noise, and quartiles take two samples
+        if self.modelled:  # a modelled time has no noise, so one sample is taken, and repeated for the quartiles
             return {name: 2 * values for name, values in timing.samples(calls, self.device, 1, 1).items()}
         return timing.samples(calls, self.device, repeats or self.repeats, burst)
 
@@ -115,7 +118,7 @@ class Bench:
         return timing.median(call, self.device, repeats)
 
     def verify(self, calls: Mapping[str, Call]) -> None:
-        """Every contender must return what the first does: a tensor, or a list of them."""
+        """Raises unless every contender's result, a tensor or a list of tensors, is close to the first contender's."""
         results = {name: call() for name, call in calls.items()}
         results = {name: [r] if isinstance(r, Tensor) else r for name, r in results.items()}
         tolerance = 1e-4 if self.dtype == torch.float32 else 5e-2
@@ -143,8 +146,8 @@ class Bench:
     ) -> dict[str, Any]:
         """Checks and times `calls`, the first of which is the baseline.
 
-        `parts` are timed beside them, but are no contenders. Those among `rivals` get a speed-up all the same.
-        `moved` gives the bytes from which to report a rate.
+        `parts` are timed too, but their results are not compared. A part gets a speed-up only if `rivals` names it.
+        `moved` has the bytes that a call reads and writes, for reporting its GB/s.
         """
         if not self.modelled:
             self.verify(calls)
@@ -172,7 +175,7 @@ class Bench:
         rate: float | None = None,
         **extra: Any,
     ) -> dict[str, Any]:
-        """Prints and keeps a row. `samples` may have times besides the contenders'."""
+        """Prints a row of results and adds it to `rows`. `samples` may also time calls that are not contenders."""
         seconds = {name: statistics.median(values) for name, values in samples.items()}
         row = {"benchmark": title, "shape": shape, "ranks": dist.get_world_size(), "link_bytes_per_second": rate}
         row |= {"contenders": contenders, "seconds": seconds, **extra}
@@ -187,9 +190,10 @@ class Bench:
     def _time_balanced(
         self, calls: Mapping[str, Call], balance: Balance, repeats: int | None
     ) -> tuple[Samples, float | None]:
-        """On the emulated link, sets the rate first. If the machine's speed then drifts, the link was not what it
-        claims to be, and the measurement is taken again. No contender's time has a say in that.
-        Calls so long that they set their own `repeats` are measured once."""
+        """Times the calls, on the emulated link at the rate that `balance` asks for. Returns the times and that rate.
+
+        If the machine's speed drifts, the bare transfer and matmul miss their ratio, and all is measured again at a
+        corrected rate. The contenders' times never decide that. Calls with their own `repeats` are measured once."""
         calls = {**calls, "matmul": balance.matmul, "transfer": balance.transfer}
         if not self.emulated:
             return self.time(calls), None

@@ -1,4 +1,4 @@
-"""A transformer layer's four linears, forward and backward, beside rivals that keep their weights joined."""
+"""Times a transformer layer's four linears, forward and backward. The rivals store q, k and v as one weight."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ GPU_MODELS = [LLAMA_8B.on(1, 8192), LLAMA_8B.on(1, 1024), LLAMA_8B.on(4, 2048), 
 
 
 class _SymmetricColumn(torch.autograd.Function):
-    """The operators that torch's asynchronous tensor parallelism compiles to."""
+    """A column linear made of the operators that torch's asynchronous tensor parallelism compiles to."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -65,8 +65,8 @@ def _rival(name: str, weight: Tensor, column: bool) -> tuple[stock.Linear, Tenso
 
 
 def _column(bench: Bench, rivals: Sequence[str], model: Model, widths: Sequence[int]) -> dict[str, Call]:
-    """A rival keeps its tokens in the order of the ranks, so it never copies. The outputs are their own upstream
-    gradients, which leaves the results the same in either order."""
+    """A rival leaves the gathered tokens in rank order, which saves it a copy. Each output is used as its own
+    upstream gradient, so the gradients are the same whatever the order of the tokens."""
     x = bench.randn(model.batch, share(model.length, dist.get_world_size()), model.hidden, grad=True)
     joined = bench.randn(sum(widths), model.hidden, grad=True, scale=model.hidden**-0.5)
     weights = [part.clone().requires_grad_() for part in joined.detach().split(list(widths))]

@@ -1,4 +1,4 @@
-"""The 1D operations and a whole block: how much they hide on a slow link, and what they cost on a fast one."""
+"""Times the 1D operations and an MLP block: what they hide on a slow link, and what they cost on a fast one."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from . import contenders
 from .harness import CONTROL, OURS, Balance, Bench, Call
 from .model import share
 
-# batch, sequence on one rank, features that travel, features that stay
+# Batch, sequence on one rank, features of the tensor that is sent, and features on the matmul's other side.
 CPU_SHAPES = [(1, 1024, 1024, 1024), (1, 2048, 1024, 2048), (1, 4096, 512, 1024), (4, 512, 1024, 1024)]
 GPU_LAYERS = [(4096, 14336), (8192, 28672), (12288, 49152)]
 GPU_TOKENS = [4096, 512, 2048, 8192, 16384]
@@ -40,7 +40,7 @@ def label(batch: int, rows: int, hidden: int, inner: int) -> str:
 
 
 class Problem:
-    """One shape's tensors, the calls that are timed on them, and the link that suits them."""
+    """The tensors for one shape, the calls that are timed on them, and the emulated link's balance for them."""
 
     def __init__(self, bench: Bench, batch: int, rows: int, hidden: int, inner: int) -> None:
         ranks = dist.get_world_size()
@@ -98,7 +98,7 @@ def overlap(bench: Bench) -> None:
 
 
 def link_rates(bench: Bench) -> None:
-    """A real link has one rate, so there the matmul grows and shrinks in its place."""
+    """Varies the ratio of transfer time to matmul time: by the emulated link's rate, or else by the matmul's size."""
     batch, rows, hidden, inner = shapes(bench)[0]
     for speed in bench.shapes(*[(0.25, 0.5, 1, 2, 4)] * 2):
         p = Problem(bench, batch, rows, hidden, inner if bench.emulated else max(int(inner * speed), 1))
@@ -144,7 +144,7 @@ def block(bench: Bench) -> None:
 
 
 def overhead(bench: Bench) -> None:
-    """With no limit on the link there is little to hide, so this shows what pipelining and headers cost."""
+    """Shows what pipelining and the ranks' comparison of shapes cost, on a link so fast that little can be hidden."""
     for shape in bench.shapes(SMALL_SHAPES, SMALL_SHAPES):
         p = Problem(bench, *shape)
         burst = max(1, min(50, int(2e9 / (p.whole.numel() * shape[3]))))
@@ -159,7 +159,7 @@ def overhead(bench: Bench) -> None:
 
 
 def transports(bench: Bench) -> None:
-    """The peer transport beside the stock collective. On a CPU nothing overlaps: this is the cost of the path."""
+    """Times peer memory against the stock collective. On CPUs nothing overlaps, so only the transports differ."""
     for rows, hidden, inner, burst in bench.shapes(*[[(16, 256, 256, 50), (2048, 1024, 32, 5)]] * 2):
         p = Problem(bench, 1, rows, hidden, inner)
         calls = {"sequential": p.sequential()["gather"], OURS: p.gather(), f"{OURS}, even": p.gather(even=True)}

@@ -59,7 +59,7 @@ def _set_rate(bytes_per_second: float | None) -> None:
 
 @contextlib.contextmanager
 def limited(bytes_per_second: float | None) -> Iterator[None]:
-    """One limit for the traffic of all ranks together, or with None the link as it is. All ranks call this."""
+    """Limits the traffic of all ranks together, unless the rate is None. All ranks must call this."""
     if bytes_per_second:
         _set_rate(bytes_per_second)
     yield

@@ -1,4 +1,4 @@
-"""A language model's head and loss, forward and backward: time and peak memory."""
+"""Measures the time and the peak memory of a language model's head and loss, forward and backward."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ MOST_EMULATED_LOGITS = 2**30
 
 
 def _whole_head_losses(bench: Bench) -> dict[str, Callable[..., Tensor]]:
-    """Each takes tokens, a whole weight and targets, and returns the sum of the losses."""
+    """The rival losses that need an unsharded head. Each takes (x, weight, targets) and returns the summed loss."""
     found: dict[str, Callable[..., Tensor]] = {}
     if bench.modelled:
         bench.skip("torch's linear_cross_entropy and Liger", "the emulator would hold a whole head for every rank")
@@ -38,7 +38,7 @@ def _whole_head_losses(bench: Bench) -> dict[str, Callable[..., Tensor]]:
     if chunked := getattr(torch.nn, "LinearCrossEntropyOptions", None):
 
         def stock(x: Tensor, *others: Tensor) -> Tensor:
-            """With a chunk of our size. Its own choice can be so small that it takes eight times as long."""
+            """Uses fusedtp's chunk size. torch's default can be so small that the loss takes eight times as long."""
             options = chunked(batch_chunk_size=min(max(x.shape[1], 256), 4096), chunking_method=None)
             return vars(F)["linear_cross_entropy"](x, *others, reduction="sum", options=options)
 
@@ -55,7 +55,7 @@ def _whole_head_losses(bench: Bench) -> dict[str, Callable[..., Tensor]]:
 
 
 def _with_a_gathered_head(loss: Callable[..., Tensor], x: Tensor, weight: Tensor, target: Tensor) -> list[Tensor]:
-    """For a loss that knows no split classes. Each rank takes its own tokens, so its products are as large as ours."""
+    """Runs a loss that needs the unsharded head on each rank's own tokens, so its matmuls are as large as ours."""
     ranks, whole = dist.get_world_size(), contenders.gather(weight.detach()[None])[0].requires_grad_()
     share = loss(x, whole, target.chunk(ranks)[dist.get_rank()]) / len(target)
     dx, dwhole = torch.autograd.grad(share, (x, whole))
@@ -131,7 +131,7 @@ def loss(bench: Bench) -> None:
         row["over_gemms"] = row["seconds"][OURS] / row["seconds"][GEMMS]
         say(f"  {OURS} takes {row['over_gemms']:.2f} times the GEMMs")
         _add_memory(bench, row, calls)
-        if bench.emulated:  # on this link, moving the head would take many times as long as all else
+        if bench.emulated:  # rivals that all-gather the head are left out, since that transfer would dwarf the rest
             transfer = partial(contenders.gather, x.detach()[None])
             balance = Balance(products[0], transfer, x.nbytes * ranks * (ranks - 1), matmuls=3)
             bench.compare("head and loss", shape, split, balance=balance)

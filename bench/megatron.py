@@ -17,21 +17,21 @@ NAME, PACKAGE = "megatron-core", "megatron.core"
 
 @contextlib.contextmanager
 def started(device: torch.device) -> Iterator[None]:
-    """With all ranks in one tensor-parallel group. It allocates on CUDA's current device, whatever its inputs'."""
+    """Puts all ranks in one tensor-parallel group. Megatron allocates on CUDA's current device, so CPUs patch that."""
     state = importlib.import_module(PACKAGE).parallel_state
     on_cpu = mock.patch.object(torch.cuda, "current_device", lambda: "cpu")
     with on_cpu if device.type == "cpu" else contextlib.nullcontext():
         state.initialize_model_parallel(
             dist.get_world_size(),
             create_gloo_process_groups=False,
-            high_priority_stream_groups=["tp"] if device.type == "cuda" else None,  # as the other contenders' group
+            high_priority_stream_groups=["tp"] if device.type == "cuda" else None,  # as the other contenders have
         )
         yield
         state.destroy_model_parallel()
 
 
 def linear(weight: Tensor, column: bool) -> Any:
-    """`weight` is this rank's shard. The layer shares its memory."""
+    """Makes a Megatron linear whose parameter shares memory with `weight`, which is this rank's shard."""
     core, ranks = importlib.import_module(PACKAGE), dist.get_world_size()
     config = core.ModelParallelConfig(
         tensor_model_parallel_size=ranks,
@@ -50,6 +50,6 @@ def linear(weight: Tensor, column: bool) -> Any:
 
 
 def on_tokens(weight: Tensor, column: bool) -> tuple[Callable[[Tensor], Tensor], Tensor]:
-    """That layer as a function of [tokens, features], and its parameter."""
+    """Returns a Megatron linear as a function of [tokens, features], and the linear's parameter."""
     layer = linear(weight, column)
     return lambda x: layer(x.unsqueeze(1))[0].squeeze(1), layer.weight

@@ -1,4 +1,4 @@
-"""Peak memory of a call."""
+"""Measures the peak memory of a call."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from torch.profiler import ProfilerActivity, profile
 
 
 def peak_bytes(call: Callable[[], Any], device_type: str) -> tuple[int, Any]:
-    """The most tensor bytes alive during `call`, above those before it; and its result."""
+    """Returns the peak bytes of tensors during `call`, less the bytes held before it, and the call's result."""
     if device_type == "cuda":
-        # Autograd's thread for the device may still hold the last pass's gradients. It drops them before its next pass.
+        # Autograd's GPU thread may still hold the last pass's gradients. An empty backward pass makes it drop them.
         with torch.enable_grad():
             torch.empty(0, device="cuda", requires_grad=True).neg().backward(torch.empty(0, device="cuda"))
-        # "Active" includes what was freed, but cannot be handed out again until another stream has caught up.
+        # Active bytes include freed blocks that another stream still uses, so all streams must finish first.
         torch.cuda.synchronize()
-        torch.empty(1, device="cuda")  # the allocator looks at its events when it allocates
+        torch.empty(1, device="cuda")  # the allocator releases such blocks only when it allocates
         torch.cuda.reset_peak_memory_stats()
         before, result = torch.cuda.memory_stats()["active_bytes.all.current"], call()
         return torch.cuda.memory_stats()["active_bytes.all.peak"] - before, result

@@ -11,8 +11,8 @@ from fusedtp.tools.planner import model_sizes
 class Model:
     name: str
     hidden: int
-    queries: int  # the whole width of q
-    keys: int  # of k, and of v
+    queries: int  # the width of q over all heads
+    keys: int  # the width of k, which is also that of v
     inner: int
     vocabulary: int = 0
     gated: bool = True
@@ -34,7 +34,7 @@ class Model:
 
 LLAMA_8B, LLAMA_70B = Model("8B", 4096, 4096, 1024, 14336), Model("70B", 8192, 8192, 1024, 28672, layers=80)
 SMALL = Model("small", 512, 512, 128, 1792, head_dim=64, layers=8)
-# For emulated GPUs, which multiply on the CPU.
+# A model small enough for emulated GPUs, which run their matmuls on the CPU.
 TINY = Model("tiny", 64, 64, 64, 128, 256, length=64, head_dim=8)
 
 
@@ -47,5 +47,5 @@ def read(source: str) -> Model:
 
 
 def share(size: int, ranks: int) -> int:
-    """The fullest rank's. Every rank gets as much, since the rivals know only even shards."""
+    """The size of a shard, rounded up. Every rank gets this size, since the rivals support only even shards."""
     return -(-size // ranks)

@@ -1,4 +1,4 @@
-"""What a whole model needs to run under the emulator's modelled clock (docs/emulator.md), which computes no product."""
+"""Patches that let a whole model run under the emulator's modelled clock (docs/emulator.md), which skips matmuls."""
 
 from __future__ import annotations
 
@@ -11,24 +11,24 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-# Causal attention's rate over a large GEMM's, by a part of the card's name. From NVIDIA's timings: see nccl_fits.h.
+# Causal attention's FLOP rate as a share of a large GEMM's, by GPU. The source is NVIDIA's timings: see nccl_fits.h.
 ATTENTION_RATES = {"A100": 0.55, "H100": 0.72, "B200": 0.5, "RTX PRO 6000": 0.6}
 BACKWARD_OVER_FORWARD = 2.5
 
 
 def clock_off() -> Any:
-    """A context for set-up that reads values."""
+    """Returns a context in which the emulator computes real values, for set-up code that reads them."""
     return mock.patch.dict(os.environ, EMULATED_H100="0")
 
 
 def afresh(call: Callable[[], Any]) -> Any:
-    """Empties torch's cache first. The emulator's memory is the host's, and a block stays there once it is touched."""
+    """Empties torch's GPU cache and then makes the call. On the emulator, every cached block takes host memory."""
     torch.cuda.empty_cache()
     return call()
 
 
 def _spend(flops: float, like: Tensor) -> None:
-    """One wave of GEMM tiles that lasts as long as a fused attention kernel with this much work."""
+    """Runs a one-wave GEMM whose modelled time is that of a fused attention kernel with this many FLOPs."""
     device = torch.cuda.get_device_properties(like.device)
     rate = next(rate for name, rate in ATTENTION_RATES.items() if name in device.name)
     rows, columns = 128 * device.multi_processor_count, 256
@@ -37,7 +37,7 @@ def _spend(flops: float, like: Tensor) -> None:
 
 
 class _Attention(torch.autograd.Function):
-    """Its results have the strides of the queries, keys and values, as a fused kernel's do."""
+    """Takes a fused attention kernel's time, and returns uninitialized tensors with that kernel's strides."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ class _Attention(torch.autograd.Function):
 
 @contextlib.contextmanager
 def timed_attention() -> Iterator[None]:
-    """While the clock is on, attention is timed and not carried out."""
+    """Replaces attention by `_Attention` whenever the modelled clock is on."""
     real = torch.nn.functional.scaled_dot_product_attention
 
     def attend(q: Tensor, k: Tensor, v: Tensor, *args: Any, **options: Any) -> Tensor:
@@ -66,8 +66,8 @@ def timed_attention() -> Iterator[None]:
 
 @contextlib.contextmanager
 def whole_models() -> Iterator[None]:
-    """Besides timed attention: no assertion on values, which are meaningless, and a ViT's patch embedding as the GEMM
-    that it is, since the emulator has no convolutions."""
+    """Applies `timed_attention`, and turns off assertions on values, which are meaningless under the modelled clock.
+    It also runs a ViT's patch embedding as a matmul, since the emulator has no convolutions."""
 
     def of_patches(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
         side = x.size(-1) // weight.size(-1)

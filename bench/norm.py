@@ -1,4 +1,4 @@
-"""The distributed norms, beside an op-by-op version, torch's own and compiled kernels on the same shard, and a copy."""
+"""Times the distributed norms against an op-by-op version, single-rank kernels on the same shard, and a plain copy."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from .model import share
 
 EPS = 1e-5
 EAGER, COMPILED = "torch, not distributed", "compiled, not distributed"
-PASSES = 5  # what any norm must move: x and y in forward; x, dy and dx in backward
-# On one rank of Hopper, the last three take a cluster of blocks for each row in backward.
+PASSES = 5  # the tensors that any norm must read or write: x and y in forward, and x, dy and dx in backward
+# On one Hopper GPU, the last three shapes use the backward kernel that gives each row to a cluster of blocks.
 GPU_SHAPES = [(16384, 4096), (65536, 512), (8192, 12288), (4096, 16384), (4096, 32768)]
 
 
 class _Mean(torch.autograd.Function):
-    """The mean over ranks, for a result that each rank uses differently."""
+    """The mean over ranks. Each rank uses the result differently, so backward averages the gradients too."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def _local_kernels(bench: Bench, centred: bool, width: int) -> dict[str, Callabl
     if bench.on_emulated_gpu:
         bench.skip("torch.compile and Liger", "emulated GPUs do not run Triton's kernels")
         return kernels
-    torch.compiler.reset()  # it gives up on a function after a few shapes
+    torch.compiler.reset()  # or torch.compile would reach its limit of recompilations after a few shapes
     kernels[COMPILED] = torch.compile(kernels[EAGER], dynamic=False, fullgraph=True)
     if not bench.on_gpu:
         bench.skip("Liger", "it needs a GPU")
@@ -95,7 +95,7 @@ def norms(bench: Bench) -> None:
 
 
 def _kernels(bench: Bench, inputs: list[Tensor], upstream: Tensor, centred: bool, copy: Call) -> None:
-    """The single-rank operators alone, with no autograd around them."""
+    """Times fusedtp's single-rank norm operators directly, without autograd."""
     x, weight, bias = (*[tensor.detach() for tensor in inputs], None)[:3]
     forward = partial(torch.ops.fusedtp.norm, x, weight, bias, EPS, centred, "", [])
     backward = partial(

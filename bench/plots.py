@@ -1,4 +1,4 @@
-"""Draws the results in a folder: `python -m bench.plots FOLDER` does so again, on any machine."""
+"""Plots the JSON results in a folder. `python -m bench.plots FOLDER` draws the plots again, on any machine."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ def _by_benchmark(results: Results) -> dict[str, list[dict[str, Any]]]:
     return groups
 
 
-def _spread(rows: list[dict[str, Any]], rival: str) -> tuple[list[float], list[list[float]]]:
-    """The speed-ups, and how far our own quartiles move them down and up."""
+def _with_error_bars(rows: list[dict[str, Any]], rival: str) -> tuple[list[float], list[list[float]]]:
+    """Returns the speed-ups over `rival`, and their lower and upper error bars from the quartiles of fusedtp's time."""
     middle = [row["speed_up"][rival] for row in rows]
     ends = [[row["seconds"][rival] / row["quartiles"]["fusedtp"][end] for row in rows] for end in (1, 0)]
     return middle, [[abs(value - mid) for value, mid in zip(end, middle, strict=True)] for end in ends]
@@ -47,9 +47,9 @@ def by_shape(suites: list[Results]) -> Figure | None:
     ):
         rivals = [rival for rival in rows[0]["speed_up"] if all(rival in row["speed_up"] for row in rows)]
         for index, rival in enumerate(rivals):
-            middle, errors = _spread(rows, rival)
-            places = [place + 0.8 * ((index + 0.5) / len(rivals) - 0.5) for place in range(len(rows))]
-            axes.barh(places, middle, 0.8 / len(rivals), xerr=errors, label=f"over {rival}")
+            middle, errors = _with_error_bars(rows, rival)
+            positions = [position + 0.8 * ((index + 0.5) / len(rivals) - 0.5) for position in range(len(rows))]
+            axes.barh(positions, middle, 0.8 / len(rivals), xerr=errors, label=f"over {rival}")
         axes.set_yticks(range(len(rows)), [row["shape"] for row in rows])
         axes.invert_yaxis()
         axes.axvline(1, color="black", linewidth=0.8)
@@ -69,7 +69,7 @@ def by_link_rate(results: Results) -> Figure:
     for title, rows in _by_benchmark(results).items():
         speeds = [row["seconds"]["matmul"] / row["seconds"]["transfer"] for row in rows]
         for rival in rows[0]["speed_up"]:
-            axes.errorbar(speeds, *_spread(rows, rival), marker="o", capsize=3, label=f"{title} over {rival}")
+            axes.errorbar(speeds, *_with_error_bars(rows, rival), marker="o", capsize=3, label=f"{title} over {rival}")
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set(xlabel="link rate, where 1 makes the transfer as long as the matmul", ylabel="speed-up")
@@ -83,9 +83,9 @@ def timeline(results: Results) -> Figure:
     row = results["rows"][0]
     figure = Figure((8, 2.6), layout="constrained")
     for axes, (name, run) in zip(figure.subplots(len(row["runs"]), sharex=True), row["runs"].items(), strict=True):
-        for place, (lane, colour) in enumerate(COLOURS.items()):
+        for position, (lane, colour) in enumerate(COLOURS.items()):
             bars = [(start * 1e3, (end - start) * 1e3) for start, end in run[lane]]
-            axes.broken_barh(bars, (-place - 0.4, 0.8), facecolor=colour, edgecolor="white", linewidth=0.6)
+            axes.broken_barh(bars, (-position - 0.4, 0.8), facecolor=colour, edgecolor="white", linewidth=0.6)
         axes.set_yticks([0, -1], list(COLOURS))
         axes.set_title(f"{name}: {run['seconds'] * 1e3:.3g} ms", loc="left", fontsize=10)
         axes.spines[["top", "right", "left"]].set_visible(False)
@@ -95,7 +95,7 @@ def timeline(results: Results) -> Figure:
 
 
 def draw(folder: Path, names: list[str] | None = None) -> list[Path]:
-    """`names` are the suites to draw; by default, all that the folder has."""
+    """Draws the suites in `names`, or all suites in the folder, and returns the paths of the plots."""
     paths = sorted(folder.glob("*.json")) if names is None else [folder / f"{name}.json" for name in names]
     suites = {
         path.stem: results | {"suite": path.stem} for path in paths if (results := json.loads(path.read_text()))["rows"]

@@ -1,4 +1,4 @@
-"""A training step through a Llama's layers, forward and backward, beside every other way to split them.
+"""Times forward and backward through a Llama's layers, against other implementations of tensor parallelism.
 
 A layer's time is the difference between steps of two depths, so the embedding and the head cancel out."""
 
@@ -30,17 +30,17 @@ from .model import LLAMA_8B, LLAMA_70B, SMALL, Model, share
 from .training import with_dtensor
 
 SHALLOW, DEEP = 1, 3
-CLASSES_A_RANK = 32  # suite `loss` times a real head
+CLASSES_A_RANK = 32  # the head is tiny here, because the suite `loss` times a real one
 SILENT, TRANSFORMERS = "no communication", "Transformers' own"
 CPU_MODELS = [SMALL.on(2, 512)]
 GPU_MODELS = [LLAMA_8B.on(1, 8192), LLAMA_8B.on(4, 2048), LLAMA_8B.on(1, 2048), LLAMA_70B.on(1, 8192)]
 
-# From a depth and whether to checkpoint the layers, to this rank's gradient of the first layer's last weight.
+# Takes the number of layers and whether to checkpoint them. Returns this rank's gradient of the first down projection.
 Step = Callable[[int, bool], Tensor]
 
 
 class _Job:
-    """A dense model and a batch, with sizes rounded up to even shards, which are all that the rivals know."""
+    """A dense model and a batch. Sizes are rounded up, because the rivals support only even shards."""
 
     def __init__(self, bench: Bench, model: Model) -> None:
         import transformers
@@ -73,7 +73,7 @@ class _Job:
         return model.to_empty(device=self.bench.device)
 
     def of_transformers(self, model: Any) -> Step:
-        kind = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"  # the older name
+        kind = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"  # differs by version
         checkpointing = False
 
         def step(depth: int, checkpoints: bool) -> Tensor:
@@ -97,16 +97,16 @@ class _Job:
         ids, upstream = (
             t.transpose(0, 1).flatten(0, 1).chunk(ranks)[dist.get_rank()] for t in (self.ids, self.upstream)
         )
-        ends = dense.model.embed_tokens, dense.model.norm, dense.lm_head
+        embedding, norm, head = dense.model.embed_tokens, dense.model.norm, dense.lm_head
         cos, sin = dense.model.rotary_emb(upstream, torch.arange(length, device=ids.device)[None])
         rotate = partial(self.transformers.models.llama.modeling_llama.apply_rotary_pos_emb, cos=cos, sin=sin)
 
         def step(depth: int, checkpoints: bool) -> Tensor:
-            x = ends[0](ids)
+            x = embedding(ids)
             for layer in layers[:depth]:
                 x = checkpoint(layer, x, batch, rotate, use_reentrant=False) if checkpoints else layer(x, batch, rotate)
             parameters = [p for layer in layers[:depth] for p in layer.parameters]
-            gradients = torch.autograd.grad(ends[2](ends[1](x)), [*parameters, ends[0].weight], upstream)
+            gradients = torch.autograd.grad(head(norm(x)), [*parameters, embedding.weight], upstream)
             if talks:
                 dist.all_reduce(torch.cat([each for each in gradients if each.dim() == 1]))
             return gradients[3]
@@ -114,7 +114,7 @@ class _Job:
         return step
 
     def silent(self) -> Step:
-        """The stock layers, which read one tensor that is at hand in place of each gather."""
+        """The stock layers without communication: each all-gather is replaced by a tensor that exists already."""
         whole = self.bench.randn(self.ids.numel(), self.config.hidden_size)
         return self.by_hand(partial(stock.linear, gather=lambda _: whole), talks=False)
 
@@ -127,7 +127,7 @@ class _Job:
         return self.of_transformers(type(self.dense).from_pretrained(None, use_kernels=False, **options).train())
 
     def ours(self, grid: tp.Grid) -> Step:
-        """Each depth has its own model, since a bucket of gradients takes only the norms that the last pass used."""
+        """Each depth gets its own model, since a model buckets the gradients of the norms that its last pass used."""
         steps = {n: self.of_transformers(self.copy(partial(tp.parallelize, grid=grid))) for n in (SHALLOW, DEEP)}
         return lambda depth, checkpoints: steps[depth](depth, checkpoints)
 
@@ -148,7 +148,7 @@ class _Job:
 
 
 def _advice(bench: Bench, exposed: float, loses: bool) -> Iterator[str]:
-    """What may make the step faster, the likeliest first."""
+    """Yields suggestions for making the step faster, with the most promising first."""
     assert bench.group
     facts = C.transport_facts(bench.group.group_name, str(bench.device))
     if exposed < 0.05 and not loses:
@@ -176,7 +176,7 @@ def _one(bench: Bench, model: Model, steps: dict[str, Step], silent: Step, check
     samples: Any = bench.time(calls, burst=3 if bench.on_gpu else 1)
 
     def of_a_layer(shallow: float, deep: float) -> float:
-        return max((deep - shallow) / (DEEP - SHALLOW), deep / DEEP / 4)  # noise may exceed a tiny model's layer
+        return max((deep - shallow) / (DEEP - SHALLOW), deep / DEEP / 4)  # noise could make the difference negative
 
     layers = {name: list(map(of_a_layer, samples[name, SHALLOW], samples[name, DEEP])) for name in timed}
     seconds = {name: statistics.median(values) for name, values in layers.items()}

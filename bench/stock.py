@@ -1,5 +1,5 @@
-"""A Llama's layers on stock collectives and cuBLAS, with sequence parallelism, as Megatron has them: joined weights, a
-fused norm, and a backward scatter that hides under the weight gradient. Activations are [tokens, features]."""
+"""A Llama's layers on torch's own collectives and matmuls, with Megatron's design: sequence parallelism, concatenated
+weights, a fused norm, and a reduce-scatter that overlaps the weight gradient. Activations are [tokens, features]."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .contenders import all_gather_flat, reduce_scatter_flat
 
 Linear = Callable[[Tensor], Tensor]
-# From this rank's shard of a weight, and whether it is column-wise, to the layer and the tensor that gets its gradient.
+# Takes this rank's weight shard and whether it is column-wise. Returns the layer and the tensor that gets the gradient.
 MakeLinear = Callable[[Tensor, bool], tuple[Linear, Tensor]]
 
 
@@ -25,7 +25,7 @@ def _gathered(x: Tensor) -> Tensor:
 
 
 def _start_scatter(x: Tensor, talks: bool) -> tuple[Tensor, Callable[[], Any]]:
-    """The result, and the call that waits for it."""
+    """Starts a reduce-scatter. Returns the output tensor, and a function that waits until it is filled."""
     if not talks:
         return x[: len(x) // dist.get_world_size()], lambda: None
     part = x.new_empty(len(x) // dist.get_world_size(), x.size(1))
@@ -34,7 +34,7 @@ def _start_scatter(x: Tensor, talks: bool) -> tuple[Tensor, Callable[[], Any]]:
 
 
 class Column(torch.autograd.Function):
-    """Unlike Megatron's, it keeps the gathered input."""
+    """A column linear. It saves the gathered input for backward, whereas Megatron's gathers it again."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, gather: Linear | None) -> Tensor:
@@ -69,7 +69,7 @@ class Row(torch.autograd.Function):
 
 
 def linear(weight: Tensor, column: bool, gather: Linear | None = None) -> tuple[Linear, Tensor]:
-    """With `gather`, nothing travels: that stands in for the gather, and a scatter keeps some rows."""
+    """With `gather`, nothing is sent: that function replaces the all-gather, and a slice the reduce-scatter."""
     function: Any = Column if column else Row
     return lambda x: function.apply(x, weight, gather), weight
 

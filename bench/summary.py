@@ -1,4 +1,4 @@
-"""The table that ends a run: for each comparison, what was fastest, and by how much. Then the step's verdict."""
+"""The summary that ends a run: a table of each comparison's fastest contender, and then the step's throughput."""
 
 from __future__ import annotations
 
@@ -42,8 +42,8 @@ def _lines(suites: dict[str, dict[str, Any]]) -> Iterator[str]:
         yield "  ".join(aligned).rstrip()
 
 
-def _verdict(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
-    """What the rows of suite `step` mean for a job."""
+def _throughput(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """Yields the tokens a second and the exposed communication of each row of the suite `step`, and then advice."""
     if rows:
         yield "\nThrough all the layers, without the head, the loss and the optimizer:"
     for row in rows:
@@ -59,4 +59,4 @@ def _verdict(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 def table(folder: Path, names: Sequence[str]) -> str:
     suites = {name: json.loads((folder / f"{name}.json").read_text()) for name in names}
-    return "\n".join([*_lines(suites), *_verdict(suites["step"]["rows"] if "step" in suites else ())])
+    return "\n".join([*_lines(suites), *_throughput(suites["step"]["rows"] if "step" in suites else ())])

@@ -1,4 +1,4 @@
-"""When one rank multiplies and when bytes move, during one gather-matmul."""
+"""Records when rank 0 multiplies and when bytes move, during one gather-matmul."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from fusedtp.tools.launch import say
-from fusedtp.tools.tune.timing import settle
+from fusedtp.tools.tune.timing import synchronize
 
 from . import link
 from .harness import OURS, Bench, Call
@@ -22,12 +22,12 @@ from .linear import Problem, shapes
 
 Spans = list[tuple[int, int]]  # in nanoseconds of the wall clock
 SAMPLE_SECONDS = 0.002
-BUSY_BYTES = 16 << 10  # in one sample; barriers and acknowledgements stay below it
+BUSY_BYTES = 16 << 10  # the link is busy in a sample with this many bytes, which barriers alone never send
 
 
 @contextlib.contextmanager
 def _watching_the_link(spans: Spans) -> Iterator[None]:
-    """Gloo tells nobody when its bytes move, so this reads the kernel's counter."""
+    """Adds to `spans` the times at which the link is busy. Gloo does not report them, so this polls Linux's counter."""
     readings, done = [], threading.Event()
 
     def watch() -> None:
@@ -60,14 +60,14 @@ def _lane(event: Any, on_gpu: bool) -> str | None:
 
 
 def _run(bench: Bench, call: Call) -> tuple[int, int, Spans]:
-    """When it started and ended, and when the emulated link was busy."""
+    """Makes the call. Returns its start, its end, and the spans in which the emulated link was busy."""
     busy: Spans = []
     dist.barrier()
-    settle(bench.device)
+    synchronize(bench.device)
     with _watching_the_link(busy) if bench.emulated and dist.get_rank() == 0 else contextlib.nullcontext():
         start = time.time_ns()
         call()
-        settle(bench.device)
+        synchronize(bench.device)
         end = time.time_ns()
     return start, end, busy
 

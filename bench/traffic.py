@@ -1,6 +1,8 @@
-"""Every scheme's traffic and saved activations, beside their formulas."""
+"""Compares each scheme's measured traffic and saved activations with the formulas in docs/schemes.md."""
 
 from __future__ import annotations
+
+import math
 
 import torch
 import torch.distributed as dist
@@ -11,7 +13,6 @@ from fusedtp.grid import grids_for, scheme_of
 from fusedtp.native import C
 from fusedtp.nn.module import local
 from fusedtp.tools.launch import say
-from fusedtp.tools.planner.job import linear_elements
 
 from .harness import Bench
 
@@ -58,7 +59,18 @@ def traffic(bench: Bench) -> None:
             raise AssertionError(f"bench: {grid} measures {measured}, but the formulas give {formula}")
 
 
+def linear_elements(axes: dict[str, int], column: bool, tokens: int, k: int, n: int) -> dict[str, float]:
+    """The elements that a rank sends for one linear's forward and backward, and the activations that it saves."""
+    p = math.prod(axes.values())
+    if "col" in axes:
+        d, q = axes["depth"], axes["col"]
+        return {"sent": (3 * (q - 1) * (tokens * k + d * k * n) + 2 * (d - 1) * k * n) / p, "saved": tokens * k / p}
+    gathering, summing = (axes.get(axis, 1) for axis in ("yz" if column else "zy"))
+    activations = 2 * tokens * ((gathering - 1) * k + (summing - 1) * n)
+    return {"sent": (activations + 3 * (axes.get("x", 1) - 1) * k * n) / p, "saved": gathering * tokens * k / p}
+
+
 def mlp_formulas(sizes: dict[str, int], t: int, h: int, f: int) -> dict[str, float]:
-    """In elements: the planner's formulas, which docs/schemes.md states."""
+    """The elements sent and saved for an MLP of `t` tokens, `h` hidden features and `f` inner features."""
     column, row = linear_elements(sizes, True, t, h, f), linear_elements(sizes, False, t, f, h)
     return {name: column[name] + row[name] for name in column}

@@ -1,4 +1,4 @@
-"""A whole training step of a real architecture, beside DTensor's tensor parallelism."""
+"""Times a whole training step of a real architecture, against DTensor's tensor parallelism."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from . import contenders
 from .harness import OURS, Balance, Bench
 from .memory import peak_bytes
 
-# The published sizes, with random weights, so that nothing is downloaded.
+# The models have their published sizes and random weights, so nothing is downloaded.
 FIELDS = (
     "num_hidden_layers",
     "hidden_size",
@@ -35,7 +35,7 @@ MODELS = {"SmolLM2-135M": (30, 576, 1536, 9, 3, 49152), "Llama-3.2-1B": (16, 204
 
 
 def _styles(sequence_parallel: bool) -> dict[str, Any]:
-    """DTensor's best forms: one transfer at each end of a block, and the logits left in shards."""
+    """DTensor's fastest plan: one collective before and one after attention or an MLP, and sharded logits."""
     whole = Replicate()
     outer = Shard(1) if sequence_parallel else whole
     by_name: Any = {
@@ -65,7 +65,7 @@ def _styles(sequence_parallel: bool) -> dict[str, Any]:
 
 
 def with_dtensor(dense: Any, mesh: Any) -> dict[str, Any]:
-    """Copies of a Llama, with sequence parallelism and without. Either may be the faster one."""
+    """Returns two DTensor copies of a Llama, with and without sequence parallelism, since either may be faster."""
     models = {"DTensor, sequence parallel": copy.deepcopy(dense), "DTensor": copy.deepcopy(dense)}
     for name, model in models.items():
         dtensor.parallelize_module(model, mesh, _styles(sequence_parallel=name != "DTensor"))
@@ -75,7 +75,7 @@ def with_dtensor(dense: Any, mesh: Any) -> dict[str, Any]:
 
 
 def _clip(parameters: list[Any]) -> Tensor:
-    """`clip_grad_norm_` refuses a mixture of DTensors and plain tensors, which DTensor's rival may have."""
+    """Clips the gradients. `clip_grad_norm_` refuses the mix of DTensors and plain tensors that a rival may have."""
     kinds = [[p for p in parameters if isinstance(p, DTensor) == wanted] for wanted in (True, False)]
     norms: Any = [torch.nn.utils.get_total_norm([p.grad for p in kind]) for kind in kinds if kind]
     norm = torch.stack([each.full_tensor() if isinstance(each, DTensor) else each for each in norms]).norm()
@@ -99,7 +99,7 @@ def _own_bytes(parameter: Tensor) -> int:
 
 
 def _balance(bench: Bench, layer: Any, tokens: int) -> Balance:
-    """One layer's four forward transfers last as long as its seven forward matmuls."""
+    """Asks for a link on which a layer's four forward transfers last as long as its seven forward matmuls."""
     ranks, hidden = dist.get_world_size(), layer.hidden_size
     weights = [local(p.detach()) for p in layer.parameters() if p.dim() == 2]
     inputs, shard = (
@@ -123,7 +123,7 @@ def _backward(model: Any, ids: Tensor, context: Any) -> Tensor:
 
 
 def three_layers(bench: Bench) -> None:
-    """Forward and backward of a model so shallow that its two ends count."""
+    """Times forward and backward of a model so shallow that its embedding and its head matter."""
     if not bench.emulated:
         return bench.skip("the step of 3 layers", "it needs the emulated link")
     if not bench.has("transformers", "the step of 3 layers"):

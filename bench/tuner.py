@@ -1,4 +1,4 @@
-"""Holds the tuner and the planner against a second, separate measurement of every candidate."""
+"""Compares the tuner's choices and the planner's predictions with a second measurement of every candidate."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 import fusedtp as tp
-from fusedtp.grid import scheme_of
-from fusedtp.native import tuning_file
+from fusedtp.native import C, tuning_file
 from fusedtp.tools.launch import say
 from fusedtp.tools.planner import step_time
 from fusedtp.tools.tune import rates, tuner
@@ -20,23 +19,23 @@ from .harness import Bench
 from .linear import GPU_LAYERS
 
 RATES = (100e6, 250e6, 600e6)  # bytes a second, for all ranks together
-# batch, sequence, hidden, inner
+# Batch, sequence, hidden features, inner features.
 CPU_SHAPES = [(1, 2048, 512, 1024), (1, 1024, 1024, 2048), (4, 512, 256, 4096), (1, 4096, 256, 1024),
               (2, 256, 2048, 2048), (1, 2048, 768, 1536)]  # fmt: skip
-TUNED_WITHIN, PREDICTED_WITHIN = 0.05, 0.20
-TUNER_REPEATS = 5  # the command's default
+TUNER_REPEATS = 5  # the default of `tune --repeats`
 
 
 def _one(bench: Bench, grid: tp.Grid, linear: tuple[bool, int, int], batch: int, length: int) -> dict[str, Any]:
-    """A second race names the best candidate. The least of many noisy times is too low, so the gap between the two
-    winners comes from a third measurement, of those two alone."""
+    """Tunes one linear twice, and takes the second winner as the best candidate. The least of many noisy times is too
+    low, so a third measurement of only the two winners gives the gap between them."""
     column, k, n = linear
     trial, repeats = tuner.Trial(grid, column, (batch, length, k), n, bench.dtype), 1 if bench.quick else TUNER_REPEATS
     setup = rates.measure(grid, bench.dtype, 1)
     tuned, best = (trial.race(setup, repeats)[0] for _ in range(2))
-    setup = rates.measure(grid, bench.dtype, repeats)  # just before it is needed, as a host's speed drifts
-    cluster = step_time.Cluster(scheme_of(grid).sizes, setup.machine, setup.nodes, bench.dtype.itemsize)
-    predicted = cluster.forward_seconds(column, batch * length, k, n)
+    setup = rates.measure(grid, bench.dtype, repeats)  # measured again, because a host's speed drifts
+    cluster = step_time.make_cluster(setup.machine, setup.nodes, setup.ranks, bench.dtype.itemsize)
+    axes = C.Line(1, 1), C.Line(setup.ranks, 1), C.Line(1, 1)  # a 1D grid has all ranks along y
+    predicted = cluster.linear(*axes, column, C.LinearSizes(1, batch * length, k, n)).forward.seconds
 
     samples = bench.time(
         {str(choice): trial.call(setup, choice) for choice in (tuned, best)}, repeats=3 * bench.repeats
@@ -62,10 +61,9 @@ def choices(bench: Bench) -> None:
         say(f"\n{heading:44}{'tuned':26}{'best':26}        ms   behind  predicted")
         with link.limited(rate):
             for batch, length, hidden, inner in shapes:
-                for linear in tuner.both_ways([(True, hidden, inner)]):
+                for linear in tuner.with_transposes([(True, hidden, inner)]):
                     bench.rows.append(_one(bench, grid, linear, batch, length) | {"link_bytes_per_second": rate})
     tuner.use(grid, tuning_file.native([]))  # the suites that follow may share this group
     gaps, errors = [row["behind"] for row in bench.rows], [abs(row["prediction_error"]) for row in bench.rows]
-    for title, values, limit in (("Tuned choices", gaps, TUNED_WITHIN), ("Predictions", errors, PREDICTED_WITHIN)):
-        within = sum(value <= limit for value in values)
-        say(f"{title}: {within} of {len(values)} within {limit:.0%}, the worst {max(values):.1%}")
+    for title, values in (("Tuned choices, behind the best", gaps), ("Predictions, off by", errors)):
+        say(f"{title}: median {statistics.median(values):.1%}, worst {max(values):.1%}, in {len(values)} cases")

@@ -1,10 +1,9 @@
-"""What the hand-written examples share: a transformer block, and a loop that trains it beside its dense twin."""
+"""A transformer block, and a loop that trains a parallel model and its dense copy, for transformer.py and vit.py."""
 
 from __future__ import annotations
 
 import argparse
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,14 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fusedtp as tp
-from fusedtp import _launch
 
 TOLERANCE = 1e-4
 Batch = Callable[[], tuple[Tensor, Tensor]]
 
 
 class Block(nn.Module):
-    """Nothing here depends on the scheme. Without a grid it is the dense model."""
+    """A transformer block that works on every kind of grid. With `grid=None` it is made of torch's dense layers."""
 
     def __init__(self, width: int, head_dim: int, causal: bool, grid: tp.Grid | None) -> None:
         super().__init__()
@@ -36,7 +34,7 @@ class Block(nn.Module):
         self.first_norm, self.second_norm, self.qkv, self.out, self.up, self.down = layers
 
     def forward(self, x: Tensor) -> Tensor:
-        # In the inner layout a rank has whole sequences and whole heads, so attention is local.
+        # After a column linear, a rank has whole sequences of whole heads, so attention needs no communication.
         q, k, v = self.qkv(self.first_norm(x)).unflatten(-1, (3, -1, self.head_dim)).permute(2, 0, 3, 1, 4)
         x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=self.causal).transpose(1, 2).flatten(2))
         return x + self.down(F.gelu(self.up(self.second_norm(x))))
@@ -48,7 +46,7 @@ def train(build: Callable[[tp.Grid | None], nn.Module], batch: Batch, grid: tp.G
     dense.load_state_dict(tp.full_state_dict(model))
     optimizers = [torch.optim.AdamW(m.parameters(), 1e-3) for m in (model, dense)]
     for step in range(1, steps + 1):
-        inputs = [tensor.to(grid.device) for tensor in batch()]  # the same on every rank
+        inputs = [tensor.to(grid.device) for tensor in batch()]  # the shared seed gives every rank the same batch
         losses = [m(*inputs) for m in (model, dense)]
         for loss, optimizer in zip(losses, optimizers, strict=True):
             loss.backward()
@@ -61,18 +59,14 @@ def train(build: Callable[[tp.Grid | None], nn.Module], batch: Batch, grid: tp.G
         print(f"The losses on {grid} match the dense model's.")
 
 
-def _on_ranks(build: Any, batch: Batch, options: argparse.Namespace) -> None:
-    depth = options.depth if options.grid == "2.5d" else 1
-    train(build, batch, tp.Grid(options.grid, depth=depth, shape=options.shape), options.steps)
-
-
 def main(description: str | None, build: Callable[[tp.Grid | None], nn.Module], batch: Batch) -> None:
-    parser = argparse.ArgumentParser(description=description)
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--grid", default="1d", choices=("1d", "2d", "2.5d", "3d"))
-    parser.add_argument("--depth", type=int, default=2, help="for --grid 2.5d")
+    parser.add_argument("--depth", type=int, default=1, help="for --grid 2.5d")
     parser.add_argument("--shape", type=int, nargs=3, metavar=("X", "Y", "Z"), help="for --grid 3d")
     parser.add_argument("--steps", type=int, default=10)
-    _launch.add_options(parser)
     options = parser.parse_args()
-    smallest = {"1d": 2, "2d": 4, "2.5d": 4 * options.depth, "3d": torch.Size(options.shape or [8]).numel()}
-    _launch.run(_on_ranks, build, batch, options, ranks=options.ranks or smallest[options.grid], device=options.device)
+    grid = tp.Grid(options.grid, depth=options.depth, shape=options.shape)  # joins the ranks that torchrun started
+    train(build, batch, grid, options.steps)
+    dist.barrier()
+    dist.destroy_process_group()

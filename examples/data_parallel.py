@@ -39,7 +39,7 @@ def main() -> None:
     if options.checkpoint and options.checkpoint.exists():
         tp.load(options.checkpoint, model, optimizer)
 
-    data = torch.Generator().manual_seed(mesh["dp"].get_local_rank())  # one batch for each grid
+    data = torch.Generator().manual_seed(mesh["dp"].get_local_rank())  # the ranks of a grid share their batches
     for step in range(options.steps):
         ids = ((torch.randint(256, (4, 1), generator=data) + torch.arange(64)) % 256).to(grid.device)
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss

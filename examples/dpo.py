@@ -1,8 +1,7 @@
 """Direct preference optimization with TRL's DPOTrainer, on a few built-in questions.
 
-python examples/dpo.py --model HuggingFaceTB/SmolLM2-135M-Instruct --output run
-python examples/dpo.py --lora 8
-torchrun --nproc-per-node 8 examples/dpo.py
+torchrun --nproc-per-node 2 examples/dpo.py --model HuggingFaceTB/SmolLM2-135M-Instruct --output run
+torchrun --nproc-per-node 2 examples/dpo.py --lora 8
 """
 
 from __future__ import annotations
@@ -23,7 +22,7 @@ class DPOTrainer(tp.hf.TrainerMixin, trl.DPOTrainer):
 def train(options: argparse.Namespace) -> None:
     grid = tp.Grid(options.grid, depth=options.depth)
     model, tokenizer = questions.load(options)
-    if options.lora:  # the reference is a frozen second adapter, which must be there to be sharded
+    if options.lora:  # the reference model is a second, frozen adapter, which must exist before `parallelize`
         reference = None
         model.add_adapter("ref", model.peft_config["default"])
     else:
@@ -34,7 +33,7 @@ def train(options: argparse.Namespace) -> None:
     trainer = DPOTrainer(model, reference, args=arguments, train_dataset=data, processing_class=tokenizer)
     trainer.train()
     if options.output:
-        trainer.save_model()  # on every rank
+        trainer.save_model()  # every rank must call this
 
 
 if __name__ == "__main__":

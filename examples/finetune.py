@@ -1,7 +1,7 @@
 """Fine-tunes a Transformers language model on a text file, and prints its losses beside the dense model's.
 
-python examples/finetune.py --text my.txt --model HuggingFaceTB/SmolLM2-135M-Instruct
-python examples/finetune.py --model tiny        # no download
+torchrun --nproc-per-node 2 examples/finetune.py --text my.txt --model HuggingFaceTB/SmolLM2-135M-Instruct
+torchrun --nproc-per-node 2 examples/finetune.py --model tiny  # downloads nothing
 torchrun --nproc-per-node 8 examples/finetune.py --no-dense
 """
 
@@ -20,9 +20,8 @@ import transformers
 from torch import Tensor
 
 import fusedtp as tp
-from fusedtp import _launch
 
-# Of the loss and of the gradient norm, relative: sums in another order, and in bfloat16 other roundings.
+# The relative difference allowed in the loss and the gradient norm. The ranks sum in another order than dense does.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}
 
 
@@ -45,8 +44,10 @@ def step(model: Any, optimizer: torch.optim.Optimizer, ids: Tensor, dtype: str) 
     return loss.item(), norm.item()
 
 
-def train(options: argparse.Namespace, text: str) -> None:
-    grid, first = tp.Grid(options.grid, depth=options.depth), dist.get_rank() == 0
+def train(options: argparse.Namespace, text: str) -> bool:
+    """Returns False on rank 0 if the losses or the gradient norms differ from the dense model's."""
+    grid = tp.Grid(options.grid, depth=options.depth)  # joins the ranks that torchrun started
+    first = dist.get_rank() == 0
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     model, tokens = load(options.model, text)
@@ -57,12 +58,12 @@ def train(options: argparse.Namespace, text: str) -> None:
 
     model.eval()  # no dropout, so that the two runs can be compared
     dense = copy.deepcopy(model).to(grid.device) if first and options.dense else None
-    tp.parallelize(model, grid, fused_loss=True)  # the one added line
+    tp.parallelize(model, grid, fused_loss=True)
     optimizer = torch.optim.AdamW(model.parameters(), options.lr)
     dense_optimizer = torch.optim.AdamW(dense.parameters(), options.lr) if dense else None
 
     if first:
-        print(f"{options.model} on {grid}, {_launch.hardware(grid.device)}")
+        print(f"{options.model} on {grid}, {grid.device.type}")
         print(
             f"{'step':>7}{'seconds':>9}{'loss':>11}{'grad norm':>11}"
             + f"{'dense loss':>12}{'dense norm':>12}" * options.dense
@@ -83,8 +84,7 @@ def train(options: argparse.Namespace, text: str) -> None:
         print(
             f"{'They match' if worst <= tolerance else 'They DIFFER'}: the largest relative difference is {worst:.1e}."
         )
-    if worst > tolerance:
-        raise SystemExit(1)
+    return worst <= tolerance
 
 
 def main() -> None:
@@ -97,9 +97,8 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--length", type=int, default=96)
     parser.add_argument("--lr", type=float, default=1e-4)
-    parser.add_argument("--dtype", default="float32", choices=TOLERANCES, help="bfloat16 is by autocast")
+    parser.add_argument("--dtype", default="float32", choices=TOLERANCES, help="bfloat16 uses autocast")
     parser.add_argument("--dense", action=argparse.BooleanOptionalAction, default=True, help="train a dense copy too")
-    _launch.add_options(parser)
     options = parser.parse_args()
     if min(options.steps, options.batch, options.length - 1) < 1:
         parser.error("expected --steps and --batch of 1 or more, and --length of 2 or more")
@@ -107,7 +106,10 @@ def main() -> None:
         text = options.text.read_text("utf-8-sig") if options.text else topics["types"] + topics["execmodel"]
     except (OSError, UnicodeDecodeError) as error:
         parser.error(f"expected --text to be a readable UTF-8 file: {error}")
-    _launch.run(train, options, text, ranks=options.ranks, device=options.device)
+    matches = train(options, text)
+    dist.destroy_process_group()
+    if not matches:
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
-"""A loss of your own from each token's log-probability: group-relative policy gradients, with an entropy bonus.
+"""Builds a loss from each token's log-probability: group-relative policy gradients, with an entropy bonus.
 
 The reward is the share of a sampled answer's tokens that are digits.
 
-python examples/grpo.py --model HuggingFaceTB/SmolLM2-135M-Instruct
-torchrun --nproc-per-node 8 examples/grpo.py
+torchrun --nproc-per-node 2 examples/grpo.py --model HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 from __future__ import annotations
@@ -28,7 +27,8 @@ def train(options: argparse.Namespace) -> None:
     sampling = {"do_sample": True, "temperature": TEMPERATURE, "top_k": 0, "num_return_sequences": 4 * options.batch}
 
     for step in range(options.steps):
-        ids = model.generate(**prompt, **sampling, max_new_tokens=NEW_TOKENS, eos_token_id=[])  # alike on all ranks
+        # Every rank samples the same answers.
+        ids = model.generate(**prompt, **sampling, max_new_tokens=NEW_TOKENS, eos_token_id=[])
         answers = ids[:, -NEW_TOKENS:]
         digits = [[tokenizer.decode(token).strip().isdigit() for token in row] for row in answers.tolist()]
         rewards = torch.tensor(digits, device=grid.device).float().mean(1, keepdim=True)
@@ -44,7 +44,7 @@ def train(options: argparse.Namespace) -> None:
         if dist.get_rank() == 0:
             print(f"step {step + 1}  reward {rewards.mean():.3f}  entropy {scores.entropy.mean():.3f}", flush=True)
     if options.output:
-        model.save_pretrained(options.output)  # on every rank
+        model.save_pretrained(options.output)  # every rank must call this
 
 
 if __name__ == "__main__":

@@ -1,19 +1,18 @@
-"""What sft.py and dpo.py share: their options, the model, and a tiny data set."""
+"""The options, the model and the tiny data set that sft.py, dpo.py and grpo.py share."""
 
 from __future__ import annotations
 
 import argparse
-import os
 from collections.abc import Callable
 from typing import Any
 
 import datasets
 import peft
 import torch
+import torch.distributed as dist
 import transformers
 
 import fusedtp as tp
-from fusedtp import _launch
 
 # A question, the right answer and a wrong one.
 QUESTIONS = [
@@ -29,7 +28,7 @@ QUESTIONS = [
 
 
 def dataset(tokenizer: Any, right: str, wrong: str | None = None) -> Any:
-    """Conversations if the model has a chat template, or else plain text. `right` and `wrong` name the columns."""
+    """The questions as chats if the model has a chat template, else as text. `right` and `wrong` name the columns."""
 
     def turn(role: str, text: str) -> Any:
         if tokenizer.chat_template:
@@ -43,7 +42,7 @@ def dataset(tokenizer: Any, right: str, wrong: str | None = None) -> Any:
 
 
 def load(options: argparse.Namespace) -> tuple[Any, Any]:
-    """The dense model, with its adapters if it has any, and the tokenizer."""
+    """Returns the dense model, with LoRA adapters if --lora asks for them, and its tokenizer."""
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
     torch.manual_seed(0)
@@ -55,11 +54,10 @@ def load(options: argparse.Namespace) -> tuple[Any, Any]:
 
 
 def arguments(options: argparse.Namespace, grid: tp.Grid) -> dict[str, Any]:
-    os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # or Accelerate gives each rank every core
     return {
         "output_dir": options.output or ".",
         "use_cpu": grid.device.type == "cpu",
-        "per_device_train_batch_size": options.batch,  # for the whole grid
+        "per_device_train_batch_size": options.batch,  # all ranks of the grid work on this one batch
         "max_steps": options.steps,
         "learning_rate": options.lr,
         "bf16": options.dtype == "bfloat16",
@@ -79,10 +77,11 @@ def main(description: str | None, train: Callable[[argparse.Namespace], None]) -
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--lr", type=float, default=5e-5)
-    parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="train adapters of this rank alone")
-    parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"), help="bfloat16 is by autocast")
-    _launch.add_options(parser)
+    parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="train only LoRA adapters of this rank")
+    parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"), help="bfloat16 uses autocast")
     options = parser.parse_args()
     if min(options.steps, options.batch, options.lora + 1) < 1:
         parser.error("expected --steps and --batch of 1 or more, and --lora of 0 or more")
-    _launch.run(train, options, ranks=options.ranks, device=options.device)
+    train(options)
+    dist.barrier()
+    dist.destroy_process_group()

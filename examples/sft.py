@@ -1,8 +1,7 @@
 """Supervised fine-tuning with TRL's SFTTrainer, on a few built-in questions.
 
-python examples/sft.py --model HuggingFaceTB/SmolLM2-135M-Instruct --output run
-python examples/sft.py --lora 8
-torchrun --nproc-per-node 8 examples/sft.py
+torchrun --nproc-per-node 2 examples/sft.py --model HuggingFaceTB/SmolLM2-135M-Instruct --output run
+torchrun --nproc-per-node 2 examples/sft.py --lora 8
 """
 
 from __future__ import annotations
@@ -28,7 +27,7 @@ def train(options: argparse.Namespace) -> None:
     trainer = SFTTrainer(model, args=arguments, train_dataset=data, processing_class=tokenizer)
     trainer.train()
     if options.output:
-        trainer.save_model()  # on every rank
+        trainer.save_model()  # every rank must call this
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""A small language model, written once for every grid. It learns to count in steps of three."""
+"""A small language model, written once for every grid. It learns to count in steps of three.
+
+torchrun --nproc-per-node 2 examples/transformer.py
+torchrun --nproc-per-node 8 examples/transformer.py --grid 2.5d --depth 2
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""A small vision transformer, written once for every grid. It learns which colour of a noisy image is brightest."""
+"""A small vision transformer, written once for every grid. It learns which colour of a noisy image is brightest.
+
+torchrun --nproc-per-node 4 examples/vit.py --grid 2d
+torchrun --nproc-per-node 8 examples/vit.py --grid 3d
+"""
 
 from __future__ import annotations
 
@@ -31,7 +35,7 @@ class VisionTransformer(nn.Module):
         self.head = tp.Classifier(WIDTH, 3, grid=grid) if grid else nn.Linear(WIDTH, 3)
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
-        # The class token is picked after the head, where the logits are whole. Before it, the sequence may be split.
+        # The sequence may be sharded until the head, which returns full logits. So the class token is picked last.
         logits = self.head(self.norm(self.blocks(self.patches(images))))[:, 0]
         return nn.functional.cross_entropy(logits, labels)
 

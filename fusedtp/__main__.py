@@ -1,4 +1,8 @@
-from fusedtp.tools import main
+from fusedtp.tools import make_parser
 
 if __name__ == "__main__":
-    main()
+    options = make_parser().parse_args()
+    try:
+        options.command(options)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None

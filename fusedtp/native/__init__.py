@@ -1,4 +1,4 @@
-"""Loads the extension, building it first if need be. Private."""
+"""Loads the C++ extension, and compiles it first if there is no binary. `C` has its functions, `ops` its operators."""
 
 from __future__ import annotations
 
@@ -21,6 +21,6 @@ def _load() -> Any:
 C = _load()
 ops = torch.ops.fusedtp
 
-# These two modules need the loaded extension.
+# These two modules need the loaded extension, so they cannot be imported at the top.
 importlib.import_module("fusedtp.native.shapes")
 C.set_tuning_reader(importlib.import_module("fusedtp.native.tuning_file").for_group)

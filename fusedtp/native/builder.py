@@ -1,6 +1,6 @@
 """Compiles the native extension against the installed torch.
 
-setup.py runs this file too, so it imports nothing from the package.
+setup.py loads this file before the package is installed, so the file imports nothing from the package.
 """
 
 from __future__ import annotations
@@ -24,14 +24,14 @@ from pathlib import Path
 import torch
 
 PACKAGE = Path(__file__).resolve().parents[1]
-# An installed package carries its sources. In a checkout they lie beside it.
+# An installed package has the C++ sources in its `_sources` folder. A checkout has them beside the package.
 SOURCES = PACKAGE / "_sources" if (PACKAGE / "_sources").is_dir() else PACKAGE.parent
 OLDEST_TORCH = (2, 11)
 OLDEST_CUTLASS = (4, 2)
 
 
 class BuildError(ImportError):
-    """The extension cannot be built here. The message names the fix."""
+    """The extension cannot be built here. The message says what to install or set."""
 
 
 @dataclass(frozen=True)
@@ -101,25 +101,25 @@ def _chosen_architectures() -> list[str]:
 
 
 def architectures(toolkit: Toolkit) -> list[str]:
-    """In CMake's spelling. The default does not depend on which GPUs are visible.
+    """The GPU architectures to compile for, in CMake's spelling. The default ignores which GPUs are visible.
 
-    Machine code also runs on the later GPUs of its major version (8.9, 10.3, 12.1), and the newest one's PTX on
-    those that are still to come.
+    Machine code also runs on the later GPUs of its major version (8.9, 10.3, 12.1). The newest architecture is
+    compiled to PTX too, for future GPUs.
     """
     numbers = [75, 80, 90]
     if toolkit.version >= (12, 8):
-        # Thor, which only Arm hosts have, takes neither 10.0's machine code nor 12.0's PTX. CUDA 13 renumbered it.
+        # The Thor GPU of Arm hosts runs neither 10.0's machine code nor 12.0's PTX. CUDA 13 changed its number.
         thor = [110 if toolkit.version >= (13, 0) else 101] if platform.machine() == "aarch64" else []
         numbers += [100, *thor, 120]
     return _chosen_architectures() or [*(f"{number}-real" for number in numbers[:-1]), str(numbers[-1])]
 
 
 def find_cutlass() -> Cutlass | None:
-    """The headers for the fused GEMM, or None if a CUDA build goes without it."""
+    """CUTLASS's headers, which the fused GEMM needs. None means that the build leaves the fused GEMM out."""
     chosen = _chosen_architectures()
     if os.environ.get("FUSEDTP_CUTLASS") == "0" or (chosen and not any(name.startswith("90") for name in chosen)):
         return None
-    spec = importlib.util.find_spec("cutlass_library")  # importing it is slow, and needs other packages
+    spec = importlib.util.find_spec("cutlass_library")  # an import would be slow, and needs other packages
     for folder in (spec and spec.submodule_search_locations) or ():
         include = Path(folder, "source", "include")
         if (header := include / "cutlass" / "version.h").exists():
@@ -133,13 +133,13 @@ def _digest(*parts: object) -> str:
 
 
 def _target() -> str:
-    """Names everything besides the sources that a binary depends on."""
+    """A hash of the torch build, the Python version and the processor type, all of which a binary depends on."""
     interpreter = (sysconfig.get_config_var("SOABI"), platform.machine())
     return _digest(torch.__version__, torch.version.git_version, torch.version.cuda, interpreter)
 
 
 def binary_name(kind: str) -> str:
-    """A binary is found by a name that covers its sources and its torch, so a stale one is never loaded.
+    """The binary's file name. It holds hashes of the sources and of torch, so an outdated binary is never loaded.
 
     `kind` is "cpu", "cuda", or "cutlass" for CUDA with the fused GEMM.
     """
@@ -149,7 +149,7 @@ def binary_name(kind: str) -> str:
 
 
 def _usable_kinds() -> list[str]:
-    """A binary made elsewhere serves if it has all that a build here would have, as on a node without nvcc."""
+    """The kinds of binary that have all that a build here would have. So a node without nvcc accepts a CUDA binary."""
     if os.environ.get("FUSEDTP_CUDA") == "0":
         return ["cpu"]
     fused = [] if os.environ.get("FUSEDTP_CUTLASS") == "0" else ["cutlass"]
@@ -159,7 +159,7 @@ def _usable_kinds() -> list[str]:
 
 
 def _tool(name: str) -> str:
-    """PyPI's copy where it is installed, even if its environment is not activated."""
+    """Finds cmake or ninja. The copy from PyPI is preferred, and is found even if its environment is not activated."""
     spec = importlib.util.find_spec(name)
     folders = [str(Path(spec.origin).parent / "data" / "bin")] if spec and spec.origin else []
     folders += [sysconfig.get_path("scripts"), os.environ.get("PATH", "")]
@@ -223,7 +223,7 @@ def _run(command: list[str]) -> None:
 
 
 def compile_into(folder: Path, work: Path) -> Path:
-    """Builds under `work`, and puts the binary in `folder` in one step."""
+    """Compiles in a build tree under `work`, and then moves the binary into `folder` atomically."""
     toolkit = find_toolkit()
     cutlass = find_cutlass() if toolkit else None
     configuration = _configuration(toolkit, cutlass)
@@ -240,11 +240,11 @@ def compile_into(folder: Path, work: Path) -> Path:
     _run([cmake, "-S", str(SOURCES), "-B", str(tree), "-G", "Ninja", *configuration])
     _run([cmake, "--build", str(tree), "--parallel", jobs, "--", "-k", "0"])
     folder.mkdir(parents=True, exist_ok=True)
-    if cutlass:  # what ptxas said of the fused GEMM, for the tests
+    if cutlass:  # the tests read ptxas's report on the fused GEMM
         binary.with_suffix(".ptxas").write_text("".join(path.read_text() for path in sorted(tree.rglob("*.ptxas"))))
     shutil.copy(tree / "_C.so", binary.with_suffix(".partial"))
     binary.with_suffix(".partial").replace(binary)
-    if SOURCES.parent == PACKAGE:  # only a checkout's sources change, so only there is the tree worth keeping
+    if SOURCES.parent == PACKAGE:  # installed sources never change, so the build tree would not be used again
         shutil.rmtree(tree)
     _say("compiled.")
     return binary
@@ -257,7 +257,7 @@ def cache_folder() -> Path:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """The kernel drops the lock if its holder dies, so a killed build blocks nobody."""
+    """Holds a file lock. Linux releases the lock when its process dies, so a killed build blocks no later build."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("a")
@@ -275,7 +275,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def find_or_build() -> Path:
-    """The binary for this torch: the one made at install time, a cached one, or a new one."""
+    """Returns the binary for this torch. It is compiled unless the installed package or the cache has it."""
     cache = cache_folder()
     if arch_list := os.environ.get("TORCH_CUDA_ARCH_LIST"):
         cache /= f"arch-{_digest(arch_list)}"

@@ -1,4 +1,4 @@
-"""The name of a device, by which figures and tuning files say where they were measured."""
+"""Names a GPU or a CPU, so that benchmark results and tuning files can say where they were measured."""
 
 from __future__ import annotations
 

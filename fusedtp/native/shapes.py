@@ -1,8 +1,9 @@
-"""The operators' output shapes, for torch.compile and meta tensors."""
+"""Fake kernels, which give the operators' output shapes to torch.compile. csrc/ops.cpp has the schemas."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,20 +14,20 @@ from fusedtp import _compat
 Sizes = list[int]
 
 
-def _own(group: Any, sizes: Sizes) -> int:
+def _local_size(group: str, sizes: Sizes) -> int:
     return sizes[_compat.resolve_group(group).rank() if group else 0]
 
 
-def _resized(shape: Any, dim: int, size: int) -> Sizes:
+def _resized(shape: Sequence[int], dim: int, size: int) -> Sizes:
     return [size if index == dim else old for index, old in enumerate(shape)]
 
 
-def _gathered(shape: Any, group: str, dim: int, sizes: Sizes) -> Sizes:
+def _gathered(shape: Sequence[int], group: str, dim: int, sizes: Sizes) -> Sizes:
     return _resized(shape, dim, sum(sizes)) if group and dim >= 0 else list(shape)
 
 
-def _scattered(shape: Any, group: str, dim: int, sizes: Sizes) -> Sizes:
-    return _resized(shape, dim, _own(group, sizes)) if group and dim >= 0 else list(shape)
+def _scattered(shape: Sequence[int], group: str, dim: int, sizes: Sizes) -> Sizes:
+    return _resized(shape, dim, _local_size(group, sizes)) if group and dim >= 0 else list(shape)
 
 
 @torch.library.register_fake("fusedtp::linear")
@@ -51,7 +52,7 @@ def _linear_backward(
 ) -> list[Tensor]:
     whole = _gathered(grads[0].shape, groups[1], dims[1], plan[1])
     features = _gathered(weights[0].shape, groups[2], 1, plan[2])[1]
-    shapes: list[Any] = [_scattered([*whole[:-1], features], groups[0], dims[0], plan[0])]
+    shapes: list[Sequence[int]] = [_scattered([*whole[:-1], features], groups[0], dims[0], plan[0])]
     shapes += [weight.shape for weight in weights] + [weight.shape[:1] for weight in weights]
     return [grads[0].new_empty(shape) for shape, needed in zip(shapes, needs, strict=True) if needed]
 
@@ -67,7 +68,8 @@ def _reduce_scatter(x: Tensor, group: str, dim: int, sizes: Sizes) -> Tensor:
 
 
 @torch.library.register_fake("fusedtp::all_reduce")
-def _all_reduce(x: Tensor, group: str) -> Tensor:
+@torch.library.register_fake("fusedtp::softmax_backward")
+def _same_shape(x: Tensor, *options: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
@@ -78,7 +80,7 @@ def _route(x: Tensor, group: str, shape: Sizes, *plan: Any) -> Tensor:
 
 @torch.library.register_fake("fusedtp::norm")
 def _norm(x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), _wide(x, (math.prod(x.shape[:-1]), 2))
+    return x.new_empty(x.shape), _at_least_float32(x, (math.prod(x.shape[:-1]), 2))
 
 
 @torch.library.register_fake("fusedtp::norm_backward")
@@ -88,28 +90,23 @@ def _norm_backward(
     return [t.new_empty(t.shape) for t, needed in zip((x, weight, bias), needs, strict=True) if needed]
 
 
-def _wide(like: Tensor, shape: Any) -> Tensor:
+def _at_least_float32(like: Tensor, shape: Sequence[int]) -> Tensor:
     return like.new_empty(shape, dtype=torch.promote_types(like.dtype, torch.float32))
 
 
 @torch.library.register_fake("fusedtp::softmax")
 def _softmax(logits: Tensor, *options: Any) -> Tensor:
-    return _wide(logits, (logits.shape[0], 8))
-
-
-@torch.library.register_fake("fusedtp::softmax_backward")
-def _softmax_backward(logits: Tensor, *options: Any) -> Tensor:
-    return logits.new_empty(logits.shape)
+    return _at_least_float32(logits, (logits.shape[0], 8))
 
 
 @torch.library.register_fake("fusedtp::head")
-def _head(x: Tensor, weight: Tensor, bias: Any, targets: Tensor, *options: Any) -> list[Tensor]:
-    return [_wide(x, (targets.shape[0], 8)), *_head_backward(x, weight, bias, targets, *options)]
+def _head(x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, *options: Any) -> list[Tensor]:
+    return [_at_least_float32(x, (targets.shape[0], 8)), *_head_backward(x, weight, bias, targets, *options)]
 
 
 @torch.library.register_fake("fusedtp::head_backward")
 def _head_backward(x: Tensor, weight: Tensor, *options: Any) -> list[Tensor]:
-    gradients = x.new_empty(x.shape), _wide(x, weight.shape), _wide(x, weight.shape[:1])
+    gradients = x.new_empty(x.shape), _at_least_float32(x, weight.shape), _at_least_float32(x, weight.shape[:1])
     return [gradient for gradient, needed in zip(gradients, options[4], strict=True) if needed]
 
 
@@ -118,10 +115,11 @@ def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return gradient.new_empty(gradient.shape, dtype=dtype)
 
 
-def _product(form: int, a: Any, b: Any, groups: list[str], sizes: Sizes) -> Sizes:
+def _product(form: int, a: Sequence[int], b: Sequence[int], groups: list[str], sizes: Sizes) -> Sizes:
+    """The shape of this rank's block of a SUMMA product. `form` is 0 for A B, 1 for A B^T and 2 for A^T B."""
     if form == 0:
         return [a[0], b[1]]
-    return [a[0], _own(groups[0], sizes)] if form == 1 else [_own(groups[1], sizes), b[1]]
+    return [a[0], _local_size(groups[0], sizes)] if form == 1 else [_local_size(groups[1], sizes), b[1]]
 
 
 @torch.library.register_fake("fusedtp::summa")
@@ -135,13 +133,11 @@ def _summa(
 def _summa_backward(
     grad: Tensor, a: Any, b: Any, needs: Sizes, groups: list[str], form: int, sizes: Sizes, weight: bool, *rest: Any
 ) -> list[Tensor]:
-    shapes = []
-    for needed, products in zip(
-        needs, (((1, grad, b), (0, grad, b), (1, b, grad)), ((2, a, grad), (2, grad, a), (0, a, grad))), strict=True
-    ):
-        if needed:
-            kind, left, right = products[form]
-            shapes.append(_product(kind, left.shape, right.shape, groups, sizes))
+    # For each form of the forward product, the form and the operands of the product that gives a gradient.
+    for_a = [(1, grad, b), (0, grad, b), (1, b, grad)][form]
+    for_b = [(2, a, grad), (2, grad, a), (0, a, grad)][form]
+    products = [product for product, needed in zip((for_a, for_b), needs, strict=True) if needed]
+    shapes = [_product(kind, left.shape, right.shape, groups, sizes) for kind, left, right in products]
     if weight and needs[1]:
         shapes[-1].reverse()
     return [grad.new_empty(shape) for shape in shapes]

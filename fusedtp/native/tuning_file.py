@@ -1,13 +1,12 @@
-"""The tuning file: what `tune` writes, and what the operations and `plan` read."""
+"""Reads the tuning file into records for the C++ code. A field's name is its JSON key, so it must not change."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import json
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,25 +16,25 @@ import torch.distributed as dist
 
 from fusedtp.native import C
 from fusedtp.native.hardware import hardware
-from fusedtp.native.json_files import MOST_BYTES, TooLarge, read_json
+from fusedtp.native.json_files import read_json
 
 FORMAT = 4
 FORMS = tuple(C.Form.__members__)
 DTYPES = ("float64", "float32", "bfloat16", "float16")
 
 
-def _expect(record: Any, name: str, valid: bool, expected: str) -> None:
+def _expect(record: object, name: str, valid: bool, expected: str) -> None:
     if not valid:
         raise ValueError(f"expected {name} to be {expected}, got {getattr(record, name)!r}")
 
 
-def _counts(record: Any, *names: str, least: int = 1, most: int = 1 << 40) -> None:
+def _expect_integers(record: object, *names: str, least: int = 1, most: int = 1 << 40) -> None:
     for name in names:
         value = getattr(record, name)
         _expect(record, name, type(value) is int and least <= value <= most, f"an integer from {least} to {most}")
 
 
-def _numbers(record: Any, *names: str, least: float) -> None:
+def _expect_numbers(record: object, *names: str, least: float) -> None:
     for name in names:
         value = getattr(record, name)
         _expect(record, name, type(value) in (int, float) and least <= value < 1e30, f"a number of {least} or more")
@@ -43,14 +42,14 @@ def _numbers(record: Any, *names: str, least: float) -> None:
 
 @dataclass(frozen=True)
 class Collective:
-    """One of NCCL's collectives: the seconds that it takes however small, and the bytes a second out of a rank."""
+    """The speed of one of NCCL's collectives: its fixed cost in seconds, and the bytes a second that a rank sends."""
 
     latency: float
     bandwidth: float
 
     def __post_init__(self) -> None:
-        _numbers(self, "latency", least=0)
-        _numbers(self, "bandwidth", least=1)
+        _expect_numbers(self, "latency", least=0)
+        _expect_numbers(self, "bandwidth", least=1)
 
     def native(self) -> Any:
         return C.Fit(1e6 * self.latency, 1e6 * self.latency, 1e-9 * self.bandwidth)
@@ -58,7 +57,7 @@ class Collective:
 
 @dataclass(frozen=True)
 class Collectives:
-    """In the order of csrc/cost/nccl_fits.h."""
+    """The speeds of NCCL's collectives. The fields must keep the order that csrc/cost/nccl_fits.h has."""
 
     all_gather: Collective
     reduce_scatter: Collective
@@ -68,7 +67,7 @@ class Collectives:
 
 @dataclass(frozen=True)
 class Machine:
-    """See csrc/cost/machine.h."""
+    """The measured speeds of one rank's matmuls and links. csrc/cost/machine.h explains each field."""
 
     flops: float
     bandwidth: float
@@ -85,10 +84,10 @@ class Machine:
     collectives: Collectives | None = None
 
     def __post_init__(self) -> None:
-        _numbers(self, "flops", "bandwidth", least=1)
-        _numbers(self, "latency", "launch", "idle_rows", "handling", "streaming", "pair_bandwidth", "memory", least=0)
-        _numbers(self, "host", least=0)
-        _counts(self, "multiprocessors", "nccl_multiprocessors", least=0, most=1 << 16)
+        _expect_numbers(self, "flops", "bandwidth", least=1)
+        _expect_numbers(self, "latency", "launch", "idle_rows", "handling", "streaming", least=0)
+        _expect_numbers(self, "pair_bandwidth", "memory", "host", least=0)
+        _expect_integers(self, "multiprocessors", "nccl_multiprocessors", least=0, most=1 << 16)
 
     def native(self) -> Any:
         machine = C.Machine(**{name: value for name, value in vars(self).items() if name != "collectives"})
@@ -99,20 +98,20 @@ class Machine:
 
 @dataclass(frozen=True)
 class Nodes:
-    """Bytes a second out of one rank, while all send. A link that the ranks did not span is None."""
+    """The ranks on a node, and a rank's bytes a second inside its node and between nodes while all ranks send."""
 
     ranks_each: int
-    inside: float | None
+    inside: float | None  # None if the measuring job did not use such a link
     between: float | None
 
     def __post_init__(self) -> None:
-        _counts(self, "ranks_each")
-        _numbers(self, *[name for name in ("inside", "between") if getattr(self, name) is not None], least=1)
+        _expect_integers(self, "ranks_each")
+        _expect_numbers(self, *[name for name in ("inside", "between") if getattr(self, name) is not None], least=1)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """See csrc/cost/cost_model.h."""
+    """The sizes of one matmul with its collective. csrc/cost/cost_model.h explains each field."""
 
     schedule: str
     ranks: int
@@ -124,7 +123,7 @@ class Problem:
     def __post_init__(self) -> None:
         schedules = list(C.Schedule.__members__)
         _expect(self, "schedule", self.schedule in schedules, f"one of {', '.join(schedules)}")
-        _counts(self, "ranks", "tokens", "travelling", "staying", "feeders")
+        _expect_integers(self, "ranks", "tokens", "travelling", "staying", "feeders")
 
     @classmethod
     def of(cls, native: Any) -> Problem:
@@ -136,14 +135,16 @@ class Problem:
 
 @dataclass(frozen=True)
 class Choice:
+    """The schedule to run for a problem: its form, and into how many pieces a shard is cut for pipelining."""
+
     problem: Problem
     pieces: int
     form: str
     streams: int = 1
 
     def __post_init__(self) -> None:
-        _counts(self, "pieces", least=0, most=C.MOST_PIECES)
-        _counts(self, "streams", most=2)
+        _expect_integers(self, "pieces", least=0, most=C.MOST_PIECES)
+        _expect_integers(self, "streams", most=2)
         _expect(self, "form", self.form in FORMS, f"one of {', '.join(FORMS)}")
         _expect(self, "form", (self.form == "whole") == (self.pieces == 0), "whole for 0 pieces, and only then")
 
@@ -156,10 +157,10 @@ class Choice:
 
 @dataclass(frozen=True)
 class Verdict:
-    """On peer memory, for a setup over NCCL: the choices that were right and faster. A problem's best comes first.
-    The whole form says that NCCL won, so that a win at a nearby number of tokens is not taken for this one's."""
+    """The choices that were correct on peer memory and faster than NCCL, with each problem's fastest first. The form
+    "whole" records that NCCL won, so that the problem does not inherit a win at a nearby number of tokens."""
 
-    failure: str = ""  # why it did not pass
+    failure: str = ""  # the error, if peer memory gave a wrong result, crashed or hung
     forward: tuple[Choice, ...] = ()
     backward: tuple[Choice, ...] = ()
 
@@ -170,7 +171,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Setup:
-    """What holds for one kind of group, and one dtype."""
+    """All that `tune` measured and chose for one dtype on one kind of process group."""
 
     hardware: str
     transport: str
@@ -180,47 +181,49 @@ class Setup:
     machine: Machine
     nodes: Nodes
     choices: tuple[Choice, ...] = ()
-    nccl_max_ctas: int = 0  # 0: no cap
+    nccl_max_ctas: int = 0  # the cap on NCCL's thread blocks, or 0 for no cap
     peer: Verdict | None = None
     carve_out: int = 0  # the multiprocessors that cuBLAS leaves to NCCL
-    nccl_window_bytes: int = 0  # of the buffer for NCCL's copy-engine all-gathers; 0: they are off
+    nccl_window_bytes: int = 0  # the size of the buffer for NCCL's copy-engine all-gathers, or 0 if they are off
 
     def __post_init__(self) -> None:
-        _counts(self, "ranks")
-        _counts(self, "nccl_max_ctas", "carve_out", least=0, most=1 << 16)
-        _counts(self, "nccl_window_bytes", least=0)
+        _expect_integers(self, "ranks")
+        _expect_integers(self, "nccl_max_ctas", "carve_out", least=0, most=1 << 16)
+        _expect_integers(self, "nccl_window_bytes", least=0)
         for name, kind in (("hardware", str), ("transport", str), ("one_host", bool)):
             _expect(self, name, type(getattr(self, name)) is kind, f"a {kind.__name__}")
         _expect(self, "dtype", self.dtype in DTYPES, f"one of {', '.join(DTYPES)}")
 
     @property
-    def place(self) -> str:
-        return place(self.hardware, self.transport, self.ranks, self.one_host)
+    def group_kind(self) -> str:
+        return _group_kind(self.hardware, self.transport, self.ranks, self.one_host)
 
     @property
     def element_size(self) -> int:
         return getattr(torch, self.dtype).itemsize
 
 
-def place(device: str, transport: str, ranks: int, one_host: bool) -> str:
-    transport = "nccl" if transport == "nccl2" else transport  # torch's two backends drive the same library
+def _group_kind(device: str, transport: str, ranks: int, one_host: bool) -> str:
+    """Describes a process group. A setup applies to every group that has the same description."""
+    transport = "nccl" if transport == "nccl2" else transport  # both of these torch backends call NCCL
     return f"{ranks} ranks of {device} over {transport} on {'one host' if one_host else 'several hosts'}"
 
 
-def _peer_choices(setups: Sequence[Setup], direction: str, fused: bool) -> list[Any]:
+def _peer_choices(setups: Sequence[Setup], direction: str, allow_fused: bool) -> list[Any]:
     ranked: dict[tuple[Problem, int], list[Choice]] = {}
-    for setup in setups:  # of two dtypes of one size, the later has the word
+    for setup in setups:  # bfloat16 and float16 share an element size, so the setup that was stored later wins
         by_problem: dict[Problem, list[Choice]] = {}
         for choice in getattr(setup.peer, direction, ()):
             by_problem.setdefault(choice.problem, []).append(choice)
         for problem, choices in by_problem.items():
-            allowed = [each for each in choices if fused or each.form != "fused"]
+            allowed = [each for each in choices if allow_fused or each.form != "fused"]
             ranked[problem, setup.element_size] = allowed or [Choice(problem, 0, "whole")]
     return [choice.native(size) for (_, size), choices in ranked.items() for choice in choices]
 
 
 def native(setups: Sequence[Setup], whole_job: bool = True) -> Any:
-    """A verdict's fused kernels serve only a group that is the whole job: see the deadlock in docs/limits.md."""
+    """Converts setups to the C++ `Tuning`. Only a group of the `whole_job` gets the fused kernels, because
+    they can deadlock with another group's collectives (docs/costs.md)."""
     rates = [C.Rates(setup.element_size, setup.machine.native()) for setup in setups]
     choices = [choice.native(setup.element_size) for setup in setups for choice in setup.choices]
     tuning = C.Tuning(rates, choices)
@@ -232,56 +235,46 @@ def native(setups: Sequence[Setup], whole_job: bool = True) -> Any:
 
 
 def default_path() -> Path | None:
-    """None if tuning is turned off."""
+    """The tuning file that the operations read, or None with FUSEDTP_TUNING=off."""
     if named := os.environ.get("FUSEDTP_TUNING"):
         return None if named == "off" else Path(named)
     return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "fusedtp", "tuning.json")
 
 
 def _form_in_format_1(setup: dict[str, Any], choice: dict[str, Any]) -> str:
-    """Format 1 names no form: each schedule had one."""
+    """Format 1 stores no form, because the schedule and the transport determined it. Returns that form."""
+    if choice["pieces"] == 0:
+        return "whole"
     schedule = choice["problem"]["schedule"]
     between_hosts = schedule == "gather" and setup["transport"] != "gloo" and not setup["one_host"]
-    return (
-        "whole"
-        if choice["pieces"] == 0
-        else "sliced"
-        if between_hosts or schedule in ("all_reduce", "summa")
-        else "ring"
-    )
+    return "sliced" if between_hosts or schedule in ("all_reduce", "summa") else "ring"
 
 
 def _choices(entries: list[Any]) -> tuple[Choice, ...]:
     return tuple(Choice(**choice | {"problem": Problem(**choice["problem"])}) for choice in entries)
 
 
-def _machine(fields: dict[str, Any]) -> Machine:
-    if (timed := {**fields}.get("collectives")) is None:
-        return Machine(**fields)
-    collectives: Any = Collectives(**{name: Collective(**each) for name, each in {**timed}.items()})
-    return Machine(**fields | {"collectives": collectives})
-
-
 def _setup(fields: dict[str, Any], version: int) -> Setup:
+    """Builds a record from its JSON. Keys that an older format lacks take the records' defaults."""
     for choice in fields["choices"] if version == 1 else ():
         choice["form"] = _form_in_format_1(fields, choice)
-    parts: Any = {"machine": _machine(fields["machine"]), "nodes": Nodes(**fields["nodes"])}
-    parts["choices"] = _choices(fields["choices"])
+    machine = {**fields["machine"]}  # unlike a method call, `**` raises TypeError for a value that is no mapping
+    if (timed := machine.get("collectives")) is not None:
+        machine["collectives"] = Collectives(**{name: Collective(**each) for name, each in {**timed}.items()})
+    fields |= {"machine": Machine(**machine), "nodes": Nodes(**fields["nodes"]), "choices": _choices(fields["choices"])}
     if (peer := fields.get("peer")) is not None:
-        parts["peer"] = Verdict(**peer | {name: _choices(peer[name]) for name in ("forward", "backward")})
-    return Setup(**fields | parts)
+        fields["peer"] = Verdict(**peer | {name: _choices(peer[name]) for name in ("forward", "backward")})
+    return Setup(**fields)
 
 
 def read(path: Path) -> list[Setup]:
-    """Raises ValueError with the cause, whatever is wrong."""
+    """Reads a file of any format up to FORMAT. Every fault becomes a ValueError that names the cause."""
     try:
         content = read_json(path)
         if (version := content["format"]) in (1, 2, 3, FORMAT):
             return [_setup(fields, version) for fields in content["setups"]]
     except OSError as error:
         raise ValueError(f"the tuning file {path} cannot be read: {error.strerror}") from None
-    except TooLarge as error:
-        raise ValueError(f"the tuning file {path} cannot be read: {error}") from None
     except KeyError as error:
         raise ValueError(f"the tuning file {path} is damaged: it lacks the key {error}") from None
     except (ValueError, TypeError, RecursionError) as error:
@@ -289,72 +282,14 @@ def read(path: Path) -> list[Setup]:
     raise ValueError(f"the tuning file {path} has format {version!r}, but this release reads formats 1 to {FORMAT}")
 
 
-def _with_links_of(capped: Setup, setup: Setup) -> Setup:
-    """A cap on NCCL's blocks goes with the rates that were measured under it."""
-    names = ("bandwidth", "latency", "pair_bandwidth", "nccl_multiprocessors", "collectives")
-    machine = dataclasses.replace(setup.machine, **{name: getattr(capped.machine, name) for name in names})
-    return dataclasses.replace(setup, machine=machine, nodes=capped.nodes, nccl_max_ctas=capped.nccl_max_ctas)
-
-
-def _write(path: Path, setups: Sequence[Setup]) -> None:
-    """The file is replaced in one step, so a job that starts meanwhile reads a whole one."""
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    text = json.dumps({"format": FORMAT, "setups": [dataclasses.asdict(setup) for setup in setups]}, indent=1) + "\n"
-    if len(text) > MOST_BYTES:  # it could not be read again
-        raise ValueError(f"the tuning file {path} would grow past its limit of {MOST_BYTES >> 20} MiB")
-    try:
-        draft.write_text(text)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def store(path: Path, setup: Setup) -> None:
-    """Adds to what the file holds. The setup comes last."""
-    setups, choices = [], {}
-    for other in read(path) if path.exists() else []:
-        if (other.place, other.dtype) == (setup.place, setup.dtype):
-            choices = {choice.problem: choice for choice in other.choices}
-            if not setup.choices:  # a run with no layers has tried none of NCCL's settings
-                setup = _with_links_of(other, setup) if other.nccl_max_ctas else setup
-                setup = dataclasses.replace(setup, carve_out=other.carve_out, nccl_window_bytes=other.nccl_window_bytes)
-            setup = dataclasses.replace(setup, peer=setup.peer or other.peer)
-        else:
-            setups.append(other)
-    choices |= {choice.problem: choice for choice in setup.choices}
-    _write(path, [*setups, dataclasses.replace(setup, choices=tuple(choices.values()))])
-
-
-def store_verdict(path: Path, setup: Setup, verdict: Verdict, tried: Iterable[tuple[str, Problem]] = ()) -> None:
-    """What an earlier verdict says of other problems stays, unless this one is a failure, which holds for every
-    dtype. `tried` has a direction with each problem."""
-    tried_again = set(tried)
-
-    def merged(earlier: Verdict | None) -> Verdict:
-        if earlier is None or verdict.failure:
-            return verdict
-        forward, backward = (
-            tuple(choice for choice in getattr(earlier, name) if (name, choice.problem) not in tried_again)
-            for name in ("forward", "backward")
-        )
-        return Verdict("", forward + verdict.forward, backward + verdict.backward)
-
-    def updated(other: Setup) -> Setup:
-        same = other.place == setup.place and (verdict.failure or other.dtype == setup.dtype)
-        return dataclasses.replace(other, peer=merged(other.peer)) if same else other
-
-    _write(path, list(map(updated, read(path))))
-
-
 @functools.cache
 def _report(problem: str) -> None:
-    # No warning: were it turned into an error, rank 0 alone would raise, and the others would wait for it.
+    # A filter can turn `warnings.warn` into an error. Rank 0 alone would then raise, and the other ranks would hang.
     logging.getLogger("fusedtp").warning("fusedtp: %s. It is ignored; `python -m fusedtp tune` makes one.", problem)
 
 
 def for_group(facts: Any, device: str) -> Any:
-    """The native code calls this on a group's rank 0, and hands the result to the other ranks."""
+    """Returns the tuning for a process group. C++ calls this on the group's rank 0, and broadcasts the result."""
     path = default_path()
     if path is None or not (os.environ.get("FUSEDTP_TUNING") or os.path.exists(path)):
         return native([])
@@ -363,8 +298,8 @@ def for_group(facts: Any, device: str) -> Any:
     except ValueError as error:
         _report(str(error))
         return native([])
-    here = place(hardware(torch.device(device)), facts.name, facts.size, facts.one_host)
-    if not (fitting := [setup for setup in setups if setup.place == here]):
-        found = "; ".join(dict.fromkeys(setup.place for setup in setups)) or "nothing"
+    here = _group_kind(hardware(torch.device(device)), facts.name, facts.size, facts.one_host)
+    if not (fitting := [setup for setup in setups if setup.group_kind == here]):
+        found = "; ".join(dict.fromkeys(setup.group_kind for setup in setups)) or "nothing"
         _report(f"the tuning file {path} is for {found}, but this group is {here}")
     return native(fitting, whole_job=facts.size == dist.get_world_size())

@@ -1,4 +1,4 @@
-"""python -m fusedtp"""
+"""The commands of `python -m fusedtp`."""
 
 from __future__ import annotations
 
@@ -16,14 +16,8 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="command")
     build = commands.add_parser("build", help="compile the extension now, and print where it is")
     build.set_defaults(command=lambda _: print(builder.find_or_build()))
-    for command in (operations, tune, plan, bench):
-        command.register(commands)
+    operations.set_up(commands.add_parser("check", help="compare every operation with dense, on this hardware"))
+    tune.set_up(commands.add_parser("tune", help="measure this hardware and tune the schedules"))
+    plan.set_up(commands.add_parser("plan", help="predict how best to split a model over GPUs"))
+    bench.set_up(commands.add_parser("bench", help="time fusedtp and its rivals on this hardware"))
     return parser
-
-
-def main() -> None:
-    options = make_parser().parse_args()
-    try:
-        options.command(options)
-    except KeyboardInterrupt:
-        raise SystemExit(130) from None

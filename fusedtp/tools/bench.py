@@ -1,15 +1,12 @@
-"""`bench`: the benchmarks lie beside the native sources, in a checkout or a wheel, and load as this one's modules."""
+"""The `bench` command. Its code is in bench/, beside the C++ sources, and `__path__` makes that folder importable."""
 
-from __future__ import annotations
-
+import argparse
 import importlib
-from typing import Any
 
 from fusedtp.native import builder
 
 __path__ = [str(builder.SOURCES / "bench")]
 
 
-def register(commands: Any) -> None:
-    driver = importlib.import_module(f"{__name__}.driver")
-    driver.set_up(commands.add_parser("bench", help="time fusedtp beside its rivals on this hardware"), survey=False)
+def set_up(parser: argparse.ArgumentParser) -> None:
+    importlib.import_module(f"{__name__}.driver").set_up(parser)

@@ -1,4 +1,4 @@
-"""Runs a function on several ranks: those that torchrun started, or new ones on this machine."""
+"""Runs a command's function on every rank of a torchrun job, or on new processes that it starts on this machine."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -25,8 +26,8 @@ from fusedtp._core.meshes import join_job
 from fusedtp.native.hardware import hardware as hardware
 
 _PR_SET_PDEATHSIG = 1
-_OF_TORCHRUN = r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_|TORCHELASTIC_"
-_REPORTED = 2  # the exit status of a rank that has said why
+_TORCHRUN_VARIABLES = r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_|TORCHELASTIC_"
+_REPORTED = 2  # the exit status of a rank whose error message has been printed already
 
 
 def default_device() -> str:
@@ -44,21 +45,21 @@ def say(text: str) -> None:
 
 
 class _Stopped(SystemExit):
-    """Raised on every rank alike."""
+    """Raised by `stop` on every rank, so the ranks can still shut down together."""
 
 
 def stop(message: str) -> NoReturn:
-    """Every rank calls this. The message is printed once, before any of them exits."""
+    """Ends the command with an error. Every rank must call this, and rank 0 prints the message before any exits."""
     if dist.get_rank() == 0:
         print(message, file=sys.stderr, flush=True)
     raise _Stopped(_REPORTED)
 
 
 def join_local(rank: int, ranks: int, rendezvous: str, device: str, timeout: float) -> None:
-    """Joins ranks on this machine, over loopback alone. `rendezvous` names a file that does not exist yet."""
+    """Starts the default process group, over loopback only. `rendezvous` names a file that does not exist yet."""
     os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     if device == "cuda" and ranks > torch.cuda.device_count():
-        # NCCL refuses two ranks on one GPU unless it takes them for different hosts. Right, but slow.
+        # NCCL lets ranks share a GPU only if they seem to be on different hosts. That is correct, but slow.
         os.environ.update(NCCL_HOSTID=f"fusedtp-{rank}", NCCL_IB_DISABLE="1", NCCL_MAX_CTAS="2")
         os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     torch.set_num_threads(max(len(os.sched_getaffinity(0)) // ranks, 1))
@@ -66,13 +67,13 @@ def join_local(rank: int, ranks: int, rendezvous: str, device: str, timeout: flo
 
 
 def die_with_parent() -> None:
-    """Leaves Ctrl-C to the parent. The kernel then ends this rank with it, even in the middle of a transfer."""
+    """Ignores Ctrl-C, and has Linux kill this process when its parent exits, even in the middle of a transfer."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _leave() -> None:
-    """Ends Gloo's threads too. One that frees its last tensor while Python exits aborts the process."""
+    """Frees all process groups. A Gloo thread that frees a tensor while Python exits would abort the process."""
     dist.barrier()
     dist.destroy_process_group()
     for mesh in gc.get_objects():  # DTensor's caches keep every mesh, and a mesh keeps its groups
@@ -81,29 +82,27 @@ def _leave() -> None:
     gc.collect()
 
 
-def _run_and_leave(function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+def _run_and_leave(function: Callable[..., None], args: tuple[Any, ...]) -> None:
     stopped = False
     try:
         function(*args)
     except _Stopped:
-        stopped = True  # its traceback holds groups, so it must be gone first
+        stopped = True  # the traceback refers to process groups, so `_leave` must run after this block
     _leave()
     if stopped:
         raise SystemExit(_REPORTED)
 
 
-def _spawned(
-    rank: int, joining: tuple[int, str, str, float], function: Callable[..., Any], args: tuple[Any, ...]
-) -> None:
+def _spawned(rank: int, join: Callable[[int], None], function: Callable[..., None], args: tuple[Any, ...]) -> None:
     die_with_parent()
-    join_local(rank, *joining)
+    join(rank)
     _run_and_leave(function, args)
 
 
 def run(
-    function: Callable[..., Any], *args: Any, ranks: int | None = None, device: str | None = None, timeout: float = 600
+    function: Callable[..., None], *args: Any, ranks: int | None = None, device: str | None = None, timeout: float = 600
 ) -> None:
-    """By default one rank for each GPU, or two on a CPU. Under torchrun, `ranks` is ignored."""
+    """Calls `function(*args)` on `ranks` ranks: by default one for each GPU, or two on CPUs. torchrun overrides it."""
     device = device or default_device()
     if device == "cuda" and not torch.cuda.is_available():
         raise SystemExit("fusedtp: expected a GPU for device 'cuda', but torch sees none")
@@ -115,8 +114,8 @@ def run(
     if ranks < 1:
         raise SystemExit(f"fusedtp: expected 1 or more ranks, got {ranks}")
     with tempfile.TemporaryDirectory(prefix="fusedtp-") as folder:
-        joining = (ranks, os.path.join(folder, "rendezvous"), device, timeout)
-        context: Any = torch.multiprocessing.start_processes(_spawned, (joining, function, args), ranks, join=False)
+        join = partial(join_local, ranks=ranks, rendezvous=f"{folder}/rendezvous", device=device, timeout=timeout)
+        context: Any = torch.multiprocessing.start_processes(_spawned, (join, function, args), ranks, join=False)
         try:
             while not context.join():
                 pass
@@ -128,16 +127,16 @@ def run(
                 process.join()
 
 
-def try_apart(arguments: Sequence[str], seconds: float, quiet: bool = False, **settings: str) -> str:
-    """Runs `python -m` in a new process, which starts ranks of its own: a wait that times out on a GPU takes its
-    process with it. Returns what went wrong, or nothing."""
-    environment = {name: value for name, value in os.environ.items() if not re.match(_OF_TORCHRUN, name)} | settings
-    pipes: Any = {"stdout": subprocess.PIPE if quiet else None, "stderr": subprocess.PIPE}
+def run_isolated(arguments: Sequence[str], seconds: float, quiet: bool = False, **settings: str) -> str:
+    """Runs `python -m ARGUMENTS` outside this job, and returns what went wrong or "". Peer memory is tried this way,
+    because a wait that times out on a GPU ends its process. `settings` are environment variables."""
+    inherited = {name: value for name, value in os.environ.items() if not re.match(_TORCHRUN_VARIABLES, name)}
+    command, stdout = [sys.executable, "-m", *arguments], subprocess.PIPE if quiet else None
     try:
         done = subprocess.run(
-            [sys.executable, "-m", *arguments], env=environment, errors="replace", timeout=seconds, **pipes
+            command, env=inherited | settings, stdout=stdout, stderr=subprocess.PIPE, errors="replace", timeout=seconds
         )
     except subprocess.TimeoutExpired:
         return f"It did not finish in {seconds:.0f} s."
-    words = ((done.stdout or "") + done.stderr).strip()[-1500:]
-    return f"It ended with status {done.returncode}:\n{words}" if done.returncode else ""
+    output = ((done.stdout or "") + done.stderr).strip()[-1500:]
+    return f"It ended with status {done.returncode}:\n{output}" if done.returncode else ""

@@ -1,8 +1,9 @@
-"""The arguments that several commands share."""
+"""The command-line arguments that several commands share, and the parsers of their values."""
 
 from __future__ import annotations
 
 import argparse
+import functools
 import math
 
 from fusedtp.native.tuning_file import DTYPES
@@ -16,10 +17,6 @@ def count(text: str, most: int = MOST_COUNT) -> int:
     return int(text)
 
 
-def length(text: str) -> int:
-    return count(text, MOST_TOKENS)
-
-
 def amount(text: str) -> float:
     try:
         value = float(text)
@@ -31,6 +28,7 @@ def amount(text: str) -> float:
 
 
 def add_workload(parser: argparse.ArgumentParser, *, needs_config: bool, dtype_help: str) -> None:
+    length = functools.partial(count, most=MOST_TOKENS)
     parser.add_argument("--config", required=needs_config, help="a Transformers config.json, its folder, or a name")
     parser.add_argument("--batch", type=count, default=1, help="samples in a step of one grid (default: 1)")
     parser.add_argument("--length", type=length, default=2048, help="tokens in a sample (default: 2048)")

@@ -1,14 +1,12 @@
-"""Makes up a batch with every kind of input that a Transformers model takes: text, images, video, sound, and another
-model's output.
+"""Makes a random batch with each input that a Transformers model takes: text, images, video, audio, encoder states.
 
-A config does not state the shapes that its processor makes. So each usual form is tried on the model, and the first
-that runs and changes its output is kept.
+A config does not state the shapes of these inputs. So each usual form is tried on the model, and the first form
+that runs and affects the model's output is kept. A "marker" is a token that holds an image's or a sound's position.
 """
 
 from __future__ import annotations
 
 import inspect
-import itertools
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,28 +16,28 @@ from torch import Tensor
 
 from fusedtp import _compat
 
-WORDS = 64  # a sample's text has only the tokens below this one, so that the others can stand for images or sound
-_LONGEST = 600  # tokens that stand for one image or sound
-_FRAMES = (32, 100)
+WORDS = 64  # the text uses only token ids below this, which leaves the higher ids free for markers
+_MOST_MARKERS = 600  # for one image or sound
+_AUDIO_FRAMES = (32, 100)
 
 Inputs = dict[str, Any]
 
 
 class Sample(NamedTuple):
     inputs: Inputs
-    missing: list[str]  # the kinds of input that the model takes, and for which no form ran
+    missing: list[str]  # the inputs that the model takes, but for which no working form was found
 
 
-def _names(kind: Any) -> list[str]:
+def _forward_arguments(kind: Any) -> list[str]:
     return list(inspect.signature(kind.forward).parameters)
 
 
 def takes_text(kind: Any) -> bool:
-    return not {"input_ids", "decoder_input_ids"}.isdisjoint(_names(kind))
+    return not {"input_ids", "decoder_input_ids"}.isdisjoint(_forward_arguments(kind))
 
 
 def _setting(config: Any, tower: str, *names: str, default: Any = None) -> Any:
-    """From the config of the tower whose name matches, or else from the model's own."""
+    """The first of `names` that is set in a sub-config whose name matches `tower`, or else in `config` itself."""
     towers = [getattr(config, name, None) for name in config.sub_configs if re.search(tower, name)]
     values = [getattr(each, name, None) for each in (*towers, config) for name in names]
     value = next((each for each in values if each), default)
@@ -50,7 +48,7 @@ def _ones(*shape: int) -> Tensor:
     return torch.ones(shape, dtype=torch.int64)
 
 
-def _pictures(config: Any, size: int, name: str) -> Iterator[Inputs]:
+def _images(config: Any, size: int, name: str) -> Iterator[Inputs]:
     def setting(*names: str, default: int) -> int:
         return int(_setting(config, "vis|image|encoder", *names, default=default))
 
@@ -62,9 +60,11 @@ def _pictures(config: Any, size: int, name: str) -> Iterator[Inputs]:
     for shape in ((colours * frames * patch**2,), (colours * patch**2,), (colours, patch, patch)):
         yield {name: torch.randn(size * 16, *shape)} | grid
     edge = 2 * setting("pooling_kernel_size", default=2)
-    places = torch.cartesian_prod(torch.arange(edge), torch.arange(edge)).expand(size, -1, -1)
+    positions = torch.cartesian_prod(torch.arange(edge), torch.arange(edge)).expand(size, -1, -1)
     patches = torch.randn(size, edge**2, colours * patch**2)
-    yield {name: patches, f"{medium}_position_ids": places} | ({"num_frames_per_video": _ones(size)} if video else {})
+    yield {name: patches, f"{medium}_position_ids": positions} | (
+        {"num_frames_per_video": _ones(size)} if video else {}
+    )
     yield {name: patches, "spatial_shapes": _ones(size, 2) * edge, "pixel_attention_mask": _ones(size, edge**2)}
     yield {name: patches}
     tiles = setting("max_num_tiles", default=1)
@@ -83,24 +83,22 @@ def _sounds(config: Any, size: int, name: str) -> Iterator[Inputs]:
         return
     features = ("num_mel_bins", "feature_size", "input_feat_size", "input_feat_per_channel", "input_dim")
     bins = _setting(config, "audio|encoder|speech", *features, default=80)
-    for frames in _FRAMES:
+    for frames in _AUDIO_FRAMES:
         for shape in ((size, bins, frames), (size, frames, bins)):
             yield {name: torch.randn(shape)}
-            for mask in ("input_features_mask", "feature_attention_mask"):
-                yield {
-                    name: torch.randn(shape),
-                    mask: _ones(size, frames).to(torch.bool if shape[1] == frames else torch.int64),
-                }
+            mask = _ones(size, frames).to(torch.bool if shape[1] == frames else torch.int64)
+            for key in ("input_features_mask", "feature_attention_mask"):
+                yield {name: torch.randn(shape), key: mask}
 
 
 def _forms(model: Any, size: int, name: str) -> Iterator[Inputs]:
     if name == "encoder_hidden_states":
         yield {name: torch.randn(size, 3, model.config.get_text_config().hidden_size, requires_grad=True)}
     else:
-        yield from (_pictures if "pixel" in name else _sounds)(model.config, size, name)
+        yield from (_images if "pixel" in name else _sounds)(model.config, size, name)
 
 
-# Each kind of input, and how a config names the token that stands for it in the text.
+# Maps an argument of `forward` to the prefix of its marker's key in the config, as in "image_token_id".
 _KINDS = {
     "pixel_values": "image",
     "pixel_values_videos": "video",
@@ -112,12 +110,12 @@ _KINDS = {
 
 class _Search:
     def __init__(self, model: Any, size: int, length: int) -> None:
-        self.model, self.size, self.names = model, size, _names(type(model))
+        self.model, self.size, self.names = model, size, _forward_arguments(type(model))
         self.text = torch.randint(3, WORDS, (size, length))
         self.error: Exception = ValueError("no input changes its output")
 
     def inputs(self, media: Inputs, markers: dict[str, int]) -> Inputs:
-        """`markers` tells how many tokens of a sample stand for each medium. A word parts them from the next."""
+        """Adds the text inputs to `media`. Each medium gets `markers[medium]` markers, followed by one word."""
         parts, kinds = [self.text[:, :1]], [0]
         for medium, count in markers.items():
             parts += [_ones(self.size, count) * self._token(medium), self.text[:, :1]]
@@ -126,9 +124,8 @@ class _Search:
         types = torch.tensor(kinds + [0] * (ids.shape[1] - len(kinds))).expand_as(ids)
         inputs: Inputs = {"input_ids": ids, "decoder_input_ids": self.text, "mm_token_type_ids": types}
         inputs |= {"qformer_input_ids": self.text, "bbox": torch.stack([ids, ids, 2 * ids, 2 * ids], -1)}
-        inputs |= (
-            {"image_attention_mask": torch.ones_like(ids)[..., None]} if "perceiver_embeddings" in self.names else {}
-        )
+        if "perceiver_embeddings" in self.names:
+            inputs["image_attention_mask"] = torch.ones_like(ids)[..., None]
         if "input_ids" in self.names:
             inputs["attention_mask"] = torch.ones_like(ids)
             inputs["attention_mask"][-1, -1] = 0
@@ -149,7 +146,7 @@ class _Search:
             return None
 
     def _count(self, media: Inputs, markers: dict[str, int], medium: str) -> dict[str, int] | None:
-        """The markers with which it runs. Transformers' error tells how many features an input has become."""
+        """Adds to `markers` the count that `medium` needs, guessed from the numbers in Transformers' error message."""
         if not (medium and "input_ids" in self.names and self._token(medium)):
             return markers if self.output(self.inputs(media, markers)) is not None else None
         if self.output(self.inputs(media, markers | {medium: 2})) is not None:
@@ -157,7 +154,7 @@ class _Search:
         width = getattr(self.model.config.get_text_config(), "hidden_size", 1)
         numbers = [int(each) for each in re.findall(r"\d+", str(self.error))]
         counts = [n // unit for n in numbers for unit in (1, self.size, self.size * width) if n % unit == 0]
-        for count in sorted({count for count in counts if 0 < count <= _LONGEST} - {2})[:6]:
+        for count in sorted({count for count in counts if 0 < count <= _MOST_MARKERS} - {2})[:6]:
             if self.output(self.inputs(media, markers | {medium: count})) is not None:
                 return markers | {medium: count}
         return None
@@ -173,18 +170,18 @@ class _Search:
 
 @torch.no_grad()
 def sample(model: Any, size: int, length: int) -> Sample:
-    """`size` samples with `length` words each, for a model on the CPU and in evaluation mode. It has labels if the
-    model takes one for each token."""
+    """Makes a batch of `size` samples with `length` words each, with labels if the model takes one for each token.
+    The model must be on the CPU and in evaluation mode."""
     search, missing = _Search(model, size, length), []
     media, markers = Inputs(), dict[str, int]()
     for name in filter(search.names.__contains__, _KINDS):
         if found := search.add(name, media, markers):
             media, markers = found
-        elif name != "encoder_hidden_states":  # many a model takes it, and has no layer that reads it
+        elif name != "encoder_hidden_states":  # many models take this argument but have no cross-attention
             missing.append(name)
     inputs = search.inputs(media, markers)
     targets = inputs.get("decoder_input_ids", inputs.get("input_ids"))
-    for more in itertools.compress([{"labels": targets}, {}], ["labels" in search.names, True]):
+    for more in [{"labels": targets}, {}] if "labels" in search.names else [{}]:
         if search.output(inputs | more) is not None:
             return Sample(inputs | more, missing)
     raise search.error

@@ -1,5 +1,5 @@
-"""A small model with the structure of a large one: its heads, its kinds of layers, and its towers for images or sound,
-at a fraction of the widths."""
+"""Shrinks a Transformers config to a small model with the same heads, kinds of layers and towers. A "tower" is
+the part of a model that encodes images or audio."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch import nn
 from fusedtp.tools.check import sample_inputs
 
 VOCABULARY = 96
-MOST_LAYERS, MOST_PARAMETERS = 1024, 100_000_000  # of a stack in the config, and of the small model
+MOST_LAYERS, MOST_PARAMETERS = 1024, 100_000_000  # limits on the given config, and on the shrunken model
 _HEAD_DIM, _EXPERTS, _PATCHES = 8, 8, 4
 _OWN_WIDTH = ("hidden_size", "n_embd", "d_model", "embed_dim", "dim", "emb_dim")
 _HEADS = re.compile(r"((num|n|decoder|encoder)_)+(attention_)?heads?|attention_heads")
@@ -36,9 +36,10 @@ _LIMITS = {
 }
 _DEPTH = re.compile(r"((num|n|encoder|decoder)_)+(hidden_|global_)?layers?|depth")
 _LAYER_NUMBERS = re.compile(r"cross_attention_layers|(visual|block)_indexes|layers_indices|feature_layers?$")
-# Each tower has its own factor; the same, keeping widths divisible; all have the smallest factor; all have 1.
-_WAYS = ("apart", "divisible", "alike", "wide")
-# Transformers' tables of classes, by task. The first that has a config's type gives its whole model.
+# The ways to divide the widths, in the order in which they are tried: by a factor for each tower, by such factors that
+# keep each width a multiple of its heads, by the smallest of those factors everywhere, and not at all.
+_WAYS = ("per tower", "divisible", "smallest", "unchanged")
+# Transformers' tables of model classes by task. Those whose classes have all towers and a head come first.
 _TASKS = (
     *("FOR_IMAGE_TEXT_TO_TEXT_", "FOR_MULTIMODAL_LM_", "FOR_SPEECH_SEQ_2_SEQ_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_"),
     *("FOR_MASKED_LM_", "FOR_CAUSAL_LM_", ""),
@@ -46,7 +47,7 @@ _TASKS = (
 
 
 def _configs(values: Any) -> Iterator[dict[str, Any]]:
-    """A config's values, and those of every mapping inside it."""
+    """Yields a config's dict, and then every dict that is nested in it."""
     if isinstance(values, dict):
         yield values
         for value in values.values():
@@ -54,7 +55,7 @@ def _configs(values: Any) -> Iterator[dict[str, Any]]:
 
 
 def check_depth(values: Any) -> None:
-    """Transformers makes lists as long as a config has layers, so this comes before it reads the config."""
+    """Refuses a huge number of layers. Call this before Transformers reads the config and makes lists that long."""
     for key, value in itertools.chain.from_iterable(each.items() for each in _configs(values)):
         if re.search("layers?$|depth$|blocks$", str(key)) and isinstance(value, int | float) and value > MOST_LAYERS:
             raise ValueError(f"expected at most {MOST_LAYERS} layers, got {key}={value}")
@@ -70,12 +71,12 @@ def _width(values: dict[str, Any]) -> int:
 
 
 def _factor(values: dict[str, Any], divisible: bool) -> Any:
-    """One factor for all widths keeps them in proportion. Each head's rotary part must stay even. With `divisible`,
-    the model's width stays a multiple of its heads, which some configs insist on."""
+    """The number by which to divide all widths of one config. It keeps each head's rotary part even. With
+    `divisible`, the model's width also stays a multiple of its heads, which some configs require."""
     heads = next((n for key, n in values.items() if _HEADS.fullmatch(str(key)) and type(n) is int), 0) or 1
     width = _width(values)
     head_dim = values.get("head_dim") or values.get("d_kv") or values.get("qk_rope_head_dim") or width // heads
-    if _is_tower(values) and not width % heads:  # it has few widths, so the factor need not be a power of two
+    if _is_tower(values) and not width % heads:  # a tower has few widths, so its factor need not be a power of two
         return max(Fraction(head_dim, _HEAD_DIM), 1)
     share = (values.get("rope_parameters") or {}).get("partial_rotary_factor", 1)
     parts = [head_dim, int(head_dim * share), *(values.get(key) or 0 for key in ("rotary_dim", "qk_rope_head_dim"))]
@@ -87,22 +88,22 @@ def _factor(values: dict[str, Any], divisible: bool) -> Any:
 
 
 class _Narrowing:
-    """`way` is one of `_WAYS`. A width that is another tower's, as that of a projection into the language model,
-    follows that tower."""
+    """Divides a config's widths in one of `_WAYS`. A width that belongs to another part of the model, such as the
+    output of a projection into the language model, is divided by that part's factor."""
 
     def __init__(self, values: dict[str, Any], way: str) -> None:
         self.factors: dict[int, Any] = {}
         for each in filter(_width, _configs(values)):
-            self.factors[_width(each)] = min(_factor(each, way != "apart"), self.factors.get(_width(each), 1 << 30))
+            self.factors[_width(each)] = min(_factor(each, way != "per tower"), self.factors.get(_width(each), 1 << 30))
         self.least = 1 << (int(min(self.factors.values(), default=1)).bit_length() - 1)
         self.patch = next((each["patch_size"] for each in _configs(values) if each.get("patch_size")), 1)
-        if way in ("alike", "wide"):
-            self.least = self.least if way == "alike" else 1
+        if way in ("smallest", "unchanged"):
+            self.least = self.least if way == "smallest" else 1
             self.factors = dict.fromkeys(self.factors, self.least)
         self.markers: dict[str, int] = {}
 
     def _token(self, key: str, value: Any) -> int:
-        """The tokens that stand for images or sound must differ from each other, and from a sample's text."""
+        """A small id for a special token. Image and audio tokens must differ from each other and from the text."""
         if re.match("pad|[be]os|decoder_start|forced", key):
             return 0 if key.startswith("pad") else VOCABULARY - 1
         return self.markers.setdefault(str(value), max(VOCABULARY - 2 - len(self.markers), sample_inputs.WORDS))
@@ -120,7 +121,7 @@ class _Narrowing:
             elif key.endswith(("token_id", "token_index")) and value is not None:
                 value = self._token(key, value)
             elif type(value) is float and re.search("norm_eps", key):
-                value = 1e-3  # large enough to matter, and keeps a norm of small values from amplifying their rounding
+                value = 1e-3  # a lost epsilon then shows, and a norm does not amplify small values' rounding errors
             elif key == "image_size" and value and (patch := values.get("patch_size")):
                 side = _PATCHES * (patch if isinstance(patch, int) else patch[0])
                 value = side if isinstance(value, int) else [side] * len(value)
@@ -140,7 +141,7 @@ class _Narrowing:
 
 
 def _shortened(values: dict[str, Any]) -> dict[str, Any]:
-    """The first layers of each stack, as many as hold each kind."""
+    """Cuts each stack of layers down to its first few: at least two, and enough to include every kind of layer."""
     result = {key: _shortened(value) if isinstance(value, dict) else value for key, value in values.items()}
     depths = {key: n for key, n in values.items() if _DEPTH.fullmatch(str(key)) and type(n) is int and n > 0}
     for key, count in depths.items():
@@ -157,7 +158,7 @@ def _shortened(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def model_class(config: Any) -> Any:
-    """The class that the config names, or else the one with all of its towers and its head."""
+    """The class that the config names, or else the family's class that has all towers and a head."""
     import transformers
     from transformers.models.auto import modeling_auto
 
@@ -186,17 +187,16 @@ def _built(kind: Any, config: Any, most: int) -> nn.Module:
 
 
 def small_model(config: Any, kind: Any = None, most: int = MOST_PARAMETERS) -> nn.Module:
-    """With random weights, in evaluation mode. Norms, biases and gates are random too: their usual start at 0 or 1
-    would hide mistakes.
+    """Builds the small model in evaluation mode. All weights are random, since the usual 0 or 1 would hide mistakes.
 
-    Some models refer to their layers by number, and some have widths that follow from several towers. So this takes the
-    first way to shrink it that runs with all its kinds of input, or else the first that runs."""
+    Shrinking can break a model that refers to layers by number, or that derives a width from several towers. So this
+    returns the first attempt that runs with every kind of input, or else the first attempt that runs at all."""
     values, kind, tried = config.to_dict(), kind or model_class(config), []
     for each in _configs(values):
         each.pop("quantization_config", None)
-    partly, errors = None, []
+    fallback, errors = None, []
     for way, short in itertools.product(_WAYS, (True, False)):
-        if partly is not None and (way == "wide" or not short):
+        if fallback is not None and (way == "unchanged" or not short):
             continue
         try:
             narrowing = _Narrowing(values, way)
@@ -205,9 +205,9 @@ def small_model(config: Any, kind: Any = None, most: int = MOST_PARAMETERS) -> n
                 model = _built(kind, type(config).from_dict(small), most)
                 if not sample_inputs.sample(model, 2, 4).missing:
                     return model
-                partly = partly or model
+                fallback = fallback or model
         except Exception as error:
-            errors.append(error.with_traceback(None))  # the traceback would keep the model
-    if partly is None:
+            errors.append(error.with_traceback(None))  # the traceback would keep the failed model in memory
+    if fallback is None:
         raise errors[0]
-    return partly
+    return fallback

@@ -1,4 +1,4 @@
-"""`check --model`: holds a shrunken copy of a whole model against dense. No weights are read."""
+"""`check --model`: compares a shrunken, parallelized copy of a model with dense. Only the config is read."""
 
 from __future__ import annotations
 
@@ -12,27 +12,27 @@ import torch.distributed as dist
 
 import fusedtp as tp
 from fusedtp.hf import compat
+from fusedtp.native.hardware import hardware
 from fusedtp.tools import launch
 from fusedtp.tools.check import sample_inputs, small_models
 from fusedtp.tools.planner import model_sizes
 
 
 def _model(source: str) -> tuple[Any, list[str]]:
-    """The small model, and the towers that it lacks."""
+    """Returns the small model, and the names of the image or audio towers that had to be left out of it."""
     small_models.check_depth(values := model_sizes.load(source))
     import transformers
 
-    with tempfile.TemporaryDirectory() as folder:  # Transformers itself reads nothing but plain UTF-8
+    with tempfile.TemporaryDirectory() as folder:  # the config is rewritten, as Transformers reads only plain UTF-8
         Path(folder, "config.json").write_text(json.dumps(values))
         whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     try:
         return small_models.small_model(whole), []
-    except Exception:  # a tower may need another library, or sizes that do not shrink
+    except Exception:  # a tower may need another library, or may not work at a smaller size
         if whole.get_text_config() is whole:
             raise
-        return small_models.small_model(whole.get_text_config()), [
-            name for name in whole.sub_configs if "text" not in name
-        ]
+        towers = [name for name in whole.sub_configs if "text" not in name]
+        return small_models.small_model(whole.get_text_config()), towers
 
 
 def run(source: str) -> None:
@@ -41,13 +41,11 @@ def run(source: str) -> None:
     try:
         model, towers = _model(source)
         inputs, missing = sample_inputs.sample(model, 2, 4 * ranks + 1)
-    except Exception as error:  # a config may be wrong in any way, and Transformers has a class for each
+    except Exception as error:  # Transformers raises many different classes of error for a bad config
         cause = f"{type(error).__name__}: {str(error).strip()[:300]}{compat.untested()}"
         launch.stop(f"check: expected --model to name the config of a model that reads text, got {source!r}: {cause}")
     count = sum(p.numel() for p in model.parameters())
-    launch.say(
-        f"{type(model).__name__}, shrunk to {count:,} parameters, on {ranks} ranks of {launch.hardware(grid.device)}"
-    )
+    launch.say(f"{type(model).__name__}, shrunk to {count:,} parameters, on {ranks} ranks of {hardware(grid.device)}")
     launch.say(f"Inputs: {', '.join(name for name, value in inputs.items() if isinstance(value, torch.Tensor))}")
     if untried := ", ".join(towers + missing):
         launch.say(f"NOT TRIED, for want of a small one: {untried}. Give compare_with_dense the real model and batch.")

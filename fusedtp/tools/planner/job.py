@@ -1,4 +1,4 @@
-"""A training job as the planner sees it, and how its grid shares out the model and the batch."""
+"""Describes a training job, and computes each rank's share of the model and of the batch."""
 
 from __future__ import annotations
 
@@ -7,25 +7,15 @@ from dataclasses import dataclass
 
 from fusedtp.tools.planner.model_sizes import Layer, Sizes
 
-AxisSizes = dict[str, int]  # in the order that numbers the ranks, the last axis fastest
+AxisSizes = dict[str, int]  # the size of each axis of a grid; ranks along the last axis have consecutive numbers
 
 
 def ceil(size: int, parts: int) -> int:
     return -(-size // parts)
 
 
-def linear_elements(axes: AxisSizes, column: bool, tokens: int, k: int, n: int) -> dict[str, float]:
-    """What a rank sends for one linear in forward and backward, and the activations that it saves."""
-    p = math.prod(axes.values())
-    if "col" in axes:
-        d, q = axes["depth"], axes["col"]
-        return {"sent": (3 * (q - 1) * (tokens * k + d * k * n) + 2 * (d - 1) * k * n) / p, "saved": tokens * k / p}
-    gathering, summing = (axes.get(axis, 1) for axis in ("yz" if column else "zy"))
-    activations = 2 * tokens * ((gathering - 1) * k + (summing - 1) * n)
-    return {"sent": (activations + 3 * (axes.get("x", 1) - 1) * k * n) / p, "saved": gathering * tokens * k / p}
-
-
 def head_parts(axes: AxisSizes) -> int:
+    """Into how many parts the grid splits the attention heads, an MLP's width and the vocabulary."""
     return axes.get("col") or axes["y"]
 
 
@@ -34,27 +24,22 @@ def batch_parts(axes: AxisSizes) -> int:
 
 
 @dataclass(frozen=True)
-class Options:
-    """The ranks are numbered as a mesh of (replicas, shards, grid)."""
+class Job:
+    """Several equal grids that train one model. The ranks are numbered as a mesh of (replicas, shards, grid)."""
 
+    model: Sizes
+    axes: AxisSizes
+    batch: int  # the samples of one grid
+    length: int
+    element_size: int  # the bytes of an element in the matmuls
     replicas: int = 1
-    shards: int = 1  # the grids over which `fully_shard` spreads one replica
-    recompute: bool = False  # every layer
+    shards: int = 1  # the number of grids over which `fully_shard` shards one replica
+    recompute: bool = False  # whether every layer is checkpointed
     fused_loss: bool = False
 
     @property
     def grids(self) -> int:
         return self.replicas * self.shards
-
-
-@dataclass(frozen=True)
-class Job:
-    model: Sizes
-    axes: AxisSizes
-    batch: int  # of one grid
-    length: int
-    element_size: int  # of the matmuls
-    options: Options
 
     @property
     def ranks(self) -> int:
@@ -62,12 +47,12 @@ class Job:
 
     @property
     def defers(self) -> bool:
-        """Whether weight gradients wait for later transfers, as they do on a 1D grid."""
+        """Whether weight gradients are computed later, to hide other layers' transfers. Only a 1D grid does that."""
         return 1 < self.ranks == self.axes.get("y")
 
     @property
     def samples(self) -> int:
-        """parallelize() pads the batch."""
+        """The batch after `parallelize` has padded it to a multiple of the ranks that split it."""
         return ceil(self.batch, batch_parts(self.axes)) * batch_parts(self.axes)
 
     @property
@@ -75,32 +60,32 @@ class Job:
         return self.samples * self.length
 
     @property
-    def wide_size(self) -> int:
-        """Of the stored weights, their gradients and the optimizer's moments."""
+    def master_size(self) -> int:
+        """The bytes of an element of the stored weights, their gradients and the optimizer's moments."""
         return max(self.element_size, 4)
 
     @property
     def fully_shard(self) -> bool:
-        """Whether its mixed precision casts the weights. If not, autocast does, which Transformers' experts ignore."""
-        return self.options.grids > 1 or (self.model.experts is not None and self.element_size < self.wide_size)
+        """Whether `fully_shard` casts the weights in place of autocast. Transformers' experts ignore autocast."""
+        return self.grids > 1 or (self.model.experts is not None and self.element_size < self.master_size)
 
     def _share(self, weights: float) -> float:
         return weights * self.axes.get("depth", 1) / self.ranks
 
     def weights(self, layer: Layer) -> float:
-        """On one rank of the grid. `fully_shard` deals out whole experts, and pads them to a multiple of its ranks."""
+        """A layer's weight elements on one rank of a grid. `fully_shard` pads the experts to a multiple of `shards`."""
         hidden, split = self.model.hidden, sum(k * n for _, k, n in layer.linears)
         if experts := layer.experts:
-            count = ceil(experts.count, self.options.shards) * self.options.shards
+            count = ceil(experts.count, self.shards) * self.shards
             return self._share(split + count * 3 * hidden * experts.inner) + count * hidden
         return self._share(split)
 
     @property
     def table(self) -> float:
-        """The same for the embedding, or for the head."""
+        """The elements of one vocabulary table (the embedding or the output head) on one rank of a grid."""
         return self._share(self.model.vocabulary * self.model.hidden)
 
     @property
-    def ends(self) -> float:
-        """The same for both."""
+    def both_tables(self) -> float:
+        """The elements of both vocabulary tables on one rank of a grid, with a tied table counted once."""
         return self.table * (1 if self.model.tied else 2)

@@ -1,4 +1,4 @@
-"""A model's sizes, from its Transformers config."""
+"""Reads a model's sizes from its Transformers config."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fusedtp.native.json_files import read_json
 WITH_EXPERTS = ("mixtral", "qwen2_moe", "qwen3_moe", "olmoe")
 GATED = ("llama", "mistral", "qwen2", "qwen3", *WITH_EXPERTS)
 FAMILIES = (*GATED, "gpt2", "vit")
-# What Transformers takes for a key that the file lacks, where that does not follow from the other sizes.
+# Transformers' defaults for keys that a config may lack, where a default does not follow from the other sizes.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "mistral": {"num_key_value_heads": 8},
     "mixtral": {"num_key_value_heads": 8},
@@ -23,22 +23,22 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "gpt2": {"tie_word_embeddings": True, "activation_function": "gelu_new"},
 }
 
-Linear = tuple[bool, int, int]  # column, in, out
+Linear = tuple[bool, int, int]  # whether it is column-wise, its input features and its output features
 
 
 @dataclass(frozen=True)
 class Experts:
-    layers: int  # that have them in place of an MLP
+    layers: int  # how many layers have experts in place of an MLP
     count: int
-    chosen: int  # for each token
+    chosen: int  # how many experts each token goes to
     inner: int
-    shared: int = 0  # the width of an MLP beside them
+    shared: int = 0  # the width of the shared MLP that runs beside the experts, or 0
 
 
 @dataclass(frozen=True)
 class Layer:
-    linears: tuple[Linear, ...]  # projections that share a gather count as one
-    inner: int  # of its MLP, or 0
+    linears: tuple[Linear, ...]  # projections that share one all-gather, such as q, k and v, count as one linear
+    inner: int  # the width of the layer's MLP, or 0 if it has none
     experts: Experts | None
 
 
@@ -54,8 +54,8 @@ class Sizes:
     gated: bool
     tied: bool
     experts: Experts | None = None
-    head_norms: bool = False  # on queries and keys
-    composite_gelu: bool = False  # written in several operators, each of which saves a tensor
+    head_norms: bool = False  # whether queries and keys have norms of their own
+    composite_gelu: bool = False  # whether GELU is several operators, each of which saves a tensor for backward
 
     def _layer(self, inner: int, experts: Experts | None) -> Layer:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
@@ -64,18 +64,18 @@ class Sizes:
         return Layer(attention + mlp if inner else attention, inner, experts)
 
     def kinds(self) -> list[tuple[int, Layer]]:
-        """Each kind of layer, after how many there are."""
+        """Returns (count, layer) for each kind of layer: with an MLP, and with experts."""
         routed = [(self.experts.layers, self._layer(self.experts.shared, self.experts))] if self.experts else []
         dense = self.layers - sum(count for count, _ in routed)
         return [(dense, self._layer(self.inner, None))] + routed if dense else routed
 
     def linears(self) -> list[Linear]:
-        """One layer's, and then the MLP's of a second kind of layer. Experts are no linears."""
+        """The linears of the first kind of layer, and those of the second kind's MLP. Experts are not included."""
         return [linear for index, (_, layer) in enumerate(self.kinds()) for linear in layer.linears[2 * index :]]
 
 
 class _Fields:
-    """Values are never converted, since `bool("false")` is true."""
+    """Reads a config's values and refuses wrong types. It converts nothing, since `bool("false")` would be true."""
 
     def __init__(self, values: dict[str, Any], source: str) -> None:
         self.values, self.source = values, source

@@ -1,116 +1,89 @@
-"""Predicts a training step, by adding up what the C++ cost model says of the model's layers."""
+"""Predicts a training step's time and traffic, by adding up the C++ cost model's figures for each layer."""
 
 from __future__ import annotations
 
-import functools
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from fusedtp.native import C
 from fusedtp.native.tuning_file import Machine, Nodes
-from fusedtp.tools.planner import memory
-from fusedtp.tools.planner.job import AxisSizes, Job, Options, batch_parts, ceil, head_parts
-from fusedtp.tools.planner.model_sizes import Experts, Layer, Sizes
+from fusedtp.tools.planner.job import Job, batch_parts, ceil, head_parts
+from fusedtp.tools.planner.model_sizes import Experts, Layer
 
-Cost = Any  # see csrc/cost/cluster.h
-
-
-@dataclass(frozen=True)
-class Cluster:
-    """A grid on some hardware. `nodes` has the rate of every link that the job uses."""
-
-    axes: AxisSizes
-    machine: Machine
-    nodes: Nodes
-    element_size: int
-    grids: int = 1  # in the job
-
-    @functools.cached_property
-    def native(self) -> Any:
-        links = C.Links(self.nodes.inside or math.inf, self.nodes.between or math.inf)
-        ranks = self.grids * math.prod(self.axes.values())
-        return C.Cluster(self.machine.native(), links, ranks, self.nodes.ranks_each, self.element_size)
-
-    def line(self, axis: str) -> Any:
-        if axis not in self.axes:
-            return C.Line(1, 1)
-        sizes = list(self.axes.values())[list(self.axes).index(axis) :]
-        return C.Line(sizes[0], math.prod(sizes[1:]))
-
-    def linear(self, column: bool, samples: int, length: int, k: int, n: int) -> Any:
-        """The costs of `forward` and `backward`."""
-        sizes = C.LinearSizes(samples, length, k, n)
-        if "col" in self.axes:
-            return self.native.summa(*map(self.line, ("depth", "row", "col")), sizes)
-        return self.native.linear(*map(self.line, "xyz"), column, sizes)
-
-    def forward_seconds(self, column: bool, tokens: int, k: int, n: int) -> float:
-        samples = batch_parts(self.axes)
-        return self.linear(column, samples, ceil(tokens, samples), k, n).forward.seconds
+# These C++ classes are in csrc/cost/cluster.h. A Cost has the `seconds` of some work, and a rank's `sent_bytes`.
+Cluster = Cost = Any
 
 
-@dataclass(frozen=True)
-class Step:
-    seconds: float
-    sent_bytes: float  # by one rank
-    memory_bytes: float  # on one rank
+def make_cluster(machine: Machine, nodes: Nodes, ranks: int, element_size: int) -> Cluster:
+    """`nodes` must have the rate of every link that these ranks use."""
+    links = C.Links(nodes.inside or math.inf, nodes.between or math.inf)
+    return C.Cluster(machine.native(), links, ranks, nodes.ranks_each, element_size)
 
 
 class _Costs:
-    """A job's parts on its cluster. A pair is forward and backward."""
+    """The costs of a job's parts. A method that returns two costs gives those of forward and of backward."""
 
-    def __init__(self, cluster: Cluster, job: Job) -> None:
-        self.cluster, self.native, self.job, self.model = cluster, cluster.native, job, job.model
-        self.shards = C.Line(job.options.shards, job.ranks)
-        self.replicas = C.Line(job.options.replicas, job.ranks * job.options.shards)
+    def __init__(self, job: Job, machine: Machine, nodes: Nodes) -> None:
+        self.job, self.model, self.machine = job, job.model, machine
+        self.cluster = make_cluster(machine, nodes, job.grids * job.ranks, job.element_size)
+        self.shards = C.Line(job.shards, job.ranks)
+        self.replicas = C.Line(job.replicas, job.ranks * job.shards)
+
+    def _line(self, axis: str) -> Any:
+        """The ranks along one axis of the grid, as their number and their stride."""
+        if axis not in self.job.axes:
+            return C.Line(1, 1)
+        sizes = list(self.job.axes.values())[list(self.job.axes).index(axis) :]
+        return C.Line(sizes[0], math.prod(sizes[1:]))
 
     def _linear(self, column: bool, k: int, n: int) -> tuple[Cost, Cost]:
-        passes = self.cluster.linear(column, self.job.samples, self.job.length, k, n)
+        sizes = C.LinearSizes(self.job.samples, self.job.length, k, n)
+        if "col" in self.job.axes:
+            passes = self.cluster.summa(*map(self._line, ("depth", "row", "col")), sizes)
+        else:
+            passes = self.cluster.linear(*map(self._line, "xyz"), column, sizes)
         return passes.forward, passes.backward
 
     def _deferred_backward(self, layer: Layer) -> Cost:
-        """In 1D, the linears' transfers travel under the layer's weight gradients. `fully_shard` leaves the first
-        gather of each layer exposed, since no gradient waits past its unit."""
-        job, native, line = self.job, self.native, self.cluster.line("y")
+        """The backward of a layer's linears in 1D, where the transfers overlap the weight gradients. With `fully_shard`
+        a layer's first all-gather has nothing to overlap, because no weight gradient is deferred past its layer."""
+        job, cluster, line = self.job, self.cluster, self._line("y")
         shapes = [(k, ceil(n, job.ranks)) if column else (ceil(k, job.ranks), n) for column, k, n in layer.linears]
-        of_inputs = sum((native.gemm(1, job.tokens, k, n) for k, n in shapes), C.Cost(0))
-        of_weights = sum((native.gemm(1, n, k, job.tokens) for k, n in shapes), C.Cost(0))
-        transfer, exposed = native.gather(line, job.tokens * self.model.hidden), int(job.fully_shard)
-        return of_inputs + transfer * exposed + native.overlap(of_weights, transfer * (len(shapes) - exposed))
+        of_inputs = sum((cluster.gemm(1, job.tokens, k, n) for k, n in shapes), C.Cost(0))
+        of_weights = sum((cluster.gemm(1, n, k, job.tokens) for k, n in shapes), C.Cost(0))
+        transfer, exposed = cluster.gather(line, job.tokens * self.model.hidden), int(job.fully_shard)
+        return of_inputs + transfer * exposed + cluster.overlap(of_weights, transfer * (len(shapes) - exposed))
 
     def _attention(self) -> tuple[Cost, Cost]:
-        """Two matmuls in forward and five in backward. A causal mask spares half of each."""
+        """Attention has two matmuls in forward and five in backward. A language model's causal mask halves each."""
         job, model = self.job, self.model
         heads = job.samples // batch_parts(job.axes) * ceil(model.heads, head_parts(job.axes))
         flops = heads * job.length**2 * model.head_dim * (1 if model.vocabulary else 2)
-        matmul = C.Cost(flops / self.cluster.machine.flops)
+        matmul = C.Cost(flops / self.machine.flops)
         return matmul * 2, matmul * 5
 
     def _experts(self, experts: Experts) -> tuple[Cost, Cost]:
-        """With even routing. Nothing overlaps, and a rank gets the gates or the values of its width from another."""
-        job, native, line, hidden = self.job, self.native, self.cluster.line("y"), self.model.hidden
+        """Assumes even routing. Nothing overlaps, and a rank fetches half of its gate and up outputs from another."""
+        job, cluster, line, hidden = self.job, self.cluster, self._line("y"), self.model.hidden
         rows, width = job.tokens * experts.chosen, ceil(experts.inner, job.ranks)
         products = [(rows / experts.count, 2 * width, hidden), (rows / experts.count, hidden, width)]
-        forward = native.gather(line, job.tokens * hidden) + native.scatter(line, job.tokens * hidden)
-        forward = backward = forward + native.gather(line, rows * 2 * width)
+        forward = cluster.gather(line, job.tokens * hidden) + cluster.scatter(line, job.tokens * hidden)
+        forward = backward = forward + cluster.gather(line, rows * 2 * width)
         for m, n, k in products:
-            forward += native.gemm(experts.count, m, n, k)
-            backward += native.gemm(experts.count, m, k, n) + native.gemm(experts.count, n, k, m)
+            forward += cluster.gemm(experts.count, m, n, k)
+            backward += cluster.gemm(experts.count, m, k, n) + cluster.gemm(experts.count, n, k, m)
         return forward, backward
 
     def _unshard(self, weights: float) -> Cost:
-        return self.native.gather(self.shards, weights)
+        return self.cluster.gather(self.shards, weights)
 
     def _reduce(self, weights: float) -> Cost:
-        wide = weights * self.job.wide_size / self.job.element_size
-        own, native = wide / self.job.options.shards, self.native
-        return (
-            native.scatter(self.shards, wide) + native.scatter(self.replicas, own) + native.gather(self.replicas, own)
-        )
+        elements = weights * self.job.master_size / self.job.element_size  # gradients are reduced at the master size
+        shard, gather, scatter = elements / self.job.shards, self.cluster.gather, self.cluster.scatter
+        return scatter(self.shards, elements) + scatter(self.replicas, shard) + gather(self.replicas, shard)
 
     def layers(self, count: int, layer: Layer) -> Cost:
-        """`fully_shard` gathers the next layer's weights and sums the last one's gradients meanwhile."""
+        """The cost of `count` equal layers. `fully_shard`'s transfers for a layer overlap its neighbours' work."""
         linears = [self._linear(*linear) for linear in layer.linears]
         forward, backward = (sum(costs, C.Cost(0)) for costs in zip(*linears, strict=True))
         if self.job.defers:
@@ -118,29 +91,27 @@ class _Costs:
         parts = [self._attention(), (forward, backward)]
         parts += [self._experts(layer.experts)] if layer.experts else []
         forward, backward = (sum(costs, C.Cost(0)) for costs in zip(*parts, strict=True))
-        backward += forward * self.job.options.recompute
+        backward += forward * self.job.recompute
         gather, reduce = self._unshard(self.job.weights(layer)), self._reduce(self.job.weights(layer))
-        steady = self.native.overlap(forward, gather) + self.native.overlap(backward, gather + reduce)
+        steady = self.cluster.overlap(forward, gather) + self.cluster.overlap(backward, gather + reduce)
         return steady * (count - 1) + forward + backward + gather * 2 + reduce
 
-    def ends(self) -> Cost:
-        """The head. The weights at the model's ends travel with nothing to hide under."""
-        job, native, hidden, classes = self.job, self.native, self.model.hidden, self.model.vocabulary
+    def head(self) -> Cost:
+        """The output head, and `fully_shard`'s transfers of both vocabulary tables, which nothing overlaps."""
+        job, cluster, hidden, classes = self.job, self.cluster, self.model.hidden, self.model.vocabulary
         if not classes:
             return C.Cost(0)
-        cost = self._unshard(job.ends) + self._reduce(job.ends)
-        if not job.options.fused_loss:
+        cost = self._unshard(job.both_tables) + self._reduce(job.both_tables)
+        if not job.fused_loss:
             return sum(self._linear(True, hidden, classes), cost)
         others, rows = batch_parts(job.axes), classes * hidden / head_parts(job.axes)
-        line = self.cluster.line("col" if "col" in job.axes else "y")
-        across = C.Line(others, head_parts(job.axes))  # they share out the tokens, so each needs whole rows
-        moves = native.gather(across, rows) + native.scatter(across, rows)
-        return cost + moves + native.head(line, job.tokens // others, hidden, classes)
+        line = self._line("col" if "col" in job.axes else "y")
+        across = C.Line(others, head_parts(job.axes))  # these ranks split the tokens, and all-gather the weight's rows
+        moves = cluster.gather(across, rows) + cluster.scatter(across, rows)
+        return cost + moves + cluster.head(line, job.tokens // others, hidden, classes)
 
 
-def predict_step(cluster: Cluster, model: Sizes, batch: int, length: int, options: Options | None = None) -> Step:
-    """The matmuls, attention and the transfers. Elementwise work and the optimizer are left out of the time."""
-    job = Job(model, cluster.axes, batch, length, cluster.element_size, options or Options())
-    costs = _Costs(cluster, job)
-    total = sum((costs.layers(count, layer) for count, layer in model.kinds()), costs.ends())
-    return Step(total.seconds, total.sent_bytes, memory.peak_bytes(job))
+def predict_step(job: Job, machine: Machine, nodes: Nodes) -> Cost:
+    """The cost of a step's matmuls, attention and transfers. Elementwise work and the optimizer are left out."""
+    costs = _Costs(job, machine, nodes)
+    return sum((costs.layers(count, layer) for count, layer in job.model.kinds()), costs.head())

@@ -7,7 +7,6 @@ import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,13 +16,11 @@ from fusedtp.native import tuning_file
 from fusedtp.tools import launch
 from fusedtp.tools.options import add_workload, count
 from fusedtp.tools.planner import model_sizes
-from fusedtp.tools.tune import nccl_settings, peer_verdict, rates, timing, tuner
-
-Winners = dict[tuning_file.Problem, tuple[tuner.Trial, tuning_file.Choice]]
+from fusedtp.tools.tune import nccl_settings, peer, rates, store, timing, tuner
 
 
-def register(commands: Any) -> None:
-    parser = commands.add_parser("tune", help="measure this hardware and tune the schedules", description=__doc__)
+def set_up(parser: argparse.ArgumentParser) -> None:
+    parser.description = __doc__
     add_workload(parser, needs_config=False, dtype_help="bfloat16 on GPUs, else float32")
     parser.add_argument(
         "--linear",
@@ -38,7 +35,7 @@ def register(commands: Any) -> None:
     parser.add_argument("--depth", type=count, default=1, help="for --grid 2.5d")
     parser.add_argument("--shape", type=count, nargs=3, metavar=("X", "Y", "Z"), help="for --grid 3d")
     parser.add_argument("--sequence-parallel", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--repeats", type=count, default=5, help="timed rounds in the first heat (default: 5)")
+    parser.add_argument("--repeats", type=count, default=5, help="timed rounds of every candidate (default: 5)")
     parser.add_argument(
         "--peer",
         action=argparse.BooleanOptionalAction,
@@ -56,31 +53,23 @@ def _start(options: argparse.Namespace) -> None:
         linears += model_sizes.read(options.config).linears() if options.config else []
     except ValueError as error:
         raise SystemExit(f"tune: {error}") from None
-    linears, path = tuner.both_ways(linears), options.out or tuning_file.default_path()
-    launch.run(_tune, options, linears, ranks=options.ranks, device=options.device)
+    linears, path = tuner.with_transposes(linears), options.out or tuning_file.default_path()
+    launch.run(_tune, options, linears, path, ranks=options.ranks, device=options.device)
     if options.peer and path and linears and os.environ.get("RANK", "0") == "0":
-        peer_verdict.judge(options, linears, path)
+        peer.tune(options, linears, path)
 
 
 def _on_rank_0(action: Callable[[], None]) -> None:
-    """Only rank 0 touches the file. If that fails, all ranks stop."""
-    problem: list[Any] = [None]
+    """Runs an `action` on the tuning file on rank 0 alone. If the action fails, all ranks stop."""
+    failure = [""]
     try:
         if dist.get_rank() == 0:
             action()
     except (OSError, ValueError) as error:
-        problem = [f"tune: {error}. Nothing was stored. Remove the file, or name another with --out."]
-    dist.broadcast_object_list(problem)
-    if problem[0]:
-        launch.stop(problem[0])
-
-
-def _prepare(path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(path.parent, os.W_OK):
-        raise PermissionError(f"the folder of {path} is not writable")
-    if path.exists():
-        tuning_file.read(path)
+        failure = [f"tune: {error}. Nothing was stored. Remove the file, or name another with --out."]
+    dist.broadcast_object_list(failure)
+    if failure[0]:
+        launch.stop(failure[0])
 
 
 def _grid(options: argparse.Namespace) -> Grid:
@@ -90,15 +79,14 @@ def _grid(options: argparse.Namespace) -> Grid:
         launch.stop(f"tune: {error}")
 
 
-def _tune(options: argparse.Namespace, linears: list[tuple[bool, int, int]]) -> None:
-    path = options.out or tuning_file.default_path()
+def _tune(options: argparse.Namespace, linears: list[model_sizes.Linear], path: Path | None) -> None:
     if path is None:
         launch.stop("tune: FUSEDTP_TUNING is off, so name the file with --out")
     if dist.get_world_size() == 1:
         launch.stop("tune: expected 2 or more ranks, got 1, which has no link to measure")
-    _on_rank_0(lambda: _prepare(path.resolve()))
+    _on_rank_0(lambda: store.prepare(path.resolve()))
     in_use = path == tuning_file.default_path()
-    os.environ["FUSEDTP_TUNING"] = "off"  # an earlier run's cap must not shape the grid
+    os.environ["FUSEDTP_TUNING"] = "off"  # or the grid would take an earlier run's cap on NCCL's blocks
     grid = _grid(options)
     dtype = getattr(torch, options.dtype or ("bfloat16" if grid.device.type == "cuda" else "float32"))
 
@@ -106,11 +94,11 @@ def _tune(options: argparse.Namespace, linears: list[tuple[bool, int, int]]) -> 
     setup = rates.measure(grid, dtype, options.repeats)
     machine = setup.machine
     launch.say(
-        f"{setup.place}: {machine.flops / 1e12:.3g} TFLOP/s in {setup.dtype}, {machine.bandwidth / 1e9:.3g} GB/s out "
-        f"of a rank, {machine.latency * 1e6:.0f} us a message"
+        f"{setup.group_kind}: {machine.flops / 1e12:.3g} TFLOP/s in {setup.dtype}, "
+        f"{machine.bandwidth / 1e9:.3g} GB/s out of a rank, {machine.latency * 1e6:.0f} us a message"
     )
     tuner.use(grid, tuning_file.native([setup]))
-    winners: Winners = {}
+    winners: dict[tuning_file.Problem, tuple[tuner.Trial, tuning_file.Choice]] = {}
     try:
         for index, (column, k, n) in enumerate(linears, 1):
             trial = tuner.Trial(grid, column, (options.batch, options.length, k), n, dtype)
@@ -121,12 +109,12 @@ def _tune(options: argparse.Namespace, linears: list[tuple[bool, int, int]]) -> 
             choice, seconds = trial.race(setup, options.repeats)
             winners[trial.problem] = trial, choice
             launch.say(f"{heading}: {choice}\n{timing.table(seconds)}")
-        if winners and machine.pair_bandwidth:
-            trials = nccl_settings.Trials(grid, lambda: _grid(options), winners.values(), options.repeats, launch.say)
-            setup = trials.best(setup)
+        if winners and machine.pair_bandwidth:  # this rate is measured only on NCCL
+            search = nccl_settings.Search(grid, lambda: _grid(options), list(winners.values()), options.repeats)
+            setup = search.best(setup)
     except ArithmeticError as error:
         launch.stop(f"{error}. Nothing was stored.")
 
     choices = tuple(choice for _, choice in winners.values())
-    _on_rank_0(lambda: tuning_file.store(path, dataclasses.replace(setup, choices=choices)))
+    _on_rank_0(lambda: store.add_setup(path, dataclasses.replace(setup, choices=choices)))
     launch.say(f"Stored in {path}." + ("" if in_use else f" To use it: FUSEDTP_TUNING={path}"))

@@ -1,4 +1,4 @@
-"""Measures the matmuls and the links, each on its own. Every rank of the job takes part, and gets the same figures."""
+"""Measures the speeds of matmuls and of links, separately. Every rank takes part, and all get the same figures."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from fusedtp.native.hardware import hardware
 from fusedtp.native.tuning_file import Collective, Collectives, Machine, Nodes, Setup
 from fusedtp.tools.tune import timing
 
-LEAST_GPU_LATENCY = 5e-6  # a kernel and a handshake
+LEAST_GPU_LATENCY = 5e-6  # seconds for launching a kernel and for one handshake between ranks
 COLLECTIVE_BYTES = 64 << 20
 
 
-def _matmuls(device: torch.device, dtype: torch.dtype, repeats: int) -> dict[str, Any]:
-    """Fits the cost model's GEMM on a CPU to a square one, a short one, and a thin one in each direction."""
+def _cpu_matmul_rates(device: torch.device, dtype: torch.dtype, repeats: int) -> dict[str, Any]:
+    """Fits the cost model to four timed matmuls: a square one, and one each with a small m, a small k or a small n."""
     width, short, thin = 1024, 64, 128
 
     def linear(rows: int, k: int, n: int) -> timing.Call:
@@ -36,7 +36,7 @@ def _matmuls(device: torch.device, dtype: torch.dtype, repeats: int) -> dict[str
     seconds = timing.samples({shape: linear(*shape) for shape in shapes}, device, 5 * repeats)
     square, brief, *slim = (statistics.median(values) for values in seconds.values())
 
-    # The bounds keep noise from turning a slope over.
+    # `row` and `element` are the seconds for one more row and activation element. The bounds limit the noise.
     row = max(square - brief, square / 2) / (width - short)
     idle_rows = max((brief - launch) / row - short, 0)
     thin_row = (statistics.mean(slim) - launch) / (2 * width + idle_rows)
@@ -45,8 +45,8 @@ def _matmuls(device: torch.device, dtype: torch.dtype, repeats: int) -> dict[str
     return {"flops": flops, "launch": launch, "idle_rows": idle_rows, "streaming": element / dtype.itemsize}
 
 
-def _waves(device: torch.device, dtype: torch.dtype, repeats: int) -> dict[str, Any]:
-    """A GPU's GEMMs are counted in waves of tiles, so their rate comes from one that fills its waves."""
+def _gpu_matmul_rates(device: torch.device, dtype: torch.dtype, repeats: int) -> dict[str, Any]:
+    """The cost model counts a GPU's matmuls in waves of tiles, so this times a matmul whose waves are all full."""
     multiprocessors, depth = torch.cuda.get_device_properties(device).multi_processor_count, 4096
     x, weight = (torch.randn(rows, depth, device=device, dtype=dtype) for rows in (128 * multiprocessors, 2048))
     tiny, source = x[:8, :8].clone(), torch.empty(128 << 20, dtype=torch.uint8, device=device)
@@ -65,23 +65,24 @@ def _waves(device: torch.device, dtype: torch.dtype, repeats: int) -> dict[str, 
 def _slope(
     transfer: Callable[[int], timing.Call], length: int, device: torch.device, repeats: int
 ) -> tuple[float, float]:
-    """The seconds that each byte of `length` adds, and those that a transfer takes besides. On a GPU a tiny transfer
-    would time the host, so this compares two large ones."""
+    """Returns a transfer's seconds for each unit of `length`, and its fixed cost in seconds. They come from two large
+    transfers, because on a GPU a tiny transfer would time the host."""
     calls = {size: transfer(size) for size in (length // 2, length)}
     half, whole = (statistics.median(values) for values in timing.samples(calls, device, repeats).values())
-    added = min(max(2 * (whole - half), whole / 2), whole)  # the bounds keep noise from turning it over
+    added = min(max(2 * (whole - half), whole / 2), whole)  # with these bounds, noise makes no result negative
     return added / length, whole - added
 
 
 def _peer_probe_bytes(ranks: int, max_ctas: int) -> int:
-    """NCCL gives a peer its share of the channels, down to a power of two, and more once each would carry over 16 MiB.
-    The probe stays within that, as a ring's pieces do. `max_ctas` is not positive where there is no cap."""
+    """The size of the transfer that times the link to one peer. NCCL gives a peer its share of the channels, rounded
+    down to a power of two, and adds channels once each would carry over 16 MiB. A ring's pieces stay below that size,
+    so this transfer must too. A `max_ctas` of 0 or less means that there is no cap."""
     share = (min(max_ctas, 32) if max_ctas > 0 else 32) // ranks
     return (48 if share >= 4 else 32 if share >= 2 else 16) << 20
 
 
 def _one_peer(group: dist.ProcessGroup, device: torch.device, repeats: int) -> float:
-    """The bandwidth of a ring's step. It goes half way round, which on several hosts crosses the network."""
+    """The bandwidth to one peer. The peer is half way round the ring, so with several hosts it is on another host."""
     rank, ranks = group.rank(), group.size()
 
     def step(size: int) -> timing.Call:
@@ -95,7 +96,7 @@ def _one_peer(group: dist.ProcessGroup, device: torch.device, repeats: int) -> f
 
 
 def _link(group: dist.ProcessGroup, device: torch.device, repeats: int) -> tuple[float, float, float]:
-    """The bandwidth, the latency and the handling time of a byte, from gathers."""
+    """Times all-gathers. Returns the bandwidth, the latency, and the CPU seconds that sending one byte takes."""
     ranks = group.size()
     length = (128 if device.type == "cuda" else 8) * 2**20 // ranks // 32 * 32
 
@@ -104,14 +105,14 @@ def _link(group: dist.ProcessGroup, device: torch.device, repeats: int) -> tuple
         return partial(ops.all_gather.default, shard, group.group_name, 0, [1] * ranks)
 
     large, sent = gather(length), length * (ranks - 1)
-    large()  # the peer transport has two buffers to grow, and the timing warms up once
+    large()  # the peer transport has two buffers to allocate, and the timing's warm-up allocates only one
     if device.type == "cuda":
-        byte_seconds, besides = _slope(gather, length, device, repeats)
-        return (ranks - 1) / byte_seconds, max(besides, LEAST_GPU_LATENCY), 0
+        byte_seconds, fixed = _slope(gather, length, device, repeats)
+        return (ranks - 1) / byte_seconds, max(fixed, LEAST_GPU_LATENCY), 0
     seconds = timing.median(large, device, repeats)
     latency = timing.median(gather(16), device, repeats, burst=20)
     bandwidth = sent / max(seconds - latency, seconds / 2)
-    # On a CPU, the cores that multiply also copy.
+    # On a CPU, a transfer takes time from the cores that run the matmuls. This measures how much.
     start = time.process_time()
     for _ in range(repeats):
         large()
@@ -121,16 +122,16 @@ def _link(group: dist.ProcessGroup, device: torch.device, repeats: int) -> tuple
 
 
 def _collectives(group: dist.ProcessGroup, device: torch.device, dtype: torch.dtype, repeats: int) -> Collectives:
-    """Each of NCCL's, on a whole tensor of about this many bytes and of half as many."""
+    """Times each of NCCL's collectives on a tensor of about COLLECTIVE_BYTES, and on a tensor of half that size."""
     ranks, elements = group.size(), COLLECTIVE_BYTES // dtype.itemsize // group.size() // 32 * 32
     wholes = torch.zeros(2, ranks * elements, dtype=dtype, device=device)
     gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
     scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
     def fit(call: Callable[[Tensor, Tensor], Any], rounds: int = 1) -> Collective:
-        """`call` is given two tensors of the whole size."""
-        seconds, besides = _slope(lambda size: partial(call, *wholes[:, : ranks * size]), elements, device, repeats)
-        return Collective(max(besides, LEAST_GPU_LATENCY), rounds * (ranks - 1) * dtype.itemsize / seconds)
+        """`call` gets two tensors of the unsharded size. A rank sends a shard to each peer `rounds` times."""
+        seconds, fixed = _slope(lambda size: partial(call, *wholes[:, : ranks * size]), elements, device, repeats)
+        return Collective(max(fixed, LEAST_GPU_LATENCY), rounds * (ranks - 1) * dtype.itemsize / seconds)
 
     return Collectives(
         fit(lambda a, b: gather(a, b[: len(b) // ranks], group=group)),
@@ -165,11 +166,11 @@ def _nodes(hosts: list[list[int]], device: torch.device, repeats: int, overall: 
 
 
 def measure(grid: Grid, dtype: torch.dtype, repeats: int) -> Setup:
-    """`grid` holds all the ranks of the job, of which there are two or more."""
+    """Measures every rate of the cost model. `grid` must hold all ranks of the job, which must have two or more."""
     device, group = grid.device, scheme_of(grid).comm.group
     bandwidth, latency, handling = _link(group, device, repeats)
     facts = C.transport_facts(group.group_name, str(device))
-    rates = (_waves if device.type == "cuda" else _matmuls)(device, dtype, repeats)
+    rates = (_gpu_matmul_rates if device.type == "cuda" else _cpu_matmul_rates)(device, dtype, repeats)
     if facts.collectives:
         rates["pair_bandwidth"] = _one_peer(group, device, repeats)
     if device.type == "cuda":
@@ -177,6 +178,5 @@ def measure(grid: Grid, dtype: torch.dtype, repeats: int) -> Setup:
         rates["collectives"] = _collectives(group, device, dtype, repeats) if facts.collectives else None
     machine = Machine(bandwidth=bandwidth, latency=latency, handling=handling, **rates)
     nodes = _nodes(facts.hosts, device, repeats, bandwidth)
-    return Setup(
-        hardware(device), facts.name, facts.size, facts.one_host, str(dtype).removeprefix("torch."), machine, nodes
-    )
+    dtype_name = str(dtype).removeprefix("torch.")
+    return Setup(hardware(device), facts.name, facts.size, facts.one_host, dtype_name, machine, nodes)
