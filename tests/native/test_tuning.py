@@ -17,9 +17,9 @@ import fusedtp as tp
 from fusedtp.functional import all_gather_matmul
 from fusedtp.grid import scheme_of
 from fusedtp.native import C, tuning_file
+from fusedtp.native.hardware import hardware
 from fusedtp.native.tuning_file import Choice, Machine, Nodes, Problem, Setup, Verdict
-from fusedtp.tools.launch import hardware
-from fusedtp.tools.tune import rates, tuner
+from fusedtp.tools.tune import rates, store, timing, tuner
 
 from support import DEVICE, FIXTURES_FOLDER, from_all, on_both_transports, on_grids, on_ranks, randn, same
 
@@ -31,8 +31,8 @@ PROBLEM = Problem("gather", ranks=2, tokens=200, travelling=6, staying=4)
 def setup_for(group, machine=FAST_LINK, pieces=None, form="ring"):
     facts = C.transport_facts(group.group_name, DEVICE)
     choices = () if pieces is None else (Choice(PROBLEM, pieces, form),)
-    place = hardware(torch.device(DEVICE)), facts.name, facts.size, facts.one_host
-    return Setup(*place, "float64", machine, Nodes(2, 1e9, None), choices)
+    kind = hardware(torch.device(DEVICE)), facts.name, facts.size, facts.one_host
+    return Setup(*kind, "float64", machine, Nodes(2, 1e9, None), choices)
 
 
 @contextlib.contextmanager
@@ -61,7 +61,7 @@ def pieces_taken(group, tokens=200, out=4):
 @on_both_transports
 def test_all_ranks_follow_rank_0s_file(group, tmp_path):
     path = tmp_path / str(group.rank())
-    tuning_file.store(path, setup_for(group, pieces=(7, 3)[group.rank()]))
+    store.add_setup(path, setup_for(group, pieces=(7, 3)[group.rank()]))
     with tuned_by(path) as (fresh, reports):
         assert [pieces_taken(fresh, tokens) for tokens in (200, 180, 240, 150, 300)] == [7, 7, 7, 0, 0]
         assert pieces_taken(fresh, out=5) == 0 and not reports
@@ -73,7 +73,7 @@ def test_all_ranks_follow_rank_0s_file(group, tmp_path):
 @on_both_transports
 def test_measured_rates_steer_the_shapes_that_were_not_tuned(group, tmp_path):
     path = tmp_path / str(group.rank())
-    tuning_file.store(path, setup_for(group, Machine(1e6, 5e5, 0, 0, 0, 0, 0)))
+    store.add_setup(path, setup_for(group, Machine(1e6, 5e5, 0, 0, 0, 0, 0)))
     with tuned_by(path) as (fresh, _):
         if has_copy_engines(fresh):  # so slow a link loses to NCCL's
             pieces_taken(fresh)
@@ -86,7 +86,7 @@ def test_measured_rates_steer_the_shapes_that_were_not_tuned(group, tmp_path):
 @on_both_transports
 def test_a_damaged_or_foreign_file_is_reported_and_ignored(group, tmp_path):
     good = tmp_path / str(group.rank())
-    tuning_file.store(good, setup_for(group, pieces=7))
+    store.add_setup(good, setup_for(group, pieces=7))
     text = good.read_text()
     faults = {
         "is damaged": text[: len(text) // 2],
@@ -134,8 +134,8 @@ def test_format_1_opens_and_grows_without_loss(tmp_path, encoding):
     assert old.choices[0] == Choice(Problem("gather", 2, 1024, 512, 512), 4, "ring")
     other = dataclasses.replace(old, hardware="another", choices=())
     newer = (Choice(old.choices[0].problem, 5, "sliced", streams=2), Choice(PROBLEM, 1, "ring"))
-    tuning_file.store(path, other)
-    tuning_file.store(path, dataclasses.replace(old, choices=newer))
+    store.add_setup(path, other)
+    store.add_setup(path, dataclasses.replace(old, choices=newer))
     assert tuning_file.read(path) == [other, dataclasses.replace(old, choices=(newer[0], old.choices[1], newer[1]))]
 
 
@@ -168,7 +168,7 @@ def test_format_2_opens_and_loses_nothing(tmp_path):
     (setup,) = tuning_file.read(FIXTURES[2])
     assert (setup.nccl_max_ctas, setup.machine.pair_bandwidth, setup.machine.multiprocessors) == (16, 8e10, 132)
     assert [str(choice) for choice in setup.choices] == ["sliced 4 on two streams", "ring 1", "whole"]
-    tuning_file.store(tmp_path / "file", setup)
+    store.add_setup(tmp_path / "file", setup)
     (stored,) = json.loads(FIXTURES[2].read_text())["setups"]
     assert json.loads((tmp_path / "file").read_text())["setups"] == [as_format_4(stored | {"peer": None})]
 
@@ -178,7 +178,7 @@ def test_format_3_opens_and_loses_nothing(tmp_path):
     assert [str(choice) for choice in passed.peer.forward + passed.peer.backward] == ["fused 1", "ring 2", "fused 2"]
     assert failed.peer == Verdict("It did not finish in 600 s.")
     for setup in (passed, failed):
-        tuning_file.store(tmp_path / "file", setup)
+        store.add_setup(tmp_path / "file", setup)
     stored = json.loads(FIXTURES[3].read_text())["setups"]
     assert json.loads((tmp_path / "file").read_text())["setups"] == list(map(as_format_4, stored))
 
@@ -186,29 +186,29 @@ def test_format_3_opens_and_loses_nothing(tmp_path):
 def test_format_4_opens_and_is_what_is_written(tmp_path):
     (setup,) = tuning_file.read(FIXTURES[4])
     assert (setup.carve_out, setup.machine.collectives.all_reduce.bandwidth) == (16, 4.3e11)
-    tuning_file.store(tmp_path / "file", setup)
-    tuning_file.store(tmp_path / "file", dataclasses.replace(setup, choices=(), carve_out=0, nccl_window_bytes=0))
+    store.add_setup(tmp_path / "file", setup)
+    store.add_setup(tmp_path / "file", dataclasses.replace(setup, choices=(), carve_out=0, nccl_window_bytes=0))
     assert json.loads((tmp_path / "file").read_text()) == json.loads(FIXTURES[4].read_text())
 
 
-def test_a_verdict_lasts_until_its_problem_is_tried_again_or_one_fails(tmp_path):
+def test_a_peer_result_lasts_until_its_problem_is_tried_again_or_one_fails(tmp_path):
     path, (setup, other) = tmp_path / "file", tuning_file.read(FIXTURES[3])
     for each in (other, setup, dataclasses.replace(setup, peer=None)):
-        tuning_file.store(path, each)
+        store.add_setup(path, each)
     assert tuning_file.read(path) == [other, setup]
 
     new, lost = Choice(PROBLEM, 1, "ring"), setup.peer.forward[0].problem
-    tuning_file.store_verdict(path, setup, Verdict(forward=(new,)), {("forward", lost), ("forward", PROBLEM)})
+    store.add_peer_result(path, setup, Verdict(forward=(new,)), {("forward", lost), ("forward", PROBLEM)})
     assert tuning_file.read(path)[1].peer == Verdict("", (new,), setup.peer.backward)
-    tuning_file.store_verdict(path, setup, Verdict("wrong"))
+    store.add_peer_result(path, setup, Verdict("wrong"))
     assert tuning_file.read(path) == [dataclasses.replace(each, peer=Verdict("wrong")) for each in (other, setup)]
 
-    tuning_file.store(path, dataclasses.replace(setup, ranks=4))
-    tuning_file.store_verdict(path, setup, Verdict("hung"))
+    store.add_setup(path, dataclasses.replace(setup, ranks=4))
+    store.add_peer_result(path, setup, Verdict("hung"))
     assert [each.peer for each in tuning_file.read(path)] == [Verdict("hung"), Verdict("hung"), setup.peer]
 
 
-def test_a_long_verdict_takes_linear_time(tmp_path):
+def test_a_long_peer_result_takes_linear_time(tmp_path):
     def calls(count):
         choices = tuple(Choice(dataclasses.replace(PROBLEM, tokens=1 + n), 1, "ring") for n in range(count))
         setup = dataclasses.replace(
@@ -216,8 +216,8 @@ def test_a_long_verdict_takes_linear_time(tmp_path):
         )
         path, tried = tmp_path / str(count), [("forward", choice.problem) for choice in choices]
         with cProfile.Profile() as profile:
-            tuning_file.store(path, setup)
-            tuning_file.store_verdict(path, setup, Verdict("", choices), tried)
+            store.add_setup(path, setup)
+            store.add_peer_result(path, setup, Verdict("", choices), tried)
             assert len(tuning_file.native(tuning_file.read(path)).peer_forward) == count
         return sum(entry.callcount for entry in profile.getstats())
 
@@ -226,17 +226,17 @@ def test_a_long_verdict_takes_linear_time(tmp_path):
 
 def test_a_file_that_would_be_too_large_to_read_is_not_written(tmp_path):
     path, (setup,) = tmp_path / "file", tuning_file.read(FIXTURES[4])
-    tuning_file.store(path, setup)
+    store.add_setup(path, setup)
     with pytest.raises(ValueError, match="limit of 16 MiB"):
-        tuning_file.store(path, dataclasses.replace(setup, hardware="x" * (16 << 20)))
+        store.add_setup(path, dataclasses.replace(setup, hardware="x" * (16 << 20)))
     assert tuning_file.read(path) == [setup]
 
 
 def test_a_run_with_no_layers_keeps_the_cap_and_its_link_rates(tmp_path):
     (capped,) = tuning_file.read(FIXTURES[2])
-    tuning_file.store(tmp_path / "file", capped)
+    store.add_setup(tmp_path / "file", capped)
     uncapped = dataclasses.replace(capped.machine, flops=1e15, bandwidth=9e11, pair_bandwidth=9e11)
-    tuning_file.store(tmp_path / "file", dataclasses.replace(capped, machine=uncapped, nccl_max_ctas=0, choices=()))
+    store.add_setup(tmp_path / "file", dataclasses.replace(capped, machine=uncapped, nccl_max_ctas=0, choices=()))
     expected = dataclasses.replace(capped, machine=dataclasses.replace(capped.machine, flops=1e15))
     assert list(tuning_file.read(tmp_path / "file")) == [expected]
 
@@ -253,7 +253,7 @@ def test_the_peer_probe_earns_no_extra_channels(ranks, cap, mib):
 @on_both_transports
 def test_a_forced_form_sets_aside_a_tuned_choice_of_another(group, tmp_path):
     path = tmp_path / str(group.rank())
-    tuning_file.store(path, setup_for(group, pieces=7, form="sliced"))
+    store.add_setup(path, setup_for(group, pieces=7, form="sliced"))
     for form, pieces in (("auto", 7), ("sliced", 7), ("ring", 1), ("whole", 0)):
         with tuned_by(path, form) as (fresh, _):
             assert pieces_taken(fresh) == pieces and C.last_choice().form.name == form.replace("auto", "sliced")
@@ -263,7 +263,7 @@ def test_a_forced_form_sets_aside_a_tuned_choice_of_another(group, tmp_path):
 @on_ranks(2)
 def test_a_grid_takes_the_tuned_cap_on_nccls_blocks(group, tmp_path):
     path = tmp_path / str(group.rank())
-    tuning_file.store(path, dataclasses.replace(setup_for(group), nccl_max_ctas=(12, 5)[group.rank()]))
+    store.add_setup(path, dataclasses.replace(setup_for(group), nccl_max_ctas=(12, 5)[group.rank()]))
     for cap, expected in (("", 12), ("7", 7)):
         with mock.patch.dict(os.environ, FUSEDTP_TUNING=str(path), FUSEDTP_NCCL_MAX_CTAS=cap):
             grid = tp.Grid()
@@ -271,8 +271,8 @@ def test_a_grid_takes_the_tuned_cap_on_nccls_blocks(group, tmp_path):
 
 
 def test_what_is_off_by_default_needs_a_clear_win():
-    assert tuner.challenge({"off": [1, 2, 1], "on": [0.99, 1.98, 0.5]}) == "off"
-    assert tuner.challenge({"off": [1, 2, 1], "on": [0.95, 1.9, 1.5], "other": [1, 2, 1]}) == "on"
+    assert timing.clear_winner({"off": [1, 2, 1], "on": [0.99, 1.98, 0.5]}) == "off"
+    assert timing.clear_winner({"off": [1, 2, 1], "on": [0.95, 1.9, 1.5], "other": [1, 2, 1]}) == "on"
 
 
 @on_grids("1d-3", "1d-2-whole", "2d-4", "3d-1x2x2")

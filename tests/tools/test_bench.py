@@ -36,10 +36,10 @@ def rows(folder, suite):
 def test_a_config_gives_the_shapes_and_a_table_ends_the_run(workload, tmp_path):
     output = forked("-m", "fusedtp", "bench", *workload)
     before, _, table = output.rpartition("\nSuite ")
-    table, _, verdict = table.partition("\n\n")
+    table, _, throughput = table.partition("\n\n")
     lines = table.splitlines()[1:]
     assert [line.split()[0] for line in lines] == ["step"] * 2 + ["layer"] + ["overlap"] * 3 + ["block", "loss"]
-    assert verdict.count("tokens a second. Exposed communication is") == 2 and ", checkpointed: " in verdict
+    assert throughput.count("tokens a second. Exposed communication is") == 2 and ", checkpointed: " in throughput
     assert not re.search(r"floor|goal|target|-\d+% hidden", output)
     rivals = {"stock", "Transformers' own", "DTensor", "DTensor, sequence parallel", "no communication"}
     assert rivals < set(rows(tmp_path, "step")[0]["seconds"])
@@ -77,7 +77,7 @@ def test_the_symmetric_rivals_give_the_layouts_of_the_stock_ones(group):
 @pytest.mark.cpu
 def test_the_grids_equal_their_blocking_rivals(workload, tmp_path):
     """A suite fails if its contenders' results differ."""
-    forked("-m", "bench", "2.5d", "3d", "--link", "real", *workload)
+    forked("-m", "bench", "2.5d", "3d", *workload)
     assert [rows(tmp_path, suite)[0]["shape"] for suite in ("2.5d", "3d")] == [
         "68 tokens, 48 to 102",
         "72 tokens, 48 to 104",
@@ -99,7 +99,7 @@ def test_under_torchrun(workload, tmp_path):
 def test_benchmarks_on_the_emulated_link(suite, tmp_path):
     if subprocess.run(["unshare", "--net", "--map-root-user", "true"], check=False).returncode:
         pytest.skip("this user may not make a network namespace")
-    python("-m", "bench", suite, "--quick", "--out", tmp_path)
+    python("-m", "fusedtp", "bench", suite, "--link", "emulated", "--quick", "--out", tmp_path)
     if suite == "timeline":
         runs = json.loads((tmp_path / "timeline.json").read_text())["rows"][0]["runs"]
         assert len(runs["sequential"]["matmul"]) == 1 < len(runs["fusedtp"]["matmul"]) and runs["fusedtp"]["transfer"]

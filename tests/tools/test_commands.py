@@ -13,6 +13,8 @@ from fusedtp.tools.check import operations
 from support import ROOT, on_both_transports, on_ranks, soak
 from support.commands import forked, python
 
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+
 
 @pytest.fixture(params=[forked, soak(python)])
 def run(request):
@@ -81,7 +83,9 @@ def test_check_fails_on_a_wrong_result(group):
 def test_demo_offline(run, tmp_path):
     pytest.importorskip("transformers")
     (tmp_path / "text").write_text((ROOT / "README.md").read_text())
-    assert "They match" in run("examples/finetune.py", "--model", "tiny", "--text", tmp_path / "text", "--steps", 3)
+    script = ["examples/finetune.py", "--model", "tiny", "--text", tmp_path / "text", "--steps", 3]
+    on_two_ranks, alone = run(*TORCHRUN, "--nproc-per-node", 2, *script), run(*script)
+    assert "Grid('1d', y=2)" in on_two_ranks and "They match" in on_two_ranks and "They match" in alone
     assert "readable UTF-8 file" in run("examples/finetune.py", "--text", tmp_path / "missing", succeeds=False)
 
 
@@ -100,7 +104,8 @@ def test_tune_then_plan(run, tmp_path):
 @pytest.mark.cpu
 @pytest.mark.soak
 def test_an_example_from_the_command_line():
-    assert "match the dense model's" in python("examples/vit.py", "--grid", "2d", "--steps", 2)
+    output = python(*TORCHRUN, "--nproc-per-node", 4, "examples/vit.py", "--grid", "2d", "--steps", 2)
+    assert "match the dense model's" in output
 
 
 @pytest.mark.cpu

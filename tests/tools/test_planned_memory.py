@@ -12,7 +12,7 @@ import fusedtp as tp
 from bench.memory import peak_bytes
 from fusedtp.grid import scheme_of
 from fusedtp.tools.planner import memory, model_sizes
-from fusedtp.tools.planner.job import Job, Options, batch_parts, head_parts
+from fusedtp.tools.planner.job import Job, batch_parts, head_parts
 
 from support import DEVICE, from_all
 from support.models import auto_class, transformers
@@ -35,7 +35,8 @@ CASES = {}
 
 
 def case(name, ranks, family="llama", batch=256, grid=None, dtype=torch.bfloat16, sizes=None, **options):
-    CASES[name] = ranks * Options(**options).grids, family, batch, grid or {}, dtype, sizes or {}, Options(**options)
+    grids = options.get("replicas", 1) * options.get("shards", 1)
+    CASES[name] = ranks * grids, family, batch, grid or {}, dtype, sizes or {}, options
 
 
 LARGE_VOCABULARY, DEEP = {"vocab_size": 8192, "num_hidden_layers": 2}, {"num_hidden_layers": 8}
@@ -75,18 +76,19 @@ def held():
 @pytest.mark.parametrize(("group", "name"), [(each[0], name) for name, each in CASES.items()], ids=list(CASES))
 def test_predicted_memory_is_the_allocators_peak(group, name, tmp_path):
     ranks, family, batch, arguments, dtype, sizes, options = CASES[name]
-    shape = options.replicas, options.shards, ranks // options.grids
+    replicas, shards = options.get("replicas", 1), options.get("shards", 1)
+    shape = replicas, shards, ranks // (replicas * shards)
     mesh = dist.device_mesh.init_device_mesh(DEVICE, shape, mesh_dim_names=("replicate", "shard", "tp"))
     grid, file = tp.Grid(mesh=mesh["tp"], **arguments), tmp_path / f"{group.rank()}.json"
     settings = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family] | sizes)
     settings.to_json_file(file)
-    job = Job(model_sizes.read(str(file)), scheme_of(grid).sizes, batch, LENGTH, dtype.itemsize, options)
+    job = Job(model_sizes.read(str(file)), scheme_of(grid).sizes, batch, LENGTH, dtype.itemsize, **options)
 
     before = held()
     # Plain attention saves what a fused kernel does, and its scores.
     model = auto_class(family).from_config(settings, attn_implementation="eager").to(DEVICE)
-    tp.parallelize(model, grid, gather_logits="dtensor", fused_loss=options.fused_loss)
-    if options.recompute:
+    tp.parallelize(model, grid, gather_logits="dtensor", fused_loss=job.fused_loss)
+    if job.recompute:
         model.gradient_checkpointing_enable()
     if job.fully_shard:
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
@@ -106,7 +108,7 @@ def test_predicted_memory_is_the_allocators_peak(group, name, tmp_path):
     step()  # it makes the optimizer's moments
     measured = max(from_all(held() - before + peak_bytes(step, DEVICE)[0]))
     heads = batch / batch_parts(job.axes) * job.model.heads / head_parts(job.axes)
-    scores = heads * LENGTH**2 * (4 + job.element_size) * (1 if options.recompute else job.model.layers)
+    scores = heads * LENGTH**2 * (4 + job.element_size) * (1 if job.recompute else job.model.layers)
     ratio = memory.peak_bytes(job) / measured
     if group.rank() == 0:
         print(f"\n{name}: {measured / 2**20:.1f} MiB measured, predicted {ratio:.3f}x, scores {scores / measured:.1%}")

@@ -9,12 +9,13 @@ import tracemalloc
 import pytest
 import torch
 
+from bench.traffic import linear_elements
 from fusedtp.native import C
 from fusedtp.native.tuning_file import Machine, Nodes, Problem
 from fusedtp.tools import make_parser
 from fusedtp.tools.planner import model_sizes, search
-from fusedtp.tools.planner.job import Job, Options, linear_elements
-from fusedtp.tools.planner.step_time import Cluster, predict_step
+from fusedtp.tools.planner.job import Job
+from fusedtp.tools.planner.step_time import make_cluster, predict_step
 
 pytestmark = pytest.mark.cpu
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
@@ -30,13 +31,14 @@ SMALL = model_sizes.Sizes(3, 64, 256, heads=8, kv_heads=8, head_dim=8, vocabular
 LAYER, TABLE, TOKENS = 4 * 64 * 64 + 3 * 64 * 256, 64 * 128, 8 * 32  # its weights, and 8 samples of 32
 GRIDS_OF_8 = ({"y": 8}, {"depth": 2, "row": 2, "col": 2}, {"x": 2, "y": 2, "z": 2}, {"x": 4, "y": 1, "z": 2})
 GIVEN = ["--tflops", "600", "--inside", "300"]
+PLAIN = ["--no-fused-loss", "--no-recompute", "--memory", "1000000"]
 IDEAL = Machine(flops=2**21, bandwidth=2**10, latency=0, launch=0, idle_rows=0, handling=0, streaming=0)
 
 
 @pytest.fixture
 def plan(tmp_path, capsys):
     def run(*arguments, config=LLAMA):
-        (tmp_path / "config.json").write_text(json.dumps(model_sizes))
+        (tmp_path / "config.json").write_text(json.dumps(config))
         options = make_parser().parse_args(["plan", "--config", str(tmp_path), *map(str, arguments)])
         options.command(options)
         output = capsys.readouterr().out
@@ -111,14 +113,14 @@ def test_a_slight_predicted_gain_is_not_taken():
 def test_with_free_links_every_grid_takes_the_dense_flops_over_its_ranks(axes, recompute, fused_loss):
     flops = 6 * TOKENS * (3 * LAYER + TABLE) + 3 * 7 * TOKENS * 32 * 64
     flops += recompute * 3 * 2 * TOKENS * (LAYER + 32 * 64)
-    options = Options(2, 2, recompute, fused_loss)
-    step = predict_step(Cluster(axes, IDEAL, Nodes(4, 1e20, 1e20), 2, grids=4), SMALL, 8, 32, options)
+    job = Job(SMALL, axes, 8, 32, 2, replicas=2, shards=2, recompute=recompute, fused_loss=fused_loss)
+    step = predict_step(job, IDEAL, Nodes(4, 1e20, 1e20))
     assert step.seconds == pytest.approx(flops / 8 / IDEAL.flops)
 
 
 def test_experts_take_the_flops_of_the_chosen_ones():
     def seconds(model):
-        return predict_step(Cluster({"y": 4}, IDEAL, Nodes(4, 1e20, None), 2), model, 8, 32).seconds
+        return predict_step(Job(model, {"y": 4}, 8, 32, 2), IDEAL, Nodes(4, 1e20, None)).seconds
 
     experts = model_sizes.Experts(layers=2, count=16, chosen=3, inner=64, shared=64)  # together as wide as the MLP
     assert seconds(dataclasses.replace(SMALL, experts=experts)) == pytest.approx(seconds(SMALL))
@@ -129,17 +131,18 @@ def test_the_cost_models_traffic_is_that_of_the_formulas(axes):
     def sent(*linears):
         return 2 * sum(linear_elements(axes, column, TOKENS, k, n)["sent"] for column, k, n in linears)
 
-    step = predict_step(Cluster(axes, IDEAL, Nodes(4, 1e3, 1e2), 2), SMALL, 8, 32)
+    step = predict_step(Job(SMALL, axes, 8, 32, 2), IDEAL, Nodes(4, 1e3, 1e2))
     assert step.sent_bytes == pytest.approx(3 * sent(*SMALL.linears()) + sent((True, 64, 128)))
 
 
 def test_a_linears_time_is_that_of_the_schedule_that_a_run_would_choose():
     gpu = Machine(6.5e14, 3.2e11, 1.2e-5, 4e-6, 0, 0, 0, 8e10, 2.6e12, 132, 24)
-    cluster = Cluster({"y": 8}, gpu, Nodes(8, 3.2e11, None), 2)
-    for schedule, linear in (("gather", (True, 8192, 4096, 14336)), ("scatter", (False, 8192, 14336, 4096))):
+    cluster, axes = make_cluster(gpu, Nodes(8, 3.2e11, None), 8, 2), (C.Line(1, 1), C.Line(8, 1), C.Line(1, 1))
+    for schedule, features in (("gather", (4096, 14336)), ("scatter", (14336, 4096))):
         problem = Problem(schedule, 8, 8192, 4096, 1792).native(2)
         chosen, whole = (C.predict_seconds(problem, gpu.native(), pieces) for pieces in (None, 0))
-        assert cluster.forward_seconds(*linear) == pytest.approx(chosen) and chosen < whole
+        passes = cluster.linear(*axes, schedule == "gather", C.LinearSizes(1, 8192, *features))
+        assert passes.forward.seconds == pytest.approx(chosen) and chosen < whole
 
 
 @pytest.mark.parametrize(
@@ -152,8 +155,7 @@ def test_a_linears_time_is_that_of_the_schedule_that_a_run_would_choose():
 )
 def test_data_parallel_transfers(replicas, shards, layer, table, over_the_network):
     def step(inside, between):
-        cluster = Cluster({"y": 1}, IDEAL, Nodes(2, inside, between), 2, grids=4)
-        return predict_step(cluster, SMALL, 8, 32, Options(replicas, shards))
+        return predict_step(Job(SMALL, {"y": 1}, 8, 32, 2, replicas, shards), IDEAL, Nodes(2, inside, between))
 
     sent = 3 * LAYER * layer + 2 * TABLE * table
     assert step(1, 1).sent_bytes == pytest.approx(sent)
@@ -194,7 +196,7 @@ def test_data_parallelism_is_planned_only_over_grids_that_fully_shard_takes(plan
 
 def test_a_million_tokens_are_planned(plan, capsys):
     lengths = 2**20 - 1, 2**20, 2**24
-    rows = [plan("--ranks", 8, "--length", length, *GIVEN, "--json")["predicted"][0] for length in lengths]
+    rows = [plan("--ranks", 8, "--length", length, *GIVEN, *PLAIN, "--json")["predicted"][0] for length in lengths]
     assert rows[1]["seconds"] == pytest.approx(rows[0]["seconds"], rel=1e-3)
     assert 16 < rows[2]["seconds"] / rows[1]["seconds"] < 16**2
     with pytest.raises(SystemExit):
@@ -240,13 +242,13 @@ def test_recomputation_is_taken_only_where_it_is_needed(plan):
         row("--memory", needed - 0.01, "--no-recompute")
 
 
-def test_ranks_alone_plans_one_grid_as_a_plain_script_runs_it(plan):
-    rows = plan("--ranks", 4, "--batch", 4, *GIVEN, "--json")["predicted"]
-    assert {(row["data_parallel"], row["recompute"], row["fused_loss"]) for row in rows} == {(1, False, False)}
-    assert (
-        plan("--ranks", 4, "--gpus", 4, "--batch", 4, *GIVEN, "--json", "--no-fused-loss", "--memory", 999)["predicted"]
-        == rows
-    )
+def test_ranks_alone_plans_a_job_of_one_grid(plan):
+    alone = plan("--ranks", 4, "--batch", 4, "--json")
+    assert alone == plan("--ranks", 4, "--gpus", 4, "--batch", 4, "--json")
+    assert {(row["data_parallel"], row["fused_loss"]) for row in alone["predicted"]} == {(1, True)}
+    assert alone["hardware"]["source"] == "round figures for H100s"
+    plain = plan("--ranks", 4, "--batch", 4, *PLAIN, "--json")["predicted"]
+    assert {(row["recompute"], row["fused_loss"]) for row in plain} == {(False, False)}
 
 
 def test_the_allowance_counts_communicators_and_peer_buffers(plan):
@@ -263,24 +265,24 @@ def test_experts_are_planned_in_1d_with_all_their_weights(plan):
     assert "32 shards x Grid('1d')" in report["left_out"]  # 8 experts do not spread over 32 shards
 
 
-@pytest.mark.parametrize("flag", ["--ranks", "--gpus"])
-def test_many_ranks_leave_few_grids_to_simulate(plan, monkeypatch, flag):
+@pytest.mark.parametrize("arguments", [["--ranks", 5040, "--batch", 5040], ["--gpus", 720720]], ids=str)
+def test_many_ranks_leave_few_grids_to_simulate(plan, monkeypatch, arguments):
     simulated = []
     monkeypatch.setattr(search, "predict_step", lambda *given: simulated.append(given) or predict_step(*given))
     tiny = LLAMA | {"hidden_size": 24, "intermediate_size": 22, "num_attention_heads": 8, "num_key_value_heads": 4}
-    assert plan(flag, 720720, *GIVEN, "--between", 45, "--json", config=tiny)["predicted"]
-    assert len(simulated) < 400  # of over 7000
+    assert plan(*arguments, *GIVEN, "--between", 45, "--json", config=tiny)["predicted"]
+    assert len(simulated) < 400  # of thousands
 
 
 def test_a_slow_network_keeps_activations_inside_the_nodes(plan):
-    report = plan("--ranks", 32, "--batch", 64, *GIVEN, "--between", 5, "--json")
+    report = plan("--ranks", 32, "--batch", 64, *GIVEN, *PLAIN, "--between", 5, "--json")
     seconds = {row["grid"]: row["seconds"] for row in report["predicted"]}
     assert list(seconds.values()) == sorted(seconds.values())
     assert seconds["Grid('3d', shape=(4, 8, 1))"] < seconds["Grid('1d')"] / 4
 
 
 def test_grids_that_do_not_fit_are_left_out_with_the_reason(plan):
-    arguments = ["--ranks", 64, "--batch", 64, *GIVEN, "--between", 40]
+    arguments = ["--ranks", 64, "--batch", 64, *GIVEN, *PLAIN, "--between", 40]
     report = plan(*arguments, "--memory", 25, "--sort", "memory", "--json")
     memory = [row["memory_bytes"] / 2**30 for row in report["predicted"]]
     assert memory == sorted(memory) and memory[0] > 8e9 * 16 / 64 / 2**30 and memory[-1] <= 25
@@ -298,7 +300,6 @@ def test_the_table_says_that_it_is_predicted(plan):
 @pytest.mark.parametrize(
     ("arguments", "config", "message"),
     [
-        ([], LLAMA, "Run `python -m fusedtp tune`, or pass --tflops"),
         (["--tflops", 1], LLAMA, "expected --inside"),
         ([*GIVEN, "--gpus-per-node", 2], LLAMA, "expected --between"),
         (["--tuning", "missing.json"], LLAMA, "missing.json cannot be read"),
@@ -321,7 +322,7 @@ def test_the_table_says_that_it_is_predicted(plan):
 )
 def test_bad_input(plan, arguments, config, message):
     with pytest.raises(SystemExit, match=message):
-        plan("--ranks", 4, *arguments, config=model_sizes)
+        plan("--ranks", 4, *arguments, config=config)
 
 
 def test_it_asks_for_gpus_or_ranks(plan):
@@ -344,6 +345,6 @@ def test_a_config_is_read_as_transformers_reads_it(family, tmp_path):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
     matrices = [each for name, each in model.named_parameters() if each.dim() > 1 and "wpe" not in name]
-    job = Job(model_sizes.read(str(tmp_path)), {"y": 1}, 1, 1, 2, Options())
-    weights = job.ends + sum(count * job.weights(layer) for count, layer in job.model.kinds())
+    job = Job(model_sizes.read(str(tmp_path)), {"y": 1}, 1, 1, 2)
+    weights = job.both_tables + sum(count * job.weights(layer) for count, layer in job.model.kinds())
     assert weights == sum(each.numel() for each in matrices if len(each) > 1)

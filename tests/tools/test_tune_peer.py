@@ -1,4 +1,4 @@
-"""How `tune` reaches its verdict on peer memory."""
+"""How `tune` decides whether to use peer memory."""
 
 import argparse
 import dataclasses
@@ -13,8 +13,8 @@ import torch.distributed as dist
 import fusedtp as tp
 from fusedtp.native import tuning_file
 from fusedtp.tools import launch
-from fusedtp.tools.tune import peer_verdict
-from fusedtp.tools.tune.peer_trial import NCCL, PeerTrial
+from fusedtp.tools.tune import peer
+from fusedtp.tools.tune.peer import NCCL, PeerTrial
 
 from support import FIXTURES_FOLDER, from_all, on_ranks
 
@@ -24,20 +24,20 @@ two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two G
 
 
 @pytest.mark.cpu
-def test_a_process_apart_reports_its_end_and_forgets_torchrun(tmp_path, monkeypatch):
+def test_an_isolated_process_reports_its_end_and_forgets_torchrun(tmp_path, monkeypatch):
     (tmp_path / "program.py").write_text(
         "import os, sys, time; time.sleep(int(sys.argv[1])); sys.exit(os.getenv('RANK') or os.getenv('WORDS'))"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("RANK", "3")
-    assert launch.try_apart(["program", "0"], 60) == ""
-    assert launch.try_apart(["program", "0"], 60, WORDS="no memory") == "It ended with status 1:\nno memory"
-    assert launch.try_apart(["program", "60"], 1) == "It did not finish in 1 s."
+    assert launch.run_isolated(["program", "0"], 60) == ""
+    assert launch.run_isolated(["program", "0"], 60, WORDS="no memory") == "It ended with status 1:\nno memory"
+    assert launch.run_isolated(["program", "60"], 1) == "It did not finish in 1 s."
 
 
 @pytest.mark.gpu
 @two_gpus
-def test_tune_stores_a_verdict_and_a_failure_takes_it_back(tmp_path, monkeypatch):
+def test_tune_stores_peer_results_and_a_failure_takes_it_back(tmp_path, monkeypatch):
     path = tmp_path / "tuning.json"
     command = [sys.executable, "-m", "fusedtp", "tune", "--ranks", "2", "--linear", "64", "128", "--length", "256"]
     settings = {"FUSEDTP_TRANSPORT": "auto", "FUSEDTP_NCCL_MAX_CTAS": "8"}
@@ -53,7 +53,7 @@ def test_tune_stores_a_verdict_and_a_failure_takes_it_back(tmp_path, monkeypatch
 
     monkeypatch.setenv("FUSEDTP_MULTI_HOST", "1")  # the new processes find no peer memory
     options = argparse.Namespace(grid="1d", batch=1, length=256, sequence_parallel=True, repeats=1)
-    peer_verdict.judge(options, [(True, 64, 128)], path)
+    peer.tune(options, [(True, 64, 128)], path)
     (failed,) = tuning_file.read(path)
     assert "more than one host" in failed.peer.failure and failed.choices == setup.choices
 

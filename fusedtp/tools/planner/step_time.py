@@ -11,7 +11,8 @@ from fusedtp.tools.planner.job import Job, batch_parts, ceil, head_parts
 from fusedtp.tools.planner.model_sizes import Experts, Layer
 
 # These C++ classes are in csrc/cost/cluster.h. A Cost has the `seconds` of some work, and a rank's `sent_bytes`.
-Cluster = Cost = Any
+Cluster = Any
+Cost = Any
 
 
 def make_cluster(machine: Machine, nodes: Nodes, ranks: int, element_size: int) -> Cluster:
