@@ -56,9 +56,7 @@ def _gpu(state: Iterable[Any]) -> torch.device | None:
     for value in state:
         if isinstance(value, Tensor) and value.is_cuda:
             return value.device
-        if (
-            isinstance(value, DTensor) and value.device_mesh.device_type == "cuda"
-        ):  # fully_shard offloaded it to the CPU
+        if isinstance(value, DTensor) and value.device_mesh.device_type == "cuda":  # fully_shard offloaded it
             return torch.device("cuda", torch.cuda.current_device())
     return None
 
@@ -162,10 +160,8 @@ class Restorer:
         self.values = {key: own(entries[key]["values"]) for key in extra}
         self.generators = own(saved["generators"]) if generators and same_ranks else None
         if generators and not same_ranks:
-            why = why or "is of format 1"
-            warnings.warn(
-                f"{op} {why}. Not restored: the default generators. Random numbers will differ.", stacklevel=1
-            )
+            text = f"{op} {why or 'is of format 1'}. Not restored: the default generators. Random numbers will differ."
+            warnings.warn(text, stacklevel=1)
 
     def restore_objects(self) -> None:
         """Only an object's own `load_state_dict` can tell whether a state fits it. So the objects are restored before
@@ -192,7 +188,7 @@ class Restorer:
             if not _kind(target := self.extra[key]):
                 self.extra[key] = value
             elif isinstance(target, torch.optim.Optimizer | torch.Generator):
-                # These are restored a second time. An optimizer's parameters may have been on the meta device at the
+                # These are restored a second time. An optimizer's parameters may have been on the meta device the
                 # first time, and another object's `state_dict` may have drawn from a generator since.
                 _set_state(target, value)
         if self.generators is None:

@@ -33,7 +33,7 @@ def save(
     extra: Mapping[str, Any] | None = None,
     add_files: Callable[[Path], None] = lambda data: None,
 ) -> None:
-    """Every rank of the job calls it. On rank 0, `add_files` may write further files into the new data folder."""
+    """All ranks of the job write a checkpoint together. On rank 0, `add_files` may add files to its data folder."""
     from fusedtp.checkpoint import tensor_files
 
     job = Hosts.of_job()
@@ -88,7 +88,7 @@ class PreparedLoad:
 
 
 def load_together(state: Mapping[str, Any], prepare: Callable[[], PreparedLoad]) -> None:
-    """The ranks that hold a part of `state` call it. None changes anything until `prepare` has passed on all."""
+    """Runs a load on all ranks that hold a part of `state`. Nothing changes until `prepare` has passed on each."""
     hosts = Hosts.holding(state.values())
     load = hosts.on_all("load", prepare)
     found = hosts.by_job_rank("load", load.source)

@@ -86,7 +86,7 @@ def _no_shape() -> None:
 
 
 def allocate_caches_late(model: Any) -> None:
-    """Makes a static cache take its shapes from the first keys it gets. The config counts the heads of all ranks."""
+    """Makes a static cache take its shapes from the first key tensors, since the config counts all ranks' heads."""
     model._get_static_cache_init_shape = _no_shape
 
 

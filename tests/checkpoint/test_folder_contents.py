@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 
 import fusedtp as tp
 from fusedtp.checkpoint import files
+from fusedtp.hf.trainer import checkpoints
 
 from support import DEVICE, on_grids, raises_everywhere, soak
 from support.checkpoints import FIXTURES, adamw, contents, flip, identical, on_first_rank, small, state_of
@@ -159,6 +160,20 @@ def test_a_save_keeps_private_files_private(grid, kind, tmp_path):
     before = on_first_rank(modes)
     save()
     assert modes() == before
+
+
+def test_a_resume_finishes_a_replacement_that_an_earlier_release_left(tmp_path):
+    """Earlier releases gave a trainer's new checkpoint the old one's permissions only after they had finished it."""
+    new = shutil.copytree(TRAINER_FIXTURES[2], tmp_path / "checkpoint-2")
+    old = shutil.copytree(TRAINER_FIXTURES[1], tmp_path / f".earlier-checkpoint-2-{'0' * 16}")
+    (old / "notes").touch()
+    (old / "fusedtp-trainer.json").touch()
+    for path in old.rglob("*"):
+        path.chmod(0o700 if path.is_dir() else 0o600)
+    expected = contents(new) | {"notes": b""}
+    assert checkpoints.last_whole(tmp_path) == (str(new), [])
+    assert list(tmp_path.iterdir()) == [new] and contents(new) == expected
+    assert {stat.S_IMODE(path.stat().st_mode) for path in new.rglob("*")} == {0o700, 0o600}
 
 
 # Code in a checkpoint

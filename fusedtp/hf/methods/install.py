@@ -30,7 +30,7 @@ def without_hub_kernels(model: nn.Module, restore: bool = False) -> Iterator[Non
 
 
 def adapt(model: nn.Module, scheme: Scheme, originals: Mapping[nn.Module, nn.Module] | None = None) -> None:
-    """`originals` maps each of our layers to the dense module that it replaced. A second call does no harm."""
+    """Wraps the methods of `model` and its parts. `originals` maps each of our layers to the module it replaced."""
     initialize.adapt(model, scheme, originals or {})
     accelerate_guard.adapt(model)
     flash.adapt(model, scheme)

@@ -24,7 +24,7 @@ OP = "resize_token_embeddings"
 
 
 class Resize(Wrapper):
-    """`root` is the module that was parallelized. It contains `model`, and all that is tied to its embeddings."""
+    """Wraps the method on `model`. `root` is the parallelized module around it, which may hold further tied layers."""
 
     def __init__(self, model: nn.Module, root: nn.Module, scheme: Scheme) -> None:
         super().__init__(model, OP)

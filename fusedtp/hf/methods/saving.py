@@ -36,7 +36,7 @@ _ALL_RANKS = (
 
 
 class Save(Wrapper):
-    """`kind` is the library's base class of `model`. Its signature names the arguments, which a subclass's may not."""
+    """Wraps `save_pretrained`. The arguments' names come from the base class `kind`, as a subclass may take `*args`."""
 
     def __init__(self, model: Any, kind: Any) -> None:
         super().__init__(model, OP)
@@ -113,8 +113,8 @@ def _needed(model: Any, state: Mapping[str, Any], keys: list[str], options: Mapp
     """Returns the indices of the `keys` that will be written. For a model with adapters, those are only a few."""
     with warnings.catch_warnings(action="ignore"):  # the save itself will give the same warnings
         saved = compat.adapter_tensors(model, dict(state), options)
-    shown = {id(value) for value in state.values()}
-    if saved is None or any(each.is_meta and id(each) not in shown for each in saved):
+    given = {id(value) for value in state.values()}
+    if saved is None or any(each.is_meta and id(each) not in given for each in saved):  # PEFT derived a new tensor
         return list(range(len(keys)))
     wanted = set(map(id, saved))
     return [index for index, key in enumerate(keys) if id(state[key]) in wanted]
