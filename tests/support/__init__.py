@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._op_schema import OpSpec, OpStrategy
 
 from fusedtp.tools.launch import default_device
 
@@ -43,22 +42,6 @@ GRIDS = {
 SMALLER_GRIDS = ("one", "1d-2", "1d-3", "1d-3-whole", "2d-4", "2.5d-1x1x3", "3d-1x2x2", "3d-2x3x1")
 LARGER_GRIDS = ("2d-9", "2.5d-2x2x2", "3d-2x2x2")
 ALL_GRIDS = SMALLER_GRIDS + LARGER_GRIDS
-
-
-def _detach_without_a_search():
-    """To learn that `detach` keeps a placement, a newer torch prices every placement on the mesh, for each new shape of
-    parameter. That would be nearly all the time of a test on three axes, so the tests give it the answer."""
-    propagator, detach = DTensor._op_dispatcher.sharding_propagator, torch.ops.aten.detach.default
-
-    def keep(schema):
-        specs = [strategy.output_spec for strategy in schema.args_schema[0].strategies]
-        return OpStrategy([OpSpec(spec, input_specs=[spec], redistribute_cost=[[0.0]]) for spec in specs])
-
-    if getattr(propagator, "op_single_dim_strategy_funcs", {}).pop(detach, None):
-        propagator.register_op_strategy(detach, keep)
-
-
-_detach_without_a_search()
 
 
 def soak(*values):
