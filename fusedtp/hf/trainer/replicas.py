@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -32,7 +32,8 @@ class Replicas:
         if self.count > 1:
             grid_ranks = Hosts(job).agree("Trainer", lambda: ({}, [self.grid.rank()]))
             groups = [[rank for rank, row in enumerate(grid_ranks) if row == [own]] for own in range(self.grid.size())]
-            self.across: Any = dist.new_subgroups_by_enumeration(groups, _compat.timeout_of(self.grid))[0]
+            across, _ = dist.new_subgroups_by_enumeration(groups, _compat.timeout_of(self.grid))
+            self.across = cast(dist.ProcessGroup, across)
             self.index = self.across.rank()
 
     def gather(self, tensor: Tensor) -> Tensor:
