@@ -1,4 +1,4 @@
-"""Holds a parallelized copy of a model against the model itself."""
+"""`compare_with_dense`, which checks that a parallelized copy of a model computes what the model does."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
-from fusedtp._core.headers import agree
+from fusedtp._core.headers import Description, agree
 from fusedtp._core.random import Tracker, default_generator
 from fusedtp._core.schemes import Scheme
+from fusedtp._core.sharding import Sharding
 from fusedtp.convert.user_hooks import local_hook
 from fusedtp.grid import Grid, scheme_of
 from fusedtp.models import parallelize
@@ -31,17 +32,19 @@ from fusedtp.plan import Plan
 
 _OP = "compare_with_dense"
 TOLERANCE = 1e-3
-_FLOOR = 1e-3  # of the largest gradient. One that should be 0, as of a key's bias, is all rounding
+# A gradient's error is taken relative to at least this fraction of the largest gradient. A gradient that should be 0,
+# as that of a key projection's bias, is nothing but rounding.
+_FLOOR = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Relative errors by name, each the largest over the ranks."""
+    """The relative error of each output, gradient and buffer, by name. Each is the largest over the ranks."""
 
     outputs: dict[str, float]
     gradients: dict[str, float]
-    first_difference: str | None = None  # a module's name
-    buffers: dict[str, float] = dataclasses.field(default_factory=dict)  # those that the pass has changed
+    first_difference: str | None = None  # the name of the first module that differs, if any does
+    buffers: dict[str, float] = dataclasses.field(default_factory=dict)  # only those that the pass has changed
 
     @property
     def ok(self) -> bool:
@@ -52,17 +55,18 @@ class Report:
         rows |= {f"buffer {name}": error for name, error in self.buffers.items()}
         width = max(map(len, rows))
         lines = [f"{name:{width}} {e:8.1e}{'' if e <= TOLERANCE else '  DIFFERS'}" for name, e in rows.items()]
-        verdict = f"PASS: every relative error is within {TOLERANCE:.0e}."
+        summary = f"PASS: every relative error is within {TOLERANCE:.0e}."
         if not self.ok:
-            verdict = f"FAIL: the first module that differs is {self.first_difference or 'the model itself'}."
-        return "\n".join([*lines, verdict])
+            summary = f"FAIL: the first module that differs is {self.first_difference or 'the model itself'}."
+        return "\n".join([*lines, summary])
 
 
 def compare_with_dense(model: nn.Module, grid: Grid, batch: Any, plan: Plan | None = None) -> Report:
     """Runs `batch` forward and backward through a dense and a parallelized copy of `model`, and prints their
-    differences on the grid's first rank. Both copies are in training mode, and in float32 or wider. A mask on shards
-    cannot equal the dense one, so each module whose own code draws random numbers, as dropout does, is in evaluation
-    mode. Its children are not.
+    differences on the grid's first rank. Both copies run in training mode, and in float32 or wider.
+
+    A dropout mask on shards cannot equal the dense one. So each module whose own code draws random numbers is put in
+    evaluation mode, while its children stay in training mode.
 
     Args:
         batch: a tensor, a tuple of arguments, or a mapping of keyword arguments.
@@ -72,7 +76,7 @@ def compare_with_dense(model: nn.Module, grid: Grid, batch: Any, plan: Plan | No
         raise TypeError(f"{_OP}: expected a module and a Grid, got {type(model).__name__} and {type(grid).__name__}")
     scheme = scheme_of(grid)
 
-    def describe() -> tuple[dict[str, Any], list[int]]:
+    def describe() -> Description:
         if any(isinstance(p, DTensor) or p.is_meta for p in model.parameters()):
             raise ValueError(f"{_OP}: expected a dense model with values, got distributed or meta parameters")
         return {"the number of parameters": sum(p.numel() for p in model.parameters())}, []
@@ -80,10 +84,8 @@ def compare_with_dense(model: nn.Module, grid: Grid, batch: Any, plan: Plan | No
     agree(scheme.comm.group, _OP, describe)
     dense = copy.deepcopy(model).train()
     for tensor in (*dense.parameters(), *dense.buffers()):
-        tensor.grad, tensor.data = (
-            None,
-            scheme.comm.from_rank_0(_wide(tensor, scheme), [()] * tensor.dim(), scheme.device),
-        )
+        tensor.grad = None
+        tensor.data = scheme.comm.from_rank_0(_wide(tensor, scheme), [()] * tensor.dim(), scheme.device)
     inputs = _Batch(batch, scheme)
     noisy = _noisy(copy.deepcopy(dense), inputs, scheme.random)
     pair = _Pair(parallelize(copy.deepcopy(dense), grid, plan), dense, scheme, inputs)
@@ -98,14 +100,13 @@ def compare_with_dense(model: nn.Module, grid: Grid, batch: Any, plan: Plan | No
     return report
 
 
-def _wide(value: Any, scheme: Scheme) -> Any:
-    if not isinstance(value, Tensor):
-        return value
+def _wide(value: Tensor, scheme: Scheme) -> Tensor:
     dtype = torch.promote_types(value.dtype, torch.float32) if value.is_floating_point() else None
     return value.detach().to(scheme.device, dtype)
 
 
 def _tensors(value: Any, name: str = "output") -> Iterator[tuple[str, Tensor]]:
+    """The floating-point tensors in nested containers, with names such as "output.logits"."""
     if isinstance(value, Tensor):
         yield from [(name, value)] if value.is_floating_point() else []
     elif isinstance(value, Mapping | tuple | list):
@@ -113,20 +114,22 @@ def _tensors(value: Any, name: str = "output") -> Iterator[tuple[str, Tensor]]:
             yield from _tensors(item, f"{name}.{key}")
 
 
-def _size(tensor: Tensor) -> float:
+def _rms(tensor: Tensor) -> float:
     return float(tensor.detach().double().nan_to_num(math.inf, 0, 0).norm()) / math.sqrt(max(tensor.numel(), 1))
 
 
 def _error(actual: Tensor, expected: Tensor, floor: float = 0) -> float:
-    difference = torch.where(actual == expected, 0, actual - expected)  # masked logits are infinite
+    difference = torch.where(
+        actual == expected, 0, actual - expected
+    )  # equal infinities, as in masked logits, count as 0
     if not difference.isfinite().all():
         return math.inf
-    return _size(difference) / max(_size(expected), floor, 1e-30)
+    return _rms(difference) / max(_rms(expected), floor, 1e-30)
 
 
 @contextlib.contextmanager
 def _seeded(device: torch.device) -> Iterator[None]:
-    """Noise that a model draws in either mode is then the same in both copies, and on all ranks."""
+    """Seeds every generator for one run, so that the noise that remains is the same in both copies and on all ranks."""
     of_python, of_numpy = random.getstate(), np.random.get_state()
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
@@ -149,7 +152,7 @@ class _Batch:
         self.call, self.device = _compat.map_tensors(widen, (list(args), kwargs)), scheme.device
 
     def run(self, model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The outputs, and this run's copies of the inputs that have gradients."""
+        """Runs `model` on a copy of the batch. Returns the outputs, and the copied inputs that require gradients."""
         args, kwargs = copy.deepcopy(self.call)
         inputs = {name: x for each in (args, kwargs) for name, x in _tensors(each, "input") if x.requires_grad}
         args, kwargs = _compat.map_tensors(Tensor.clone, (args, kwargs))  # the model may change them in place
@@ -159,15 +162,18 @@ class _Batch:
 
 @torch.no_grad()
 def _noisy(model: nn.Module, batch: _Batch, tracker: Tracker) -> set[str]:
-    """The modules whose own code draws random numbers in training. It leaves hooks on `model`."""
-    names, running, states = {module: name for name, module in model.named_modules()}, [], []  # type: Any, Any, Any
+    """The names of the modules whose own code draws random numbers in training. This leaves hooks on `model`."""
+    names = {module: name for name, module in model.named_modules()}
+    running: list[nn.Module] = []
     found: set[nn.Module] = set()
+    state = 0
 
     def note() -> None:
-        state = tracker.digest()
-        if running and [state] != states:
+        """Attributes a change of the random state since the last hook to the innermost running module."""
+        nonlocal state
+        before, state = state, tracker.digest()
+        if running and state != before:
             found.add(running[-1])
-        states[:] = [state]
 
     def enter(module: nn.Module, args: Any) -> None:
         note()
@@ -190,72 +196,69 @@ def _noisy(model: nn.Module, batch: _Batch, tracker: Tracker) -> set[str]:
 
 
 class _Pair:
+    """The parallelized and the dense copy. Call `outputs` first: it runs the pass that the other methods look at."""
+
     def __init__(self, ours: nn.Module, dense: nn.Module, scheme: Scheme, batch: _Batch) -> None:
         self.ours, self.dense, self.scheme, self.batch = ours, dense, scheme, batch
         self.before = {name: buffer.clone() for name, buffer in dense.named_buffers()}
 
     def _worst(self, errors: dict[str, float]) -> dict[str, float]:
+        """Each error's maximum over the ranks."""
         if not errors:
             return {}
         values = torch.tensor(list(errors.values()), dtype=torch.float64, device=self.scheme.device)
         dist.all_reduce(values, dist.ReduceOp.MAX, self.scheme.comm.group)
         return dict(zip(errors, values.tolist(), strict=True))
 
+    def _shard(self, sharding: Sharding, whole: Tensor) -> Tensor:
+        for dim, cut in enumerate(sharding):
+            spans = self.scheme.comm.topology.spans(cut, whole.shape[dim], self.scheme.comm.rank)
+            whole = torch.cat([whole.narrow(dim, *span) for span in spans], dim)
+        return whole
+
     def _part(self, actual: Tensor, whole: Tensor, module: Any = None) -> Callable[[Tensor], Tensor] | None:
-        """How this rank's tensor is cut from the dense one, if some layout gives its shape."""
-        scheme, comm = self.scheme, self.scheme.comm
-
-        def cut(sharding: Any, rows: Any = None) -> Callable[[Tensor], Tensor]:
-            def apply(x: Tensor) -> Tensor:
-                x = x.unflatten(0, rows) if rows else x
-                for dim, each in enumerate(sharding):
-                    x = torch.cat([x.narrow(dim, *s) for s in comm.topology.spans(each, x.shape[dim], comm.rank)], dim)
-                return x.flatten(0, 1) if rows else x
-
-            return apply
-
-        cuts, dims = [cut(())], whole.dim()
-        if dims:
-            cuts += [
-                cut(scheme.outer.sharding(dims)),
-                cut(scheme.inner.sharding(dims, getattr(module, "out_cut", None))),
-            ]
-        for tokens in [t.shape[:2] for t in _compat.tensors_in(self.batch.call) if t.dim() > 1][:1]:
-            cuts += [cut(scheme.outer.sharding(3), tokens)] if dims == 2 and len(whole) == tokens.numel() else []
+        """A function that cuts this rank's tensor `actual` out of the dense one. Of the layouts that give its shape,
+        this takes the one with the least error. None if there is no such layout."""
+        outer, inner, dims = self.scheme.outer, self.scheme.inner, whole.dim()
+        shardings = [(), outer.sharding(dims), inner.sharding(dims, getattr(module, "out_cut", None))] if dims else [()]
+        cuts: list[Callable[[Tensor], Tensor]] = [functools.partial(self._shard, each) for each in shardings]
+        tokens = next((t.shape[:2] for t in _compat.tensors_in(self.batch.call) if t.dim() > 1), None)
+        if tokens and dims == 2 and len(whole) == tokens.numel():  # the model has flattened the batch and the sequence
+            cuts.append(lambda x: self._shard(outer.sharding(3), x.unflatten(0, tokens)).flatten(0, 1))
         fitting = [each for each in cuts if each(whole).shape == actual.shape]
         return min(fitting, key=lambda each: _error(actual, each(whole)), default=None)
 
     def outputs(self) -> dict[str, float]:
-        """Also runs backward, with random gradients for the outputs."""
+        """The outputs' errors. This also runs backward, with random gradients for the outputs."""
         (expected, self.dense_inputs), (actual, self.our_inputs) = map(self.batch.run, (self.dense, self.ours))
         if not expected:
             raise TypeError(f"{_OP}: expected the model to return floating-point tensors, got none")
-        draw, errors, sides = torch.Generator().manual_seed(0), {}, ([], [])  # type: Any, Any, Any
+        generator, errors = torch.Generator().manual_seed(0), {}
+        dense_roots, our_roots = [], []  # outputs, each with its gradient
         for name, whole in expected.items():
             part = self._part(actual[name], whole) if name in actual else None
             errors[name] = _error(actual[name], part(whole)) if part else math.inf
-            upstream = torch.randn(whole.shape, generator=draw, device="cpu").to(whole) / math.sqrt(
-                max(whole.numel(), 1)
-            )
+            noise = torch.randn(whole.shape, generator=generator, device="cpu").to(whole)
+            upstream = noise / math.sqrt(max(whole.numel(), 1))
             if whole.requires_grad:
-                sides[0].append((whole, upstream))
-                if name in actual and actual[name].requires_grad:  # other ranks may wait for its backward
-                    sides[1].append((actual[name], part(upstream) if part else torch.zeros_like(actual[name])))
-        for side in filter(None, sides):
-            torch.autograd.backward([output for output, _ in side], [upstream for _, upstream in side])
+                dense_roots.append((whole, upstream))
+                # Backward runs even from an output of the wrong shape, since other ranks may be waiting for it.
+                if name in actual and actual[name].requires_grad:
+                    our_roots.append((actual[name], part(upstream) if part else torch.zeros_like(actual[name])))
+        for roots in filter(None, (dense_roots, our_roots)):
+            torch.autograd.backward([output for output, _ in roots], [upstream for _, upstream in roots])
         return self._worst(errors)
 
     def gradients(self) -> dict[str, float]:
         ours, errors = dict(self.ours.named_parameters()) | self.our_inputs, dict[str, float]()
-        floor = _FLOOR * max([_size(p.grad) for p in self.dense.parameters() if p.grad is not None], default=0)
+        floor = _FLOOR * max([_rms(p.grad) for p in self.dense.parameters() if p.grad is not None], default=0)
         for name, parameter in (*self.dense.named_parameters(), *self.dense_inputs.items()):
             actual: Any = ours[name].grad
             if actual is None or parameter.grad is None:
                 errors |= {name: 0.0 if actual is parameter.grad else math.inf} if parameter.requires_grad else {}
             else:
-                errors[name] = _error(
-                    actual.full_tensor() if isinstance(actual, DTensor) else actual, parameter.grad, floor
-                )
+                actual = actual.full_tensor() if isinstance(actual, DTensor) else actual
+                errors[name] = _error(actual, parameter.grad, floor)
         return self._worst(errors)
 
     def buffers(self) -> dict[str, float]:
@@ -270,7 +273,7 @@ class _Pair:
 
     @torch.no_grad()
     def _record(self, model: nn.Module) -> dict[str, Tensor]:
-        """Each module's first output, in the order in which they return."""
+        """Runs `model`, and returns each module's first output, in the order in which the modules return."""
         found: dict[str, Tensor] = {}
 
         def keep(name: str, module: nn.Module, args: Any, output: Any) -> None:
@@ -283,21 +286,22 @@ class _Pair:
         return found
 
     def first_difference(self, report: Report) -> str:
+        """The first module whose output differs. If all outputs agree, the last module with a wrong gradient or
+        buffer, which is the first that backward reaches. An empty name means the model itself."""
         expected, actual, modules = self._record(self.dense), self._record(self.ours), dict(self.ours.named_modules())
         errors, blocks = {}, set[str]()
         for name, whole in expected.items():
             module, parent = modules.get(name), name.rpartition(".")[0]
-            # Between a column and a row linear, only our own layers tell how heads are dealt.
+            # `blocks` has the parents that have run a column-wise linear and not yet a row-wise one. In between, only
+            # our linears' outputs can be compared, since only they tell how the heads are split.
             linear = isinstance(module, ColumnLinear | RowLinear)
             blocks = blocks | {parent} if isinstance(module, ColumnLinear) else blocks - {parent} if linear else blocks
-            comparable = (
-                name in actual and (linear or parent not in blocks) and not isinstance(module, GroupedColumnLinear)
-            )
-            part = self._part(actual[name], whole, module) if comparable else None
+            comparable = (linear or parent not in blocks) and not isinstance(module, GroupedColumnLinear)
+            part = self._part(actual[name], whole, module) if comparable and name in actual else None
             errors[name] = _error(actual[name], part(whole)) if part else 0.0
         wrong = [name for name, error in self._worst(errors).items() if error > TOLERANCE]
         if wrong or any(error > TOLERANCE for error in report.outputs.values()):
             return wrong[0] if wrong else ""
         errors = report.buffers | {name: e for name, e in report.gradients.items() if name not in self.dense_inputs}
         owners = [name.rpartition(".")[0] for name, error in errors.items() if error > TOLERANCE] or [""]
-        return next((name for name in reversed(expected) if name in owners), owners[-1])  # backward meets it first
+        return next((name for name in reversed(expected) if name in owners), owners[-1])

@@ -1,17 +1,19 @@
 """Differentiable tensor-parallel operations on plain local tensors.
 
-Every rank of `group` calls the same functions in the same order, from one thread at a time.
-By default the ranks first compare shapes on the host, so
-shards may be uneven or empty, and a mismatch raises on every rank. `even=True` promises equal sizes along
-the split dimension and skips that; torch.compile needs it. Results are scattered in `torch.chunk`'s sizes.
-`pieces` is how many parts each shard travels in: None asks the cost model, and 0 turns pipelining off.
-On GPUs, pass a group whose NCCL stream has high priority, or the transfers queue behind the matmuls.
+Every rank of `group` must call the same functions in the same order, from one thread at a time. A result that is
+scattered comes in the sizes that `torch.chunk` gives. The functions share these arguments:
+
+- `group`: the process group, or None for the default one. On GPUs its NCCL stream should have high priority, or the
+  transfers queue behind the matmuls.
+- `even`: by default the ranks first compare shapes on the host, so shards may be uneven or empty, and a mismatch raises
+  on every rank. True promises equal sizes along the split dimension, and skips that exchange. torch.compile needs it.
+- `pieces`: in how many parts each shard is sent. None asks the cost model, and 0 turns pipelining off.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,7 +23,7 @@ from fusedtp._core import autograd, checks
 from fusedtp._core.autograd import REPLICATED, LinearSchedule, Partition
 from fusedtp._core.claims import claiming, names_of
 from fusedtp._core.head import Options, SplitHead
-from fusedtp._core.headers import Describe, agree, by_rank
+from fusedtp._core.headers import Describe, Description, Fields, agree, by_rank
 from fusedtp._core.schemes import Summa, summa_schedule
 from fusedtp._core.sharding import chunk_sizes
 from fusedtp.grid import Grid, scheme_of
@@ -39,6 +41,7 @@ __all__ = [
 ]
 
 Group = dist.ProcessGroup | None  # None is the default group
+OneOrMany = TypeVar("OneOrMany", Tensor, Sequence[Tensor])
 
 
 def _resolve(op: str, group: Any) -> dist.ProcessGroup:
@@ -52,21 +55,22 @@ _claims_group = claiming(lambda *_, group=None, **__: names_of(dist.group.WORLD 
 
 
 def _sizes(op: str, group: dist.ProcessGroup, even: bool, describe: Describe) -> list[list[int]]:
-    return [list(describe()[1])] * group.size() if even else agree(group, op, describe)
+    """Checks the arguments. For each size that `describe` returns, gives a list of its values on all the ranks."""
+    table = [list(describe()[1])] * group.size() if even else agree(group, op, describe)
+    return [[row[column] for row in table] for column in range(len(table[0]))]
 
 
 def _partition(group: dist.ProcessGroup, dim: int = REPLICATED, sizes: Sequence[int] = ()) -> Partition:
     return Partition(group.group_name, dim, sizes) if group.size() > 1 else Partition()
 
 
-def _shape_without(x: Tensor, dim: int) -> list[Any]:
-    return ["*" if index == dim else size for index, size in enumerate(x.shape)]
-
-
-def _describe(op: str, group: dist.ProcessGroup, x: Tensor, *parameters: Tensor | None) -> dict[str, Any]:
+def _fields(op: str, group: dist.ProcessGroup, split: list[int], x: Tensor, *parameters: Tensor | None) -> Fields:
+    """What the ranks compare in every call. The shape of `x` may differ along the `split` dimensions."""
     if x.is_cuda and not torch.compiler.is_compiling() and group.bound_device_id not in (None, x.device):
         raise ValueError(f"{op}: expected tensors on the group's device {group.bound_device_id}, got {x.device}")
-    return {"dtype": x.dtype, "device": x.device.type, "requires_grad": checks.gradients([x, *parameters])}
+    shape = ["*" if dim in split else size for dim, size in enumerate(x.shape)]
+    gradients = checks.gradients([x, *parameters])
+    return {"x's shape": shape, "dtype": x.dtype, "device": x.device.type, "requires_grad": gradients}
 
 
 def _check_linear(op: str, x: Tensor, weight: Any, bias: Any, *, features: bool = True) -> None:
@@ -83,54 +87,30 @@ def _check_linear(op: str, x: Tensor, weight: Any, bias: Any, *, features: bool 
             raise ValueError(f"{op}: expected bias of shape [{weight.shape[0]}], got {list(bias.shape)}")
 
 
-@overload
-def all_gather_matmul(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    group: Group,
-    dim: int = 0,
-    regather: bool = False,
-    even: bool = False,
-    pieces: int | None = None,
-) -> Tensor: ...
-@overload
-def all_gather_matmul(
-    x: Tensor,
-    weight: Sequence[Tensor],
-    bias: Sequence[Tensor | None] | None = None,
-    *,
-    group: Group,
-    dim: int = 0,
-    regather: bool = False,
-    even: bool = False,
-    pieces: int | None = None,
-) -> list[Tensor]: ...
 @_claims_group
 def all_gather_matmul(
     x: Tensor,
-    weight: Any,
-    bias: Any = None,
+    weight: OneOrMany,
+    bias: Tensor | Sequence[Tensor | None] | None = None,
     *,
     group: Group,
     dim: int = 0,
     regather: bool = False,
     even: bool = False,
     pieces: int | None = None,
-) -> Tensor | list[Tensor]:
+) -> OneOrMany:
     """`F.linear(all_gather(x, dim), weight, bias)`, with the gather hidden under the matmul.
 
-    A list of weights (and of biases) shares one gather and gives a list. With `regather`, only the shard is
-    saved, and backward gathers it again.
+    A list of weights, with a list of biases, shares one all-gather and gives a list of results. With `regather`, only
+    this rank's shard of `x` is saved for backward, which all-gathers it again.
     """
     op, several = "all_gather_matmul", isinstance(weight, list | tuple)
     group, x = _resolve(op, group), checks.autocast(x)
-    weights = [checks.autocast(w) for w in (weight if several else [weight])]
+    weights = [checks.autocast(w) for w in (weight if isinstance(weight, list | tuple) else [weight])]
     listed = [None] * len(weights) if bias is None else bias if several and isinstance(bias, list | tuple) else [bias]
     biases = [checks.autocast(b) for b in listed]
 
-    def describe() -> tuple[dict[str, Any], list[int]]:
+    def describe() -> Description:
         checks.tensor(op, "x", x, least_dims=1)
         checks.pieces(op, pieces)
         split = checks.dimension(op, dim, x)
@@ -143,17 +123,16 @@ def all_gather_matmul(
         features = [w.shape[1] for w in weights]
         if min(features) != max(features):
             raise ValueError(f"{op}: expected weights with equal input features, got {features}")
-        shared = {"x's shape": _shape_without(x, split), "the weight's input features": features[0]}
-        shared |= {**_describe(op, group, x, *weights), "regather": regather, "pieces": pieces}
-        return shared, [x.shape[split], sum([w.shape[0] for w in weights])]
+        shared = {"the weight's input features": features[0], "regather": regather, "pieces": pieces}
+        return _fields(op, group, [split], x, *weights) | shared, [x.shape[split], sum([w.shape[0] for w in weights])]
 
-    table = _sizes(op, group, even, describe)
-    sizes, dim = [row[0] for row in table], dim % x.dim()
+    sizes, widths = _sizes(op, group, even, describe)
+    dim %= x.dim()
     if dim == x.dim() - 1 and sum(sizes) != weights[0].shape[1]:
         raise ValueError(f"{op}: expected weight with the {sum(sizes)} gathered features, got {weights[0].shape[1]}")
-    width = 0 if even else max(row[1] for row in table)  # `even` promises nothing about the weights
+    width = 0 if even else max(widths)  # with `even`, the other ranks' weights are unknown
     plan = LinearSchedule(input=_partition(group, dim, sizes), regather=regather, pieces=pieces, features=(0, width))
-    outputs = list(plan.run(x, weights, biases))
+    outputs: Any = list(plan.run(x, weights, biases))
     return outputs if several else outputs[0]
 
 
@@ -170,21 +149,21 @@ def _matmul_sum(
     group = _resolve(op, group)
     x, weight, bias = checks.autocast(x), checks.autocast(weight), checks.autocast(bias)
 
-    def describe() -> tuple[dict[str, Any], list[int]]:
+    def describe() -> Description:
         checks.tensor(op, "x", x, least_dims=1)
         checks.pieces(op, pieces)
         _check_linear(op, x, weight, bias)
-        shared = {"x's shape": _shape_without(x, x.dim() - 1), "the weight's output features": weight.shape[0]}
         split = None if dim is None else checks.dimension(op, dim, x)
-        return shared | {**_describe(op, group, x, weight, bias), "dim": split, "pieces": pieces}, [x.shape[-1]]
+        shared = {"the weight's output features": weight.shape[0], "dim": split, "pieces": pieces}
+        return _fields(op, group, [x.dim() - 1], x, weight, bias) | shared, [x.shape[-1]]
 
-    table = _sizes(op, group, even, describe)
+    (widths,) = _sizes(op, group, even, describe)
     if dim is None:
         partition = _partition(group)
     else:
         size = [*x.shape[:-1], weight.shape[0]][dim]
         partition = _partition(group, dim % x.dim(), chunk_sizes(size, group.size()))
-    plan = LinearSchedule(output=partition, pieces=pieces, features=(0 if even else max(row[0] for row in table), 0))
+    plan = LinearSchedule(output=partition, pieces=pieces, features=(0 if even else max(widths), 0))
     return plan.run(x, [weight], [bias])[0]
 
 
@@ -201,7 +180,7 @@ def matmul_reduce_scatter(
 ) -> Tensor:
     """`reduce_scatter(F.linear(x, weight), dim) + bias`, with the scatter hidden under the matmul.
 
-    `bias` is whole and is added once. Its gradient is whole too.
+    `bias` is replicated and is added once. Every rank gets its whole gradient.
     """
     return _matmul_sum("matmul_reduce_scatter", x, weight, bias, group, dim, even, pieces)
 
@@ -216,7 +195,8 @@ def matmul_all_reduce(
     even: bool = False,
     pieces: int | None = None,
 ) -> Tensor:
-    """The sum over ranks of `F.linear(x, weight)`, plus `bias` once. All ranks must use the result alike."""
+    """`all_reduce(F.linear(x, weight)) + bias`. Backward communicates nothing, so all ranks must compute the same thing
+    from the result."""
     return _matmul_sum("matmul_all_reduce", x, weight, bias, group, None, even, pieces)
 
 
@@ -237,36 +217,37 @@ def linear_cross_entropy(
     logit_scale: float = 1.0,
     chunk_tokens: int | None = None,
 ) -> Tensor:
-    """`F.cross_entropy(F.linear(all_gather(x, dim), W, B), target)` on every rank, with the classes last and no whole
-    logits. `weight` and `bias` are this rank's rows of W and B, in rank order and of any number. `target` is whole.
+    """`F.cross_entropy(F.linear(all_gather(x, dim), W, B), target)` on every rank, without storing the logits.
+
+    The classes are the last dimension. `weight` and `bias` are this rank's rows of W and B, in rank order. The ranks
+    may hold different numbers of rows. `target` is whole.
 
     Args:
         softcap, logit_scale: the logits become `softcap * tanh(logit_scale * logits / softcap)`.
         chunk_tokens: how many of all ranks' tokens are multiplied at a time. By default, about as many as x has
             features, from 256 to 4096.
     """
-    op, options = (
-        "linear_cross_entropy",
-        Options(ignore_index, reduction, label_smoothing, softcap, logit_scale, chunk_tokens),
-    )
+    op = "linear_cross_entropy"
+    options = Options(ignore_index, reduction, label_smoothing, softcap, logit_scale, chunk_tokens)
     group, x = _resolve(op, group), checks.autocast(x)
 
-    def describe() -> tuple[dict[str, Any], list[int]]:
+    def describe() -> Description:
         checks.tensor(op, "x", x, least_dims=2)
         _check_linear(op, x, weight, bias)
         if (split := checks.dimension(op, dim, x)) == x.dim() - 1:
             raise ValueError(f"{op}: expected dim to be one of the tokens, got {dim}, which is x's features")
-        shared = {"x's shape": _shape_without(x, split), "options": options.checked(op)}
-        shared |= checks.target(op, "target", target, x) | _describe(op, group, x, weight, bias)
-        return shared | {"gradients": torch.is_grad_enabled()}, [x.shape[split], weight.shape[0]]
+        shared = _fields(op, group, [split], x, weight, bias) | checks.target(op, "target", target, x)
+        shared |= {"options": options.checked(op), "gradients": torch.is_grad_enabled()}
+        return shared, [x.shape[split], weight.shape[0]]
 
-    table = _sizes(op, group, even, describe)
-    sizes, dim = [row[0] for row in table], dim % x.dim()
+    sizes, classes = _sizes(op, group, even, describe)
+    dim %= x.dim()
     if list(target.shape) != (shape := [*x.shape[:dim], sum(sizes), *x.shape[dim + 1 : -1]]):
         raise ValueError(f"{op}: expected a whole target of shape {shape}, got {list(target.shape)}")
-    ranks, classes = _partition(group, 0, [1] * group.size()), [row[1] for row in table]
-    first, count = sum(classes[: group.rank()]), sum(classes)  # type: Any, Any
-    if even and ranks.group:  # which promises nothing about the weights. Their sizes stay on the device
+    ranks = _partition(group, 0, [1] * group.size())
+    first: int | Tensor = sum(classes[: group.rank()])
+    count: int | Tensor = sum(classes)
+    if even and ranks.group:  # no header has told the other ranks' numbers of classes, so gather them on the device
         counts = autograd.AllGather.apply(target.new_full((1,), classes[0]), ranks)
         first, count = counts[: group.rank()].sum(), counts.sum()
     checks.indices(op, "target", target, count, ignore_index)
@@ -279,8 +260,8 @@ def summa_matmul(
 ) -> Tensor:
     """AB, AB^T or A^TB on a 2D grid, or on each layer of a 2.5D one.
 
-    Both operands and the result are matrices whose rows are chunked over the grid's rows, and whose columns over
-    its columns. On a grid with `even=True`, every dimension must divide evenly.
+    Each rank holds one block of both operands and of the result: their rows are chunked over the grid's rows, and their
+    columns over its columns. On a grid with `even=True`, every dimension must divide evenly.
     """
     op, a, b = "summa_matmul", checks.autocast(a), checks.autocast(b)
     if not isinstance(grid, Grid) or not isinstance(scheme_of(grid), Summa):
@@ -288,7 +269,7 @@ def summa_matmul(
     comm = scheme_of(grid).comm
     q = comm.topology.size("col")
 
-    def describe() -> tuple[dict[str, Any], list[int]]:
+    def describe() -> Description:
         checks.pieces(op, pieces)
         for name, matrix in (("a", a), ("b", b)):
             checks.tensor(op, name, matrix)
@@ -297,15 +278,13 @@ def summa_matmul(
         checks.alike(op, "b", b, a)
         if transpose_a and transpose_b:
             raise ValueError(f"{op}: expected at most one of transpose_a and transpose_b, got both")
-        return {**_describe(op, comm.group, a, b), "transposes": [transpose_a, transpose_b], "pieces": pieces}, [
-            *a.shape,
-            *b.shape,
-        ]
+        shared = _fields(op, comm.group, [0, 1], a, b) | {"transposes": [transpose_a, transpose_b], "pieces": pieces}
+        return shared, [*a.shape, *b.shape]
 
-    table = _sizes(op, comm.group, grid.even, describe)
+    blocks = [list(describe()[1])] * comm.group.size() if grid.even else agree(comm.group, op, describe)
     layers = [
-        _whole_matrices(op, table[start : start + q * q], q, transpose_a, transpose_b)
-        for start in range(0, len(table), q * q)
+        _whole_matrices(op, blocks[start : start + q * q], q, transpose_a, transpose_b)
+        for start in range(0, len(blocks), q * q)
     ]
     m, k, n = layers[comm.coordinate("depth")]
     form = 2 if transpose_a else int(transpose_b)
@@ -314,7 +293,8 @@ def summa_matmul(
 
 
 def _whole_matrices(op: str, blocks: list[list[int]], q: int, transpose_a: bool, transpose_b: bool) -> list[int]:
-    """One layer's (m, k, n), from its ranks' block shapes."""
+    """The (m, k, n) of the product on one q x q layer of the grid. `blocks` has a list for each of the layer's ranks:
+    the rows and columns of its block of a, and then those of its block of b."""
     totals = [sum([blocks[i * (1 if side % 2 else q)][side] for i in range(q)]) for side in range(4)]
     chunks = [chunk_sizes(total, q) for total in totals]
     if blocks != [[chunks[side][j if side % 2 else i] for side in range(4)] for i in range(q) for j in range(q)]:
@@ -332,14 +312,12 @@ def _norm(
 ) -> Tensor:
     group = _resolve(op, group)
 
-    def describe() -> tuple[dict[str, Any], list[int]]:
+    def describe() -> Description:
         checks.tensor(op, "x", x, least_dims=1)
         checks.norm_arguments(op, x, weight, bias, eps)
-        return {"x's shape": _shape_without(x, x.dim() - 1), "eps": eps, **_describe(op, group, x, weight, bias)}, [
-            x.shape[-1]
-        ]
+        return _fields(op, group, [x.dim() - 1], x, weight, bias) | {"eps": eps}, [x.shape[-1]]
 
-    widths = [row[0] for row in _sizes(op, group, even, describe)]
+    (widths,) = _sizes(op, group, even, describe)
     return autograd.norm(x, weight, bias, eps, op == "layer_norm", _partition(group, x.dim() - 1, widths))
 
 
@@ -367,27 +345,27 @@ def rms_norm(
 
 @_claims_group
 def all_gather(x: Tensor, dim: int, *, group: Group, even: bool = False) -> Tensor:
-    """The ranks' tensors joined along `dim`. Backward sums, for a result that each rank uses differently."""
+    """The ranks' tensors concatenated along `dim`. Backward is a reduce-scatter, which sums the ranks' gradients."""
     op = "all_gather"
     group = _resolve(op, group)
 
-    def describe() -> tuple[dict[str, Any], list[int]]:
+    def describe() -> Description:
         checks.tensor(op, "x", x, least_dims=1, floating=False)
-        return {"x's shape": _shape_without(x, checks.dimension(op, dim, x)), **_describe(op, group, x)}, [x.shape[dim]]
+        return _fields(op, group, [checks.dimension(op, dim, x)], x), [x.shape[dim]]
 
-    sizes = [row[0] for row in _sizes(op, group, even, describe)]
+    (sizes,) = _sizes(op, group, even, describe)
     return autograd.AllGather.apply(x, _partition(group, dim % x.dim(), sizes))
 
 
 @_claims_group
 def reduce_scatter(x: Tensor, dim: int, *, group: Group, even: bool = False) -> Tensor:
-    """This rank's chunk, along `dim`, of the sum over ranks. Backward gathers."""
+    """This rank's chunk, along `dim`, of the sum over ranks. Backward is an all-gather."""
     op = "reduce_scatter"
     group = _resolve(op, group)
 
-    def describe() -> tuple[dict[str, Any], list[int]]:
+    def describe() -> Description:
         checks.tensor(op, "x", x, least_dims=1)
-        return {"x's shape": list(x.shape), "dim": checks.dimension(op, dim, x), **_describe(op, group, x)}, []
+        return _fields(op, group, [], x) | {"dim": checks.dimension(op, dim, x)}, []
 
     _sizes(op, group, even, describe)
     return autograd.ReduceScatter.apply(x, _partition(group, dim % x.dim(), chunk_sizes(x.shape[dim], group.size())))

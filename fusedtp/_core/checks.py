@@ -1,4 +1,4 @@
-"""Argument checks that the functions and the modules share."""
+"""Argument checks that the functions and the modules share. Errors name the operation `op` and the argument `name`."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def tensor(op: str, name: str, value: Any, *, least_dims: int = 0, floating: boo
 
 
 def alike(op: str, name: str, value: Tensor, x: Tensor) -> None:
-    """`x` has been through autocast."""
+    """Checks that `value` has the device of `x`, and under autocast its dtype. `x` must have been cast already."""
     if autocast_dtype(value) != x.dtype:
         raise TypeError(f"{op}: expected {name} to have the input's dtype {x.dtype}, got {value.dtype}")
     same_device(op, name, value, x)
@@ -45,6 +45,7 @@ def same_device(op: str, name: str, value: Tensor, x: Tensor) -> None:
 
 
 def dimension(op: str, dim: Any, x: Tensor) -> int:
+    """Checks that `dim` is a dimension of `x`, and returns it counted from 0."""
     if not isinstance(dim, int):
         raise TypeError(f"{op}: expected dim to be an int, got {type(dim).__name__}")
     if not -x.dim() <= dim < x.dim():
@@ -81,13 +82,15 @@ def loss_options(op: str, reduction: Any, label_smoothing: Any) -> None:
 
 
 def target(op: str, name: str, value: Any, x: Tensor) -> dict[str, Any]:
+    """Checks a loss's target, and returns the header field by which the ranks compare its shape and dtype."""
     tensor(op, name, value, floating=False)
     same_device(op, name, value, x)
     return {f"the {name}": [list(value.shape), value.dtype]}
 
 
 def indices(op: str, name: str, ids: Tensor, count: int | Tensor, ignored: int | None = None) -> None:
-    """On a GPU the range is checked by a device-side assert, since reading the answer would stall the host."""
+    """Checks that each of `ids` is from 0 to `count - 1`, or is `ignored`. On a GPU and in compiled code this is a
+    device-side assert, since reading the answer would make the host wait."""
     if ids.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"{op}: expected {name} to be int64 or int32, got {ids.dtype}")
     bad = (ids < 0) | (ids >= count)
@@ -99,7 +102,7 @@ def indices(op: str, name: str, ids: Tensor, count: int | Tensor, ignored: int |
 
 
 def holds(condition: Tensor, message: str) -> None:
-    """On a GPU, by a device-side assert."""
+    """Raises unless `condition` is true. On a GPU and in compiled code this is a device-side assert."""
     if torch.compiler.is_compiling() or not condition.is_cpu:
         _compat.assert_async(condition, message)
     elif not condition:
@@ -107,7 +110,8 @@ def holds(condition: Tensor, message: str) -> None:
 
 
 def gradients(tensors: Sequence[Tensor | None]) -> str:
-    """Which tensors will get a gradient. Ranks that differ here would hang in backward."""
+    """A header field with a letter for each tensor: "y" if it will get a gradient, "n" if not, and "-" for None. Ranks
+    that differ in this would hang in backward."""
     enabled = torch.is_grad_enabled()
     return "".join(["-" if t is None else "y" if enabled and t.requires_grad else "n" for t in tensors])
 
@@ -121,6 +125,7 @@ def autocast_dtype(value: Tensor) -> torch.dtype:
 
 
 def autocast(value: Any) -> Any:
+    """Casts a tensor as autocast would for `F.linear`. Other values pass through, for the checks to refuse."""
     if not isinstance(value, Tensor) or (dtype := autocast_dtype(value)) == value.dtype:
         return value
     return value.to(dtype)

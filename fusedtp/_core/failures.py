@@ -1,4 +1,4 @@
-"""How one rank's exception travels to the others, and how all of them then raise it."""
+"""Encodes one rank's exception so that it can be sent to the other ranks, and raises it there."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Failure(NamedTuple):
 
 
 def encoded(op: str, error: Exception) -> Failure:
-    """An exception of an unlisted kind becomes a RuntimeError that names `op` and the original kind."""
+    """Keeps the kinds in `_KINDS`. Any other becomes a RuntimeError whose text names `op` and the original kind."""
     number = error.errno if isinstance(error, OSError) else None
     for name, kind in _KINDS.items():
         if isinstance(error, kind):

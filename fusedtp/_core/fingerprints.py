@@ -16,9 +16,9 @@ from torch import Tensor
 
 from fusedtp._core.checks import FLOATS
 
-_COLUMNS, _ROWS = 8, 4  # of a projection
-WORDS = _COLUMNS * _ROWS // 2  # the int64 words of a fingerprint. Each holds two float32 values of a projection
-_MOST_ELEMENTS = 1 << 24  # of a temporary tensor
+_COLUMNS, _ROWS = 8, 4  # a projection reduces a matrix to this many columns and rows
+WORDS = _COLUMNS * _ROWS // 2  # a fingerprint's length in int64 words, each of which holds two float32 values
+_MOST_ELEMENTS = 1 << 24  # work is done in pieces, so that no temporary tensor has more elements than this
 # A tensor of up to this many elements is reduced in one product. A larger one takes two, over its columns and then its
 # rows, which keeps the table of random factors small.
 _SMALL = 1 << 12
@@ -27,7 +27,8 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 @functools.lru_cache(maxsize=64)
 def _noise_table(length: int, dtype: torch.dtype, device: torch.device, stream: object) -> Tensor:
-    """Odd integers, or floats from -1 to 1. They come from a hash of their positions, so no generator is used."""
+    """Pseudo-random factors: odd integers, or floats from -1 to 1. Each is a hash of its index, so all ranks get the
+    same factors and no generator advances. Each CUDA `stream` has its own table, and so never waits for another."""
     values = torch.arange(1, length + 1, device=device)
     for multiplier in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85):
         values = (values ^ (values >> 31)) * multiplier
@@ -50,7 +51,7 @@ def _hash(matrices: Tensor) -> Tensor:
     blocks = (block.long() for block in (matrices.split(step, 1) if rows > step else [matrices]))
     sums = [(block * _noise(block, columns)).sum(-1) for block in blocks]
     by_row = sums[0] if len(sums) == 1 else torch.cat(sums, 1)
-    # These factors follow those of the columns in the table, so that a transposed matrix gets another hash.
+    # The rows' factors are other entries of the table than the columns', so a transposed matrix gets another hash.
     return (by_row * _noise(by_row, columns + rows)[columns:]).sum(-1, True).expand(count, WORDS)
 
 
@@ -61,6 +62,7 @@ def _projection(matrices: Tensor) -> Tensor:
 
 
 def _of_stack(stack: Tensor, exact: bool) -> Tensor:
+    """The fingerprints of `stack[0]`, `stack[1]` and so on."""
     count, is_hashed = stack.shape[0], exact or stack.dtype not in FLOATS
     if not stack.numel():
         return stack.new_zeros(count, WORDS, dtype=torch.int64)
@@ -77,9 +79,9 @@ def _of_stack(stack: Tensor, exact: bool) -> Tensor:
 
 
 def of(tensors: Sequence[Tensor], device: torch.device, exact: bool) -> Tensor:
-    """A row of `WORDS` for each tensor. With `exact`, floats are hashed too.
+    """The tensors' fingerprints on `device`, one row each. With `exact`, floats are hashed and not projected.
 
-    Tensors of one shape are stacked, so that a model's norms take a few kernels together."""
+    Tensors of one shape are stacked, so that all the norm weights of a model take only a few kernels."""
     groups: dict[object, list[int]] = {}
     for index, tensor in enumerate(tensors):
         groups.setdefault((tensor.shape, tensor.dtype, tensor.device), []).append(index)
@@ -99,9 +101,9 @@ def of(tensors: Sequence[Tensor], device: torch.device, exact: bool) -> Tensor:
 
 
 def match(first: Tensor, second: Tensor, dtype: torch.dtype, tolerance: float) -> bool:
-    """Whether two fingerprints are of the same values, within a relative tolerance for floats. It is 0 for hashes."""
+    """Whether two fingerprints come from the same values, within a relative `tolerance`. Pass 0 for hashes."""
     if dtype not in FLOATS or not tolerance:
         return first.equal(second)
     a, b = first.view(torch.float32).double(), second.view(torch.float32).double()
     limit = tolerance * a.norm() + max(torch.finfo(dtype).tiny, torch.finfo(torch.float32).tiny)
-    return not (a - b).norm() > limit  # which also holds if either is not finite
+    return not (a - b).norm() > limit  # so written, a NaN counts as a match

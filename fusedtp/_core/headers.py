@@ -1,5 +1,8 @@
-"""Before data moves, ranks compare a small header on the host. It gives them each other's sizes, and turns
-a mismatch, or one rank's bad argument, into the same error on every rank."""
+"""Before data moves, the ranks exchange a small header between their hosts, which describes the call.
+
+It tells each rank the others' sizes. It also turns a mismatch, or one rank's bad argument, into the same error on every
+rank, where the transfer would hang.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ from fusedtp._core.claims import claim
 from fusedtp._core.failures import Failure, encoded, name_ranks, raise_first
 from fusedtp.native import C
 
-HEADER_BYTES = 1020  # and 4 for their checksum
+HEADER_BYTES = 1020  # a checksum of 4 bytes follows them
 LARGEST_SIZE = 1 << 48
 CONNECT_TIMEOUT = timedelta(seconds=60)
 NEEDS_EVEN = (
@@ -30,8 +33,9 @@ NEEDS_EVEN = (
     "make the grid, or call the function, with even=True."
 )
 
-# Validates the arguments. Returns the fields that all ranks must share, and this rank's own sizes.
-Describe = Callable[[], tuple[dict[str, Any], Sequence[int]]]
+Fields = dict[str, Any]  # what must be equal on all ranks, under the names that an error will use
+Description = tuple[Fields, Sequence[int]]  # a header's content: the fields, and this rank's own sizes
+Describe = Callable[[], Description]  # checks a call's arguments. If it raises on one rank, all ranks raise
 
 _host_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 _encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
@@ -42,7 +46,7 @@ def _reaches_cpus(group: dist.ProcessGroup) -> bool:
 
 
 def host_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
-    """The same ranks, reachable without a GPU. NCCL has no such channel, so one is made on first use."""
+    """A group of the same ranks that carries CPU tensors. A NCCL group gets a private Gloo group on first use."""
     if group not in _host_groups:
         if _reaches_cpus(group):
             return group
@@ -51,15 +55,16 @@ def host_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
 
 
 def from_all(group: dist.ProcessGroup, value: int) -> list[int]:
-    """Over the group's own backend. No rank returns before all have called."""
+    """All-gathers one integer over the group's own backend, which needs no host group. It is also a barrier."""
     device = "cpu" if _reaches_cpus(group) else group.bound_device_id or _compat.devices_of(group)[0]
     values = torch.empty(group.size(), dtype=torch.int64, device=device)
     dist.all_gather(list(values.split(1)), values.new_tensor([value]), group=group)
     return values.tolist()
 
 
-def _connect(group: dist.ProcessGroup, store: dist.Store) -> Any:
-    """One rank's failure leaves those that it should have called waiting, so all wait briefly, and compare notes."""
+def _connect(group: dist.ProcessGroup, store: dist.Store) -> dist.ProcessGroupGloo:
+    """Connects the group's ranks over Gloo, or raises on all of them. A rank that fails leaves its peers waiting, so
+    the timeout is short, and the ranks then tell each other who has connected."""
     backend, cause = None, ""
     try:
         backend = dist.ProcessGroupGloo(store, group.rank(), group.size(), min(timeout_of(group), CONNECT_TIMEOUT))
@@ -71,12 +76,13 @@ def _connect(group: dist.ProcessGroup, store: dist.Store) -> Any:
             "GLOO_SOCKET_IFNAME to a network interface on which the hosts reach each other, as NCCL_SOCKET_IFNAME "
             f"does for NCCL. Here it is {os.environ.get('GLOO_SOCKET_IFNAME') or 'not set'}.{cause}"
         )
+    assert backend is not None
     return backend
 
 
 def _private_gloo(group: dist.ProcessGroup) -> dist.ProcessGroup:
-    # new_group() would need every rank of the job. A key of its own in the job's store needs the members alone.
-    # The group's name will not do for that key: it can differ between ranks.
+    # new_group() would need every rank of the job, whereas a prefix in the job's store needs only the group's ranks.
+    # The prefix is random, because the group's name can differ between its ranks.
     prefix = f"fusedtp/host/{from_all(group, secrets.randbits(63))[0]}"
     store = dist.PrefixStore(prefix, _compat.default_store())
     host = _compat.gloo_group(prefix, store, _connect(group, store))
@@ -85,7 +91,7 @@ def _private_gloo(group: dist.ProcessGroup) -> dist.ProcessGroup:
 
 
 def by_rank(values: Sequence[Any]) -> str:
-    """'6 on rank 0, 8 on ranks 1, 2'"""
+    """Lists the ranks' values for an error message, as in '6 on rank 0; 8 on ranks 1, 2'."""
     ranks: dict[str, list[int]] = {}
     for rank, value in enumerate(values):
         ranks.setdefault(str(value), []).append(rank)
@@ -93,6 +99,7 @@ def by_rank(values: Sequence[Any]) -> str:
 
 
 def _write(op: str, describe: Describe) -> bytes:
+    """This rank's header: the description as JSON, or the error that `describe` raised, and a checksum."""
     try:
         shared, sizes = describe()
         text = _encode([{"the operation": op, **shared}, list(sizes), None])
@@ -110,8 +117,8 @@ def _sealed(body: bytes) -> bytes:
     return body + zlib.crc32(body).to_bytes(4)
 
 
-def _read(op: str, rank: int, record: bytes) -> tuple[dict[str, Any], list[int], Failure | None]:
-    """Nothing is allocated from a peer's sizes until they have passed here."""
+def _read(op: str, rank: int, record: bytes) -> tuple[Fields, list[int], Failure | None]:
+    """Parses the header of `rank`, and checks its sizes before anything is allocated from them."""
     try:
         shared, sizes, error = json.loads(record[:HEADER_BYTES])
         sound = all(type(size) is int and 0 <= size < LARGEST_SIZE for size in sizes)
@@ -123,14 +130,15 @@ def _read(op: str, rank: int, record: bytes) -> tuple[dict[str, Any], list[int],
 
 
 def agree(group: dist.ProcessGroup, op: str, describe: Describe) -> list[list[int]]:
-    """Every rank's sizes, once all have been found to ask for the same thing."""
+    """Exchanges headers, and returns every rank's sizes in rank order. Raises on all ranks if their operations or
+    fields differ, or if `describe` raises on any."""
     if group.size() == 1:
         return [list(describe()[1])]
     if torch.compiler.is_compiling():
         _compat.graph_break(NEEDS_EVEN)
         return _outside_graph(group, op, describe)
     header = _write(op, describe)
-    # A selective checkpoint would expect this exchange in its recomputation too.
+    # The exchange is hidden from dispatch modes, or a selective checkpoint would expect it again in recomputation.
     with claim(group), _compat.no_dispatch_modes():
         return _compare(op, *C.share_headers(host_group(group).group_name, header))
 

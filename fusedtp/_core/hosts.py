@@ -1,7 +1,7 @@
-"""All talk between the ranks' hosts: they compare headers, exchange Python objects, and share failures.
+"""Communication between the ranks' hosts: comparing headers, exchanging Python objects, and sharing failures.
 
-Nothing here touches a GPU. torch's own object collectives would not do: in its debug mode they refuse a private Gloo
-group, and on NCCL they take device memory, also for send/recv connections that stay open."""
+Nothing here touches a GPU. torch's own object collectives are not used, because in its debug mode they refuse a private
+Gloo group, and on NCCL they take device memory, some of it for connections that stay open."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import math
 import pickle
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,18 +20,16 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp._compat import timeout_of
 from fusedtp._core.failures import encoded, raise_first
-from fusedtp._core.headers import Describe, agree, host_group
+from fusedtp._core.headers import Describe, Description, agree, host_group
 
 T = TypeVar("T")
 
 
 class Hosts:
-    """The ranks of one group, or of a mesh that is given by this rank's group along each of its axes. With no group it
-    is this process alone. All of these ranks call each method. `op` names the operation in errors, and ranks that are
-    in different operations raise.
+    """A set of ranks: one process group, a mesh (pass this rank's group along each axis), or this process alone.
 
-    Attributes:
-        rank, size: this rank's index among them, and their number. The first rank has the index 0.
+    All of these ranks must call each method. `op` names the operation in errors, and if the ranks pass different names,
+    all raise. `rank` is this rank's index among them, and `size` is their number. The "first rank" has the index 0.
     """
 
     def __init__(self, *groups: dist.ProcessGroup) -> None:
@@ -53,8 +51,8 @@ class Hosts:
     # Headers
 
     def agree(self, op: str, describe: Describe = lambda: ({}, [])) -> list[list[int]]:
-        """Compares headers along each axis, and returns the sizes of the ranks along the last. An error on one axis
-        is this rank's header on the next, and so reaches every rank."""
+        """Runs `headers.agree` along each axis, and returns the sizes of the ranks along the last one. An error found
+        along one axis is sent as the header along the next, and so reaches every rank."""
         if not self.groups:
             return [list(describe()[1])]
         for group in self.groups[:-1]:
@@ -76,7 +74,7 @@ class Hosts:
         return values
 
     def by_job_rank(self, op: str, value: T) -> dict[int, T]:
-        """Every rank's value, under its rank in the job."""
+        """Every rank's value, keyed by that rank's number in the default process group."""
         return dict(self.all_gather(op, (_job_rank(), value)))
 
     def broadcast(self, op: str, value: T) -> T:
@@ -118,15 +116,15 @@ class Hosts:
         """Every rank runs `action` and gets its own result. If it raises on any rank, all run `undo`, wait for each
         other, and raise the same error.
 
-        The kinds `at_once` are not shared. They can strike between two collectives, where the other ranks would never
-        answer."""
+        An exception of a kind in `at_once` is raised on its own rank straight away. Such an error can occur between
+        two collectives of `action`, where the other ranks would never come to hear of it."""
         result, own = _attempt(action, at_once)
         outcomes = self.by_job_rank(op, None if own is None else encoded(op, own))
         if undo and any(outcomes.values()):
             with contextlib.suppress(OSError):  # the first error is the one to report
                 undo()
             self.agree(op)
-        if own is not None and len(set(outcomes.values())) == 1:  # every rank has an exception of its own to raise
+        if own is not None and len(set(outcomes.values())) == 1:  # all ranks failed alike, so each keeps its traceback
             raise own
         raise_first(outcomes, own)
         return result
@@ -153,7 +151,7 @@ def _job_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def _reraise(error: Exception) -> Any:
+def _reraise(error: Exception) -> NoReturn:
     raise error
 
 
@@ -169,11 +167,11 @@ def _attempt(action: Callable[[], Any], at_once: tuple[type[Exception], ...] = (
 def _buffers(
     group: dist.ProcessGroup, op: str, sent: Sequence[Any], received: int
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Buffers that hold the pickles of `sent`, and `received` empty ones. All ranks' buffers have one length, since
-    unpickling ignores what follows a pickle."""
+    """Returns a buffer with the pickle of each value in `sent`, and `received` empty buffers. All are as long as
+    the longest pickle of any rank, which a header finds. Unpickling ignores the padding."""
     pickles: list[bytes] = []
 
-    def describe() -> tuple[dict[str, Any], list[int]]:
+    def describe() -> Description:
         try:
             pickles.extend(map(pickle.dumps, sent))
         except Exception as error:

@@ -17,23 +17,23 @@ from fusedtp._core.communicator import Communicator
 from fusedtp._core.headers import from_all
 from fusedtp._core.sharding import Axes, Topology
 
-# A group reads these once.
+# A process group reads these variables at its first use, so a grid reuses a group only if they are unchanged.
 _SETTINGS = ("FUSEDTP_TRANSPORT", "FUSEDTP_FORM", "FUSEDTP_SUMS", "FUSEDTP_TUNING", "FUSEDTP_MULTI_HOST")
 
 
-class _Lines(NamedTuple):
-    """The groups that were made for a grid. torch owns them."""
+class _AxisGroups(NamedTuple):
+    """The process groups that were made for a grid's axes. torch owns them."""
 
-    purpose: Any  # the mesh's group, the axes' sizes and the settings
+    purpose: object  # the mesh's group, the axes' sizes and the settings. A grid with the same purpose reuses them
     groups: list[weakref.ref[dist.ProcessGroup]]
 
-    def serve(self, purpose: Any) -> bool:
-        return purpose == self.purpose and all(_compat.is_live(line()) for line in self.groups)
+    def serve(self, purpose: object) -> bool:
+        return purpose == self.purpose and all(_compat.is_live(group()) for group in self.groups)
 
 
-# By the job's group. All its ranks make groups together, so a list is as long on each.
-_lines: weakref.WeakKeyDictionary[dist.ProcessGroup, list[_Lines]] = weakref.WeakKeyDictionary()
-_in_meshes: set[weakref.ref[dist.ProcessGroup]] = set()  # the groups of the parameters' meshes so far
+# Keyed by the default process group. All ranks of the job make groups together, so their lists correspond.
+_made: weakref.WeakKeyDictionary[dist.ProcessGroup, list[_AxisGroups]] = weakref.WeakKeyDictionary()
+_in_meshes: set[weakref.ref[dist.ProcessGroup]] = set()  # the groups of every mesh that parameters were put on
 
 
 def join_job(device_type: str | None = None, **options: Any) -> None:
@@ -50,18 +50,20 @@ def join_job(device_type: str | None = None, **options: Any) -> None:
 
 
 def world_mesh() -> DeviceMesh:
+    """A mesh of one dimension over all ranks of the job, which this process joins if it has not yet."""
     if not dist.is_initialized():
         join_job()
     world: Any = dist.group.WORLD
     if not (torch.cuda.is_available() and "nccl" in str(dist.get_backend_config(world))):
-        return DeviceMesh.from_group(world, "cpu", mesh_dim_names=("tp",))  # beside a GPU, a new mesh makes a group
-    if world.bound_device_id:  # or the mesh would guess one
+        # On a machine with a GPU, `init_device_mesh` would make a new group.
+        return DeviceMesh.from_group(world, "cpu", mesh_dim_names=("tp",))
+    if world.bound_device_id:  # otherwise the mesh would guess this rank's device
         torch.cuda.set_device(world.bound_device_id)
     return init_device_mesh("cuda", (world.size(),), mesh_dim_names=("tp",))
 
 
 def device_of(group: dist.ProcessGroup, device_type: str) -> torch.device:
-    """The device that the group is bound to, which becomes the current one, as DTensor needs. Else the current one."""
+    """This rank's device. If the group is bound to a GPU, that GPU is first made the current one, as DTensor needs."""
     if device_type != "cuda":
         return torch.device(device_type)
     if group.bound_device_id:
@@ -69,7 +71,7 @@ def device_of(group: dist.ProcessGroup, device_type: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _new_lines(mesh: DeviceMesh, topology: Topology, settings: nccl.Settings) -> DeviceMesh:
+def _unflatten_onto_new_groups(mesh: DeviceMesh, topology: Topology, settings: nccl.Settings) -> DeviceMesh:
     timeout = timeout_of(mesh.get_group())
     if mesh.device_type == "cuda":
         options = {axis: settings.options(timeout) for axis in topology.names}
@@ -78,38 +80,40 @@ def _new_lines(mesh: DeviceMesh, topology: Topology, settings: nccl.Settings) ->
             nccl.register_window(result.get_group(), device_of(result.get_group(), "cuda"), settings.window_bytes)
         return result
     result = _compat.unflatten(mesh, topology.sizes, topology.names)
-    for line in result.get_all_groups():
-        line.set_timeout(timeout)
+    for group in result.get_all_groups():
+        group.set_timeout(timeout)
     return result
 
 
 def _unflatten(mesh: DeviceMesh, topology: Topology) -> DeviceMesh:
-    """Groups along the topology's axes. The result keeps the mesh's root, which fully_shard needs.
+    """`mesh` reshaped into the topology's axes, with a group for each. The result keeps its root, for fully_shard.
 
-    Destroying a group takes all its ranks, and they drop a grid at different times. So its groups stay for the next."""
+    An earlier grid's groups are reused where possible. They are never destroyed, because that needs all their ranks at
+    once, and the ranks drop a grid at different times."""
     group = mesh.get_group()
     if mesh.mesh_dim_names is None:
         mesh = DeviceMesh.from_group(group, mesh.device_type, mesh_dim_names=("tp",))
     of_nccl = nccl.settings_for(group, device_of(group, "cuda")) if mesh.device_type == "cuda" else nccl.Settings()
-    if len(topology.names) > 1:  # `tune` tries the window on 1D grids alone
+    if len(topology.names) > 1:  # `tune` tests the registered window only on 1D grids, so others get none
         of_nccl = nccl.Settings(of_nccl.max_ctas)
     settings = timeout_of(group), of_nccl, [os.environ.get(name) or None for name in _SETTINGS]
     purpose = weakref.ref(group), mesh.device_type, topology.sizes, settings
     world: Any = dist.group.WORLD
-    if earlier := _lines.setdefault(world, []):
-        live = [index for index, lines in enumerate(earlier) if lines.serve(purpose)]
+    if earlier := _made.setdefault(world, []):
+        usable = [index for index, each in enumerate(earlier) if each.serve(purpose)]
         # If one rank of the job needs new groups, all must make them.
-        index, *others = set(from_all(world, max(live, default=-1)))
+        index, *others = set(from_all(world, max(usable, default=-1)))
         if index >= 0 and not others:
-            groups: Any = [line() for line in earlier[index].groups]
+            groups: Any = [each() for each in earlier[index].groups]
             return _compat.unflatten_onto(mesh, topology.sizes, topology.names, groups)
-    result = _new_lines(mesh, topology, of_nccl)
-    earlier.append(_Lines(purpose, [weakref.ref(line) for line in result.get_all_groups()]))
+    result = _unflatten_onto_new_groups(mesh, topology, of_nccl)
+    earlier.append(_AxisGroups(purpose, [weakref.ref(each) for each in result.get_all_groups()]))
     return result
 
 
 def _forget_destroyed(groups: list[dist.ProcessGroup]) -> None:
-    """After `destroy_process_group`, DTensor would put the new grid's parameters on an old grid's mesh."""
+    """Clears DTensor's caches if an earlier grid's group was destroyed, and records `groups`. The caches would
+    otherwise give the new grid's tensors the old grid's mesh, which compares equal."""
     if destroyed := {group for group in _in_meshes if not _compat.is_live(group())}:
         _compat.forget_meshes()
         _in_meshes.difference_update(destroyed)
@@ -117,12 +121,13 @@ def _forget_destroyed(groups: list[dist.ProcessGroup]) -> None:
 
 
 def build(mesh: DeviceMesh, topology: Topology, parameter_axes: Axes) -> tuple[Communicator, DeviceMesh]:
-    """The communicator that carries activations, and the parameters' mesh, whose dimensions are `parameter_axes`."""
+    """Returns the communicator for activations, and the parameters' mesh, whose dimensions are `parameter_axes`."""
     group = mesh.get_group()
     ranks = mesh.mesh.tolist()
     if ranks != dist.get_process_group_ranks(group):
         raise ValueError(f"Grid: expected the mesh to list its ranks in its group's order, got {ranks}")
-    # Making a group takes every rank of the job, which can only be counted on if each has a slice to pass.
+    # Every rank of the job must take part in making a group. All are known to be here only if the mesh is a slice of
+    # one that covers the job.
     can_make_groups = _compat.root_of(mesh).size() == dist.get_world_size()
 
     if len(topology.names) <= 1:
@@ -135,12 +140,12 @@ def build(mesh: DeviceMesh, topology: Topology, parameter_axes: Axes) -> tuple[C
             f"Grid: a grid with several axes expects a slice of a mesh over all {dist.get_world_size()} ranks, "
             f"got a mesh of ranks {ranks} alone"
         )
-    lines = _unflatten(mesh, topology)
-    _forget_destroyed(lines.get_all_groups())
-    comm = Communicator(topology, group, {axis: lines.get_group(axis) for axis in topology.names})
+    by_axis = _unflatten(mesh, topology)
+    _forget_destroyed(by_axis.get_all_groups())
+    comm = Communicator(topology, group, {axis: by_axis.get_group(axis) for axis in topology.names})
     if parameter_axes == topology.names:
-        return comm, lines
-    # DTensor cannot work with a reordered view of a mesh, so this one is a root of its own.
-    reordered = lines.mesh.permute([topology.names.index(axis) for axis in parameter_axes]).contiguous()
+        return comm, by_axis
+    # DTensor cannot work with a permuted view of a mesh, so the parameters get a new root mesh over the same groups.
+    reordered = by_axis.mesh.permute([topology.names.index(axis) for axis in parameter_axes]).contiguous()
     groups = [comm.axis_groups[axis] for axis in parameter_axes]
     return comm, DeviceMesh.from_group(groups, mesh.device_type, reordered, mesh_dim_names=parameter_axes)

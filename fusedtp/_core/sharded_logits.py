@@ -1,9 +1,11 @@
-"""A DTensor on which stock operators give the dense result, also beside plain whole tensors.
+"""`ShardedLogits`, the DTensor that a head returns with `gather_logits="dtensor"`.
 
-torch's own rules for a DTensor refuse plain operands, and a few fail on uneven or empty shards, so none is used.
-An operator with an entry in `RULES` works on the shards. Any other is given the whole tensors. Only the first and the
-last dimension are ever cut.
+Stock operators on it give the dense result, also when their other operands are plain whole tensors. torch's own rules
+for DTensors are not used, because they refuse plain operands, and a few fail on uneven or empty shards. An operator
+with an entry in `RULES`, which nn/logits.py fills, runs on the shards. Any other gets all-gathered operands. Only the
+first and the last dimension are ever split.
 """
+# ruff: noqa: SIM905
 
 from __future__ import annotations
 
@@ -21,53 +23,27 @@ from fusedtp import _compat
 from fusedtp._core import whole_results
 from fusedtp._core.communicator import Communicator
 from fusedtp._core.schemes import Scheme
-from fusedtp._core.sharding import Axes
+from fusedtp._core.sharding import Axes, Cuts, unsplit
 
-Cuts = tuple[Axes, ...]
-
-# By the operator's name. A rule takes the function and its arguments, and may return NotImplemented.
+# A rule for each operator's name. It takes the function and its arguments, and returns NotImplemented to decline.
 RULES: dict[str, Callable[..., Any]] = {}
-POINTWISE = {
-    *(
-        "add",
-        "sub",
-        "rsub",
-        "mul",
-        "div",
-        "truediv",
-        "true_divide",
-        "neg",
-        "pow",
-        "square",
-        "sqrt",
-        "abs",
-        "exp",
-        "log",
-    ),
-    *("tanh", "sigmoid", "clamp", "clamp_min", "clamp_max", "masked_fill", "nan_to_num", "xlogy", "isfinite", "isnan"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "float", "double", "half", "bfloat16", "contiguous", "clone", "detach"),
-}
-
-# These read no value: they concern the DTensor itself, or its place in the autograd graph.
-_OF_THE_WRAPPER = {
-    *("size", "dim", "ndimension", "numel", "nelement", "stride", "storage_offset", "element_size", "get_device"),
-    *("is_contiguous", "is_floating_point", "is_complex", "is_inference", "is_pinned", "data_ptr", "untyped_storage"),
-    *("__len__", "__hash__", "__dir__", "__get__", "__set__", "__delete__"),
-    *("grad", "register_hook", "retain_grad", "requires_grad_", "detach_"),
-}
-_COMPUTED_PROPERTIES = ("T", "mT", "H", "mH", "real", "data")
-_AUGMENTED = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or")}
-_WRITERS = _AUGMENTED | {"__ixor__", "__ilshift__", "__irshift__", "__setitem__", "__set__"}
-_PLAIN_RESULTS = (
-    "cpu",
-    "__deepcopy__",
-    "__reduce_ex__",
-    "new_zeros",
-    "new_ones",
-    "new_full",
-    "new_empty",
-    "new_tensor",
+POINTWISE = frozenset(
+    "add sub rsub mul div truediv true_divide neg pow square sqrt abs exp log tanh sigmoid clamp clamp_min clamp_max "
+    "masked_fill nan_to_num xlogy isfinite isnan eq ne lt le gt ge float double half bfloat16 contiguous clone "
+    "detach".split()
 )
+# These read only the DTensor's metadata or its autograd state, so they run on it directly.
+_METADATA = frozenset(
+    "size dim ndimension numel nelement stride storage_offset element_size get_device is_contiguous is_floating_point "
+    "is_complex is_inference is_pinned data_ptr untyped_storage __len__ __hash__ __dir__ __get__ __set__ __delete__ "
+    "grad register_hook retain_grad requires_grad_ detach_".split()
+)
+_COMPUTED_PROPERTIES = ("T", "mT", "H", "mH", "real", "data")  # unlike other properties, these give the values
+_AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
+_WRITERS = {"__setitem__", "__set__", *[f"__i{name}__" for name in _AUGMENTED]}
+# The results of these stay plain tensors. The other operators' are wrapped as replicated `ShardedLogits`.
+_PLAIN_RESULTS = "cpu __deepcopy__ __reduce_ex__ new_zeros new_ones new_full new_empty new_tensor".split()
+_GATHER_WITHOUT_WARNING = {*_PLAIN_RESULTS, "tolist", "numpy", "__array__", "__repr__"}
 _meshes: weakref.WeakKeyDictionary[Communicator, DeviceMesh] = weakref.WeakKeyDictionary()
 
 
@@ -81,9 +57,9 @@ class _Absent:
 class ShardedLogits(DTensor):
     scheme: Scheme
     cuts: Cuts
-    aliased = False  # it is a view or has one, so a dense write would reach both
+    aliased = False  # whether it is a view or has one. Writing is then refused, since the other would not change
 
-    # With these, torch.compile would trace it by torch's rules. Without them, it breaks the graph.
+    # torch.compile traces a subclass that has these two, and would use torch's rules. Hiding them breaks the graph.
     __tensor_flatten__: Any = _Absent()
     __tensor_unflatten__: Any = _Absent()
 
@@ -92,7 +68,7 @@ class ShardedLogits(DTensor):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if name in ("__get__", "__set__") and getattr(function.__self__, "__name__", "") in _COMPUTED_PROPERTIES:
             return _call(name, function, args, kwargs)
-        if name in _OF_THE_WRAPPER or (name == "backward" and kwargs.get("inputs") is not None):
+        if name in _METADATA or (name == "backward" and kwargs.get("inputs") is not None):
             with _compat.no_subclass_overrides():
                 return function(*args, **kwargs)
         return _call(name, function, args, kwargs)
@@ -104,53 +80,51 @@ class ShardedLogits(DTensor):
     def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         if grad_placements is not None:
             return super().full_tensor(grad_placements=grad_placements)
-        result = part(self.scheme, self, ((),) * self.dim())
+        result = part(self.scheme, self)
         return whole_results.note_whole(self.scheme.whole.leave(result if any(self.cuts) else result.clone()))
 
 
 @_compat.disable_compiler
 def _call(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    ours = [x for x in _compat.tensors_in([args, kwargs]) if isinstance(x, ShardedLogits)]
-    if not ours:
+    """Runs an operator that has a `ShardedLogits` among its arguments."""
+    if not (ours := _logits_in([args, kwargs])):
         raise TypeError(f"{name}: expected DTensor logits alone or in a list, a tuple or a dict, got another container")
     scheme = ours[0].scheme
     if name in _WRITERS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
-        if any(isinstance(x, ShardedLogits) for x in _compat.tensors_in(args[:1] or kwargs)):
+        if _logits_in(args[:1] or kwargs):
             return _write(name, function, args, kwargs)
         return _on_whole(scheme, function, args, kwargs)
     is_split = any(any(x.cuts) for x in ours)
-    if is_split and name == "__format__":  # so that one rank alone can print it
+    if is_split and name == "__format__":  # this gathers nothing, so one rank alone may print the logits
         return format(repr(args[0]), args[1])
     if is_split and getattr(function, "__module__", "") == "torch.distributed.distributed_c10d":
         raise TypeError(f"{name}: expected a plain tensor, got split DTensor logits. Call .full_tensor().")
     for x in _compat.tensors_in([args, kwargs]) if is_split else ():
         scheme.whole.compare(name, "a plain tensor beside DTensor logits", x)
-    if name == "backward":  # it may be called without gradients, as by a reentrant checkpoint
+    if name == "backward":  # the gather must join the graph even where gradients are off, as in a reentrant checkpoint
         with torch.enable_grad():
             return _on_whole(scheme, function, args, kwargs)
     if kwargs.get("out") is not None:
-        if any(isinstance(x, ShardedLogits) for x in _compat.tensors_in(kwargs["out"])):
+        if _logits_in(kwargs["out"]):
             raise TypeError(f"{name}: expected out to be a plain tensor or None, got a DTensor")
         return _on_whole(scheme, function, args, kwargs)
-    result = NotImplemented
-    if name in RULES and is_split:
-        result = RULES[name](function, *args, **kwargs)
-    if result is NotImplemented:
-        if name not in (*_PLAIN_RESULTS, "tolist", "numpy", "__array__", "__repr__") and any(
-            x.cuts[-1:] > ((),) for x in ours
-        ):
-            warnings.warn(
-                f"{name} gathers the whole logits on every rank. To say so, call .full_tensor().", stacklevel=2
-            )
-        return _on_whole(scheme, function, args, kwargs, wraps=name not in _PLAIN_RESULTS)
-    return result
+    if is_split and name in RULES and (result := RULES[name](function, *args, **kwargs)) is not NotImplemented:
+        return result
+    if name not in _GATHER_WITHOUT_WARNING and any(x.cuts and x.cuts[-1] for x in ours):
+        warnings.warn(f"{name} gathers the whole logits on every rank. To say so, call .full_tensor().", stacklevel=2)
+    return _on_whole(scheme, function, args, kwargs, wraps=name not in _PLAIN_RESULTS)
+
+
+def _logits_in(values: Any) -> list[ShardedLogits]:
+    return [x for x in _compat.tensors_in(values) if isinstance(x, ShardedLogits)]
 
 
 def _on_whole(scheme: Scheme, function: Any, args: Any, kwargs: dict[str, Any], wraps: bool = False) -> Any:
+    """Runs `function` on all-gathered operands. With `wraps`, its results become replicated `ShardedLogits`."""
     seen: list[tuple[Tensor, Tensor]] = []
 
     def whole(x: Tensor) -> Tensor:
-        seen.append((x, part(scheme, x, ((),) * x.dim())))
+        seen.append((x, part(scheme, x)))
         return seen[-1][1]
 
     def wrapped(y: Tensor) -> Tensor:
@@ -158,7 +132,7 @@ def _on_whole(scheme: Scheme, function: Any, args: Any, kwargs: dict[str, Any], 
             return y
         if unchanged := [x for x, given in seen if y is given]:
             return unchanged[0]
-        return note_views(from_block(scheme, y, y.shape, ((),) * y.dim()), y, seen)
+        return note_views(from_block(scheme, y, y.shape, unsplit(y.dim())), y, seen)
 
     args, kwargs = _compat.map_tensors(whole, (args, kwargs))
     result = function(*args, **kwargs)
@@ -166,18 +140,16 @@ def _on_whole(scheme: Scheme, function: Any, args: Any, kwargs: dict[str, Any], 
 
 
 def _write(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an in-place operator on a copy of the first argument's values, and makes the result its new shard."""
     x = args[0] if args else None
     if not isinstance(x, ShardedLogits) or x.aliased or name == "__set__":
         raise RuntimeError(
             f"{name}: expected to write to one DTensor that shares no memory, got a view of DTensor logits, or logits "
             "that have one. Use the operator that returns a new tensor, or write to a clone() or to full_tensor()."
         )
-    scheme, whole = x.scheme, ((),) * x.dim()
+    scheme = x.scheme
     operands = blocks(x, (args, kwargs)) if name.removeprefix("__i").strip("_") in POINTWISE else None
-    cuts = x.cuts if operands else whole
-    (value, *others), kwargs = operands or _compat.map_tensors(
-        lambda t: part(scheme, t, ((),) * t.dim()), (args, kwargs)
-    )
+    (value, *others), kwargs = operands or _compat.map_tensors(lambda t: part(scheme, t), (args, kwargs))
     value = value.clone()
     before = value.shape
     function(value, *others, **kwargs)
@@ -185,19 +157,20 @@ def _write(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise RuntimeError(
             f"{name}: expected DTensor logits to keep their shape {list(before)}, got {list(value.shape)}"
         )
-    value = value if cuts == x.cuts else part(scheme, value, x.cuts)
+    value = value if operands or not any(x.cuts) else part(scheme, value, x.cuts)
     scheme.whole.leave(_Wrap.apply(x, value, scheme, x.shape, x.cuts))
     return x
 
 
 def blocks(x: ShardedLogits, values: Any) -> Any:
-    """With each tensor's block that meets this rank's of `x`. None unless they all broadcast to its shape."""
+    """`values`, with each tensor replaced by its block that lines up with this rank's shard of `x`. Returns None unless
+    they all broadcast to the shape of `x`."""
 
     def sizes(t: Tensor) -> Any:
         return zip(t.shape, x.shape[x.dim() - t.dim() :], x.cuts[x.dim() - t.dim() :], strict=True)
 
     def block(t: Tensor) -> Tensor:
-        cuts = [cut if own == size else () for own, size, cut in sizes(t)]
+        cuts = tuple([cut if own == size else () for own, size, cut in sizes(t)])
         return part(x.scheme, t, cuts, tuple([axis for cut in x.cuts if cut not in cuts for axis in cut]))
 
     fit = all(t.dim() <= x.dim() and all(own in (1, n) for own, n, _ in sizes(t)) for t in _compat.tensors_in(values))
@@ -205,13 +178,11 @@ def blocks(x: ShardedLogits, values: Any) -> Any:
 
 
 def note_views(result: ShardedLogits, value: Tensor, operands: Sequence[tuple[Tensor, Tensor]]) -> ShardedLogits:
-    """`value` was computed from the second of each pair, which stands for the first."""
+    """Marks `result` and an operand as aliased if `value`, the result's local tensor, is a view of that operand. Each
+    pair holds an operand as the user passed it, and the local tensor that the operator got for it."""
     for x, given in operands:
-        if (
-            type(given) is Tensor
-            and given.layout == torch.strided
-            and value.untyped_storage() is given.untyped_storage()
-        ):
+        has_storage = type(given) is Tensor and given.layout == torch.strided
+        if has_storage and value.untyped_storage() is given.untyped_storage():
             result.aliased = True
             if isinstance(x, ShardedLogits):
                 x.aliased = True
@@ -219,31 +190,33 @@ def note_views(result: ShardedLogits, value: Tensor, operands: Sequence[tuple[Te
 
 
 @_compat.disable_compiler
-def from_block(scheme: Scheme, local: Tensor, shape: Sequence[int], cuts: Any) -> ShardedLogits:
+def from_block(scheme: Scheme, local: Tensor, shape: Sequence[int], cuts: Cuts) -> ShardedLogits:
     """The DTensor of whole shape `shape` of which this rank holds `local`."""
     if not any(cuts):
         scheme.whole.consume(local)
-    result: Any = scheme.whole.leave(_Wrap.apply(None, local, scheme, tuple(shape), tuple(cuts)))
+    result: Any = scheme.whole.leave(_Wrap.apply(None, local, scheme, tuple(shape), cuts))
     return result
 
 
 @_compat.disable_compiler
-def part(scheme: Scheme, x: Tensor, cuts: Any, diverges: Axes = ()) -> Tensor:
-    """This rank's block of a DTensor or of a whole tensor. The ranks along `diverges` use it differently."""
-    shape, old = x.shape, ((),) * x.dim()
+def part(scheme: Scheme, x: Tensor, cuts: Cuts | None = None, diverges: Axes = ()) -> Tensor:
+    """This rank's block under `cuts` of a DTensor or of a plain whole tensor, or with no `cuts` all of it. Backward
+    sums the gradient over the `diverges` axes, whose ranks use the same block differently."""
+    shape, old = x.shape, unsplit(x.dim())
+    cuts = cuts or old
     if isinstance(x, ShardedLogits) and x.scheme.comm is scheme.comm:
         x, old = _Unwrap.apply(x), x.cuts
     elif isinstance(x, DTensor):
         x = x.full_tensor()
     elif any(cuts) or diverges:
         scheme.whole.consume(x)
-    if old != tuple(cuts):
-        return scheme.comm.redistribute(x, shape, old, tuple(cuts), diverges=diverges)
+    if old != cuts:
+        return scheme.comm.redistribute(x, shape, old, cuts, diverges=diverges)
     return scheme.comm.replicated([x], diverges)[0] if diverges else x
 
 
 def for_loss(op: str, scheme: Scheme, logits: Any, target: Any) -> tuple[Tensor, Tensor]:
-    """Plain logits in the inner layout and a plain target, for either that is one of these DTensors."""
+    """Unwraps a loss's arguments if they are `ShardedLogits`: the logits into the inner layout, the target whole."""
     if isinstance(logits, ShardedLogits):
         inner, shape = scheme.inner, logits.shape
         if not scheme.in_model and not inner.divides(shape):
@@ -253,14 +226,15 @@ def for_loss(op: str, scheme: Scheme, logits: Any, target: Any) -> tuple[Tensor,
 
 
 def plain(values: Any) -> Any:
-    """With whole tensors in place of these DTensors."""
-    if not any(isinstance(x, ShardedLogits) for x in _compat.tensors_in(values)):
+    """`values`, with each `ShardedLogits` in it all-gathered into a plain tensor."""
+    if not _logits_in(values):
         return values
     return _compat.map_tensors(lambda x: x.full_tensor() if isinstance(x, ShardedLogits) else x, values)
 
 
 def _mesh(scheme: Scheme) -> DeviceMesh:
-    """DTensor nests shards in the order of its mesh, and activations nest in that of the topology."""
+    """A mesh whose dimensions are in the topology's order. If two axes split one dimension, DTensor applies them in its
+    mesh's order, and activations in the topology's. The parameters' mesh may have another."""
     comm, names = scheme.comm, scheme.comm.topology.names
     if scheme.mesh_axes == names:
         return scheme.mesh
@@ -274,14 +248,14 @@ def _mesh(scheme: Scheme) -> DeviceMesh:
 
 def _new(local: Tensor, scheme: Scheme, shape: Sequence[int], cuts: Cuts) -> ShardedLogits:
     dims = {axis: dim for dim, axes in enumerate(cuts) for axis in axes}
-    places = [Shard(dims[axis]) if axis in dims else Replicate() for axis in scheme.comm.topology.names]
-    result = _compat.dtensor(ShardedLogits, local.detach(), _mesh(scheme), places or [Replicate()], shape)
+    placements = [Shard(dims[axis]) if axis in dims else Replicate() for axis in scheme.comm.topology.names]
+    result = _compat.dtensor(ShardedLogits, local.detach(), _mesh(scheme), placements or [Replicate()], shape)
     result.scheme, result.cuts = scheme, cuts
     return result
 
 
 class _Wrap(torch.autograd.Function):
-    """With `into`, that DTensor takes the value, as after an operator in place."""
+    """Wraps a local tensor as `ShardedLogits`. With `into`, it replaces that one's shard, for an in-place operator."""
 
     @staticmethod
     def forward(ctx: Any, into: Any, local: Tensor, scheme: Scheme, shape: Sequence[int], cuts: Cuts) -> Tensor:
@@ -297,7 +271,7 @@ class _Wrap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
-        if type(grad) is DTensor and grad.placements == ctx.placements:  # from `to_local`
+        if type(grad) is DTensor and grad.placements == ctx.placements:  # the gradient has come through `to_local`
             return None, _compat.local_of(grad), None, None, None
         return None, None if grad is None else part(ctx.scheme, grad, ctx.cuts), None, None, None
 

@@ -1,4 +1,4 @@
-"""Which part of a tensor each rank holds, and what must travel to change that. Arithmetic only."""
+"""Computes which part of a tensor each rank holds, and what must be sent to change that. Nothing here communicates."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 Axes = tuple[str, ...]
 Span = tuple[int, int]  # start, length
@@ -14,19 +14,37 @@ Span = tuple[int, int]  # start, length
 
 @dataclass(frozen=True)
 class Ragged:
-    """A dimension that is not cut into plain chunks: `spans[i]` is what place i on `axis` holds, in order."""
+    """A split of one dimension that is not in plain chunks, as into whole heads. The rank at coordinate i of `axis`
+    holds the spans `spans[i]`, concatenated. With `overlaps`, several ranks may hold the same element."""
 
     axis: str
     spans: tuple[tuple[Span, ...], ...]
     overlaps: bool = False
 
 
-Cut = Axes | Ragged  # of one dimension: the axes that chunk it, the first one coarsest
-Sharding = tuple[Cut, ...]
+# How one dimension is split. With axes, the first chunks it, the second chunks each of those chunks, and so on.
+Cut = Axes | Ragged
+Sharding = tuple[Cut, ...]  # a cut for each dimension of a tensor
+Cuts = tuple[Axes, ...]  # a sharding without a ragged cut
+
+
+class Route(NamedTuple):
+    """One rank's arguments of the native `route` operator. csrc/schedules/route.h explains them."""
+
+    shape: list[int]
+    sends: list[int]
+    receives: list[int]
+    summed: bool
+    pair_numel: int
+
+
+def unsplit(dims: int) -> Cuts:
+    """The sharding of a tensor of `dims` dimensions that is whole on every rank."""
+    return ((),) * dims
 
 
 def chunk(size: int, parts: int, index: int) -> Span:
-    """Block `index` in `torch.chunk`'s sizes. Blocks past the end are empty."""
+    """The span of chunk `index`, in the sizes that `torch.chunk` gives. Chunks past the end are empty."""
     if size % parts == 0:
         return index * (size // parts), size // parts
     step = (size + parts - 1) // parts
@@ -39,29 +57,30 @@ def chunk_sizes(size: int, parts: int) -> list[int]:
 
 
 def share(count: int, parts: int, index: int) -> Span:
-    """Block `index` of whole items spread as evenly as can be: 4 on 3 gives 2, 1, 1."""
+    """The span of part `index` when `count` items are divided as evenly as possible: 4 in 3 parts gives 2, 1, 1."""
     each, extra = count // parts, count % parts
     return index * each + min(index, extra), each + (index < extra)
 
 
 def grouped_heads(heads: int, group: int, parts: int, index: int, fused: bool = False) -> tuple[list[int], int]:
-    """The key heads that a share of the query heads reads, and how many queries each serves. If they are read
-    unequally often, some are listed several times. With `fused`, those of a projection to queries, keys and values."""
+    """For grouped-query attention with `heads` query heads, `group` of them to a key head, split over `parts` ranks.
+
+    Returns the key heads that rank `index` needs, and how many of its query heads each serves. To keep that number
+    equal, a key head may be listed several times. With `fused`, the list is of the rank's query, key and value heads
+    in one projection that holds all three."""
     first, count = share(heads, parts, index)
     runs = {key: len(list(run)) for key, run in itertools.groupby(q // group for q in range(first, first + count))}
     each = math.gcd(*runs.values())
     keys = [key for key, run in runs.items() for _ in range(run // each)]
     if fused:
-        keys = [
-            *range(first, first + count),
-            *[start + key for start in (heads, heads + heads // group) for key in keys],
-        ]
+        starts = heads, heads + heads // group  # where the keys and the values begin
+        keys = [*range(first, first + count), *[start + key for start in starts for key in keys]]
     return keys, each
 
 
 @dataclass(frozen=True)
 class Topology:
-    """Ranks numbered along named axes, the last one fastest. An axis that is not listed has size 1."""
+    """Ranks arranged along named axes, and numbered in row-major order. An axis that is not listed has size 1."""
 
     names: Axes
     sizes: tuple[int, ...]
@@ -70,6 +89,7 @@ class Topology:
         return math.prod([size for name, size in zip(self.names, self.sizes, strict=True) if name in axes])
 
     def live(self, *axes: str) -> Axes:
+        """Those of `axes` that the topology lists, in the order given."""
         return tuple([axis for axis in axes if axis in self.names])
 
     def coordinate(self, rank: int, axis: str) -> int:
@@ -79,6 +99,7 @@ class Topology:
         return rank // math.prod(self.sizes[index + 1 :]) % self.sizes[index]
 
     def spans(self, cut: Cut, size: int, rank: int) -> tuple[Span, ...]:
+        """The parts that `rank` holds of a dimension of length `size`. Only a ragged cut gives more than one."""
         if isinstance(cut, Ragged):
             return cut.spans[self.coordinate(rank, cut.axis)]
         start = 0
@@ -93,16 +114,14 @@ class Topology:
     def local_shape(self, sharding: Sharding, shape: Sequence[int], rank: int) -> list[int]:
         return [self.extent(cut, size, rank) for cut, size in zip(sharding, shape, strict=True)]
 
-    def route(self, rank: int, shape: Sequence[int], source: Sharding, target: Sharding, partial: Axes) -> Any:
-        """The arguments of the native `route` operator for one rank. Terms are added over the `partial` axes. Along
-        any other axis that does not split `source`, ranks hold copies, and each uses its own."""
-        distinct = [axis for cut in source for axis in ((cut.axis,) if isinstance(cut, Ragged) else cut)] + list(
-            partial
-        )
-        copied = [axis for axis in self.names if axis not in distinct]
+    def route(self, rank: int, shape: Sequence[int], source: Sharding, target: Sharding, partial: Axes) -> Route:
+        """What `rank` sends and receives to take a tensor from the sharding `source` to `target`, and to sum it over
+        the `partial` axes. Nothing is sent along an axis over which the source is replicated."""
+        split = [axis for cut in source for axis in ((cut.axis,) if isinstance(cut, Ragged) else cut)]
+        replicated = [axis for axis in self.names if axis not in split and axis not in partial]
 
         def common(sender: int, receiver: int) -> list[tuple[tuple[int, int, int], ...]]:
-            if any([self.coordinate(sender, a) != self.coordinate(receiver, a) for a in copied]):
+            if any([self.coordinate(sender, a) != self.coordinate(receiver, a) for a in replicated]):
                 return []
             by_dimension = [
                 _overlaps(self.spans(have, size, sender), self.spans(want, size, receiver))
@@ -118,14 +137,14 @@ class Topology:
             for block in common(peer, rank):
                 receives += [peer] + [side[1] for side in block] + [side[2] for side in block]
 
-        stays = not partial
+        is_local = not partial  # every rank already holds all that it will need
         pair_numel = 1
         for have, want, size in zip(source, target, shape, strict=True):
             refines = isinstance(have, tuple) and isinstance(want, tuple) and want[: len(have)] == have
-            stays = stays and (refines or have == () or have == want)
+            is_local = is_local and (refines or have == () or have == want)
             pair_numel *= min(self._widest(have, size), self._widest(want, size))
         summed = bool(partial) or any([isinstance(cut, Ragged) and cut.overlaps for cut in source])
-        return self.local_shape(target, shape, rank), sends, receives, summed, 0 if stays else pair_numel
+        return Route(self.local_shape(target, shape, rank), sends, receives, summed, 0 if is_local else pair_numel)
 
     def _widest(self, cut: Cut, size: int) -> int:
         if isinstance(cut, Ragged):
@@ -134,7 +153,7 @@ class Topology:
 
 
 def _overlaps(have: Sequence[Span], want: Sequence[Span]) -> list[tuple[int, int, int]]:
-    """The shared stretches, each as (offset among `have`, offset among `want`, length)."""
+    """Where the spans intersect, each as (offset in the joined `have`, offset in the joined `want`, length)."""
     found, have_offset = [], 0
     for have_start, have_length in have:
         want_offset = 0
@@ -151,7 +170,8 @@ def _overlaps(have: Sequence[Span], want: Sequence[Span]) -> list[tuple[int, int
 def cut_sections(
     op: str, topology: Topology, axes: Axes, size: int, sections: int | Sequence[int] | None, head_dim: int | None
 ) -> Cut:
-    """Cuts each section of a dimension on its own, in whole heads if `head_dim` is given."""
+    """The cut of a dimension made of `sections`, such as fused queries, keys and values, each of which is split over
+    `axes` separately. With `head_dim`, every rank gets whole heads."""
     if sections is None and head_dim is None:
         return axes
     if isinstance(sections, int):
@@ -165,16 +185,16 @@ def cut_sections(
     if head_dim is not None:
         _check_heads(op, lengths, head_dim, parts)
 
-    def spans_at(place: int) -> tuple[Span, ...]:
+    def spans_at(index: int) -> tuple[Span, ...]:
         spans, offset = [], 0
         for length in lengths:
-            start, count = share(length // head_dim, parts, place) if head_dim else chunk(length, parts, place)
+            start, count = share(length // head_dim, parts, index) if head_dim else chunk(length, parts, index)
             spans.append((offset + start * (head_dim or 1), count * (head_dim or 1)))
             offset += length
         return tuple(spans)
 
-    spans = tuple([spans_at(place) for place in range(parts)])
-    plain = parts == 1 or spans == tuple([(chunk(size, parts, place),) for place in range(parts)])
+    spans = tuple([spans_at(index) for index in range(parts)])
+    plain = parts == 1 or spans == tuple([(chunk(size, parts, index),) for index in range(parts)])
     return axes if plain else Ragged(axes[0], spans)
 
 

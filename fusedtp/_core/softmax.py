@@ -1,6 +1,7 @@
-"""Gradients of a softmax over split classes: of logits that are at hand, and of a head's that are made in chunks.
+"""Autograd Functions for a softmax whose classes are split over ranks.
 
-Each gives eight statistics a token, in float32 or better. See csrc/kernels/cuda/softmax.h.
+They start from logits, or from a head's operands, whose logits are then computed a chunk at a time. Each computes eight
+statistics of every token, in float32 or wider. `RowStatistics` in csrc/kernels/cuda/softmax.h defines them.
 """
 
 from __future__ import annotations
@@ -15,13 +16,14 @@ from fusedtp import _compat
 from fusedtp._core.autograd import first_order, flags, in_dtype, with_gaps
 from fusedtp.native import ops
 
-# Only the first three have gradients. Of the first five, only the first is made unless they are `detailed`.
+# The statistics' columns. Only the first three are differentiable. Columns 1 to 4 are computed only with `detailed`.
 LOG_PROB, MEAN_LOG_PROB, ENTROPY, LOG_SUM_SQUARES, IS_TOP, TOP, LOG_TOTAL, WEIGHT = range(8)
 DIFFERENTIABLE = 3
 
 
 class HeadSchedule(NamedTuple):
-    """See csrc/schedules/head.h. With no `sizes`, every rank has all the tokens."""
+    """The options of the native `head` operator: see csrc/schedules/head.h. `sizes` has each rank's number of tokens,
+    and is empty if every rank has all of them."""
 
     group: str
     sizes: Sequence[int]
@@ -31,10 +33,12 @@ class HeadSchedule(NamedTuple):
 
 
 class LogitStatistics(torch.autograd.Function):
-    """Only the logits are saved, in their own dtype."""
+    """The statistics of given logits. Backward needs the logits in their own dtype, and no probabilities."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, weights: Any, detailed: bool, group: str) -> Tensor:
+    def forward(
+        ctx: Any, logits: Tensor, targets: Tensor, weights: Tensor | None, detailed: bool, group: str
+    ) -> Tensor:
         statistics = ops.softmax.default(logits, targets, weights, detailed, group)
         ctx.save_for_backward(logits, targets, weights, statistics)
         return statistics
@@ -46,7 +50,7 @@ class LogitStatistics(torch.autograd.Function):
 
 
 class HeadStatistics(torch.autograd.Function):
-    """Backward makes the logits again."""
+    """The statistics of a head's logits. Backward recomputes the logits."""
 
     @staticmethod
     def forward(ctx: Any, plan: HeadSchedule, targets: Tensor, detailed: bool, x: Tensor, *parameters: Any) -> Tensor:
@@ -66,13 +70,15 @@ class HeadStatistics(torch.autograd.Function):
 
 
 def weighted(statistics: Tensor, factors: Tensor, detailed: bool) -> Tensor:
-    """Each token's sum of its first statistics times their factors. What has no factor may be infinite."""
+    """For each token, the sum of its differentiable statistics times their `factors`. A statistic whose factor is 0 is
+    left out, since it may be infinite."""
     used = DIFFERENTIABLE if detailed else 1
     return (torch.where(factors[:, :used] != 0, statistics[:, :used], 0) * factors[:, :used]).sum(-1)
 
 
 class HeadTotal(torch.autograd.Function):
-    """The sum of `weighted` over the tokens. Forward makes the gradients, and backward scales copies of them."""
+    """The sum of `weighted` over the tokens. Forward already computes the gradients, so that the logits are computed
+    only once. Backward multiplies them by the incoming gradient."""
 
     @staticmethod
     def forward(

@@ -1,6 +1,7 @@
-"""Tells whole logits from shards by where they come from, since their shape cannot, and their values only hint.
+"""Tells whole logits from shards by where they come from, since neither their shape nor their values prove it.
 
-A whole result's width is noted on its memory, which its views share, and on its node in the autograd graph.
+An operation that returns a whole tensor records the size of its last dimension (its width) twice: on its storage, which
+its views share, and on its node in the autograd graph.
 """
 
 from __future__ import annotations
@@ -16,25 +17,12 @@ if TYPE_CHECKING:
     from fusedtp._core.layout import LayoutSpec
 
 _WIDTH = "fusedtp_whole_width"
-# Autograd's nodes for the operators whose result has all the classes if it is as wide as such an operand.
-_KEEPING = {
-    *("View", "UnsafeView", "ReshapeAlias", "Alias", "Slice", "Select", "Squeeze", "Unsqueeze", "Transpose", "Permute"),
-    *(
-        "Index",
-        "IndexSelect",
-        "Split",
-        "SplitWithSizes",
-        "Unbind",
-        "Clone",
-        "ToCopy",
-        "Add",
-        "Sub",
-        "Mul",
-        "Div",
-        "Neg",
-    ),
-    *("Tanh", "Clamp", "MaskedFill", "Where", "LogSoftmax"),
-}
+# The autograd nodes that the searches below look through. If an operand of such an operator has all the classes, so
+# has a result of the same width.
+_KEEPING = frozenset(
+    "View UnsafeView ReshapeAlias Alias Slice Select Squeeze Unsqueeze Transpose Permute Index IndexSelect "  # noqa: SIM905
+    "Split SplitWithSizes Unbind Clone ToCopy Add Sub Mul Div Neg Tanh Clamp MaskedFill Where LogSoftmax".split()
+)
 
 
 def note_whole(y: Tensor) -> Tensor:
@@ -46,7 +34,7 @@ def note_whole(y: Tensor) -> Tensor:
 
 
 def is_whole(x: Tensor) -> bool:
-    """A narrower part of a whole tensor may be a shard that was cut by hand."""
+    """Whether `x` comes from a whole result and is as wide. A narrower slice may be a shard that the user has cut."""
     if getattr(x.untyped_storage(), _WIDTH, None) == x.shape[-1]:
         return True
     pending: list[Any] = [x.grad_fn]
@@ -64,7 +52,7 @@ def is_whole(x: Tensor) -> bool:
 
 
 def is_shard(x: Tensor, layout: LayoutSpec) -> bool:
-    """Whether the graph leads from `x` straight back to a result of ours in this layout."""
+    """Whether `x` comes from a result of ours in `layout`, by way of the first operands of `_KEEPING` operators."""
     node: Any = x.grad_fn
     while node is not None and partial.LABEL not in node.metadata and node.name().split("Backward")[0] in _KEEPING:
         node = node.next_functions[0][0]
@@ -74,7 +62,7 @@ def is_shard(x: Tensor, layout: LayoutSpec) -> bool:
 def refuse_whole(op: str, logits: Tensor, inner: LayoutSpec) -> None:
     if torch.compiler.is_compiling() or not inner.features or type(logits) is not Tensor:
         return
-    if logits.shape[-1] > 1 and is_whole(logits):  # a single class is also the first rank's shard
+    if logits.shape[-1] > 1 and is_whole(logits):  # whole logits of one class are also the first rank's shard
         raise ValueError(
             f"{op}: expected logits in {inner} or DTensor logits, got whole ones of shape {list(logits.shape)}. Use "
             "torch's own loss on them, or keep them split with gather_logits='dtensor' or a VocabClassifier."

@@ -1,8 +1,8 @@
 """Embeddings of a batch of one, on a grid that splits the batch.
 
-Such a batch is either a real one, which leaves most ranks with no sample, or positions that are about to be
-broadcast, which every rank needs. Only its use tells. So it is the first, as is all that is computed from it, and is
-sent to every rank when it meets the activations of a larger batch.
+Such a batch may be a real one, which leaves most ranks with no sample. It may also be position embeddings that will be
+broadcast over a larger batch, and every rank needs those. Only its use tells which. So it starts as a real batch, and
+so does everything computed from it. When a pointwise operator combines it with a larger batch, every rank gets a copy.
 """
 
 from __future__ import annotations
@@ -23,15 +23,18 @@ from fusedtp._core.layout import LayoutSpec
 
 @functools.cache
 def _is_pointwise(name: str) -> bool:
+    """Whether torch tags the operator as pointwise. `name` may be a reflected or in-place form, as "radd" or "iadd"."""
     name = {"rtruediv": "div", "truediv": "div", "itruediv": "div"}.get(name, name)
     packets = [getattr(torch.ops.aten, each, None) for each in (name, name[1:] if name[:1] in "ri" else name)]
     return any(torch.Tag.pointwise in getattr(p, each).tags for p in packets if p for each in p.overloads())
 
 
 class BatchOfOne(Tensor):
+    """This rank's shard of a batch of one, which is empty on most ranks."""
+
     spec: LayoutSpec
-    dims: int  # of the embeddings
-    fresh: bool  # it is the embeddings themselves
+    dims: int  # how many dimensions the embeddings had
+    fresh: bool  # true for the embeddings themselves, and false for a tensor computed from them
 
     @classmethod
     def of(cls, plain: Any, spec: LayoutSpec, dims: int, fresh: bool = False) -> Any:
@@ -43,6 +46,7 @@ class BatchOfOne(Tensor):
         return plain
 
     def through(self, layer: Callable[[Tensor], Any]) -> Any:
+        """Runs `layer` on the plain tensor, and marks its results as batches of one."""
         return self.of(layer(self.as_subclass(Tensor)), self.spec, self.dims)
 
     @classmethod
@@ -55,15 +59,15 @@ class BatchOfOne(Tensor):
                 return function(*args, **kwargs)
             one, others = ones[0], [t for t in tensors if type(t) is Tensor and t.dim() == ones[0].dims]
             others = [t for t in others if getattr(t, "fusedtp_holds", None) != "features"]
+            # An operator that writes to the batch of one in place cannot broadcast it.
             grows = not (args and args[0] is one and re.fullmatch(r"[a-z].*_|__i.*", function.__name__))
             if others and grows and one.dim() == one.dims and _is_pointwise(name) and one._meets_batch(others[0], name):
-                spread = [
-                    each._on_every_rank() if isinstance(each, cls) else each for each in (*args, *kwargs.values())
-                ]
-                return function(*spread[: len(args)], **dict(zip(kwargs, spread[len(args) :], strict=True)))
+                copies = [x._on_every_rank() if isinstance(x, cls) else x for x in (*args, *kwargs.values())]
+                return function(*copies[: len(args)], **dict(zip(kwargs, copies[len(args) :], strict=True)))
             return cls.of(function(*args, **kwargs), one.spec, one.dims)
 
     def _meets_batch(self, other: Tensor, name: str) -> bool:
+        """Whether `other`, an operand of the operator `name`, is this rank's shard of a larger batch."""
         comm, marked = self.spec.comm, getattr(other, "fusedtp_holds", None) == "samples"
         table = agree(comm.group, "a batch of one", lambda: ({}, [self.shape[0], other.shape[0]]))
         own, theirs = zip(*table, strict=True)
@@ -71,7 +75,7 @@ class BatchOfOne(Tensor):
             return False
         if marked or set(theirs) != {1} or (self.fresh and name.endswith("add")):
             return True
-        # One sample on each rank, or one that they all hold?
+        # `other` has one sample on every rank. It is a split batch if the ranks' values differ, and else replicated.
         return bool(partial.varying_axes(comm, other) & set(self.spec.batch))
 
     def _on_every_rank(self) -> Tensor:

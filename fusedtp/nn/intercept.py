@@ -1,8 +1,8 @@
-"""Routes stock `F.embedding` and `F.linear` calls on sharded weights."""
+"""Makes stock `F.embedding` and `F.linear` calls work on a sharded DTensor weight and a whole input."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,10 +14,20 @@ from fusedtp import _compat
 from fusedtp._core import checks, whole_results
 from fusedtp._core.claims import claiming, names_of
 from fusedtp._core.communicator import Communicator
-from fusedtp._core.headers import Describe
+from fusedtp._core.headers import Describe, Description
 from fusedtp._core.hosts import Hosts
-from fusedtp._core.sharding import Topology, chunk
+from fusedtp._core.sharding import Topology, unsplit
 from fusedtp.nn.lookup import Options, look_up
+
+_AXIS = ("axis",)
+
+
+class _Split(NamedTuple):
+    """An axis of the weight's mesh that splits a dimension of the weight. The mesh need not be a grid's, so each axis
+    has a communicator of its own."""
+
+    comm: Communicator
+    size: int  # of the dimension before this axis splits it, and after the earlier axes have
 
 
 def _check_placed(op: str, weight: DTensor) -> None:
@@ -28,16 +38,27 @@ def _check_placed(op: str, weight: DTensor) -> None:
         )
 
 
-def _communicators(op: str, weight: DTensor, describe: Describe) -> list[Communicator]:
-    """Compares the ranks' headers. The weight may come from any mesh, so each axis gets a communicator of its own."""
+def _splits(op: str, weight: DTensor, describe: Describe) -> tuple[list[_Split], list[_Split]]:
+    """Compares the ranks' headers. Returns the axes that split the weight's rows, and those that split its columns."""
     groups = weight.device_mesh.get_all_groups()
     Hosts(*groups).agree(op, describe)
-    return [Communicator(Topology(("line",), (group.size(),)), group, {"line": group}) for group in groups]
+    splits: tuple[list[_Split], list[_Split]] = [], []
+    sizes = list(weight.shape)
+    for group, placement in zip(groups, weight.placements, strict=True):
+        if isinstance(placement, Shard) and group.size() > 1:
+            comm = Communicator(Topology(_AXIS, (group.size(),)), group, dict.fromkeys(_AXIS, group))
+            splits[placement.dim].append(_Split(comm, sizes[placement.dim]))
+            sizes[placement.dim] = comm.extent(_AXIS, sizes[placement.dim])
+    return splits
 
 
-def _join(part: Tensor, comm: Communicator, total: int) -> Tensor:
-    whole = ((),) * (part.dim() - 1)
-    return comm.redistribute(part, [*part.shape[:-1], total], (*whole, ("line",)), (*whole, ()))
+def _combine(part: Tensor, summed: list[_Split], gathered: list[_Split]) -> Tensor:
+    """All-reduces `part` over the `summed` axes, and all-gathers its last dimension over the `gathered` axes."""
+    for comm, _ in summed:
+        part = comm.all_reduce(part, _AXIS)
+    for comm, size in reversed(gathered):
+        part = comm.redistribute(part, [*part.shape[:-1], size], (*unsplit(part.dim() - 1), _AXIS), unsplit(part.dim()))
+    return part
 
 
 _claims_mesh = claiming(lambda input, weight, *_, **__: names_of(*weight.device_mesh.get_all_groups()))
@@ -57,44 +78,29 @@ def _embedding(
     _check_placed(op, weight)
     options = Options.checked(op, weight.shape[0], padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
 
-    def describe() -> tuple[dict[str, Any], list[int]]:
+    def describe() -> Description:
         checks.tensor(op, "ids", ids, floating=False)
         checks.indices(op, "ids", ids, weight.shape[0])
         return {"the shape of ids": list(ids.shape)}, []
 
-    by_rows: list[Communicator] = []
-    by_features: list[tuple[Communicator, int]] = []
-    first_row, (rows, width) = 0, weight.shape
-    for comm, placement in zip(_communicators(op, weight, describe), weight.placements, strict=True):
-        group = comm.group
-        if placement.is_shard(0):
-            offset, rows = chunk(rows, group.size(), comm.rank)
-            first_row += offset
-            by_rows.append(comm)
-        elif placement.is_shard(1):
-            by_features.insert(0, (comm, width))
-            width = chunk(width, group.size(), comm.rank)[1]
+    by_rows, by_columns = _splits(op, weight, describe)
 
     def stack_features(part: Tensor) -> Tensor:
-        for comm, _ in by_features:
-            part = _join(part, comm, part.shape[-1] * comm.group.size())
+        for comm, _ in reversed(by_columns):
+            part = _combine(part, [], [_Split(comm, part.shape[-1] * comm.group.size())])
         return part
 
-    result = look_up(weight, first_row, ids, options, stack_features)
-    for comm in by_rows:
-        result = comm.all_reduce(result, ("line",))
-    for comm, total in by_features:
-        result = _join(result, comm, total)
-    return result
+    first_row = sum([comm.span(_AXIS, size)[0] for comm, size in by_rows])
+    return _combine(look_up(weight, first_row, ids, options, stack_features), by_rows, by_columns)
 
 
 @_claims_mesh
 def _linear(input: Any, weight: DTensor, bias: Any = None) -> Tensor:
-    """The weight stays where it is: each rank multiplies its block, and the results are summed and joined."""
-    op, x, line = "F.linear", checks.autocast(input), ("line",)
+    """The weight stays where it is: each rank multiplies by its shard, and the results are summed and gathered."""
+    op, x = "F.linear", checks.autocast(input)
     _check_placed(op, weight)
 
-    def describe() -> tuple[dict[str, Any], list[int]]:
+    def describe() -> Description:
         checks.tensor(op, "input", x, least_dims=1)
         if x.shape[-1] != weight.shape[1]:
             raise ValueError(f"{op}: expected a whole input of {weight.shape[1]} features, got shape {list(x.shape)}")
@@ -107,21 +113,12 @@ def _linear(input: Any, weight: DTensor, bias: Any = None) -> Tensor:
         shapes = {"the shape of input": list(x.shape), "the shape of weight": list(weight.shape)}
         return shapes | {"dtype": x.dtype, "requires_grad": checks.gradients([x, weight, bias])}, []
 
-    lines = list(zip(_communicators(op, weight, describe), weight.placements, strict=True))
-    by_rows: list[tuple[Communicator, int]] = []
-    by_features = [comm for comm, placement in lines if placement.is_shard(1) and comm.name]
-    rows, whole = weight.shape[0], ((),) * (x.dim() - 1)
-    for comm in by_features:
-        x = comm.redistribute(x, x.shape, (*whole, ()), (*whole, line))
-    for comm, placement in lines:
-        if placement.is_shard(0) and comm.name:
-            by_rows.insert(0, (comm, rows))
-            x, rows = comm.replicated([x], line)[0], comm.extent(line, rows)
-    result = F.linear(x, weight.to_local())
-    for comm in by_features:
-        result = comm.all_reduce(result, line)
-    for comm, total in by_rows:
-        result = _join(result, comm, total)
+    by_rows, by_columns = _splits(op, weight, describe)
+    for comm, _ in by_columns:
+        x = comm.redistribute(x, x.shape, unsplit(x.dim()), (*unsplit(x.dim() - 1), _AXIS))
+    for comm, _ in by_rows:
+        x = comm.replicated([x], _AXIS)[0]  # backward sums the input's gradient over this axis
+    result = _combine(F.linear(x, weight.to_local()), by_columns, by_rows)
     if bias is not None:
         result = result + checks.autocast(bias.full_tensor() if isinstance(bias, DTensor) else bias)
     return whole_results.note_whole(result)
@@ -141,7 +138,7 @@ class _Intercept(TorchFunctionMode):
 
 
 def intercept() -> torch.overrides.TorchFunctionMode:
-    """A context in which `F.embedding`, and `F.linear` of a plain input, take a DTensor weight that is sharded by
-    rows, by features or both. They return the whole dense result on every rank. All ranks pass the same ids or the
-    same whole input, and use the result alike."""
+    """A context manager in which `F.embedding`, and `F.linear` of a plain input, accept a DTensor weight that is
+    sharded by rows, by features or both. They return the whole dense result on every rank. All ranks must pass the same
+    ids or the same whole input, and compute the same thing from the result."""
     return _Intercept()

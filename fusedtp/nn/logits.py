@@ -1,5 +1,7 @@
-"""The operators that work on the shards of DTensor logits. A rule declines what it does not know, which is then
-computed on the whole logits. It decides from whole shapes alone, so all ranks decide alike."""
+"""The rules by which operators run on the shards of DTensor logits: see _core/sharded_logits.py.
+
+A rule returns NotImplemented for a case that it does not cover, and the operator then runs on the all-gathered logits.
+Rules decide from whole shapes alone, so that all ranks take the same path."""
 
 from __future__ import annotations
 
@@ -15,19 +17,19 @@ from fusedtp import _compat
 from fusedtp._core import checks
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharded_logits import POINTWISE, RULES, ShardedLogits, blocks, from_block, note_views, part, plain
-from fusedtp._core.sharding import Axes, chunk_sizes
+from fusedtp._core.sharding import Axes, Cuts, chunk_sizes, unsplit
 from fusedtp.nn.loss import token_losses
 
 Rule = Callable[..., Any]
 
 
 def as_dtensor(scheme: Scheme, logits: Tensor, shape: Sequence[int]) -> Tensor:
-    """Of logits in the inner layout."""
+    """Wraps this rank's logits, which are in the inner layout, as a DTensor of whole shape `shape`."""
     return from_block(scheme, logits, shape, scheme.inner.sharding(len(shape)))
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
-    """For calls that fit its signature, and whose first argument is split."""
+    """Registers a rule for the named operators. It gets only calls that fit its signature and whose `x` is split."""
 
     def register(rule: Rule) -> Rule:
         signature = inspect.signature(rule)
@@ -49,14 +51,15 @@ def _own(x: ShardedLogits) -> Tensor:
     return part(x.scheme, x, x.cuts)
 
 
-def _cuts(dims: int, first: Axes, last: Axes) -> tuple[Axes, ...]:
-    return (first, *[()] * (dims - 2), last)[-dims:]
+def _cuts(dims: int, first: Axes, last: Axes) -> Cuts:
+    return (first, *unsplit(dims - 2), last)[-dims:]
 
 
 def _whole(x: ShardedLogits, value: Tensor) -> ShardedLogits:
+    """Wraps a reduction of `x` that every rank holds whole."""
     if not x.scheme.current.inputs_compared:
         x.scheme.comparisons.compare_gradient("backward", "a reduction of DTensor logits", value)
-    return from_block(x.scheme, value, value.shape, ((),) * value.dim())
+    return from_block(x.scheme, value, value.shape, unsplit(value.dim()))
 
 
 def _wide(x: Tensor) -> torch.dtype:
@@ -64,12 +67,12 @@ def _wide(x: Tensor) -> torch.dtype:
 
 
 def _sample(x: ShardedLogits) -> Tensor:
-    """On this, the stock function checks its arguments, and shows the dtype of its result, under autocast too."""
+    """A tensor like `x` with one element. The stock function runs on it to check arguments and to find the dtype."""
     return torch.zeros([1] * x.dim(), dtype=x.dtype, device=x.device)
 
 
 def _along_classes(x: ShardedLogits, dim: Any, least: int = 1) -> bool:
-    """And every rank has at least so many."""
+    """Whether `dim` is the last dimension of floating-point `x`, and every rank has at least `least` classes."""
     fewest = chunk_sizes(x.shape[-1], x.scheme.comm.topology.size(*x.cuts[-1]))[-1]
     return type(dim) is int and dim in (-1, x.dim() - 1) and x.is_floating_point() and fewest >= least
 
@@ -83,7 +86,7 @@ def _pointwise(function: Any, *args: Any, **kwargs: Any) -> Any:
     if (operands := blocks(x, (args, kwargs))) is None:
         return NotImplemented
     y = function(*operands[0], **operands[1])
-    if y is NotImplemented:  # from a Python operator
+    if y is NotImplemented:  # a Python operator such as `__add__` has refused its operand
         return y
     if operands[0] and y is operands[0][0] and x is args[0]:
         return x
@@ -108,11 +111,12 @@ def _to(function: Any, x: ShardedLogits, *args: Any, **kwargs: Any) -> Any:
 
 @_rule("__getitem__")
 def _index(function: Any, x: ShardedLogits, index: Any) -> Any:
+    """Indexing that leaves the classes alone. The first dimension stays split if it is taken whole by plain slices."""
     items, every = list(plain(index if isinstance(index, tuple) else (index,))), slice(None)
     if not all(i is ... or i is None or type(i) in (int, slice, Tensor) for i in items):
         return NotImplemented
 
-    def used() -> int:
+    def used() -> int:  # how many dimensions the items index
         masks = (torch.bool, torch.uint8)
         return sum([i.dim() if type(i) is Tensor and i.dtype in masks else i is not None for i in items])
 
@@ -129,13 +133,13 @@ def _index(function: Any, x: ShardedLogits, index: Any) -> Any:
     local = part(x.scheme, x, _cuts(x.dim(), first, x.cuts[-1]))
     y = local[tuple(items)]
     shape = [*(x.shape if first else y.shape)[:1], *y.shape[1:]]
-    return note_views(
-        from_block(x.scheme, y, [*shape[:-1], x.shape[-1]], _cuts(y.dim(), first, x.cuts[-1])), y, [(x, local)]
-    )
+    result = from_block(x.scheme, y, [*shape[:-1], x.shape[-1]], _cuts(y.dim(), first, x.cuts[-1]))
+    return note_views(result, y, [(x, local)])
 
 
 @_rule("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 def _reshape(function: Any, x: ShardedLogits, *args: Any, **kwargs: Any) -> Any:
+    """Reshapes that keep the last dimension. The first stays split if the ranks' shards keep their boundaries."""
     new, comm = function(torch.empty(x.shape, dtype=x.dtype, device="meta"), *args, **kwargs), x.scheme.comm
     if new.shape[-1:] != x.shape[-1:] or new.dtype != x.dtype:
         return NotImplemented
@@ -149,6 +153,7 @@ def _reshape(function: Any, x: ShardedLogits, *args: Any, **kwargs: Any) -> Any:
 
 
 def _shifted(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Subtracts each row's maximum, so that `exp` cannot overflow. Returns the difference and the maxima."""
     with torch.no_grad():
         top = x.amax(-1, True)
     top = top.masked_fill(top.isinf(), 0)
@@ -188,23 +193,23 @@ def _sum(function: Any, x: ShardedLogits, dim: Any = None, keepdim: bool = False
     shape = [1 if at in dims else size for at, size in enumerate(x.shape)]
     cuts = tuple([() if at in dims else cut for at, cut in enumerate(x.cuts)])
     axes = tuple([axis for at in sorted(dims) for axis in x.cuts[at]])
-    total = x.scheme.comm.redistribute(terms, shape, cuts, ((),) * x.dim(), axes)
+    total = x.scheme.comm.redistribute(terms, shape, cuts, unsplit(x.dim()), axes)
     total = total / torch.Size([x.shape[at] for at in dims]).numel() if function.__name__ == "mean" else total
     return _whole(x, (total if keepdim else total.squeeze(dims)).to(kind))
 
 
 def _candidates(x: ShardedLogits, values: Tensor, indices: Tensor) -> list[Tensor]:
-    """Every rank's values and their classes, side by side in the order of the classes."""
+    """All-gathers each rank's best `values`, and their local `indices` as class numbers, in rank order."""
     comm, cut = x.scheme.comm, x.cuts[-1]
     shape = [*x.shape[:-1], values.shape[-1] * comm.topology.size(*cut)]
     pair = values, indices + comm.span(cut, x.shape[-1])[0]
-    return [comm.redistribute(each, shape, x.cuts, ((),) * x.dim()) for each in pair]
+    return [comm.redistribute(each, shape, x.cuts, unsplit(x.dim())) for each in pair]
 
 
 @_rule("max", "argmax", "amax")
 def _max(function: Any, x: ShardedLogits, dim: Any = None, keepdim: bool = False) -> Any:
     name, trains = function.__name__, x.requires_grad and torch.is_grad_enabled()
-    if not _along_classes(x, dim) or (name == "amax" and trains):  # its gradient is shared among ties
+    if not _along_classes(x, dim) or (name == "amax" and trains):  # `amax` divides its gradient among ties
         return NotImplemented
     values, classes = _candidates(x, *_own(x).max(-1, True))
     best, at = values.max(-1, True)
@@ -230,16 +235,16 @@ def _gather(function: Any, x: ShardedLogits, dim: Any, index: Tensor) -> Any:
     first, count = comm.span(x.cuts[-1], x.shape[-1])
     at = part(x.scheme, index.long(), rows) - first
     terms = _own(x).gather(-1, at.clamp(0, count - 1)).masked_fill((at < 0) | (at >= count), 0)
-    return _whole(x, comm.redistribute(terms, index.shape, rows, ((),) * x.dim(), x.cuts[-1]))
+    return _whole(x, comm.redistribute(terms, index.shape, rows, unsplit(x.dim()), x.cuts[-1]))
 
 
-def _usual(options: dict[str, Any]) -> bool:
+def _no_deprecated(options: dict[str, Any]) -> bool:
     return options.get("size_average") is None and options.get("reduce") is None
 
 
 @_rule("kl_div")
 def _kl_div(function: Any, x: ShardedLogits, target: Tensor, *, reduction: str = "mean", **options: Any) -> Any:
-    if not _usual(options) or reduction not in ("none", "sum", "batchmean"):
+    if not _no_deprecated(options) or reduction not in ("none", "sum", "batchmean"):
         return NotImplemented
     terms = _pointwise(functools.partial(function, reduction="none", **options), x, target)
     if terms is NotImplemented or reduction == "none":
@@ -252,7 +257,7 @@ def _cross_entropy(function: Any, x: ShardedLogits, target: Tensor, *, reduction
     op, weight, smoothing = "F.cross_entropy", plain(options["weight"]), options["label_smoothing"]
     fits = x.dim() == 2 and target.shape == x.shape[:1] and target.dtype == torch.int64 and 0 <= smoothing <= 1
     fits = fits and (weight is None or (weight.shape == x.shape[1:] and not weight.requires_grad))
-    if not (fits and _usual(options) and x.is_floating_point() and reduction in ("none", "sum", "mean")):
+    if not (fits and _no_deprecated(options) and x.is_floating_point() and reduction in ("none", "sum", "mean")):
         return NotImplemented
     checks.same_device(op, "target", target, x)
     logits, target = part(x.scheme, x, x.scheme.inner.sharding(2)), plain(target)

@@ -1,4 +1,4 @@
-"""An embedding lookup in one block of a table, with every option of `F.embedding`."""
+"""An embedding lookup in this rank's shard of a table, with every option of `F.embedding`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from fusedtp import _compat
 
 @dataclass
 class Options:
+    """The options of `F.embedding`, with `padding_idx` counted from 0."""
+
     padding_idx: int | None
     max_norm: float | None
     norm_type: float
@@ -41,6 +43,8 @@ class Options:
 
 
 class _ScaleGradient(torch.autograd.Function):
+    """Returns `value` unchanged, and divides its gradient by `counts`."""
+
     @staticmethod
     def forward(ctx: Any, value: Tensor, counts: Tensor) -> Tensor:
         ctx.save_for_backward(counts)
@@ -54,18 +58,18 @@ class _ScaleGradient(torch.autograd.Function):
 def look_up(
     weight: DTensor, first_row: int, ids: Tensor, options: Options, stack_features: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """This block's part of each embedding, and zeros for the rows that it lacks.
+    """This rank's features of each embedding, or zeros for an id outside its rows, which begin at `first_row`.
 
-    `stack_features` joins, along the last dimension, the tensors of the ranks that share these rows.
+    `stack_features` all-gathers a tensor's last dimension over the ranks that hold other features of the same rows.
     """
-    table = _compat.unwrap([weight])[0][0]
+    table = _compat.local_of(weight)
     rows = table.shape[0]
-    if rows == 0:  # the sum of nothing: zeros that still lead back to the table
+    if rows == 0:  # a sum over no rows gives zeros that autograd still connects to the table
         return weight.to_local().sum(0).expand(*ids.shape, table.shape[1])
     index = ids.long() - first_row
     absent = ((index < 0) | (index >= rows)).unsqueeze(-1)
     index = index.clamp(0, rows - 1)
-    # An absent id lands on the first or the last row. These counts leave it out.
+    # `uses` counts the lookups of each id's row. It leaves out absent ids, which were clamped to the first or last row.
     if options.max_norm is not None or options.scale_grad_by_freq:
         uses = index.new_zeros(rows).index_add_(0, index.flatten(), (~absent).flatten().long())[index].unsqueeze(-1)
     if options.max_norm is not None:
@@ -81,6 +85,7 @@ def look_up(
 def _renorm(
     table: Tensor, index: Tensor, used: Tensor, options: Options, stack_features: Callable[[Tensor], Tensor]
 ) -> None:
+    """Applies `max_norm` in place to the `used` rows. A row's norm is the norm of the ranks' partial norms."""
     values, order = table[index], options.norm_type
     wide = values.to(torch.promote_types(values.dtype, torch.float32))
     if values.shape[-1]:

@@ -12,6 +12,7 @@ from fusedtp._core import checks, partial, whole_results
 from fusedtp._core.claims import claims_grid
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharded_logits import for_loss
+from fusedtp._core.sharding import unsplit
 from fusedtp._core.softmax import LOG_PROB, MEAN_LOG_PROB, LogitStatistics
 from fusedtp.grid import Grid
 from fusedtp.nn import dense
@@ -27,10 +28,11 @@ def token_losses(
     ignore_index: int,
     smoothing: float,
 ) -> tuple[Tensor, Tensor]:
-    """Every token's loss and its weight in a mean, whole and in float32 or better. `shape` is the logits'."""
+    """Every token's loss, and its weight in a mean, on every rank and in float32 or wider. `logits` is this rank's
+    shard, in the inner layout, of logits of whole shape `shape`. `target` and the classes' `weight` are whole."""
     comm, inner, classes = scheme.comm, scheme.inner, shape[-1]
     (first, count), wide = comm.span(inner.features, classes), torch.promote_types(logits.dtype, torch.float32)
-    by_token, whole = inner.sharding(len(shape), ()), ((),) * len(shape)
+    by_token, whole = inner.sharding(len(shape), ()), unsplit(len(shape))
     own = target.long().unsqueeze(-1)
     own = comm.redistribute(own, [*shape[:-1], 1], whole, by_token) if inner.tokens else own
     weight = None if weight is None else weight.to(wide)
@@ -52,11 +54,11 @@ def token_losses(
 
 class CrossEntropyLoss(GridModule):
     """`nn.CrossEntropyLoss` of logits in the inner layout and whole class indices. The classes are the last
-    dimension. Every rank gets the dense loss, and none sees whole logits.
+    dimension. Every rank gets the dense loss, and no rank ever holds the whole logits.
 
     Args:
-        num_classes: lets a grid with `even=True` skip its header here. torch.compile needs it if the classes do
-            not divide evenly.
+        num_classes: on a grid with `even=True`, saves the ranks from exchanging their numbers of classes in each
+            call. torch.compile needs it if the classes do not divide evenly.
     """
 
     weight: Tensor | None
@@ -79,7 +81,8 @@ class CrossEntropyLoss(GridModule):
         checks.loss_options("CrossEntropyLoss", reduction, label_smoothing)
         self.ignore_index, self.reduction, self.label_smoothing = ignore_index, reduction, label_smoothing
         self.num_classes = num_classes
-        self._saw_shards: set[bool] = set()  # with gradients and without, since evaluation may take another path
+        # The gradient modes in which the ranks' logits were seen to differ. Evaluation may take another path.
+        self._saw_shards: set[bool] = set()
         self.register_buffer("weight", None if weight is None else weight.detach().to(grid.device))
 
     @classmethod
@@ -89,8 +92,8 @@ class CrossEntropyLoss(GridModule):
         return cls(m.weight, None, m.ignore_index, None, m.reduction, m.label_smoothing, grid=grid, **options)._take(m)
 
     def _refuse_equal_shards(self, op: str, logits: Tensor) -> None:
-        """Whole logits whose origin does not show are equal on all ranks. Looking waits for the device, so it stops
-        once the shards have been seen to differ."""
+        """Catches whole logits that `refuse_whole` cannot trace, by their being equal on all ranks. Comparing them
+        waits for the device, so this stops once the ranks' logits have been seen to differ."""
         scheme, mode = self.scheme, torch.is_grad_enabled()
         if self.num_classes or not scheme.inner.features or not scheme.comparisons.possible() or logits.is_meta:
             return
@@ -111,9 +114,7 @@ class CrossEntropyLoss(GridModule):
 
         def check() -> dict[str, Any]:
             whole_results.refuse_whole(op, logits, inner)
-            checks.tensor(op, "target", target, floating=False)
-            checks.same_device(op, "target", target, logits)
-            return {"the target": [list(target.shape), target.dtype], "options": [self.ignore_index, self.reduction]}
+            return checks.target(op, "target", target, logits) | {"options": [self.ignore_index, self.reduction]}
 
         features = None if self.num_classes is None else (self.num_classes, inner.features)
         shape = inner.enter(op, logits, features, check=check, least_dims=2)
