@@ -30,7 +30,7 @@ _in_use: weakref.WeakKeyDictionary[dist.ProcessGroup, Tuning] = weakref.WeakKeyD
 
 
 def use(grid: Grid, tuning: Tuning) -> None:
-    """Makes the grid's operations follow `tuning`. Setting it again would empty the C++ cache of choices."""
+    """Makes the grid's operations follow `tuning`. A repeated call does nothing, so C++ keeps its cached choices."""
     comm = scheme_of(grid).comm
     if _in_use.get(comm.group) is not tuning:
         _in_use[comm.group] = tuning
@@ -45,7 +45,7 @@ class Trial:
         self.column, self.arguments = column, (column, shape, out_features, dtype)
         shape = (scheme_of(grid).padded(shape[0]), *shape[1:])
         divides = shape[1] % scheme_of(grid).comm.topology.size(*scheme_of(grid).outer.sequence) == 0
-        self.grid = grid = variant(grid, even=divides)  # the layers of a model do not compare even shapes either
+        self.grid = grid = variant(grid, even=divides)  # as in a model, the ranks then skip comparing shapes
         self.label = f"{'column' if column else 'row'} linear, {shape[0]} x {shape[1]}, {shape[2]} to {out_features}"
 
         torch.manual_seed(0)
