@@ -23,7 +23,7 @@ from fusedtp import _compat
 from fusedtp._core import whole_results
 from fusedtp._core.communicator import Communicator
 from fusedtp._core.schemes import Scheme
-from fusedtp._core.sharding import Axes, Cuts, unsplit
+from fusedtp._core.sharding import Axes, Cuts, Sharding, unsplit
 
 # A rule for each operator's name. It takes the function and its arguments, and returns NotImplemented to decline.
 RULES: dict[str, Callable[..., Any]] = {}
@@ -199,7 +199,7 @@ def from_block(scheme: Scheme, local: Tensor, shape: Sequence[int], cuts: Cuts) 
 
 
 @_compat.disable_compiler
-def part(scheme: Scheme, x: Tensor, cuts: Cuts | None = None, diverges: Axes = ()) -> Tensor:
+def part(scheme: Scheme, x: Tensor, cuts: Sharding | None = None, diverges: Axes = ()) -> Tensor:
     """This rank's block under `cuts` of a DTensor or of a plain whole tensor, or with no `cuts` all of it. Backward
     sums the gradient over the `diverges` axes, whose ranks use the same block differently."""
     shape, old = x.shape, unsplit(x.dim())

@@ -3,6 +3,8 @@
 Such a batch may be a real one, which leaves most ranks with no sample. It may also be position embeddings that will be
 broadcast over a larger batch, and every rank needs those. Only its use tells which. So it starts as a real batch, and
 so does everything computed from it. When a pointwise operator combines it with a larger batch, every rank gets a copy.
+
+`grid.mark` sets `fusedtp_holds` on some tensors: "samples" on a shard of a batch, and "features" on a parameter.
 """
 
 from __future__ import annotations

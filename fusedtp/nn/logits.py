@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ Rule = Callable[..., Any]
 
 def as_dtensor(scheme: Scheme, logits: Tensor, shape: Sequence[int]) -> Tensor:
     """Wraps this rank's logits, which are in the inner layout, as a DTensor of whole shape `shape`."""
-    return from_block(scheme, logits, shape, scheme.inner.sharding(len(shape)))
+    return from_block(scheme, logits, shape, cast(Cuts, scheme.inner.sharding(len(shape))))
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:

@@ -197,6 +197,20 @@ def test_an_assignment_to_data_is_refused_and_loses_nothing(grid, how):
     compare_step(model, dense, inputs)
 
 
+@on_grids("2d-4")
+def test_making_a_parameter_and_its_gradient_asks_for_no_placement(grid):
+    """DTensor would search all placements for each new shape, and no other test has this one."""
+    propagator = DTensor._op_dispatcher.sharding_propagator
+    with mock.patch.object(propagator, "_propagate_tensor_meta_non_cached", side_effect=AssertionError):
+        layer = tp.ColumnLinear(14, 58, device=DEVICE, grid=grid)
+        layer(grid.outer.split(randn(4, 6, 14, dtype=torch.float32))).sum().backward()
+        view = layer.weight.detach()
+    assert view.placements == layer.weight.grad.placements == layer.weight.placements and not view.requires_grad
+    before = layer.weight._version
+    view.zero_()
+    assert layer.weight._version > before and not whole(layer.weight).any()
+
+
 @on_grids("1d-2")
 def test_a_steady_pass_does_not_look_at_each_parameter(grid):
     model, checked = tp.parallelize(tiny("llama"), grid), []
