@@ -5,7 +5,7 @@ from fusedtp.compare import compare_with_dense
 from fusedtp.convert.user_hooks import local_hook
 from fusedtp.grid import Grid, Layout
 from fusedtp.hf.lm.log_probs import token_log_probs
-from fusedtp.models import parallelize
+from fusedtp.models import derive_plan, parallelize
 from fusedtp.nn.classifier import Classifier, VocabClassifier
 from fusedtp.nn.dropout import Dropout
 from fusedtp.nn.embedding import Embedding, VocabEmbedding
@@ -35,6 +35,7 @@ __all__ = [
     "VocabClassifier",
     "VocabEmbedding",
     "compare_with_dense",
+    "derive_plan",
     "full_state_dict",
     "functional",
     "intercept",

@@ -1,36 +1,36 @@
-"""What each entry of a plan does to a module. Making a rule checks it, and `build` makes what is new. Neither changes
-the model. Only `apply` does, and it cannot fail."""
+"""A rule applies one entry of a plan to one module.
+
+`check` raises if the entry does not fit the module, and `build` makes the new layer. Neither changes the model. Only
+`apply` does, and it cannot fail.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Container
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
 from fusedtp import plan
 from fusedtp._core.layout import LayoutSpec
+from fusedtp._core.libraries import adapted, transposed_class
 from fusedtp._core.schemes import Scheme
-from fusedtp.convert import split_gather
+from fusedtp._core.wrappers import unwrapped
+from fusedtp.convert import regions, split_gather
 from fusedtp.convert.block import BlockForward
 from fusedtp.convert.replicated_parameters import Part
+from fusedtp.derive.shares import HeadShare, feature_spans
 from fusedtp.grid import Grid, Layout
-from fusedtp.hf import compat, lora
-from fusedtp.hf.entries import FusedColumn, LocalColumn
-from fusedtp.nn import dense
+from fusedtp.nn import dense, dropout
 from fusedtp.nn.classifier import WholeHead
-from fusedtp.nn.dropout import Dropout
-from fusedtp.nn.embedding import VocabEmbedding
-from fusedtp.nn.grouped import GroupedColumnLinear
+from fusedtp.nn.embedding import VocabEmbedding, with_own_forward
+from fusedtp.nn.grouped import GroupedColumnLinear, LocalColumnLinear
 from fusedtp.nn.linear import ColumnLinear, RowLinear, features_of
-from fusedtp.nn.norm import LayerNorm, ProbedNorm, RMSNorm, form_of
-from fusedtp.nn.outer_linear import OuterLinear
+from fusedtp.nn.norm import HeadsNorm, LayerNorm, ProbedNorm, RMSNorm, form_of
+from fusedtp.nn.probe import extends_embedding
 
-
-@dataclasses.dataclass(frozen=True)
-class Outer:
-    """An entry that no user writes: for the linear of an adapter that stays in the outer layout."""
+RULES: dict[type, type[Rule]] = {}  # by the class of the entry. A rule enters itself, with `entry=` in its bases
 
 
 @dataclasses.dataclass
@@ -39,155 +39,184 @@ class Rule:
     entry: Any
     module: Any
     scheme: Scheme
+    whole_input: bool = False  # the module is a child of a Block that gathers its input
 
-    def __post_init__(self) -> None:
-        self.op = f"parallelize ({self.name})"
+    def __init_subclass__(cls, entry: type | None = None) -> None:
+        RULES.update({entry: cls} if entry else {})
 
-    def check(self, columns: Container[nn.Module]) -> None:
-        """Raises whatever `build` or `apply` would. `columns` are the modules that have a Column entry."""
+    @property
+    def op(self) -> str:
+        return f"parallelize ({self.name})"
+
+    def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
+        """Raises whatever `build` or `apply` would. `replacements` has the rule of each module that is replaced."""
 
     def parts(self) -> dict[tuple[nn.Module, str], Part]:
-        """The parameters, by owner and name, that stay in their modules and of which a rank uses a part."""
+        """Returns the parameters, by owner and name, that stay in their modules and of which a rank uses a part."""
         return {}
 
     def apply(self, module: nn.Module) -> None:
-        """`module` is the one in the model by now."""
+        """`module` is the one that has this name once all replacements are in the model."""
 
     def layout(self) -> LayoutSpec:
         if self.entry.layout not in (names := ["whole", "outer", "inner"]):
             raise ValueError(f"parallelize: expected a layout among {names}, got {self.entry.layout!r}")
         return getattr(self.scheme, self.entry.layout)
 
+    def expect_verified(self) -> None:
+        """Refuses an entry that only a trial of the model's code can show to be right."""
+        if not self.scheme.trusted:
+            raise ValueError(f"{self.op}: expected {self.entry} only in a plan with Verify(), as derive_plan makes it")
+
 
 class Replacement(Rule):
+    """A rule that puts one of our layers in the module's place."""
+
     def build(self, grid: Grid) -> nn.Module:
         raise NotImplementedError
 
-    def storage(self) -> Any:
-        """Equal for rules that shard a weight alike, and so can share one."""
-        return Column if isinstance(self, Column | Embed | Head) else type(self), isinstance(
-            self.module, compat.conv1d()
-        )
+    def storage(self) -> object:
+        """Returns a value that is equal for rules that shard a weight alike, and so can share one."""
+        kind = Column if isinstance(self, Column | Embed | Head) else type(self)
+        return kind, transposed_class(self.module)
 
 
-class Column(Replacement):
-    plain, grouped = ColumnLinear, GroupedColumnLinear
-
-    def check(self, columns: Container[nn.Module]) -> None:
-        entry, width = self.entry, features_of(self.op, self.module)[0]
-        if entry.queries_per_head != 1 and entry.sections and isinstance(entry, FusedColumn | LocalColumn):
+class Column(Replacement, entry=plan.Column):
+    def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
+        entry, group, width = self.entry, self.entry.queries_per_head, features_of(self.op, self.module)[0]
+        if group == 1:
+            self.scheme.inner.cut(self.op, width, entry.sections, entry.head_dim)
             return
-        if entry.queries_per_head != 1 and (entry.queries_per_head < 1 or entry.head_dim is None or entry.sections):
+        keys = entry.sections[-1] if isinstance(entry.sections, Sequence) and entry.sections else width
+        fused = keys < width == keys * (group + 2) and list(entry.sections) == [keys * group, keys, keys]
+        if group < 1 or not entry.head_dim or keys % entry.head_dim or (entry.sections and not fused):
             raise ValueError(
-                f"{self.op}: expected a positive queries_per_head, with head_dim and no sections, got {entry}"
+                f"{self.op}: expected a positive queries_per_head, with a head_dim that divides the keys, and no "
+                f"sections but those of q, k and v, got {entry}"
             )
-        self.scheme.inner.cut(self.op, width * entry.queries_per_head, entry.sections, entry.head_dim)
+        self.scheme.inner.cut(self.op, keys * group, None, entry.head_dim)
 
     def build(self, grid: Grid) -> nn.Module:
-        e = self.entry
-        if e.queries_per_head == 1:
-            return self.plain.from_dense(
-                self.module, grid, sections=e.sections, head_dim=e.head_dim, regather=e.regather
-            )
-        layer = self.grouped.from_dense(self.module, grid, regather=e.regather)
-        layer.follow_queries(e.head_dim, e.queries_per_head, bool(e.sections))
+        entry = self.entry
+        if entry.queries_per_head == 1:
+            options = {"sections": entry.sections, "head_dim": entry.head_dim, "regather": entry.regather}
+            return (LocalColumnLinear if self.whole_input else ColumnLinear).from_dense(self.module, grid, **options)
+        kind = LocalColumnLinear if self.whole_input else GroupedColumnLinear
+        layer = kind.from_dense(self.module, grid, regather=entry.regather)
+        layer.follow_queries(entry.head_dim, entry.queries_per_head, bool(entry.sections))
         return layer
 
 
-class _Row(Replacement):
-    def check(self, columns: Container[nn.Module]) -> None:
+class Row(Replacement, entry=plan.Row):
+    def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
         self.scheme.inner.cut(self.op, features_of(self.op, self.module)[1], None, self.entry.head_dim)
 
     def build(self, grid: Grid) -> nn.Module:
         return RowLinear.from_dense(self.module, grid, head_dim=self.entry.head_dim)
 
 
-class Head(Replacement):
-    def check(self, columns: Container[nn.Module]) -> None:
+class Head(Replacement, entry=plan.Head):
+    def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
         dense.expect(self.op, self.module, nn.Linear)
 
     def build(self, grid: Grid) -> nn.Module:
         return WholeHead.from_dense(self.module, grid)
 
 
-class _Outer(Replacement):
-    check = Head.check
+class Norm(Replacement, entry=plan.Norm):
+    def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
+        self.form = form_of(self.op, self.module, self.entry.width)
+        if self.entry.after:
+            self.expect_verified()
 
     def build(self, grid: Grid) -> nn.Module:
-        return OuterLinear(self.module, grid)
+        form, parts = self.form, self.scheme.comm.topology.size(*self.scheme.inner.features)
+        if self.entry.after:
+            spans = [feature_spans(self.entry.after, form.width, parts, rank) for rank in range(parts)]
+            return HeadsNorm.from_form(self.module, form, grid, spans=spans)
+        return (ProbedNorm if not form.stock else LayerNorm if form.centred else RMSNorm).from_form(
+            self.module, form, grid
+        )
 
 
-class _Norm(Replacement):
-    def check(self, columns: Container[nn.Module]) -> None:
-        self.form = form_of(self.op, self.module)
-
-    def build(self, grid: Grid) -> nn.Module:
-        kind = ProbedNorm if not self.form.stock else LayerNorm if self.form.centred else RMSNorm
-        return kind.from_form(self.module, self.form, grid)
-
-
-class Embed(Replacement):
-    def check(self, columns: Container[nn.Module]) -> None:
-        dense.expect(self.op, self.module, nn.Embedding)
+class Embed(Replacement, entry=plan.Embed):
+    def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
+        self.keeps_forward = self.entry.layout == "whole" and extends_embedding(self.module)
+        dense.expect(self.op, self.module, type(self.module) if self.keeps_forward else nn.Embedding)
         if self.layout() and self.module.sparse:
             raise ValueError(f"{self.op}: expected sparse=False: a sharded table has dense gradients")
 
     def build(self, grid: Grid) -> nn.Module:
-        table = VocabEmbedding.from_dense(self.module, grid)
+        table = (with_own_forward if self.keeps_forward else VocabEmbedding.from_dense)(self.module, grid)
         table.target = self.layout()
         return table
 
 
-class _Dropout(Replacement):
-    def check(self, columns: Container[nn.Module]) -> None:
+class Dropout(Replacement, entry=plan.Dropout):
+    def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
         dense.expect(self.op, self.module, nn.Dropout)
         self.layout()
 
     def build(self, grid: Grid) -> nn.Module:
-        return Dropout.from_dense(self.module, grid, layout=Layout(self.layout()))
+        return dropout.Dropout.from_dense(self.module, grid, layout=Layout(self.layout()))
 
 
-class Adapter(Rule):
-    def apply(self, module: nn.Module) -> None:
-        lora.adapt(module)
-
-
-class Copied(Rule):
-    def check(self, columns: Container[nn.Module]) -> None:
+class Copied(Rule, entry=plan.Copied):
+    def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
         self.layout()
 
 
-class Split(Rule):
+class Split(Rule, entry=plan.Split):
     def apply(self, module: nn.Module) -> None:
         split_gather.SplitInput(self.scheme, module)
 
 
-class Gather(Rule):
+class Gather(Rule, entry=plan.Gather):
     def apply(self, module: nn.Module) -> None:
         split_gather.GatherOutput(self.scheme, module)
 
 
-class _Block(Rule):
-    def check(self, columns: Container[nn.Module]) -> None:
-        block = self.entry
-        names = [n for n, child in self.module.named_children() if isinstance(child, ColumnLinear) or child in columns]
+class Whole(Rule, entry=plan.Whole):
+    def apply(self, module: nn.Module) -> None:
+        regions.WholeForward(self.scheme, module)
+
+
+class Block(Rule, entry=plan.Block):
+    def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
+        block, module, scheme = self.entry, self.module, self.scheme
+        if block.per_head or block.gather_input or block.flat or any("." in name for name in block.rescale):
+            self.expect_verified()
+        planned = {m: rule for m in module.modules() if isinstance(rule := replacements.get(m), Column)}
+        children = {name: adapted(unwrapped(child)) for name, child in module.named_children()}
+        names = [name for name, child in children.items() if isinstance(child, ColumnLinear) or child in planned]
         if missing := [child for child in block.reads if child not in names]:
             raise ValueError(f"{self.op}: expected the Block to read its Column children {names}, got {missing}")
-        if block.rescale and not (names and all(type(getattr(self.module, a, None)) is int for a in block.rescale)):
+        counts = [getattr(module, name, None) for name in block.rescale if "." not in name]
+        if block.rescale and not (names and all(type(count) is int for count in counts)):
             raise ValueError(f"{self.op}: expected the Block to have a Column child and int attributes {block.rescale}")
+        columns = [(rule.entry, features_of(self.op, m)[0]) for m, rule in planned.items()]
+        self.heads = HeadShare(columns, scheme.comm.topology.size(*scheme.inner.features), scheme.inner.feature_rank)
 
-    def apply(self, module: Any) -> None:
-        BlockForward(self.scheme, module, self.entry.reads, self.entry.per_sample)
-        columns = [child for child in module.modules() if isinstance(child, ColumnLinear)]
-        for attribute in self.entry.rescale:
-            own = self.scheme.comm.extent(columns[0].out_cut, columns[0].out_features)
-            setattr(module, attribute, getattr(module, attribute) * own // columns[0].out_features)
-        for column in columns:
-            if isinstance(column, GroupedColumnLinear):
-                compat.set_queries_per_head(module, column.local_queries_per_head)
+    def parts(self) -> dict[tuple[nn.Module, str], Part]:
+        found = {}
+        for path in self.entry.per_head:
+            owner, _, name = path.rpartition(".")
+            rows = self.heads.among(len(self.module.get_parameter(path)))
+            found[self.module.get_submodule(owner), name] = Part(rows=tuple(rows))
+        return found
 
-
-RULES: dict[type, type[Rule]] = {
-    plan.Column: Column, plan.Row: _Row, plan.Head: Head, plan.Norm: _Norm, plan.Embed: Embed, Outer: _Outer,
-    plan.Dropout: _Dropout, plan.Copied: Copied, plan.Split: Split, plan.Gather: Gather, plan.Block: _Block,
-}  # fmt: skip
+    def apply(self, module: nn.Module) -> None:
+        block, scheme = self.entry, self.scheme
+        BlockForward(scheme, module, block.reads, block.per_sample)
+        if block.gather_input:
+            regions.GatherInput(scheme, module)
+        if block.flat and scheme.outer.axes:
+            regions.PadRows(scheme, module)
+        # A row linear's input has the queries' share of the features, which a fused projection's output may not.
+        linears: list[tuple[ColumnLinear | RowLinear, int]]
+        linears = [(m, m.in_features) for m in module.modules() if isinstance(m, RowLinear)]
+        linears += [(m, m.out_features) for m in module.modules() if isinstance(m, ColumnLinear)]
+        for linear, width in linears[:1]:
+            vars(module).update(
+                self.heads.attributes(module, block.rescale, linear.inner_spans(scheme.comm.rank), width)
+            )

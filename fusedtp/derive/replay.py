@@ -1,16 +1,17 @@
 """Tries a split on a skeleton, as one rank would run it, with no other rank.
 
-Wherever a layer of ours would stand, the value that arrives must be this rank's part of the traced one, and its part of
-the traced output is passed on. So the model's own code between those places is shown to work on parts. Each of them
-also starts a new autograd graph. A graph that joins whole tensors with parts would need a sum that nobody makes.
+Wherever one of our layers would be, the value that arrives must be this rank's part of the traced value, and the rank's
+part of the traced output is passed on. That shows the model's own code between those layers to work on shards. Each
+output also starts a new autograd graph. A graph that joins whole tensors with shards is refused, since its gradient
+would need an all-reduce that nothing makes.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -18,41 +19,42 @@ from torch import Tensor, nn
 from fusedtp import _compat
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Span
-from fusedtp.derive.skeleton import Skeleton, ThinExperts
-from fusedtp.derive.trace import BATCH, LENGTH, Call, Trace, first, leading, named
-from fusedtp.hf.entries import Deal
+from fusedtp._core.wrappers import Arguments
+from fusedtp.derive.candidates import Candidate
+from fusedtp.derive.shares import HeadShare
+from fusedtp.derive.skeleton import Skeleton
+from fusedtp.derive.trace import BATCH, LENGTH, Call, Trace, first, leading
 
-_TOLERANCE = 2e-4  # of the largest element, in float32
+_TOLERANCE = 2e-4  # relative to a tensor's largest element, in float32
 _ALL = slice(None)
-TOKEN_SHARES = (slice(3, LENGTH), slice(0, 3), slice(0, 0))  # a rank has no token of a sequence that is too short
+TOKEN_SHARES = (slice(3, LENGTH), slice(0, 3), slice(0, 0))  # the last is for a sequence shorter than the grid
 
 
 class Mismatch(Exception):
-    pass
+    """The model's code did not give this rank's part of the traced value."""
 
 
-@dataclass
-class Choice:
-    """A split, by the modules of a skeleton."""
+class Choice(NamedTuple):
+    """A way to split the whole model, in terms of a skeleton's modules."""
 
     ends: tuple[nn.Module, nn.Module] | None  # where activations are split and gathered. None: they stay whole
     layers: set[nn.Module]
     norms: set[nn.Module]
     experts: set[nn.Module]
-    deals: dict[nn.Module, Deal] = field(default_factory=dict)
-    whole: set[nn.Module] = field(default_factory=set)
+    blocks: dict[nn.Module, Candidate]
+    whole: set[nn.Module]  # the children of layers that get all tokens
 
 
 class View(NamedTuple):
     """The part of a tensor that the rank has."""
 
-    varies: bool = False  # its gradient differs between ranks
+    varies: bool = False  # whether the ranks hold different parts, so that a parameter's gradient needs a sum
     samples: slice = _ALL
     tokens: slice = _ALL
     features: Sequence[Span] | str = "all"
-    reordered: bool = False
+    reordered: bool = False  # the rows come in another order, as flattened tokens do after an all-gather
 
-    def but(self, features: Any = "all", reordered: bool = False) -> View:
+    def but(self, features: Sequence[Span] | str = "all", reordered: bool = False) -> View:
         return View(self.varies, self.samples, self.tokens, features, self.reordered or reordered)
 
     def of(self, whole: Tensor) -> Tensor:
@@ -71,40 +73,44 @@ class View(NamedTuple):
 
 
 class Replay:
-    """After a run, `varies` tells for each parameter that it used whether it met parts, and `refused` has the outputs
-    that cannot be put together. After a failure, `path` has the modules that were running, the innermost first."""
+    """One pass as the rank with coordinate `rank` along the inner features. `turn` picks its share of the tokens.
 
-    def __init__(self, skeleton: Skeleton, trace: Trace, scheme: Scheme, choice: Choice, turn: int, place: int) -> None:
-        self.skeleton, self.trace, self.choice, self.coordinate = skeleton, trace, choice, place
+    After a run, `varies` tells for each used parameter whether it met shards, and `refused` names the recorded outputs
+    that cannot be gathered. After a failure, `path` holds the modules that were running, the innermost first.
+    """
+
+    def __init__(self, skeleton: Skeleton, trace: Trace, scheme: Scheme, choice: Choice, turn: int, rank: int) -> None:
+        self.skeleton, self.trace, self.choice = skeleton, trace, choice
+        self.parts, self.rank = scheme.comm.topology.size(*scheme.inner.features), rank
         self.calls = {module: iter(calls) for module, calls in trace.calls.items()}
         self.varies: dict[Tensor, bool] = {}
         self.refused: set[str] = set()
         self.path: list[nn.Module] = []
-        # The autograd nodes that have passed, by `View.varies`. Each layer's graph holds all the layers before it.
+        # The autograd nodes that were checked, by `View.varies`. Without them, each layer would walk all earlier ones.
         self.passed: dict[bool, set[Any]] = {False: set(), True: set()}
         self.linears: dict[nn.Module, Callable[[Any, Call], Tensor]] = {}
         outer, inner, one = scheme.outer, scheme.inner, slice(1, 2)
         self.inner, self.outer = View(bool(inner.axes), one if inner.batch else _ALL), View()
         if choice.ends:
             tokens = TOKEN_SHARES[turn % len(TOKEN_SHARES)] if outer.sequence else _ALL
-            self.outer = View(
-                bool(outer.axes), one if outer.batch else _ALL, tokens, "half" if outer.features else "all"
-            )
+            features = "half" if outer.features else "all"
+            self.outer = View(bool(outer.axes), one if outer.batch else _ALL, tokens, features)
 
-    def run(self) -> None:
+    def run(self, recorded: Mapping[str, bool]) -> None:
+        """Raises if the split is wrong. For `recorded`, see `Hints`."""
         with contextlib.ExitStack() as stack:
-            if self.choice.ends:  # as a hook, so that the model's own hooks see what they will see
+            if self.choice.ends:  # a pre-hook does the split, so that the hooks that record outputs get shards
                 stack.enter_context(self.choice.ends[0].register_forward_pre_hook(self._split, with_kwargs=True))
             output = self.skeleton.run(self._observe, **self.trace.inputs)
         for key, dense in self.trace.output.items():
             try:
                 pairs = zip(*map(_compat.tensors_in, (output[key], dense)), strict=True)
                 for index, (ours, theirs) in enumerate(pairs):
-                    starts = key == "hidden_states" and not index and hasattr(ours, "fusedtp_whole")
-                    split = key in self.trace.recordable and not starts and ours is not output[0]
+                    starts = not index and hasattr(ours, "fusedtp_whole")  # it is the first layer's input
+                    split = key in recorded and not starts and ours is not output[0]
                     self._expect(ours, theirs, self.outer if split else View())
             except Mismatch:
-                if key not in self.trace.recordable or key == "router_logits":  # the loss may need those
+                if recorded.get(key, True):
                     raise
                 self.refused.add(key)
 
@@ -119,6 +125,7 @@ class Replay:
             raise Mismatch("its result on a part is no part of its whole result")
 
     def _expect(self, value: Any, whole: Any, view: View) -> None:
+        """Checks the value, and that all the leaves of its graph are whole or that all are shards."""
         self._compare(value, whole, view)
         pending = [torch.autograd.graph.get_gradient_edge(value).node] if value.requires_grad else []
         seen, passed = set[Any](), self.passed[view.varies]
@@ -135,6 +142,7 @@ class Replay:
         passed |= seen
 
     def _give(self, whole: Tensor, view: View) -> Tensor:
+        """Returns the rank's part of a traced value, as the start of a new graph."""
         leaf: Any = view.of(whole).detach().requires_grad_()
         leaf.varies = view.varies
         return leaf.clone(memory_format=torch.contiguous_format)
@@ -144,9 +152,9 @@ class Replay:
         return self._give(whole, new)
 
     def _split(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name, x = next(iter(named(module.forward, args, kwargs, every=True).items()))
-        x.fusedtp_whole, part = True, self._move(x, self.trace.calls[module][0].inputs[0], View(), self.outer)
-        return ((part, *args[1:]), kwargs) if args else (args, kwargs | {name: part})
+        x, whole = leading(module, args, kwargs)[0], self.trace.calls[module][0].inputs[0]
+        x.fusedtp_whole = True
+        return _with_input(module, args, kwargs, self._move(x, whole, View(), self.outer))
 
     def _observe(self, module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
@@ -157,52 +165,43 @@ class Replay:
 
     def _step(self, call: Call, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, choice, outer = call.module, self.choice, self.outer
-        gather = choice.ends and choice.ends[1]
-        given = leading(forward, args, kwargs, 3 if isinstance(module, ThinExperts) else 1) or [None]
-        x, whole = given[0], call.inputs[0]
-
-        def proceed(value: Any, **changes: Any) -> Any:
-            if args and not changes:
-                return forward(value, *args[1:], **kwargs)
-            if not args and value is given[0] and not changes:
-                return forward(**kwargs)
-            name = next(iter(named(forward, (), {}, every=True)))
-            return forward(**named(forward, args, kwargs) | changes | {name: value})
-
+        given = leading(module, args, kwargs)
         if module in self.linears:
-            return self.linears[module](x, call)
-        if module in choice.norms:
-            self._expect(x, whole, outer)
-            output = self._give(call.output, outer)
-        elif module in choice.experts:
+            return self.linears[module](given[0], call)
+        if module in choice.norms or module in choice.experts:
             for value, dense in zip(given, call.inputs, strict=True):
                 if dense is not None:
                     self._expect(value, dense, outer)
             output = self._give(call.output, outer)
-        elif module in choice.deals:
-            with self._dealt(call, x, named(forward, args, kwargs)) as (x, changes):
-                output = proceed(x, **changes)
+        elif module in choice.blocks:
+            output = self._run_block(call, forward, args, kwargs)
         elif module in choice.whole:
-            output = proceed(self._move(x, whole, outer, View()))
+            args, kwargs = _with_input(module, args, kwargs, self._move(given[0], call.inputs[0], outer, View()))
+            output = forward(*args, **kwargs)
             output = _with_first(output, self._move(first(output), call.output, View(), outer))
         else:
-            output = proceed(x)
+            output = forward(*args, **kwargs)
         in_layer = call.caller and call.caller.module in choice.layers
         if (in_layer or module in choice.layers) and getattr(call.output, "shape", ())[:2] == (BATCH, LENGTH):
-            self._compare(first(output), call.output, outer)  # so that the right module is blamed
-        if module is gather:
+            self._compare(first(output), call.output, outer)  # to fail in the module at fault, not in a later one
+        if choice.ends and module is choice.ends[1]:
             output = _with_first(output, self._move(first(output), call.output, outer, View()))
         return output
 
-    @contextlib.contextmanager
-    def _dealt(self, call: Call, x: Tensor, arguments: dict[str, Any]) -> Iterator[tuple[Tensor, dict[str, Any]]]:
-        module, deal = call.module, self.choice.deals[call.module]
-        place, inner = self.coordinate, self.inner.but(reordered=deal.flat and self.outer.varies)
-        shown = self._move(x, call.inputs[0], self.outer, inner)
-        if not deal.gathers:
+    def _run_block(self, call: Call, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs an attention or MLP with the arguments, attributes and children that it would have on this rank."""
+        module, candidate = call.module, self.choice.blocks[call.module]
+        block, spans = candidate.block, candidate.spans(self.parts, self.rank)
+        inner = self.inner.but(reordered=block.flat and self.outer.varies)
+        shown = self._move(leading(module, args, kwargs)[0], call.inputs[0], self.outer, inner)
+        if not block.gather_input:
             shown = shown.new_full((), torch.nan).expand(shown.shape)
+        arguments, (args, kwargs) = Arguments(module), _with_input(module, args, kwargs, shown)
+        for name in block.per_sample if inner.samples != _ALL else ():
+            if (value := arguments.get((args, kwargs), name)) is not None:
+                args, kwargs = arguments.put((args, kwargs), name, _samples(value, inner.samples))
 
-        def stand_in(name: str, old: View | None, new: View) -> None:
+        def replace(name: str, old: View | None, new: View) -> None:
             def run(value: Any, each: Call) -> Tensor:
                 if old is not None:
                     self._expect(value, each.inputs[0], old)
@@ -212,33 +211,34 @@ class Replay:
 
             self.linears[module.get_submodule(name)] = run
 
-        views = {name: inner.but(features=deal.spans(name, place)) for name, _, _ in (*deal.columns, deal.row)}
-        for name, _, _ in deal.columns:
-            stand_in(name, inner if deal.gathers else None, views[name])
-        for name, column in deal.wide_norms:
-            stand_in(name, views[column], views[column])
-        stand_in(deal.row[0], views[deal.row[0]], self.outer)
+        views = {name: inner.but(features=own) for name, own in spans.items()}
+        *columns, row = views
+        for name in columns:
+            replace(name, inner if block.gather_input else None, views[name])
+        for name, column in candidate.norms.items():
+            replace(name, views[column], views[column])
+        replace(row, views[row], self.outer)
 
-        changes = [(module, name, value) for name, value in deal.attributes(module, place).items()]
-        for path, count in deal.per_head:
-            owner, _, name = path.rpartition(".")
-            changes += [(module.get_submodule(owner), name, module.get_parameter(path)[deal.own_heads(count, place)])]
-        before = [(owner, dict(vars(owner))) for owner, _, _ in changes]
-        for owner, name, value in changes:
-            vars(owner)[name] = value
-        try:
-            cut = deal.per_sample if inner.samples != _ALL else ()
-            yield shown, {name: _samples(arguments[name], inner.samples) for name in cut if name in arguments}
-        finally:
-            for owner, attributes in before:
-                vars(owner).clear()
-                vars(owner).update(attributes)
+        heads = HeadShare(candidate.linears.values(), self.parts, self.rank)
+        counts = heads.attributes(module, block.rescale, spans[row], candidate.linears[row][1])
+        with contextlib.ExitStack() as changes:
+            changes.enter_context(mock.patch.dict(vars(module), counts))
+            for path in block.per_head:
+                (owner, _, name), rows = path.rpartition("."), module.get_parameter(path)
+                own = {name: rows[heads.among(len(rows))]}
+                changes.enter_context(mock.patch.dict(vars(module.get_submodule(owner)), own))
+            return forward(*args, **kwargs)
 
 
 def _samples(value: Any, samples: slice) -> Any:
     if isinstance(value, tuple):
         return tuple(_samples(each, samples) for each in value)
     return value if value is None or len(value) == 1 else value[samples]
+
+
+def _with_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], value: Tensor) -> Any:
+    arguments = Arguments(module)
+    return arguments.put((args, kwargs), arguments.names[0], value)
 
 
 def _with_first(output: Any, value: Tensor) -> Any:

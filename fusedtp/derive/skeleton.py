@@ -1,5 +1,5 @@
-"""A copy of a model that runs the model's own code with next to no memory, whatever its size and wherever its weights
-are. Its linears have a low rank, and its other parameters are random."""
+"""A skeleton is a copy of a model that runs the model's own code with almost no memory, whatever the model's size and
+wherever its weights are. Its linears have a low rank, and its other parameters are random."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import contextlib
 import copy
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from types import MethodType
 from typing import Any
 
@@ -16,32 +16,32 @@ from torch import Tensor, nn
 
 from fusedtp import _compat
 from fusedtp._core.wrappers import unwrapped
-from fusedtp.hf import compat, experts, lora
-from fusedtp.nn.probe import without_tf32
+from fusedtp.nn.probe import cpu_noise, without_tf32
 
 Observer = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _RANK = 16
-_LARGEST = 1 << 26  # elements of a parameter that gets memory of its own
+_LARGEST = 1 << 26  # a parameter with more elements than this is a strided view of one vector
 
 
 class ThinLinear(nn.Module):
-    """A gradient reaches `gain` if it is called, and `weight` only if other code reads that."""
+    """Replaces a linear. `gain` gets a gradient if the linear is called, and `weight` only if other code reads it."""
 
-    def __init__(self, dense: Any, noise: Noise) -> None:
+    def __init__(self, dense: Any, noise: Noise, transposed: bool = False) -> None:
         super().__init__()
-        self.out_features, self.in_features = n, k = dense.weight.shape[
-            :: -1 if isinstance(dense, compat.conv1d()) else 1
-        ]
-        self.factors = noise.dense((k, _RANK)) / math.sqrt(k), noise.dense((_RANK, n)) / math.sqrt(_RANK)
-        self.gain, self.weight = nn.Parameter(noise.dense(()) / 8 + 1), nn.Parameter(noise.thin(dense.weight.shape))
+        self.out_features, self.in_features = n, k = dense.weight.shape[:: -1 if transposed else 1]
+        self.factors = noise.dense((k, _RANK)), noise.dense((_RANK, n))
+        self.gain = nn.Parameter((noise.dense(()) / 8 + 1) / math.sqrt(k * _RANK))
+        self.weight = nn.Parameter(noise.thin(dense.weight.shape))
         self.bias = None if dense.bias is None else nn.Parameter(noise.dense((n,)))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x @ self.factors[0] @ self.factors[1] * self.gain
+        return x @ self.factors[0] * self.gain @ self.factors[1]
 
 
 class ThinExperts(nn.Module):
+    """Replaces stacked experts. Its result depends on each of its inputs, token by token."""
+
     def forward(self, hidden_states: Tensor, top_k_index: Any = None, top_k_weights: Any = None) -> Tensor:
         if top_k_index is None:
             return hidden_states.tanh()
@@ -49,20 +49,19 @@ class ThinExperts(nn.Module):
 
 
 class Noise:
-    """The same on every rank. It leaves torch's generators alone."""
+    """Makes random tensors that are equal on all ranks, one for each shape. It leaves torch's generators alone."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.generator = device, torch.Generator().manual_seed(0)
-        self.drawn: dict[Any, Tensor] = {}
+        self.drawn: dict[tuple[int, ...], Tensor] = {}
 
     def dense(self, shape: Collection[int]) -> Tensor:
         if (key := tuple(shape)) not in self.drawn:
-            values = torch.randn(key, generator=self.generator, device="cpu", dtype=torch.float32)
-            self.drawn[key] = values.to(self.device)
+            self.drawn[key] = cpu_noise(self.generator, *key).to(self.device)
         return self.drawn[key]
 
     def thin(self, shape: Collection[int]) -> Tensor:
-        """Each row is the one before it, moved on by one element."""
+        """Returns a tensor that takes the memory of one vector: each row is the one before, shifted by one element."""
         return self.dense((sum(shape),)).as_strided(tuple(shape), [1] * len(shape))
 
     def parameter(self, shape: torch.Size, table: bool) -> nn.Parameter:
@@ -71,16 +70,15 @@ class Noise:
         return nn.Parameter(self.dense(shape) / math.sqrt(shape[-1]) if len(shape) > 1 else 1 + self.dense(shape) / 4)
 
     def buffer(self, dense: Tensor) -> Tensor:
-        if dense.is_meta:
-            return self.dense(dense.shape).sigmoid() if dense.is_floating_point() else self.ones(dense)
-        return dense.detach().to(self.device, torch.float32 if dense.is_floating_point() else None, copy=True)
-
-    def ones(self, like: Tensor) -> Tensor:
-        return torch.ones_like(like, device=self.device)
+        if not dense.is_meta:
+            return dense.detach().to(self.device, torch.float32 if dense.is_floating_point() else None, copy=True)
+        if dense.is_floating_point():
+            return self.dense(dense.shape).sigmoid()
+        return torch.ones_like(dense, device=self.device)
 
 
 class _Table(dict[str, Any]):
-    """A module's parameters. It notes whose forward reads them."""
+    """A module's table of parameters, which calls `note` whenever one is read."""
 
     note: Callable[[], None]
 
@@ -90,8 +88,8 @@ class _Table(dict[str, Any]):
 
 
 @contextlib.contextmanager
-def apart(device: torch.device, op: str) -> Iterator[None]:
-    """For work on a skeleton. It draws nothing from the user's generators, and does not depend on their modes."""
+def isolated(device: torch.device, op: str) -> Iterator[None]:
+    """Keeps work on a skeleton independent of the user's modes, such as autocast, and restores their generators."""
     try:
         with (
             torch.random.fork_rng([device] if device.type == "cuda" else []),
@@ -112,7 +110,7 @@ def apart(device: torch.device, op: str) -> Iterator[None]:
 
 
 def _rebound(function: Any, module: nn.Module, twin: nn.Module) -> Any:
-    """The same method of the twin, if it is one of `module`."""
+    """If `function` is bound to `module`, returns the same function bound to `twin`. Otherwise returns None."""
     if isinstance(function, MethodType) and function.__self__ is module:
         return MethodType(function.__func__, twin)
     if isinstance(function, functools.partial) and function.args and function.args[0] is module:
@@ -121,33 +119,45 @@ def _rebound(function: Any, module: nn.Module, twin: nn.Module) -> Any:
 
 
 class Skeleton:
-    """`planned(name, linear)` tells whether it is to be converted. Others that do more than a linear are copied."""
+    """`root` is the copy of the model, and each module's copy is called its twin. A subclass may know a library.
 
-    def __init__(self, model: nn.Module, device: torch.device, planned: Callable[[str, nn.Module], Any]) -> None:
-        self.noise, self.planned = Noise(device), planned
-        self.entering: nn.Module | None = None
-        self.names: dict[Any, str] = {}
-        self.originals: dict[Any, Any] = {}
-        self.copies: dict[int, Any] = {}
-        self.readers: set[tuple[nn.Module, nn.Module]] = set()  # an owner of parameters, and another module
-        self.patches: dict[nn.Module, Any] = {}  # each instance's own `forward`, or None if it cannot be tried
-        self.stack: list[nn.Module] = []
-        self.root = root = self._copy(model, "")
-        layers = len(getattr(root, "layers", ()))  # a config may have some left out for now
-        if (
-            len(getattr(root.config, "layer_types", None) or [None] * layers)
-            == layers
-            > getattr(root.config, "num_hidden_layers", layers)
-        ):
-            root.config.num_hidden_layers = layers
+    A subclass of `nn.Linear` with a forward of its own keeps that forward, unless it is among `converted`.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device, converted: Container[nn.Module]) -> None:
+        self.noise, self.converted = Noise(device), converted
+        self.names: dict[nn.Module, str] = {}  # by twin
+        self.originals: dict[nn.Module, Any] = {}  # by twin
+        self.copies: dict[int, Any] = {}  # by the original's id
+        self.readers: set[tuple[nn.Module, nn.Module]] = set()  # a module, and another that has read its parameters
+        self.patches: dict[nn.Module, Any] = {}  # a `forward` that was set on an instance. None: it cannot run here
+        self.skipped: set[nn.Module] = set()  # layers that return their input without running: see repeats.py
+        self.stack: list[nn.Module] = []  # the running modules
+        self.entering: nn.Module | None = None  # the module whose pre-hooks have just run
+        self.root = self._copy(model, "")
+
+    def thin(self, module: nn.Module) -> nn.Module | None:
+        """Returns what replaces this module in the skeleton, or None if the module's own code is to run."""
+        plain = type(module).forward is nn.Linear.forward or (
+            isinstance(module, nn.Linear) and module in self.converted
+        )
+        return ThinLinear(module, self.noise) if plain else None
+
+    def patch_of(self, module: nn.Module) -> Any:
+        return vars(module).get("forward")
+
+    def copy_attribute(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.noise.buffer(value)
+        return copy.copy(value) if isinstance(value, list | dict | set) else value
 
     def run(self, observer: Observer, **inputs: Any) -> Any:
-        """`observer(module, forward, args, kwargs)` stands in for each module's forward."""
+        """Calls the model. In place of each module's forward, `observer(module, forward, args, kwargs)` runs."""
         self.observer = observer
         return self.root(**inputs)
 
-    def settle_patches(self, **inputs: Any) -> None:
-        """A patch may hold the real module, as in a closure. Such a one cannot be tried, and its class stands in."""
+    def drop_unusable_patches(self, **inputs: Any) -> None:
+        """A patch that holds the real module, as a closure does, cannot run on a twin. Its class's forward is used."""
         real = set(self.originals[self.root].modules())
 
         def stop(module: nn.Module, args: Any) -> None:
@@ -176,6 +186,8 @@ class Skeleton:
         self.entering = None
         if patch := self.patches.get(module):
             forward = functools.wraps(forward)(functools.partial(patch))
+        elif module in self.skipped:
+            forward = functools.wraps(forward)(lambda x, *args, **kwargs: x.clone())
         self.stack.append(module)
         try:
             return self.observer(module, forward, args, kwargs)
@@ -186,21 +198,14 @@ class Skeleton:
         if self.stack and self.stack[-1] is not owner:
             self.readers.add((owner, self.stack[-1]))
 
-    def _copy(self, module: Any, name: str) -> Any:
+    def _copy(self, module: nn.Module, name: str) -> Any:
         module = unwrapped(module)
         if id(module) in self.copies:
             return self.copies[id(module)]
-        core = module.get_base_layer() if lora.wraps(module) else module
-        plain = type(core).forward is nn.Linear.forward or isinstance(core, compat.conv1d())
-        if plain or (isinstance(core, nn.Linear) and self.planned(name, core)):
-            twin: Any = ThinLinear(core, self.noise)
-        elif experts.stacked(core):
-            twin = ThinExperts()
-        else:
-            twin = self._same_code(module, name)
+        twin = self.thin(module) or self._same_code(module, name)
         forward = MethodType(type(twin).forward, twin)
         vars(twin)["forward"] = functools.wraps(forward)(functools.partial(self._call, twin, forward))
-        if not isinstance(twin, ThinLinear) and (own := vars(module).get("forward")) and not compat.only_moves(own):
+        if not isinstance(twin, ThinLinear) and (own := self.patch_of(module)):
             self.patches[twin] = _rebound(own, module, twin) if type(twin) is type(module) else None
         twin.register_forward_pre_hook(self._enter)
         table = _Table(_compat.parameter_table(twin))
@@ -209,15 +214,12 @@ class Skeleton:
         self.copies[id(module)], self.names[twin], self.originals[twin] = twin, name, module
         return twin
 
-    def _same_code(self, module: Any, name: str) -> nn.Module:
+    def _same_code(self, module: nn.Module, name: str) -> nn.Module:
         twin = object.__new__(type(module))
         nn.Module.__init__(twin)
         for key, value in vars(module).items():
             if key not in _compat.MODULE_STATE and key != "forward":
-                vars(twin)[key] = _rebound(value, module, twin) or self._attribute(value)
-        compat.forget_recording_hooks(twin)
-        if hasattr(module, "gradient_checkpointing"):
-            twin.gradient_checkpointing = False
+                vars(twin)[key] = _rebound(value, module, twin) or self.copy_attribute(value)
         parameters, buffers, children = _compat.tables(twin)
         for key, p in _compat.tables(module)[0].items():
             parameters[key] = None if p is None else self.noise.parameter(p.shape, isinstance(module, nn.Embedding))
@@ -226,13 +228,3 @@ class Skeleton:
         for key, child in _compat.tables(module)[2].items():
             children[key] = None if child is None else self._copy(child, f"{name}.{key}".lstrip("."))
         return twin
-
-    def _attribute(self, value: Any) -> Any:
-        if isinstance(value, compat.pretrained_config()):
-            if id(value) not in self.copies:
-                self.copies[id(value)] = copy.deepcopy(value)
-                compat.use_plain_code(self.copies[id(value)])
-            return self.copies[id(value)]
-        if isinstance(value, Tensor):
-            return self.noise.buffer(value)
-        return copy.copy(value) if isinstance(value, list | dict | set) else value

@@ -1,4 +1,4 @@
-"""Finds the Transformers model inside a model, and its plan. That is derived, unless the family has a record here.
+"""Finds the Transformers model inside a model, and makes its plan. GPT-2's and ViT's are fixed, and others are derived.
 
 Transformers takes positions and masks from the embedding's shape, so activations are split at the first layer and
 gathered after the last norm.
@@ -12,30 +12,18 @@ from collections.abc import Callable, Container
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp._core.schemes import Scheme
-from fusedtp.derive import search, unseen
-from fusedtp.hf import compat, flash
-from fusedtp.hf.entries import OwnEmbedding
+from fusedtp.convert import patterns
+from fusedtp.convert.parallelize import Family
+from fusedtp.derive.search import Entries
+from fusedtp.hf import compat, flash, hints
 from fusedtp.nn.linear import RowLinear
-from fusedtp.plan import Block, Column, Copied, Dropout, Embed, Gather, Head, Norm, Plan, Row, Split
+from fusedtp.plan import Block, Column, Copied, Dropout, Embed, Experts, Gather, Head, Norm, Plan, Row, Split, Verify
 
 _PER_SAMPLE = ("attention_mask", "position_embeddings", "position_ids")
-_ENDS = Embed | OwnEmbedding | Head
-
-
-@dataclasses.dataclass
-class Family:
-    base: nn.Module
-    outer: nn.Module  # holds the base model and its head
-    patterns: Plan = dataclasses.field(default_factory=dict)
-    entries: list[tuple[str, Any]] = dataclasses.field(default_factory=list)  # by a module's name
-    sequence_parallel: bool = True
-    readers: list[tuple[nn.Module, nn.Module]] = dataclasses.field(default_factory=list)  # see Skeleton
-    outputs: list[str] = dataclasses.field(default_factory=list)  # the recorded outputs that can be gathered
-    warning: str = ""
 
 
 def _gpt2(base: Any) -> Plan:
@@ -76,28 +64,18 @@ def _vit(base: Any) -> Plan:
     }
 
 
-_RECORDS: dict[str, Callable[[Any], Plan]] = {"GPT2Model": _gpt2, "ViTModel": _vit}  # their configs have no plan
+_FIXED_PLANS: dict[str, Callable[[Any], Plan]] = {"GPT2Model": _gpt2, "ViTModel": _vit}
 
 
-def _home(module: nn.Module) -> type | None:
-    """The class of Transformers whose forward this module runs. Any other may compute anything."""
+def _stock_class(module: nn.Module) -> str:
+    """Names the class of Transformers whose forward this module runs. Returns "" for a forward from elsewhere."""
     kind = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
-    return kind if kind.__module__.startswith("transformers.") else None
-
-
-def _record(module: nn.Module) -> Any:
-    # Copies of Transformers' classes, as in a model's own repository, have always been taken for the originals.
-    return _RECORDS.get((_home(module) or type(module)).__name__)
+    return kind.__name__ if kind.__module__.startswith("transformers.") else ""
 
 
 def has_stock_forward(module: nn.Module) -> bool:
     own = vars(module).get("forward")
-    return bool(_home(module)) and (own is None or compat.only_moves(own))
-
-
-def has_stock_ends(outer: nn.Module, base: nn.Module) -> bool:
-    """Whether only Transformers' own code handles the embeddings and the last hidden state."""
-    return outer is not base and bool(_home(outer) and _home(base)) and "forward" not in vars(base)
+    return bool(_stock_class(module)) and (own is None or compat.only_moves(own))
 
 
 def asks_for(base: nn.Module, arguments: dict[str, Any], key: str) -> bool:
@@ -105,14 +83,26 @@ def asks_for(base: nn.Module, arguments: dict[str, Any], key: str) -> bool:
     return bool(getattr(getattr(base, "config", None), f"output_{key}", None) if wanted is None else wanted)
 
 
+def _unseen_arguments(base: nn.Module, arguments: dict[str, Any]) -> list[str]:
+    """Names the arguments of this call that no trial supplies: those that the model's forward names, and features or
+    masks that its `**kwargs` pass to a layer that names them."""
+    found = [name for name in hints.unseen_inputs(type(base).forward) if arguments.get(name) is not None]
+    for name, x in arguments.items():
+        is_features = isinstance(x, Tensor) and x.dim() > 1 and (x.is_floating_point() or x.dtype == torch.bool)
+        if is_features and name not in found and not hints.SUPPLIED.fullmatch(name):
+            layers = [module for module in base.modules() if isinstance(module, compat.decoder_layer())]
+            found += [name] if any(name in hints.unseen_inputs(type(layer).forward) for layer in layers) else []
+    return found
+
+
 def check_call(op: str, base: nn.Module, arguments: dict[str, Any], outputs: Container[str]) -> None:
-    """Refuses a call that the plan would get wrong. It reads shapes and switches, and no tensor's values."""
+    """Refuses a call that the plan would get wrong. It reads no tensor's values, so it does not wait for the device."""
     for key in ("hidden_states", "attentions"):
         if key not in outputs and asks_for(base, arguments, key):
             raise ValueError(f"{op}: expected output_{key}=False: inside this model, each rank has only a part")
     if torch.compiler.is_compiling():
         return
-    untried = unseen.given_to(base, arguments)
+    untried = _unseen_arguments(base, arguments)
     learned = getattr(arguments.get("attention_mask"), "requires_grad", False) and torch.is_grad_enabled()
     if not (untried or learned or compat.uses_flash(base)):
         return
@@ -124,7 +114,7 @@ def check_call(op: str, base: nn.Module, arguments: dict[str, Any], outputs: Con
         raise ValueError(
             f"{op}: expected an attention_mask with no gradient: a rank would have that of its heads alone"
         )
-    if untried and scheme.trusted and scheme.outer.axes and not _record(base):
+    if untried and scheme.trusted and scheme.outer.axes and _stock_class(base) not in _FIXED_PLANS:
         raise ValueError(
             f"{op}: expected {untried[0]} to be None on this grid, since the plan's trial could not supply it. Use "
             "Grid('1d', sequence_parallel=False)."
@@ -136,7 +126,8 @@ def _reads_tokens(module: nn.Module) -> bool:
 
 
 def _base_name(model: nn.Module) -> str:
-    found = [name for name, module in model.named_modules() if _record(module) or _reads_tokens(module)]
+    """Names the innermost Transformers model, which holds the layers."""
+    found = [name for name, m in model.named_modules() if _stock_class(m) in _FIXED_PLANS or _reads_tokens(m)]
     planned = [
         name for name in found if not any(other.startswith(f"{name}.".lstrip(".")) for other in set(found) - {name})
     ]
@@ -151,51 +142,87 @@ def _base_name(model: nn.Module) -> str:
 
 
 def _outer_name(model: nn.Module, base: str) -> str:
+    """Names the outermost Transformers model around the base model, or else the base model's parent."""
     name = base.rpartition(".")[0]
     while name and all(_reads_tokens(model.get_submodule(each)) for each in (name, name.rpartition(".")[0])):
         name = name.rpartition(".")[0]
     return name
 
 
-def recognise(model: nn.Module, scheme: Scheme) -> Family:
-    name = _base_name(model)
+def derive(model: nn.Module, scheme: Scheme, given: patterns.Matches | None) -> Family:
+    """Makes the model's plan. With `given`, it confirms that plan or refuses it."""
+    name, names = _base_name(model), patterns.names_of(model)
     outer_name = _outer_name(model, name)
     base, outer = model.get_submodule(name), model.get_submodule(outer_name)
     if any(isinstance(parameter, DTensor) for parameter in base.parameters()):
         raise ValueError("parallelize: the model is distributed already. Convert it once, before fully_shard.")
     head = outer.get_output_embeddings() if isinstance(outer, compat.pretrained_model()) else None
     heads = {key: m for key, m in outer.named_children() if name and (m is head or key in ("lm_head", "classifier"))}
-    patterns: dict[str, Any] = {f"{outer_name}.{key}": Head() for key, m in heads.items() if type(m) is nn.Linear}
-    if _record(base):
-        patterns |= {f"{name}.{pattern}": entries for pattern, entries in _record(base)(base).items()}
-        family = Family(base, outer, outputs=["hidden_states"])
+    family = Family(base, outer, [(names[()], Verify())])
+    if fixed := _FIXED_PLANS.get(_stock_class(base)):
+        family.matches += patterns.match(names, {f"{name}.{key}": each for key, each in fixed(base).items()})
+        family.findings.outputs = ["hidden_states"]
     else:
-        towers = _towers(outer, base)
         odd = [key for key, m in heads.items() if isinstance(m, nn.Linear) and type(m) is not nn.Linear]
-        entries, splits, readers, outputs, warning = search.derive(base, scheme, [*towers, *odd])
-        names = {module: path for path, module in reversed(list(model.named_modules()))}
-        readers += [(part, tower) for tower in towers.values() for part in tower.modules()]
-        family = Family(base, outer, {}, [(names[m], entry) for m, entry in entries], splits, readers, outputs, warning)
-    if not _ends_can_be_sharded(model, family, list(heads.values())):
-        patterns = {pattern: entry for pattern, entry in patterns.items() if not isinstance(entry, _ENDS)}
-        family.entries = [(path, entry) for path, entry in family.entries if not isinstance(entry, _ENDS)]
-    family.patterns = patterns
+        _search(model, family, scheme, given, odd)
+    plain = patterns.match(names, {f"{outer_name}.{key}": Head() for key, m in heads.items() if type(m) is nn.Linear})
+    ends = [each for each in family.matches if isinstance(each[1], Embed)] + plain
+    if _can_shard({model.get_submodule(path) for path, _ in ends}, model, base, list(heads.values())):
+        family.matches += plain
+    else:
+        family.matches = [each for each in family.matches if each not in ends]
+    if given is not None:
+        _confirm(given, family)
+    if outer is not base:
+        beside = any(module is not base and list(module.children()) for module in outer.children())  # as an encoder
+        family.draws_first = beside or not has_stock_forward(outer)
+        family.stock_ends = bool(_stock_class(outer) and _stock_class(base)) and "forward" not in vars(base)
     return family
 
 
-def _ends_can_be_sharded(model: nn.Module, family: Family, heads: list[nn.Module]) -> bool:
-    """The tables and the head may be tied. So where one cannot be sharded, as when PEFT has wrapped it, none is."""
-    tables = [m for m in family.base.children() if any(isinstance(each, nn.Embedding) for each in m.modules())]
+def _search(model: nn.Module, family: Family, scheme: Scheme, given: patterns.Matches | None, odd: list[str]) -> None:
+    """Adds the base model's derived plan to `family`. `odd` names the heads that have a class of their own."""
+    base, towers = family.base, _towers(family.outer, family.base)
+    op, wanted = f"parallelize ({type(base).__name__})", Entries()
+    for name, entry in given or ():
+        wanted.setdefault(model.get_submodule(name), []).append(entry)
+    family.findings = found = hints.search(op, base, scheme, None if given is None else wanted)
+    found.readers += [(part, tower) for tower in towers.values() for part in tower.modules()]
+    family.matches += [(name, entry) for name, m in model.named_modules() for entry in found.entries.get(m, ())]
+    splits = any(isinstance(entry, Block | Experts) for _, entry in family.matches)
+    if not (splits or given or getattr(base.config, "base_model_tp_plan", None)):
+        raise ValueError(f"{op}: there is no built-in plan for it. Pass plan= (see fusedtp.plan).")
+    whole = ", ".join(dict.fromkeys([*map(patterns.starred, found.unsplit), *towers, *odd]))
+    notes = [f"these modules are not split, and run whole on every rank: {whole}."] if whole else []
+    notes += [f"it runs without sequence parallelism, since {found.cause}."] if found.cause else []
+    family.warning = f"{op}: {' And '.join(notes)}" if notes and scheme.inner.features else ""
+
+
+def _confirm(given: patterns.Matches, family: Family) -> None:
+    """Puts the user's plan in place of the derived one, if it only sets `regather` or leaves out an Embed or a Head."""
+    plain = [(name, dataclasses.replace(e, regather=False) if isinstance(e, Column) else e) for name, e in given]
+    wanted, cause = {(name, repr(entry)) for name, entry in plain}, family.findings.cause
+    derived = {(n, repr(e)) for n, e in family.matches if not isinstance(e, Embed | Head) or (n, repr(e)) in wanted}
+    for name, _ in sorted(wanted ^ derived)[:1]:
+        expected, got = (" and ".join(sorted(e for n, e in each if n == name)) for each in (derived, wanted))
+        raise ValueError(
+            f"parallelize: with Verify() and the plan's other entries, expected {expected or 'no entry'} for {name!r} "
+            f"on this grid, got {got or 'no entry'}.{cause and f' Activations stay whole, since {cause}.'}"
+        )
+    family.matches = given
+
+
+def _can_shard(ends: set[nn.Module], model: nn.Module, base: nn.Module, heads: list[nn.Module]) -> bool:
+    """The embeddings and the head may be tied. So if one cannot be sharded, as when PEFT has wrapped it, none is."""
+    tables = [m for m in base.children() if any(isinstance(each, nn.Embedding) for each in m.modules())]
     if any(type(module).__module__.startswith("peft.") for module in tables + heads):
         return False
-    sharded = {model.get_submodule(path) for path, entry in family.entries if isinstance(entry, _ENDS)}
-    sharded |= {m for m in heads + (tables if _record(family.base) else []) if type(m) in (nn.Linear, nn.Embedding)}
-    kept = {p for module in model.modules() if module not in sharded for p in module.parameters(recurse=False)}
-    return not any(module.weight in kept for module in sharded)
+    kept = {p for module in model.modules() if module not in ends for p in module.parameters(recurse=False)}
+    return not any(module.weight in kept for module in ends)
 
 
 def _towers(outer: nn.Module, base: nn.Module) -> dict[str, nn.Module]:
-    """The Transformers models beside the base model, as for images."""
+    """Returns the Transformers models beside the base model, such as an encoder for images."""
     inside = set(base.modules())
     found = {name: m for name, m in outer.named_modules() if isinstance(m, compat.pretrained_model())}
     found = {name: m for name, m in found.items() if inside.isdisjoint(m.modules())}

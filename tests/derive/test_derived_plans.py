@@ -31,8 +31,8 @@ def routed(family):
 
 @on_grids("1d-2")
 @pytest.mark.parametrize("family", DENSE + MIXTURES)
-def test_a_family_equals_dense_and_splits_its_work(grid, family):
-    model = twin(dense := small(family), grid)
+def test_a_familys_plan_equals_dense_and_splits_its_work(grid, family):
+    model = twin(dense := small(family), grid, plan=tp.derive_plan(dense, grid))
     two_steps(model, dense, **routed(family))
     if DEVICE == "cpu":
         inputs = tokens()
@@ -90,15 +90,15 @@ def test_other_grids_refuse_what_they_cannot_split(grid, family):
 @on_grids("1d-2")
 def test_ranks_may_find_the_readers_of_parameters_in_different_orders(grid):
     """The search keeps them in a set of modules, whose order follows their addresses."""
-    dense, recognise = small("jamba"), families.recognise
+    dense, derive = small("jamba"), families.derive
 
-    def in_the_ranks_own_order(model, scheme):
-        family, places = recognise(model, scheme), {module: place for place, module in enumerate(model.modules())}
-        family.readers.sort(key=lambda pair: places[pair[0]], reverse=dist.get_rank() == 1)
+    def in_the_ranks_own_order(model, scheme, given):
+        family, places = derive(model, scheme, given), {module: place for place, module in enumerate(model.modules())}
+        family.findings.readers.sort(key=lambda pair: places[pair[0]], reverse=dist.get_rank() == 1)
         return family
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(families, "recognise", in_the_ranks_own_order)
+        patch.setattr(families, "derive", in_the_ranks_own_order)
         two_steps(twin(dense, grid), dense)
 
 

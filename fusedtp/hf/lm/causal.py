@@ -1,109 +1,86 @@
-"""What Transformers does with a language model's logits: the loss, and generation."""
+"""Checks and installs what a language model does with its logits: whether they stay split, its loss, and generation."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Container
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from fusedtp._core.schemes import Scheme
-from fusedtp.derive import trace
-from fusedtp.derive.skeleton import Skeleton, apart
+from fusedtp.convert.parallelize import Conversion
 from fusedtp.hf import compat, families
 from fusedtp.hf.lm import fused_loss as fused
 from fusedtp.hf.lm.generation import Generate
-from fusedtp.hf.lm.logit_probe import probe
+from fusedtp.hf.lm.logit_probe import LogitProbe
 from fusedtp.hf.lm.placeholder_logits import Transform
 from fusedtp.nn.classifier import HeadMode
 
 
-def generates(model: Any) -> bool:
+class Logits:
+    """The constructor refuses options that the model's code rules out. `adapt` changes the converted model.
+
+    `transform` is what the model does to its logits, or a phrase that says why that is not known.
+    """
+
+    def __init__(self, conversion: Conversion, stay_split: bool, fused_loss: bool) -> None:
+        self.conversion, self.stay_split, self.fused_loss = conversion, stay_split, fused_loss
+        self.model: Any = conversion.family.outer
+        self.needs_head = stay_split or fused_loss
+        name, verified = type(self.model).__name__, conversion.scheme.trusted
+        if stay_split and (len(conversion.heads) != 1 or (verified and not _generates(self.model))):
+            raise ValueError(
+                "parallelize: gather_logits='dtensor' expects a causal language model with a plain "
+                f"head, or a plan with one Head, got {name}"
+            )
+        if stay_split and verified and not self._probe.takes_shards():
+            raise ValueError(
+                f"parallelize ({name}): expected gather_logits=True, since this model's own code needs the whole logits"
+            )
+        self.transform = self._transform() if fused_loss or verified else None
+        if fused_loss and isinstance(self.transform, str):
+            raise ValueError(f"parallelize: expected fused_loss=False, since {name} {self.transform}")
+
+    @functools.cached_property
+    def _probe(self) -> LogitProbe:
+        conversion = self.conversion
+        return LogitProbe(self.model, conversion.heads[0].module, conversion.replaced, conversion.scheme.device)
+
+    def _transform(self) -> Transform | str:
+        if not _generates(self.model):
+            return "is no causal language model of Transformers. See fusedtp.LinearCrossEntropyLoss"
+        if len(self.conversion.heads) != 1:
+            return "has no plain head that can be split, as when PEFT wraps it or a table that is tied to it"
+        if not (self.fused_loss or families.has_stock_forward(self.model)):  # a probe would run the user's code unasked
+            return "has a forward of its own, and was parallelized without fused_loss=True"
+        found = self._probe.transform(with_loss=self.fused_loss)
+        if self.fused_loss and not isinstance(found, str) and not _has_stock_loss(self.model):
+            return "has another loss_function than Transformers' own for causal language models"
+        return found
+
+    def adapt(self) -> None:
+        model = self.model
+        head: Any = self.conversion.head
+        if head is not None and self.transform is not None:
+            head.transform = self.transform
+        if self.needs_head:
+            head.mode = HeadMode(gathers=not self.stay_split, fuses_loss=self.fused_loss)
+        shards_loss = self.stay_split and _generates(model) and _has_stock_loss(model)
+        if shards_loss or self.fused_loss:
+            fused.adapt_loss(model, head, shards_loss)
+        if callable(getattr(model, "generate", None)) and not isinstance(model.generate, nn.Module):
+            Generate(model, self.conversion.scheme)
+
+
+def _generates(model: Any) -> bool:
     return isinstance(model, compat.pretrained_model()) and model.can_generate() and not model.config.is_encoder_decoder
 
 
-def check_logits(model: nn.Module, head: nn.Module, converted: Container[nn.Module], device: torch.device) -> None:
-    """Whether the model's own code after its head works on a part of the logits, and leaves the loss to us."""
-    op, seen = f"parallelize ({type(model).__name__})", []
-
-    def loss(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        seen.append(logits)
-        return logits.sum()
-
-    def run(*part: slice) -> Tensor:
-        def observe(module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-            output = forward(*args, **kwargs)
-            return output[part].clone() if skeleton.originals[module] is head else output
-
-        return skeleton.run(observe, **inputs, labels=inputs["input_ids"]).logits
-
-    with apart(device, op), torch.no_grad():
-        skeleton = Skeleton(model, device, lambda _, linear: linear in converted)
-        inputs, part = trace.tokens(skeleton), (slice(1, None), slice(None), slice(1, None))
-        skeleton.root.eval().loss_function = loss
-        skeleton.settle_patches(**inputs)
-        whole = run(slice(None))
-        try:
-            ours = run(*part)
-            fits = len(seen) == 2 and seen[1].equal(ours) and ours.allclose(whole[part], 1e-4, 1e-5)
-        except (RuntimeError, ValueError, IndexError):
-            fits = False
-    if not fits:
-        raise ValueError(f"{op}: expected gather_logits=True, since this model's own code needs the whole logits")
-
-
-def has_stock_loss(model: Any) -> bool:
-    """Whether its `loss_function` is Transformers' own for causal language models. Agreeing with that on a sample is
-    not enough, since another function may treat other labels differently."""
+def _has_stock_loss(model: Any) -> bool:
+    """Whether the model's `loss_function` is Transformers' own for causal language models. Agreeing with that on a
+    sample is not enough, since another function may treat other labels differently."""
     from transformers.loss.loss_utils import ForCausalLMLoss
 
     function = model.loss_function
     while isinstance(function, functools.partial) and not (function.args or function.keywords):
         function = function.func
     return function is ForCausalLMLoss
-
-
-def may_draw_before(outer: nn.Module, base: nn.Module) -> bool:
-    """Whether `outer` may draw random numbers before it calls `base`: in an encoder, or in code of the user's own."""
-    beside = [module for module in outer.children() if module is not base and list(module.children())]
-    return outer is not base and bool(beside or not families.has_stock_forward(outer))
-
-
-def transform_of(
-    model: nn.Module, heads: list[nn.Module], converted: Container[nn.Module], device: torch.device, fused_loss: bool
-) -> Transform | str:
-    """What the model does to its logits, or why that is not known."""
-    if not generates(model):
-        found: Transform | str = "is no causal language model of Transformers. See fusedtp.LinearCrossEntropyLoss"
-    elif len(heads) != 1:
-        found = "has no plain head that can be split, as when PEFT wraps it or a table that is tied to it"
-    elif not (fused_loss or families.has_stock_forward(model)):  # a trial would run the user's code unasked
-        found = "has a forward of its own, and was parallelized without fused_loss=True"
-    else:
-        found = probe(model, heads[0], converted, device, with_loss=fused_loss)
-        if fused_loss and not isinstance(found, str) and not has_stock_loss(model):
-            found = "has another loss_function than Transformers' own for causal language models"
-    if fused_loss and isinstance(found, str):
-        raise ValueError(f"parallelize: expected fused_loss=False, since {type(model).__name__} {found}")
-    return found
-
-
-def adapt(
-    model: Any,
-    scheme: Scheme,
-    head: Any,
-    stay_split: bool,
-    shards_loss: bool,
-    transform: Any,
-    fused_loss: bool,
-) -> None:
-    if head is not None and transform is not None:
-        head.transform = transform
-    if stay_split or fused_loss:
-        head.mode = HeadMode(gathers=not stay_split, fuses_loss=fused_loss)
-    if shards_loss or fused_loss:
-        fused.adapt_loss(model, head, shards_loss)
-    if callable(getattr(model, "generate", None)) and not isinstance(model.generate, nn.Module):
-        Generate(model, scheme)

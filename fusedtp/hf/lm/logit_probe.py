@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedtp.derive import trace
-from fusedtp.derive.skeleton import Skeleton, apart
+from fusedtp.derive.skeleton import isolated
 from fusedtp.hf import compat
+from fusedtp.hf.hints import TransformersSkeleton
 from fusedtp.hf.lm.placeholder_logits import CLASSES, Transform
 
-_TINY, _HUGE = 2.0**-30, 2.0**60
+_TINY, _HUGE = 2.0**-30, 2.0**60  # logits that show a scale and a cap
 
 
 class _UnfitError(Exception):
@@ -31,36 +31,58 @@ def _close(actual: Any, expected: Tensor) -> bool:
     return alike and actual.double().allclose(expected.double(), 1e-5, 1e-9)
 
 
-def probe(
-    model: nn.Module, head: nn.Module, converted: Container[nn.Module], device: torch.device, with_loss: bool
-) -> Transform | str:
-    """The scale and the cap, or what the model does that they cannot express."""
-    with apart(device, f"parallelize ({type(model).__name__})"):
-        try:
-            trial = _Trial(Skeleton(model, device, lambda _, linear: linear in converted), head)
-            transform = trial.measure()
-            for trial.skeleton.root.training in (False, True):
-                trial.check_logits(transform)
-                if with_loss:
-                    trial.check_loss(transform)
-        except _UnfitError as reason:
-            return str(reason)
-        except Exception as error:
-            return f"raised {type(error).__name__} in a trial without its own logits: {error}"
-    return transform
+class LogitProbe:
+    def __init__(
+        self, model: nn.Module, head: nn.Module, converted: Container[nn.Module], device: torch.device
+    ) -> None:
+        self.head, self.device, self.op = head, device, f"parallelize ({type(model).__name__})"
+        self.outputs: dict[object, Any] = {}  # of each inner model and each class of layer, which run only once
+        with isolated(device, self.op):
+            self.skeleton = TransformersSkeleton(model, device, converted)
+            self.root = self.skeleton.root.eval()
 
+    def takes_shards(self) -> bool:
+        """Whether the code after the head works on a shard of the logits, and leaves the loss to `loss_function`."""
+        seen, shard, stock = [], (slice(1, None), slice(None), slice(1, None)), self.root.loss_function
 
-class _Trial:
-    def __init__(self, skeleton: Skeleton, head: nn.Module) -> None:
-        self.skeleton, self.head = skeleton, head
-        self.inputs, self.kept = trace.tokens(self.skeleton), {}  # type: Any, Any
-        self.skeleton.root.eval()
-        self.skeleton.settle_patches(**self.inputs)
-        for buffer in self.skeleton.root.buffers(recurse=False):
-            buffer.requires_grad_(buffer.is_floating_point())
+        def loss(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            seen.append(logits)
+            return logits.sum()
 
-    def run(self, make: Callable[[torch.Size], Tensor], **more: Any) -> tuple[Any, Tensor]:
-        """Its output, and the logits that its head gave. Each inner model and each kind of layer runs only once."""
+        def logits(part: Any) -> Tensor:
+            return self._run(lambda shape: self._noise(shape)[part], labels=self.skeleton.tokens()["input_ids"])[
+                0
+            ].logits
+
+        with isolated(self.device, self.op):
+            self.root.loss_function = loss
+            try:
+                whole, ours = logits(slice(None)), logits(shard)
+                return len(seen) == 2 and seen[1].equal(ours) and ours.allclose(whole[shard], 1e-4, 1e-5)
+            except (RuntimeError, ValueError, IndexError, _UnfitError):
+                return False
+            finally:
+                self.root.loss_function = stock
+
+    def transform(self, with_loss: bool) -> Transform | str:
+        """Returns the scale and the cap of the logits, or a phrase for what else the model does to them."""
+        with isolated(self.device, self.op):
+            try:
+                for buffer in self.root.buffers(recurse=False):  # to show if the logits depend on one
+                    buffer.requires_grad_(buffer.is_floating_point())
+                transform = self._measure()
+                for self.root.training in (False, True):
+                    self._check_logits(transform)
+                    if with_loss:
+                        self._check_loss(transform)
+            except _UnfitError as reason:
+                return str(reason)
+            except Exception as error:
+                return f"raised {type(error).__name__} in a trial without its own logits: {error}"
+        return transform
+
+    def _run(self, make: Callable[[torch.Size], Tensor], **more: Any) -> tuple[Any, Tensor]:
+        """Runs the model with `make(shape)` as its head's result. Returns the model's output, and that result."""
         skeleton, made = self.skeleton, []
 
         def observe(module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
@@ -70,40 +92,42 @@ class _Trial:
             is_layer = isinstance(module, compat.decoder_layer())
             if not (is_layer or (len(skeleton.stack) == 2 and isinstance(module, compat.pretrained_model()))):
                 return forward(*args, **kwargs)
-            if (key := type(module) if is_layer else module) not in self.kept:
-                self.kept[key] = forward(*args, **kwargs)
-            return self.kept[key]
+            if (key := type(module) if is_layer else module) not in self.outputs:
+                self.outputs[key] = forward(*args, **kwargs)
+            return self.outputs[key]
 
-        output = skeleton.run(observe, **self.inputs, **more)
+        if not self.outputs:
+            skeleton.drop_unusable_patches(**skeleton.tokens())
+        output = skeleton.run(observe, **skeleton.tokens(), **more)
         _expect(len(made) == 1, f"calls its head {len(made)} times")
         return output, made[0]
 
-    def noise(self, shape: torch.Size) -> Tensor:
+    def _noise(self, shape: torch.Size) -> Tensor:
         return self.skeleton.noise.dense(shape).double()
 
-    def measure(self) -> Transform:
+    def _measure(self) -> Transform:
         def extremes(shape: torch.Size) -> Tensor:
             return torch.full(shape, _TINY, dtype=torch.float64).index_fill(0, torch.tensor([1]), _HUGE)
 
-        output, given = self.run(extremes)
+        output, given = self._run(extremes)
         _expect(output.logits.shape == given.shape, "changes the shape of its logits")
         tiny, huge = (row.flatten()[0].item() for row in output.logits)
         return Transform(tiny / _TINY, abs(huge) if abs(huge) < abs(tiny) / _TINY * _HUGE / 2 else None)
 
-    def check_logits(self, transform: Transform) -> None:
+    def _check_logits(self, transform: Transform) -> None:
         def all_sizes(shape: torch.Size) -> Tensor:
             sizes = torch.logspace(-3, 4, shape[:-1].numel(), dtype=torch.float64).view(*shape[:-1], 1)
-            return self.noise(shape) * sizes
+            return self._noise(shape) * sizes
 
-        output, given = self.run(all_sizes)
+        output, given = self._run(all_sizes)
         _expect(not output.logits.requires_grad, "changes its logits by another tensor")
         _expect(_close(output.logits, transform.of(given)), "does more to its logits than scale and cap them")
-        self.run(lambda shape: torch.zeros(*shape[:-1], CLASSES))
+        self._run(lambda shape: torch.zeros(*shape[:-1], CLASSES))  # the fused loss's placeholder must pass too
 
-    def check_loss(self, transform: Transform) -> None:
-        """With a stand-in and our loss, all its other outputs must be the same, and owe nothing to the logits."""
-        root, labels = self.skeleton.root, self.inputs["input_ids"].index_fill(1, torch.tensor([2]), -100)
-        expected, given = self.run(self.noise, labels=labels)
+    def _check_loss(self, transform: Transform) -> None:
+        """With placeholder logits and our loss, the model's other outputs must be the same, and not depend on them."""
+        root, labels = self.root, self.skeleton.tokens()["input_ids"].index_fill(1, torch.tensor([2]), -100)
+        expected, given = self._run(self._noise, labels=labels)
         stock, calls = root.loss_function, []
 
         def ours(logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -111,15 +135,18 @@ class _Trial:
             return F.cross_entropy(transform.of(given)[:, :-1].flatten(0, 1), labels[:, 1:].flatten()).float()
 
         root.loss_function = ours
-        actual, stand_in = self.run(lambda shape: torch.zeros(*shape[:-1], CLASSES, requires_grad=True), labels=labels)
+        actual, placeholder = self._run(
+            lambda shape: torch.zeros(*shape[:-1], CLASSES, requires_grad=True), labels=labels
+        )
         root.loss_function = stock
         _expect(len(calls) == 1 and calls[0].equal(labels), "does not leave its labels to loss_function")
         _expect(_close(actual.loss, expected.loss), "has another loss than the next token's cross-entropy")
         for name, value in expected.items():
             if isinstance(value, Tensor) and name != "logits":
+                new = actual[name]
                 reads = (
-                    actual[name].requires_grad
-                    and torch.autograd.grad(actual[name].sum(), stand_in, retain_graph=True, allow_unused=True)[0]
-                    is not None
+                    torch.autograd.grad(new.sum(), placeholder, None, True, allow_unused=True)
+                    if new.requires_grad
+                    else [None]
                 )
-                _expect(_close(actual[name], value) and not reads, f"reads its logits for its {name}")
+                _expect(_close(new, value) and reads[0] is None, f"reads its logits for its {name}")

@@ -1,0 +1,114 @@
+"""What the search for a plan is told about a Transformers model: how to copy it, and what to call it with."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import fnmatch
+import functools
+import inspect
+import re
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch import nn
+
+from fusedtp._core.libraries import adapted, transposed_class
+from fusedtp._core.schemes import Scheme
+from fusedtp.convert.patterns import names_of
+from fusedtp.derive.search import Entries, Findings, Hints, Search
+from fusedtp.derive.skeleton import Skeleton, ThinExperts, ThinLinear, isolated
+from fusedtp.derive.trace import BATCH, LENGTH
+from fusedtp.hf import compat, experts
+
+# The arguments that a trial covers: those that it passes, embeddings in place of its tokens, the cache, and switches.
+SUPPLIED = re.compile(
+    r"(input|position|token_type)_ids|attention_mask|inputs_embeds"
+    r"|cache(_position|_params)?|past_key_values?|layer_past|(use|output|return)_\w+"
+)
+_NO_TENSOR = re.compile(r"(bool|int|float|str|None|class|typing|Optional|Union|\W)+")
+
+
+@functools.cache
+def unseen_inputs(forward: Any) -> tuple[str, ...]:
+    """Returns the arguments of a class's forward that may hold tensors, and that a trial does not supply."""
+    return tuple(
+        each.name
+        for each in list(inspect.signature(forward).parameters.values())[1:]
+        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        if not (SUPPLIED.fullmatch(each.name) or _NO_TENSOR.fullmatch(str(each.annotation)))
+        if not isinstance(each.default, bool | int | float | str)
+    )
+
+
+class TransformersSkeleton(Skeleton):
+    """Runs plain attention without checkpointing, on configs of its own. LoRA's adapters are left out."""
+
+    root: Any
+
+    def __init__(self, model: nn.Module, device: torch.device, converted: Container[nn.Module]) -> None:
+        super().__init__(model, device, converted)
+        for twin in self.names:
+            compat.forget_recording_hooks(twin)
+            vars(twin).update({"gradient_checkpointing": False} if hasattr(twin, "gradient_checkpointing") else {})
+        # The config may count fewer layers than the model holds. The user can raise that count later, so all are tried.
+        config, layers = self.root.config, len(getattr(self.root, "layers", ()))
+        types = getattr(config, "layer_types", None)
+        if getattr(config, "num_hidden_layers", layers) < layers and (not types or len(types) == layers):
+            config.num_hidden_layers = layers
+
+    def thin(self, module: nn.Module) -> nn.Module | None:
+        core = module.get_base_layer() if isinstance(module, compat.lora_layer()) else module
+        if transposed_class(core):
+            return ThinLinear(core, self.noise, transposed=True)
+        return ThinExperts() if experts.stacked(core) else super().thin(core)
+
+    def patch_of(self, module: nn.Module) -> Any:
+        return None if compat.only_moves(patch := super().patch_of(module)) else patch
+
+    def copy_attribute(self, value: Any) -> Any:
+        if not isinstance(value, compat.pretrained_config()):
+            return super().copy_attribute(value)
+        if id(value) not in self.copies:
+            self.copies[id(value)] = copy.deepcopy(value)
+            compat.use_plain_code(self.copies[id(value)])
+        return self.copies[id(value)]
+
+    def takes(self, argument: str) -> bool:
+        return argument in inspect.signature(self.root.forward).parameters
+
+    def tokens(self) -> dict[str, Any]:
+        """Returns a batch whose samples differ in their padding and positions, as a real batch's may."""
+        rows = self.root.config.get_text_config().vocab_size
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            rows = min(rows, self.root.get_input_embeddings().num_embeddings)
+        ids = torch.arange(1, BATCH * LENGTH + 1).view(BATCH, LENGTH) * 7 % rows
+        mask = torch.ones_like(ids)
+        mask[-1, -1] = 0
+        inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False, "return_dict": True}
+        positions = torch.arange(LENGTH) + torch.arange(BATCH)[:, None]
+        return inputs | ({"position_ids": positions} if self.takes("position_ids") else {})
+
+
+def search(op: str, base: Any, scheme: Scheme, given: Entries | None) -> Findings:
+    """Searches for the plan of a base model, with its config's `base_model_tp_plan` as a hint."""
+    stated, parts = (
+        getattr(base.config, "base_model_tp_plan", None) or {},
+        scheme.comm.topology.size(*scheme.inner.features),
+    )
+    styles: dict[nn.Module, str] = {}
+    for key, name in names_of(base).items():
+        for pattern in [pattern for pattern in stated if fnmatch.fnmatchcase(".".join(key), pattern)][:1]:
+            styles.setdefault(base.get_submodule(name), stated[pattern])
+    unseen = unseen_inputs(type(base).forward)
+    if getattr(base.config, "add_cross_attention", None) is False:  # the model has no use for an encoder's output
+        unseen = tuple(name for name in unseen if not name.startswith("encoder_"))
+    with isolated(scheme.device, op):
+        skeleton = TransformersSkeleton(base, scheme.device, set(map(adapted, styles)))
+        recorded = {key: key == "router_logits" for key in compat.recordable(base) if "attentions" not in key}
+        inputs = skeleton.tokens() | {f"output_{key}": True for key in recorded} | {"output_attentions": False}
+        if skeleton.takes("token_type_ids"):
+            inputs["token_type_ids"] = inputs["input_ids"] % min(getattr(base.config, "type_vocab_size", None) or 2, 2)
+        hints = Hints(inputs, unseen, SUPPLIED.fullmatch, recorded, styles, lambda m: experts.splits(op, m, parts))
+        return Search(op, skeleton, scheme, hints, given).run()
