@@ -18,8 +18,7 @@ pytestmark = pytest.mark.cpu
 SOURCES = sorted([*ROOT.glob("fusedtp/**/*.py"), *ROOT.glob("bench/*.py"), *ROOT.glob("docs/*.py")])
 # Only these files may use the private names of torch, Transformers and the libraries around it.
 COMPAT = [
-    ROOT / "fusedtp" / name
-    for name in ("_compat.py", "_core/dtensors.py", "_core/dtensor_handlers.py", "hf/compat.py", "hf/trainer/compat.py")
+    ROOT / "fusedtp" / name for name in ("_compat.py", "_core/dtensors.py", "_core/dtensor_handlers.py", "hf/compat.py")
 ]
 OF_TORCH = {*dir(torch), *dir(torch.Tensor), *dir(nn.Module())}
 

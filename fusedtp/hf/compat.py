@@ -55,7 +55,6 @@ def _loaded(module: str, name: str) -> Callable[[], Any]:
 
 
 cache = _loaded("transformers.cache_utils", "Cache")
-conv1d = _loaded("transformers.pytorch_utils", "Conv1D")  # GPT-2's linear layer, whose weight is [in, out]
 decoder_layer = _loaded("transformers.modeling_layers", "GradientCheckpointingLayer")
 pretrained_config = _loaded("transformers.configuration_utils", "PreTrainedConfig")
 pretrained_model = _loaded("transformers.modeling_utils", "PreTrainedModel")
@@ -127,11 +126,6 @@ def key_renamer(model: Any, state: Mapping[str, Any]) -> Callable[[str], tuple[s
     return rename
 
 
-def set_queries_per_head(attention: Any, count: int) -> None:
-    if hasattr(attention, "num_key_value_groups"):
-        attention.num_key_value_groups = count
-
-
 def use_plain_code(config: Any) -> None:
     """Selects eager attention and eager experts, which run on any device in any dtype. Sub-configs do not change."""
     vars(config).update(_attn_implementation_internal="eager", _experts_implementation_internal="eager")
@@ -180,11 +174,6 @@ def before_gate(experts: Any, before: Callable[[Any], Any]) -> dict[str, Any]:
 def only_moves(forward: Any) -> bool:
     """Whether `forward` is Accelerate's wrapper, which only moves tensors between devices around the module's own."""
     return getattr(getattr(forward, "func", None), "__globals__", {}).get("__name__") == "accelerate.hooks"
-
-
-def only_records(hook: Any) -> bool:
-    """Whether `hook` is Transformers' own, which records hidden states or attentions when a call asks for them."""
-    return getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
 
 
 # TRL

@@ -14,7 +14,7 @@ from fusedtp.hf import compat
 
 
 @dataclass(frozen=True)
-class _Refusal:
+class Refusal:
     """Replaces the flag by which Accelerate marks a model as prepared, and raises when Accelerate tests that flag."""
 
     prepared: bool = False  # the flag's real value
@@ -27,21 +27,15 @@ class _Refusal:
         )
 
 
-def adapt(model: nn.Module) -> None:
-    for module in model.modules():
-        if module is model or isinstance(module, compat.pretrained_model()):
-            setattr(module, compat.PREPARED, _Refusal())
-
-
 @contextlib.contextmanager
 def admitted(*models: nn.Module) -> Iterator[None]:
     """Puts the real flag back for the length of the block, so that our own accelerator can prepare the models."""
     for model in models:
         mark = getattr(model, compat.PREPARED, False)
-        setattr(model, compat.PREPARED, mark.prepared if isinstance(mark, _Refusal) else mark)
+        setattr(model, compat.PREPARED, mark.prepared if isinstance(mark, Refusal) else mark)
     try:
         yield
     finally:
         for model in models:
             mark = getattr(model, compat.PREPARED, False)
-            setattr(model, compat.PREPARED, mark if isinstance(mark, _Refusal) else _Refusal(mark))
+            setattr(model, compat.PREPARED, mark if isinstance(mark, Refusal) else Refusal(mark))

@@ -18,29 +18,22 @@ from fusedtp.checkpoint.model_state import gathered, keep_block
 from fusedtp.hf import compat
 
 
-def adapt(model: nn.Module, scheme: Scheme, originals: Mapping[nn.Module, nn.Module]) -> None:
-    """`originals` maps each of our layers to the dense module that it replaced."""
-    shells = {layer: copy.copy(module) for layer, module in originals.items()}
-    for layer, shell in shells.items():
-        _compat.share_buffers(layer, shell)
-        vars(shell).update({name: {} for name, table in _compat.hook_state(shell).items() if table})
-        _compat.parameter_table(shell, dict.fromkeys(_compat.parameter_table(shell)))
-    for module in model.modules():
-        if isinstance(module, compat.pretrained_model()):
-            _Initializer(module, scheme, shells)
-
-
-class _Initializer(Wrapper):
+class Initialize(Wrapper):
     """Wraps the method that initializes one module. Transformers chooses the values by the module's class, so it is
     given a module of the dense class with whole tensors, and each rank then keeps its shards of rank 0's result.
 
-    `shells` maps each of our layers to a copy of the dense module without parameters and hooks."""
+    `originals` maps each of our layers to the dense module that it replaced."""
 
-    def __init__(self, model: nn.Module, scheme: Scheme, shells: Mapping[nn.Module, nn.Module]) -> None:
+    def __init__(self, model: nn.Module, scheme: Scheme, originals: Mapping[nn.Module, nn.Module]) -> None:
         earlier = getattr(model, compat.INIT_WEIGHTS)  # one of this class, if the model was parallelized before
         super().__init__(model, compat.INIT_WEIGHTS)
         self.scheme = scheme
-        self.shells: Mapping[nn.Module, nn.Module] = {**getattr(earlier, "shells", {}), **shells}
+        self.shells = dict(getattr(earlier, "shells", {}))  # the originals without their parameters and hooks
+        for layer, original in originals.items():
+            self.shells[layer] = shell = copy.copy(original)
+            _compat.share_buffers(layer, shell)
+            vars(shell).update({name: {} for name, table in _compat.hook_state(shell).items() if table})
+            _compat.parameter_table(shell, dict.fromkeys(_compat.parameter_table(shell)))
         self.embeddings = [layer for layer, shell in self.shells.items() if isinstance(shell, nn.Embedding)]
 
     @torch.no_grad()

@@ -9,7 +9,8 @@ from torch import nn
 
 from fusedtp._core.schemes import Scheme
 from fusedtp.hf import compat, flash
-from fusedtp.hf.methods import accelerate_guard, initialize
+from fusedtp.hf.methods.accelerate_guard import Refusal
+from fusedtp.hf.methods.initialize import Initialize
 from fusedtp.hf.methods.merging import Merge, Unload
 from fusedtp.hf.methods.resizing import Resize
 from fusedtp.hf.methods.saving import Save
@@ -29,13 +30,14 @@ def without_hub_kernels(model: nn.Module, restore: bool = False) -> Iterator[Non
             undo.pop_all()
 
 
-def adapt(model: nn.Module, scheme: Scheme, originals: Mapping[nn.Module, nn.Module] | None = None) -> None:
+def adapt(model: nn.Module, scheme: Scheme, originals: Mapping[nn.Module, nn.Module]) -> None:
     """Wraps the methods of `model` and its parts. `originals` maps each of our layers to the module it replaced."""
-    initialize.adapt(model, scheme, originals or {})
-    accelerate_guard.adapt(model)
+    setattr(model, compat.PREPARED, Refusal())
     flash.adapt(model, scheme)
     for path, module in model.named_modules():
         if isinstance(module, compat.pretrained_model()):
+            setattr(module, compat.PREPARED, Refusal())
+            Initialize(module, scheme, originals)
             Save(module, compat.pretrained_model())
             Resize(module, model, scheme)
         elif isinstance(module, compat.peft_model()):
