@@ -70,6 +70,16 @@ def test_the_ported_gpt(grid):
     assert names["loss"].isfinite()
 
 
+@on_grids("1d-2")
+def test_the_printed_plan(grid):
+    from support.models import transformers
+
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8}
+    with torch.device("meta"):
+        llama_8b = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=128256, **sizes))
+    assert blocks(DOCS / "models.md", "text") == [f"{tp.derive_plan(llama_8b, grid)}\n"]
+
+
 def test_the_other_examples_parse():
     for page in PAGES:
         for source in blocks(page, "py"):
