@@ -22,7 +22,7 @@ AllReduce::AllReduce(Transport& transport, const Box& whole, const at::TensorOpt
   terms_exchange_ = transport.open(pair_bytes);
   if (two_rounds_) sums_exchange_ = transport.open(pair_bytes);
 
-  // Window i of both exchanges belongs to piece i. The terms are computed in the result itself.
+  // Window i of both exchanges belongs to piece i. This rank's terms are computed straight into `result_`.
   for (size_t piece = 0; piece < regions_.size(); ++piece) {
     const at::Tensor mine = part(piece, transport.rank()).of(result_);
     if (small) {
@@ -60,7 +60,7 @@ void AllReduce::produce(const Producer& producer, Streams&& streams) {
                 [this, piece] {
                   terms_exchange_->start(piece);
                   if (two_rounds_)
-                    sum_pieces_before(piece);  // the one before has had a whole matmul to arrive
+                    sum_pieces_before(piece);  // the previous piece has had a whole matmul's time to arrive
                 });
   }
   streams.drain();
@@ -68,7 +68,7 @@ void AllReduce::produce(const Producer& producer, Streams&& streams) {
 
 void AllReduce::sum_pieces_before(size_t end) {
   for (; summed_ < end; ++summed_) {
-    terms_exchange_->retire(summed_);  // what was sent is about to be overwritten
+    terms_exchange_->retire(summed_);  // the sends must be done, since the sums overwrite their buffers
     const at::Tensor mine = part(summed_, transport_.rank()).of(result_);
     sum_pieces(mine, terms_[summed_], bias_);
     terms_[summed_].clear();

@@ -1,6 +1,6 @@
-// An all-reduce in pieces of rows. Each rank sums one part of every piece, and the ranks then share the sums
-// in a second round. Two ranks swap their terms instead, and a small sum on NCCL is one all-gather of the
-// terms.
+// An all-reduce whose rows are cut into pieces, each of which is sent as soon as it is computed. Each rank
+// sums one part of every piece, and a second round all-gathers the sums. Two cases need only one round: two
+// ranks swap their terms, and a small sum on NCCL all-gathers the terms, and each rank then sums everything.
 #pragma once
 
 #include "schedules/reduction.h"
@@ -9,11 +9,11 @@ namespace fusedtp {
 
 class AllReduce final : public Reduction {
  public:
-  // Up to here a second round's latency costs more than sending every term to every rank.
+  // Up to this size, a second round's latency costs more than sending every term to every rank.
   static constexpr int64_t kSmallBytes = 128 << 10;
   static bool is_small(const Transport& transport, const Box& whole, const at::TensorOptions& options);
 
-  // In the sliced or the whole form. `whole` has one sample. `bias` spans all features.
+  // `how` is the sliced or the whole form. `whole` must have one sample. `bias` has all the features.
   AllReduce(Transport& transport, const Box& whole, const at::TensorOptions& options, const Pipelining& how,
             const at::Tensor& bias);
 
@@ -32,6 +32,7 @@ class AllReduce final : public Reduction {
   at::Tensor result_, bias_;
   std::unique_ptr<Exchange> terms_exchange_, sums_exchange_;
   std::vector<std::vector<at::Tensor>> terms_;  // by piece, then by rank
+  // The number of pieces that have been summed so far.
   size_t summed_ = 0;
 };
 

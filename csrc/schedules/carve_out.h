@@ -1,5 +1,5 @@
-// Asks cuBLAS to plan its GEMMs for fewer multiprocessors than the GPU has. Beside NCCL, a GEMM that counts
-// on all of them may fall into a second wave.
+// While a CarveOut lives, cuBLAS plans its GEMMs for fewer multiprocessors than the GPU has. While NCCL
+// occupies some of them, a GEMM that was planned for all may need a second wave.
 #pragma once
 
 #include <ATen/Context.h>
@@ -8,11 +8,11 @@
 
 namespace fusedtp {
 
-// torch's setting is global to the process and reaches cuBLASLt alone, so this selects that library too. Both
-// are restored when the last thread's CarveOut ends.
+// torch's setting is global to the process and affects only cuBLASLt, so this class also makes cuBLASLt the
+// preferred library. Both settings are restored when the last CarveOut of any thread ends.
 class CarveOut {
  public:
-  // With 0 multiprocessors it does nothing.
+  // `multiprocessors` is the number that cuBLAS leaves free. With 0, this does nothing.
   explicit CarveOut(int64_t multiprocessors) : active_(multiprocessors > 0) {
     if (!active_) return;
     const std::lock_guard lock(mutex_);
@@ -30,7 +30,8 @@ class CarveOut {
  private:
   using Settings = std::pair<std::optional<int32_t>, at::BlasBackend>;
 
-  // Both setters warn that they are experimental, which a program may have turned into an error.
+  // Both setters warn that they are experimental. The warnings are silenced, since a program may have turned
+  // warnings into errors.
   static void apply(const Settings& settings) {
     struct : c10::WarningHandler {
       void process(const c10::Warning&) override {}

@@ -19,8 +19,8 @@ Tiling tiling_of(const Partition& partition, at::IntArrayRef whole, const Decisi
           decision.tile_columns};
 }
 
-// Step s sends to rank + s and receives from rank - s, one window for each piece. `outgoing` has a matrix of
-// tokens for each rank.
+// Adds the windows of a ring, one for each step and piece, without starting them. Step s sends to rank + s
+// and receives from rank - s. `outgoing[r]` is the matrix of tokens to send to rank r.
 std::vector<size_t> add_ring(const Transport& transport, Exchange& exchange, const fused::Shards& shards,
                              const at::Tensor& outgoing) {
   std::vector<size_t> windows;
@@ -35,7 +35,7 @@ std::vector<size_t> add_ring(const Transport& transport, Exchange& exchange, con
   return windows;
 }
 
-// [ranks, tokens, features], like `shard` for each rank.
+// Views the receive buffer as [ranks, tokens, features], with the dtype and the features of `shard`.
 at::Tensor as_shards(const PeerMemoryExchange::Landing& landing, const at::Tensor& shard) {
   return landing.regions.view(shard.scalar_type()).unflatten(1, {-1, shard.size(-1)});
 }
@@ -80,7 +80,8 @@ FusedScatter::FusedScatter(at::TensorList ins, at::TensorList weights, const Par
 
   exchange_ = transport.open(own_terms_.nbytes() / transport.size());
   windows_ = add_ring(transport, *exchange_, tiling.shards, own_terms_);
-  // The streams' waits have no timeout, so they come after the launch, which may fail.
+  // A stream's wait for a counter has no timeout, so the waits are queued only after the launch has
+  // succeeded.
   PeerMemoryExchange& peers = *exchange_->in_place();
   const std::vector<uint32_t> growth = gemm_scatter(own_terms_, ins, weights, tiling, peers.counters());
   for (size_t i = 0; i < windows_.size(); ++i) peers.start_when_counted(windows_[i], i, growth[i]);

@@ -1,5 +1,6 @@
-// The fused form: a ring on peer memory whose GEMMs are one persistent kernel. It sends exactly what the
-// piecewise ring does, so a rank whose own operands do not suit the kernel runs that instead.
+// The fused form: a ring on peer memory in which one persistent kernel does all the GEMMs. It sends exactly
+// the messages of the ring form, so a rank whose operands do not suit the kernel can run the ring form while
+// the other ranks run this one.
 #pragma once
 
 #include "kernels/fused_gemm.h"
@@ -8,19 +9,22 @@
 
 namespace fusedtp {
 
-// In both, `partition` splits the tokens evenly, and the operands are as fused_gemm_supports() wants them.
+// For both operations below, `partition` must split the tokens evenly, and the operands must pass
+// fused_gemm_supports().
 
-// gather(shard) @ weights[i] + biases[i] for each weight, and then the gathered tensor if `keep`.
-// `meanwhile` runs once the transfers have started, before the kernel that waits for them.
+// Returns gather(shard) @ weights[i] + biases[i] for each weight, followed by the gathered tensor if `keep`.
+// `meanwhile` is called once the transfers have started, before the launch of the kernel that waits for them.
 std::vector<at::Tensor> fused_gather_matmul(const at::Tensor& shard, at::TensorList weights,
                                             at::TensorList biases, const Partition& partition,
                                             const Decision& decision, bool keep,
                                             const std::function<void()>& meanwhile = {});
 
-// This rank's shard of the sum, over the ranks and the weights, of ins[i] @ weights[i].
+// A GEMM fused with a reduce-scatter. The result is this rank's shard of the sum of ins[i] @ weights[i], over
+// all ranks and all weights.
 class FusedScatter {
  public:
-  // Launches the GEMM. Its pieces travel under whatever comes before finish().
+  // Launches the GEMM. The transfers overlap with it, and with any work that the caller queues before
+  // finish().
   FusedScatter(at::TensorList ins, at::TensorList weights, const Partition& partition,
                const Decision& decision);
 
@@ -28,7 +32,7 @@ class FusedScatter {
 
  private:
   std::vector<int64_t> shape_;
-  at::Tensor own_terms_;  // by the rank that they are for
+  at::Tensor own_terms_;  // this rank's partial results, [destination rank, tokens, features]
   int64_t rank_;
   std::unique_ptr<Exchange> exchange_;
   std::vector<size_t> windows_;

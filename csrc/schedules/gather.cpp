@@ -5,7 +5,7 @@
 namespace fusedtp {
 namespace {
 
-// A shard of the features is of no use without all the others, so that gather is never a ring.
+// A gather along the features is never a ring, since the consumer needs all of a token's features at once.
 bool is_ring(const Split& split, const Pipelining& how) {
   return how.form == Form::kRing && split.axis() != kFeatureAxis;
 }
@@ -16,8 +16,8 @@ bool reads_in_place(const Transport& transport, const Split& split, const Pipeli
 
 }  // namespace
 
-// Every window that can be is queued before the first matmul. On a GPU, a later one would wait for that
-// matmul.
+// Queues every window that it can before the first matmul. On a GPU, a window that was queued later would
+// wait for that matmul.
 Gather::Gather(Transport& transport, const at::Tensor& shard, const Split& split, const Pipelining& how,
                bool keep, const std::vector<Box>& regions)
     : transport_(transport),
@@ -78,11 +78,13 @@ void Gather::add_ring(const Box& region, int64_t pieces) {
   for (size_t window : windows) exchange_->start(window);
 }
 
-// Returns the window that completes each slice. Everything lands in its place in the result.
+// Adds the windows of the whole or the sliced form, and returns for each slice the window that completes it.
+// Every part is received straight into its position in the result.
 //
-// Between hosts a part goes to one rank of each, which passes it on in the next window. That window also has
-// the next slice's first hop, so the network and the links inside the hosts work at the same time. A
-// backend's own all-gather does as much by itself.
+// Between hosts, a part is sent to one rank of each other host (the first hop), which relays it within its
+// host in the next window (the second hop). That window also has the next slice's first hop, so the network
+// and the links inside the hosts work at the same time. The whole form skips this if it can use the backend's
+// own all-gather, which relays by itself.
 std::vector<size_t> Gather::add_slices(const std::vector<Slice>& slices, bool whole) {
   const bool relays =
       transport_.hosts().two_level() && !slices.empty() && !(whole && is_collective(slices[0]));
@@ -123,14 +125,15 @@ std::vector<size_t> Gather::add_slices(const std::vector<Slice>& slices, bool wh
   return windows;
 }
 
-// An all-gather fills one block. Rows from the middle of each shard would have to be copied to their places,
-// which only comes for free where everything is copied out of a registered buffer.
+// Whether the backend's own all-gather moves this slice. An all-gather writes one block, so rows from the
+// middle of each shard would have to be copied to their positions afterwards. That copy is free only with a
+// registered buffer, out of which everything is copied anyway.
 bool Gather::is_collective(const Slice& slice) const {
   return transport_.facts().collectives && !all_to_all_ && slice.even() && slice.blocks.size() == 1 &&
          (slice.blocks[0].repeats == 1 || transport_.registered.exists());
 }
 
-// NCCL's all-to-all can move the rank's own rows too, which saves a launch.
+// Whether this rank sends its own rows to itself in NCCL's all-to-all, which saves launching a copy.
 bool Gather::carries_own_part(const Slice& slice) const {
   return transport_.facts().collectives && !transport_.hosts().two_level() && slice.even() &&
          split_.axis() == 1 && slice.parts[0].extent(0) == 1;
@@ -166,7 +169,8 @@ void Gather::add_second_hop(const Slice& slice, Window& window) const {
   }
 }
 
-// Leaves the window after it under way.
+// Waits for `window`. It first starts the relaying windows up to the one after it, so that the next transfer
+// is already under way.
 void Gather::await(size_t window) {
   for (; next_relay_ < std::min(window + 2, end_of_relays_); ++next_relay_) {
     exchange_->wait(next_relay_ - 1);

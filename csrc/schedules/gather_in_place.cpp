@@ -21,7 +21,7 @@ std::optional<std::vector<at::Tensor>> gather_matmul_in_place(const at::Tensor& 
   if (split.axis() != 1 || split.whole().extent(0) != 1 || !split.even()) return std::nullopt;
   const at::Tensor shard = as_matrix(x.contiguous());
 
-  // Between each two ranks, one piece and no pipelining are the same message.
+  // The whole form sends the same messages as a ring with one piece, so a ring serves for both.
   const int64_t sent_pieces = std::max<int64_t>(how.pieces, 1), rank = transport.rank(),
                 shard_rows = shard.size(0);
   Gather gather(transport, shard, split, {Form::kRing, sent_pieces}, /*keep=*/false);

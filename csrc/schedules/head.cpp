@@ -1,10 +1,11 @@
-// A chunk is the same slice of every rank's tokens, so it is one all-gather, three plain GEMMs and one
-// all-to-all. With gradients, a step is:
+// A chunk is the same slice of every rank's tokens, so it takes one all-gather, three plain GEMMs and one
+// all-to-all. With gradients, a step has three phases. The lower row shows the transfer that starts with each
+// phase, and i is the chunk's index:
 //
 //   multiprocessors   logits and sums of i + 1 | gradient and dx of i       | dweight of i
 //   link, from then   tokens of i + 2          | sums of i + 1              | dx of i
 //
-// Each transfer is awaited a whole step after it starts. The first gather alone is exposed.
+// Each transfer is awaited a whole step after it starts, so only the first gather is not hidden by GEMMs.
 #include "schedules/head.h"
 
 #include <ATen/OpMathType.h>
@@ -18,15 +19,17 @@
 namespace fusedtp {
 namespace {
 
-// A CPU widens half operands into memory of their own, so it takes this many classes at a time.
+// A CPU converts half-precision operands to float32 in temporary memory. Working on this many classes at a
+// time keeps that memory small.
 constexpr int64_t kWidenedClasses = 2048;
 
 int64_t divide_up(int64_t count, int64_t by) {
   return (count + by - 1) / by;
 }
 
-// cuBLAS's fastest kernels want rows of whole 16 bytes, so on a GPU the products may get a few more classes.
-// Their weights are 0, and so are their logits, which the softmax leaves alone.
+// On a GPU, pads the classes so that a row of logits is a multiple of 16 bytes, which cuBLAS's fastest
+// kernels need. The added classes have weights of 0 and so logits of 0, and the softmax neither reads nor
+// writes them.
 Head padded(Head head) {
   const int64_t lanes = 16 / head.x.element_size(), missing = (lanes - head.weight.size(0) % lanes) % lanes;
   if (head.x.is_cpu() || missing == 0) return head;
@@ -35,7 +38,7 @@ Head padded(Head head) {
   return head;
 }
 
-// Where each chunk lies in the ranks' shards. Where the tokens are copied, there is one shard.
+// Where each chunk lies in the ranks' shards. Replicated tokens count as a single shard.
 class Chunks {
  public:
   explicit Chunks(const Head& head)
@@ -64,7 +67,8 @@ class Chunks {
     return shard.slice(0, chunk * step_, (chunk + 1) * step_);
   }
 
-  // From rows that go rank after rank to each chunk's. All are joined by one kernel.
+  // Takes a row for each token, in rank order, and returns the rows of each chunk. One concatenation reorders
+  // them all.
   std::vector<at::Tensor> deal(const at::Tensor& rows) const {
     if (count_ == 0 || !rows.defined()) return {};
     const std::vector<at::Tensor> shards = rows.split_with_sizes(sizes_);
@@ -77,7 +81,7 @@ class Chunks {
     return at::cat(parts).split_with_sizes(lengths);
   }
 
-  // The way back, for one chunk or more.
+  // The inverse of deal(). There must be at least one chunk.
   at::Tensor collect(const std::vector<at::Tensor>& chunks) const {
     std::vector<at::Tensor> parts(sizes_.size() * count_);
     for (int64_t chunk = 0; chunk < count_; ++chunk) {
@@ -96,7 +100,8 @@ class Chunks {
   int64_t rank_, count_, step_;
 };
 
-// Makes each chunk's logits in turn, while the next one's tokens travel. Those of `depth` chunks stay valid.
+// Computes each chunk's logits in turn, while the next chunk's tokens are gathered. The logits of the last
+// `depth` chunks stay valid.
 class Projection {
  public:
   struct Result {
@@ -131,7 +136,7 @@ class Projection {
   int64_t chunk_ = 0;
 };
 
-// Takes each chunk's gradient of the logits in turn.
+// Builds the gradients of x, the weight and the bias from the gradient of each chunk's logits, in turn.
 class Gradients {
  public:
   Gradients(const Head& head, const Chunks& chunks, at::IntArrayRef needs) : head_(head), chunks_(chunks) {
@@ -155,7 +160,8 @@ class Gradients {
     ++chunk_;
   }
 
-  // Starts a second round, if the sum has one. The first has travelled under the weight's gradient.
+  // Starts the second round of the sum of dx, if it has one. The first round has overlapped with the GEMM for
+  // the weight's gradient.
   void advance() {
     if (sum_) sum_->advance();
   }
@@ -212,10 +218,10 @@ LocalLogits unpadded(const Head& given, const at::Tensor& logits, const at::Tens
 
 }  // namespace
 
-// Each chunk reads and writes the weight's float32 gradient. With as many tokens as features, that is less
-// than its logits' traffic, and half logits of two chunks take as much memory as that gradient. Smaller
-// chunks expose less of the first gather, but on a GPU one under 2048 tokens leaves that GEMM waiting for
-// memory.
+// Each chunk reads and writes the weight's whole float32 gradient, which favours large chunks. Once a chunk
+// has as many tokens as there are features, that traffic is less than the traffic of its logits, and the
+// half-precision logits of two chunks take as much memory as that gradient. Smaller chunks shorten the first
+// gather, which nothing hides. But on a GPU, under 2048 tokens the GEMM for that gradient is bound by memory.
 int64_t tokens_in_a_chunk(int64_t tokens, int64_t features, bool on_cpu) {
   constexpr int64_t kFewest = 256, kMost = 4096, kChunksWanted = 4;
   const int64_t efficient = on_cpu ? kFewest : 2048;
@@ -230,7 +236,8 @@ std::vector<at::Tensor> head_forward(const Head& given, bool detailed, const at:
   const bool differentiates = std::ranges::any_of(needs, std::identity());
   const std::vector<at::Tensor> targets = chunks.deal(head.targets), above = chunks.deal(upstream);
   Gradients gradients(head, chunks, needs);
-  Projection projection(head, chunks, differentiates ? 2 : 1);  // last, since it starts a transfer
+  // Constructed last, since it starts a transfer.
+  Projection projection(head, chunks, differentiates ? 2 : 1);
 
   std::vector<at::Tensor> statistics;
   std::optional<SharedSums> shared;

@@ -1,5 +1,8 @@
 // The linear layer of the 1D and 3D schemes: y = sum over ranks of gather(x) @ gather(weight)^T + bias.
 //
+// The three Partitions of a LinearPlan select the layer. Below, "splits" means sharded over a group, "copies"
+// means replicated over a group, and "-" means that there is no group.
+//
 //   layer                         input          output         weight
 //   gather-matmul                 splits         -              -
 //   matmul-scatter                -              splits         -
@@ -18,14 +21,14 @@ struct LinearPlan {
   Pieces pieces;
 };
 
-// Returns one output for each weight, then the gathered input if `keep_gathered`. Several weights need a
-// plan with an input partition alone. A bias may be undefined.
+// Returns one output for each weight, followed by the gathered input if `keep_gathered`. With several
+// weights, the plan may have neither an output nor a weight partition. A bias may be undefined.
 std::vector<at::Tensor> linear_forward(const at::Tensor& x, at::TensorList weights, at::TensorList biases,
                                        const LinearPlan& plan, bool keep_gathered);
 
-// `needs` has a flag for x, then for each weight, then for each bias. Returns the gradients that it asks
-// for, in that order, but leaves the weights' in the queue if the turn defers them. `x` is the gathered
-// input, or the shard if `regather`.
+// `needs` has a flag for x, then for each weight, then for each bias. Returns the gradients whose flags are
+// set, in that order. If `turn.defers()`, the weight gradients are left in `queue` instead. `x` is the
+// gathered input, or with `regather` this rank's shard, which is then gathered again.
 std::vector<at::Tensor> linear_backward(at::TensorList grads, const at::Tensor& x, at::TensorList weights,
                                         const LinearPlan& plan, bool regather, at::IntArrayRef needs,
                                         GradientQueue& queue, const Turn& turn);

@@ -8,7 +8,8 @@
 namespace fusedtp {
 namespace {
 
-// grad^T @ x in 3D, where the ranks that share the weight sum it.
+// Returns this rank's shard of the weight gradient grad^T @ x in 3D, by a reduce-scatter over the ranks that
+// shard the weight.
 at::Tensor scattered_weight_gradient(const at::Tensor& grad, const at::Tensor& x, const Partition& weight) {
   const at::Tensor left = as_matrix(grad).t(), right = as_matrix(x);
   Transport& transport = *weight.transport;
@@ -33,7 +34,7 @@ std::pair<at::Tensor, at::Tensor> join_for_backward(at::TensorList grads, at::Te
   return {grad.view(shape), weight};
 }
 
-// What linear_backward is asked for.
+// Which gradients linear_backward is asked for.
 struct Needs {
   Needs(at::IntArrayRef flags, size_t count)
       : input(flags[0]), of_weights(flags.slice(1, count)), of_biases(flags.slice(1 + count)) {}
@@ -44,14 +45,15 @@ struct Needs {
   bool parameters = weights || std::ranges::any_of(of_biases, std::identity());
 };
 
-// In 1D a second gather of x has the link during the input-gradient GEMM, and the scatter has it afterwards.
-// Their buffers then never exist together.
+// Whether the second gather of x (for `regather`) and the scatter of the input gradient use the link one
+// after the other, as they do in 1D. The gather overlaps with the input gradient's GEMM, and the scatter
+// follows it, so their buffers never exist at the same time.
 bool takes_turns(const LinearPlan& plan, bool regather, const Needs& needs) {
   return regather && needs.weights && plan.input.splits() && !plan.output.splits();
 }
 
-// One run of a linear's backward. Waiting weight gradients are made under its transfer: before its GEMM if
-// that follows a gather, and after it if a sum follows.
+// One run of a linear's backward. Queued weight gradients are computed while its transfer runs. That is
+// before the input gradient's GEMM if the transfer is a gather, and after that GEMM if the transfer is a sum.
 class Backward {
  public:
   Backward(const at::Tensor& x, at::TensorList weights, const LinearPlan& plan, const Decision& decision,
@@ -129,8 +131,8 @@ class Backward {
  private:
   void fill(const std::function<void()>& halfway = {}) { queue_.fill(turn_, decision_.cover, halfway); }
 
-  // Makes the biases' gradients, and queues the weights'. `x` is whole, and so are `grads`. If `joined` has
-  // them side by side, the weights share one GEMM.
+  // Computes the bias gradients, and queues the weight gradients. `x` and `grads` are already gathered.
+  // `joined`, if defined, is `grads` concatenated along the features, and all weights then share one GEMM.
   void start_parameter_gradients(at::TensorList grads, const at::Tensor& x, const at::Tensor& joined = {}) {
     std::vector<at::Tensor> needed;
     for (size_t i = 0; i < grads.size(); ++i) {
@@ -145,8 +147,9 @@ class Backward {
         joined.defined() ? WeightGradients({joined}, x, widths_of(weights_)) : WeightGradients(needed, x));
   }
 
-  // Of a typical rank's weight gradients. On a GPU, the multiprocessors that a narrow one leaves idle count
-  // too, since it hides a transfer for as long as it lasts.
+  // The FLOPs of a typical rank's weight gradients, for the queue's account. On a GPU this is the GEMMs'
+  // predicted time at the full rate, so it includes multiprocessors that a narrow GEMM leaves idle: such a
+  // GEMM still hides a transfer for as long as it runs.
   double typical_flops(const at::Tensor& x) const {
     const double tokens = c10::multiply_integers(x.sizes().slice(0, x.dim() - 1)), count = weights_.size();
     const double in = plan_.pieces.in_features, out = plan_.pieces.out_features;
@@ -196,7 +199,7 @@ std::vector<at::Tensor> linear_backward(at::TensorList grads, const at::Tensor& 
                       /*weight_gradient=*/needs.weights && !plan.output.splits(), waiting_flops);
   }
   return carry_out(plan, decision, [&](const LinearPlan& on, const Decision& decided) {
-    const bool warms_up = &decided != &decision;  // which must leave the pass's queue as it is
+    const bool warms_up = &decided != &decision;  // a warm-up must not change the pass's queue
     std::optional<GradientQueue> dropped;
     if (warms_up) dropped.emplace().begin({});
     Backward backward(x, weights, on, decided, needs, warms_up ? *dropped : queue, warms_up ? Turn{} : turn);

@@ -8,7 +8,7 @@
 namespace fusedtp {
 namespace {
 
-// in @ weight^T + bias, whose features go to `outs` in turn.
+// Computes in @ weight^T + bias for concatenated weights, and splits the result's features among `outs`.
 void multiply_and_split(at::TensorList outs, const at::Tensor& in, const at::Tensor& weight,
                         const at::Tensor& bias) {
   const at::Tensor joined = allocate({in.size(0), in.size(1), weight.size(0)}, in.options());
@@ -42,14 +42,14 @@ std::vector<at::Tensor> forward(const at::Tensor& x, at::TensorList weights, at:
   for (size_t i = 1; i < weights.size(); ++i) outputs[i] = pipeline.empty(widths[i]);
 
   at::Tensor first = weight.get(), first_bias = summed ? at::Tensor() : biases[0];
-  if (joins != Joins::kNone) {  // while the first piece travels
+  if (joins != Joins::kNone) {  // the weights are concatenated while the first piece travels
     Copies copies;
     first = copies.join(weights, 0);
     first_bias = join_biases(copies, biases, weights);
     copies.run();
   }
-  // ATen gives a batched GEMM its bias by filling the output first. Here that too is done before the first
-  // piece lands.
+  // ATen adds the bias of a batched GEMM by first copying it into the output. Making that copy here instead
+  // overlaps it with the wait for the first piece.
   const bool fills_first = joins == Joins::kNone && pipeline.batches();
   for (size_t i = 0; i < weights.size() && fills_first; ++i) {
     if (biases[i].defined()) (i == 0 ? pipeline.result() : outputs[i]).copy_(biases[i]);

@@ -10,13 +10,15 @@ void check_plan(const LinearPlan& plan, size_t weights);
 
 std::vector<int64_t> widths_of(at::TensorList weights);
 
-// The choice for the pipeline that `input` enters, which is the output's gradient in backward. `widths` are
-// the weights' features on the side that does not travel. For the last two, see Workload.
+// Chooses the schedule for the pipeline whose input is `input`: x in forward, and the output's gradient in
+// backward. `widths` has each weight's staying features (see Problem). For `weight_gradient` and
+// `waiting_flops`, see Workload.
 Decision choose(const LinearPlan& plan, const Pieces& pieces, const at::Tensor& input, bool backward,
                 int64_t out_features, std::vector<int64_t> widths, bool weight_gradient = false,
                 double waiting_flops = 0);
 
-// Runs `operation` with a plan and a decision: twice where there is a warm-up, whose result is dropped.
+// Calls `operation(plan, decision)` with the decision's transport and carve-out in effect. If the decision
+// has a warm-up, `operation` first runs with that, and that result is dropped.
 template <typename Operation>
 std::vector<at::Tensor> carry_out(LinearPlan plan, const Decision& decision, const Operation& operation) {
   if (decision.warm_up) operation(plan, *decision.warm_up);
@@ -25,12 +27,14 @@ std::vector<at::Tensor> carry_out(LinearPlan plan, const Decision& decision, con
   return operation(plan, decision);
 }
 
-// A rank whose own operands do not suit the fused kernel runs the same ring piece by piece.
+// Replaces the fused form with the ring form, which sends the same messages. A rank whose operands do not
+// suit the fused kernel runs that ring instead.
 inline Pipelining piecewise(const Pipelining& how) {
   return how.form == Form::kFused ? Pipelining{Form::kRing, how.pieces} : how;
 }
 
-// A tensor that may still be on its way. Its gather starts at construction.
+// A tensor whose all-gather starts at construction, and which get() waits for. If `partition` does not split
+// the tensor, get() returns it as it is.
 class Arriving {
  public:
   Arriving(const at::Tensor& shard, const Partition& partition)

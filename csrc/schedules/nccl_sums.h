@@ -1,4 +1,5 @@
-// Sums that NCCL adds up itself, whole or in slices. They round at each hop, as stock collectives do.
+// Sums that use NCCL's own reduce-scatter or all-reduce, in the whole or the sliced form. They round to the
+// tensor's dtype at each hop between ranks, as torch's collectives do.
 #pragma once
 
 #include "schedules/reduction.h"
@@ -9,7 +10,8 @@ namespace fusedtp {
 // Each step is one GEMM for the same slice of every rank's shard, and then a reduce-scatter.
 class NcclScatter final : public Reduction {
  public:
-  // `split` shares out the rows evenly. In the sliced form, regions repeat.
+  // `split` must give every rank the same number of rows. In the sliced form, a region is a Box with repeats,
+  // so the producer runs a batched GEMM.
   NcclScatter(Transport& transport, const Split& split, const at::TensorOptions& options,
               const Pipelining& how, const at::Tensor& bias);
 

@@ -6,7 +6,7 @@
 namespace fusedtp {
 namespace {
 
-// Every rank's [rows, 2], as [ranks, rows, 2].
+// Starts an all-gather of every rank's `pairs`, [rows, 2], into [ranks, rows, 2].
 Gather share_pairs(Transport& transport, const at::Tensor& pairs) {
   const std::vector<int64_t> one_each(transport.size(), 1);
   return {transport, pairs, Split({{}, {transport.size(), pairs.size(0), 2}}, 0, one_each)};

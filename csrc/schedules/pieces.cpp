@@ -11,7 +11,7 @@
 namespace fusedtp {
 namespace {
 
-// Token counts may change at every step, for ever.
+// The cache of decisions is emptied at this size, since a job may bring a new token count at every step.
 constexpr size_t kMostDecisions = 4096;
 
 // What the ranks of a team have agreed on.
@@ -24,13 +24,17 @@ struct Facts {
 struct TeamState {
   Tuning tuning;
   Facts facts;
-  std::optional<bool> has_kernel = {};  // on every rank
+  std::optional<bool> has_kernel = {};  // whether every rank has the fused GEMM; unset until they are asked
 
   std::mutex mutex = {};
-  // By the agreed workload, this rank's widths, whether the features were agreed on, and the caller's pieces.
+  // The cached choices. The key is the workload that all ranks share, this rank's widths, whether the ranks
+  // agreed on the features, and the caller's number of pieces.
   std::map<std::tuple<Workload, std::vector<int64_t>, bool, int64_t>, Options> decisions = {};
-  std::set<std::tuple<const Choice*, Form, int64_t>> warmed_up = {};  // a verdict, and what stands in for it
-  std::map<std::pair<int64_t, int64_t>, std::pair<int64_t, bool>> hosts = {};  // by two transports' serials
+  // The warm-ups that have run: a tuned choice for peer memory, and the form and pieces that replace it on
+  // NCCL.
+  std::set<std::tuple<const Choice*, Form, int64_t>> warmed_up = {};
+  // The results of hosts_of(), by the serial numbers of its two transports.
+  std::map<std::pair<int64_t, int64_t>, std::pair<int64_t, bool>> hosts = {};
 };
 
 struct Registry {
@@ -44,7 +48,7 @@ std::shared_ptr<TeamState> remember(const std::shared_ptr<Transport>& team, Tuni
   return registry.teams[team] = std::shared_ptr<TeamState>(new TeamState{std::move(tuning), facts});
 }
 
-// Rank 0's, whose card counts as unknown if the ranks differ. Collective.
+// Collective. Returns rank 0's GPU, with its card set to unknown if the ranks have different GPUs.
 Gpu shared_gpu(Transport& setup, c10::Device device) {
   Gpu gpu = gpu_of(device);
   if (device.is_cpu()) return gpu;
@@ -69,7 +73,8 @@ std::shared_ptr<TeamState> state_of(const std::shared_ptr<Transport>& team, c10:
   return remember(team, shared_tuning(team->facts(), device, setup, device), facts);
 }
 
-// The rates on the team's transport, and on its other one.
+// Returns the rates on the team's own transport, and on the alternative one: peer memory for a team on NCCL,
+// and NCCL for a team on peer memory.
 std::pair<Machine, Machine> machines_for(const TeamState& state, const Workload& work, const Transport& team,
                                          const at::Tensor& like) {
   Machine own = state.tuning.machine(state.facts.gpu, work, team, like);
@@ -82,8 +87,9 @@ std::pair<Machine, Machine> machines_for(const TeamState& state, const Workload&
   return {own, other};
 }
 
-// The most hosts that one of the groups spans, and whether any has two levels. Two groups that cross tie all
-// the ranks of their plane to one choice, so those compare notes, once.
+// Returns the most hosts that any of the operation's groups spans, and whether any of them is two-level (see
+// Hosts). If the operation uses two groups, such as a row and a column, all ranks in the plane that those
+// span must make the same choice. So the first call takes the maximum over both groups, collectively.
 std::pair<int64_t, bool> hosts_of(TeamState& state, Transport& first, Transport& second, c10::Device device) {
   if (&first == &second) return {first.hosts().count(), first.hosts().two_level()};
   const std::pair key = std::minmax({first.serial(), second.serial()});
@@ -100,7 +106,7 @@ std::pair<int64_t, bool> hosts_of(TeamState& state, Transport& first, Transport&
   return state.hosts[key] = {most[0], most[1]};
 }
 
-// The first call for a team is collective.
+// Whether every rank of the team has the fused GEMM. The first call for a team is collective.
 bool has_kernel(TeamState& state, Transport& team, c10::Device device) {
   if (!state.has_kernel) {
     const auto answers = team.for_one_off().share(has_fused_gemm(device) ? "y" : "n", device);
@@ -117,7 +123,8 @@ int64_t pair_bytes(const Workload& work) {
   return work.samples * rows * problem.travelling * problem.element_size;
 }
 
-// For all that the verdict serves. Growing a buffer later would wait for the whole device, in mid-step.
+// The `pair_bytes` that suffice for every operation that the tuning moves to peer memory. All of it is
+// allocated at once, since enlarging a buffer later would synchronise the device in the middle of a step.
 int64_t room_for_verdict(const Tuning& tuning) {
   int64_t room = 0;
   for (const auto* choices : {&tuning.peer_forward, &tuning.peer_backward}) {
@@ -129,7 +136,8 @@ int64_t room_for_verdict(const Tuning& tuning) {
   return room;
 }
 
-// Null where peer memory cannot serve after all.
+// Returns the NCCL transport of a team on peer memory, or the peer transport of a team on NCCL. Returns null
+// if peer memory is unavailable or has too little room for this operation.
 std::shared_ptr<Transport> other_transport(const std::shared_ptr<Transport>& team, const Tuning& tuning,
                                            const Workload& own) {
   if (team->facts().lands_in_place) return {team, &team->for_one_off()};
@@ -182,7 +190,8 @@ Decision Pieces::choose(const Workload& own, Transport& first, Transport& second
       "fusedtp: FUSEDTP_FORM=fused needs FUSEDTP_TRANSPORT=peer, Hopper GPUs and a build with "
       "nvidia-cutlass, got ",
       team->facts().name, " on ", like.device().type());
-  // Asked at the first operation, fusable or not: a later one may be under graph capture.
+  // has_kernel() is called even if this operation is not fusable. Its first call blocks the host, which a
+  // later operation under CUDA graph capture could not do.
   work.fusable = (on_peer_memory || has_verdict) && has_kernel(*state, *team, like.device()) && own.fusable &&
                  problem.staying % 8 == 0;
 

@@ -1,6 +1,9 @@
-// Settles an operation's form and pieces: the caller's word and FUSEDTP_FORM, else a tuned choice, else the
-// cost model's. On GPUs, it also settles whether a 1D operation takes NCCL or peer memory. Every rank of a
-// team works from rank 0's tuning, so all choose alike. Each choice is made once.
+// Chooses an operation's form and its number of pieces (see pipelining.h). The caller's `pieces` and
+// FUSEDTP_FORM come first, then a choice that `tune` stored, and then the cost model. On GPUs, this also
+// chooses between NCCL and peer memory for a 1D operation. Each choice is made once and cached.
+//
+// A team is all the ranks that must make the same choice: the group of a 1D operation, or the whole grid. It
+// is identified by its Transport. Every rank of a team uses rank 0's tuning, so all choose alike.
 #pragma once
 
 #include "cost/tuning.h"
@@ -8,41 +11,46 @@
 
 namespace fusedtp {
 
-// Replaces a team's tuning on this rank, and lifts FUSEDTP_FORM. All ranks call this, with the same.
+// Replaces the team's tuning, and makes the team ignore FUSEDTP_FORM. Every rank must call this with the same
+// tuning.
 void use_tuning(const std::shared_ptr<Transport>& team, c10::Device device, Tuning tuning);
-// This thread's latest choice, and the name of the transport that it is for.
+// The latest choice that this thread made, and the name of the transport that was chosen with it.
 std::optional<Choice>& last_choice();
 std::string& last_transport();
 
+// Everything that was chosen about how to run one operation.
 struct Decision {
   Pipelining how;
   Cover cover = {};
   int64_t carve_out = 0;  // see CarveOut
-  // These two are this rank's own affair.
+  // These two may differ between ranks, since they do not change what is sent.
   Joins joins = Joins::kNone;
   int64_t tile_columns = 0;
-  // Another transport of the team, to be used instead.
+  // If set, the operation runs on this transport of the same ranks instead of on the team's own.
   std::shared_ptr<Transport> transport = {};
-  // If set, carry this out first, and drop its result. It is what will stand in during graph capture, where
-  // neither NCCL nor cuBLAS may set anything up.
+  // If set, run the operation with this decision first, and drop the result. It is the NCCL schedule that
+  // replaces the peer-memory one during CUDA graph capture. Neither NCCL nor cuBLAS may set anything up
+  // during capture, so that schedule must have run before.
   std::shared_ptr<Decision> warm_up = {};
 };
 
-// What the caller knows about the choice.
+// The caller's inputs to the choice of a schedule.
 struct Pieces {
   static constexpr int64_t kAutomatic = -1;
   static constexpr int64_t kMost = 64;
 
-  int64_t count = kAutomatic;  // 0 means no pipelining
-  // A typical rank's input and output features, where the ranks have agreed on them; otherwise 0.
+  int64_t count = kAutomatic;  // the pieces in each shard; 0 means no pipelining
+  // A typical rank's input and output features, which are the same numbers on every rank. They are 0 if the
+  // ranks have not agreed on them.
   int64_t in_features = 0, out_features = 0;
-  // All the ranks that must choose alike.
+  // The transport over all the ranks that must make the same choice.
   std::shared_ptr<Transport> team;
 
   bool automatic() const { return count == kAutomatic; }
   Pieces reversed() const { return {count, out_features, in_features, team}; }
-  // `work` has this rank's own features and widths, and nothing about hosts. `first` and `second` carry its
-  // transfers, and may be the same. `like` gives the device and the dtype.
+  // Chooses the schedule for `work`, which has this rank's own features and widths, and whose fields about
+  // hosts are filled in here. `first` and `second` are the transports that the operation uses, and may be the
+  // same. `like` gives the device and the dtype.
   Decision choose(const Workload& work, Transport& first, Transport& second, const at::Tensor& like) const;
 };
 

@@ -39,11 +39,13 @@ Pipeline::Pipeline(const at::Tensor& input, const Partition& in, const Partition
     : whole_shape_(in.whole_shape(input.sizes())),
       result_shape_(whole_shape_),
       folding_(folding_for(whole_shape_, {&in, &out})),
-      streams_(in.splits() && out.transport ? 1 : how.streams),  // a gather that feeds a sum waits inside it
+      // With both a gather and a sum, the gather's waits run inside the sum's producer, so they need one
+      // stream.
+      streams_(in.splits() && out.transport ? 1 : how.streams),
       input_(input) {
   result_shape_.back() = out_features;
   result_shape_ = out.shard_shape(result_shape_);
-  const bool batched = !in.splits();  // a gather follows plain regions alone
+  const bool batched = !in.splits();  // a gather cannot follow regions that have repeats
   if (out.splits()) {
     reduction_ = make_scatter(*out.transport, folding_.split(out.dim, out.sizes, out_features),
                               input.options(), how, bias, batched);
@@ -55,7 +57,7 @@ Pipeline::Pipeline(const at::Tensor& input, const Partition& in, const Partition
   }
 
   if (!in.splits()) return;
-  // The gather follows the order in which a sum wants its terms.
+  // The gather delivers tokens in the order in which the sum needs them.
   gather_.emplace(*in.transport, input, folding_.split(in.dim, in.sizes, whole_shape_.back()), how,
                   keep_gathered, reduction_ ? reduction_->regions() : std::vector<Box>());
 }

@@ -1,5 +1,6 @@
-// gather -> matmul -> sum over ranks, overlapped piece by piece. Either end may be missing. A linear layer's
-// backward is the same pipeline with its two ends swapped.
+// The pipeline gather -> matmul -> sum over ranks, whose stages overlap piece by piece. The gather or the sum
+// may be absent. A linear layer's backward is the same pipeline with the input's and the output's partitions
+// swapped.
 #pragma once
 
 #include "schedules/gather.h"
@@ -7,48 +8,51 @@
 
 namespace fusedtp {
 
-// How one group of ranks shares a tensor.
+// How one group of ranks shares a tensor: sharded along one dimension, or replicated.
 struct Partition {
   static constexpr int64_t kCopied = -1;
 
-  std::shared_ptr<Transport> transport;  // none: nothing is shared
-  int64_t dim = kCopied;                 // the split dimension, or kCopied where each rank has it all
-  std::vector<int64_t> sizes;            // along `dim`, by rank
+  std::shared_ptr<Transport> transport;  // null if no group shares the tensor
+  int64_t dim = kCopied;                 // the sharded dimension, or kCopied if the tensor is replicated
+  std::vector<int64_t> sizes;            // each rank's size along `dim`
 
   bool splits() const { return transport && dim != kCopied; }
   bool copies() const { return transport && dim == kCopied; }
   std::vector<int64_t> whole_shape(at::IntArrayRef shard) const;
   std::vector<int64_t> shard_shape(at::IntArrayRef whole) const;
-  // The split of a tensor of this whole shape, folded on its own.
+  // This partition as a Split of a tensor of shape `whole`, with the Folding that suits this partition alone.
   Split split(at::IntArrayRef whole) const;
 };
 
-// The folding under which all of these partitions' splits of a tensor of this whole shape are blocks.
+// Returns a Folding of a tensor of shape `whole` in which the shards of all these partitions are Boxes.
 Folding folding_for(at::IntArrayRef whole, std::initializer_list<const Partition*> partitions);
 
 class Pipeline {
  public:
-  // out = in @ (some matrix), for the tokens of `box` and the output features that `box` names.
+  // The caller's GEMM for one block: out = in @ (some matrix), for the tokens and the output features of
+  // `box`.
   using Tile = std::function<void(const Box& box, const at::Tensor& in, const at::Tensor& out)>;
 
-  // `input` is contiguous. `bias` is added by the sum, so it needs an `out` partition. Starts the gather.
+  // Starts the gather. `input` must be contiguous. The sum adds `bias`, so a bias needs an `out` partition.
   Pipeline(const at::Tensor& input, const Partition& in, const Partition& out, int64_t out_features,
            const Pipelining& how, bool keep_gathered, const at::Tensor& bias = {});
 
-  // Any tensor with the gathered input's leading dimensions, folded so that a Tile's box indexes it.
+  // Views a tensor that has the gathered input's leading dimensions as [samples, rows, features], so that a
+  // Tile's box indexes it.
   at::Tensor fold(const at::Tensor& tensor) const {
     return tensor.view(folding_.box(tensor.size(-1)).shape());
   }
-  // A new tensor with those leading dimensions.
+  // Allocates a tensor with the gathered input's leading dimensions and this many features.
   at::Tensor empty(int64_t features) const;
 
-  // Whether the tiles of a lone gather are batched GEMMs, and the result that they write to.
+  // batches() says whether the pipeline has no sum and some of its tiles are batched GEMMs. result() is the
+  // tensor that the tiles write to in a pipeline with no sum.
   bool batches() const { return gather_ && !reduction_ && gather_->batches(); }
   const at::Tensor& result() const { return result_; }
 
-  // Runs every tile. The sum may still be travelling afterwards.
+  // Calls `tile` for every block. The sum's transfers may still be in flight afterwards, until finish().
   void run(const Tile& tile);
-  // After run(), with `keep_gathered`.
+  // The gathered input. Valid after run(), if `keep_gathered` was set.
   const at::Tensor& gathered() const { return input_; }
   bool has_second_round() const { return reduction_ && reduction_->has_second_round(); }
   void advance();

@@ -20,7 +20,8 @@ Split in_chunks_of_rows(const Box& whole, int64_t ranks) {
   return {whole, 1, sizes};
 }
 
-// An all-reduce that is a ring, or that crosses the network once, because both of its halves do.
+// An all-reduce as a reduce-scatter and then an all-gather. It serves the ring form, and groups on several
+// hosts, where each of its halves sends a byte across the network only once.
 class ScatterThenGather final : public Reduction {
  public:
   ScatterThenGather(Transport& transport, const Box& whole, const at::TensorOptions& options,

@@ -1,5 +1,5 @@
-// A reduce-scatter with one peer a step: the other ranks' pieces are computed and sent first, the own one
-// last.
+// A reduce-scatter in the ring form, which sends to one peer in each step. The terms for the other ranks are
+// computed and sent first, and the term for this rank's own shard is computed last.
 #pragma once
 
 #include "schedules/reduction.h"
@@ -8,7 +8,7 @@ namespace fusedtp {
 
 class RingScatter final : public Reduction {
  public:
-  // `pieces` cuts each shard. `bias` spans all features.
+  // Each shard is cut into `pieces` pieces. `bias` has all the features.
   RingScatter(Transport& transport, const Split& split, const at::TensorOptions& options, int64_t pieces,
               const at::Tensor& bias);
 
@@ -16,7 +16,7 @@ class RingScatter final : public Reduction {
   at::Tensor finish() override;
 
  private:
-  // A block of the own shard, and every rank's term of it.
+  // A block of this rank's shard, every rank's term of that block, and the windows that deliver those terms.
   struct Sum {
     Box box;
     std::vector<at::Tensor> terms;

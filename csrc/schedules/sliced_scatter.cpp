@@ -40,7 +40,7 @@ void SlicedScatter::produce(const Producer& producer, Streams&& streams) {
   streams.drain();
 }
 
-// `partials` has this rank's term of each block of the slice.
+// Posts the window of one slice. `partials` has this rank's term of each block of the slice.
 void SlicedScatter::send(size_t index, std::vector<at::Tensor> partials) {
   const Slice& slice = slices_[index];
   const Hosts& hosts = transport_.hosts();
@@ -50,10 +50,11 @@ void SlicedScatter::send(size_t index, std::vector<at::Tensor> partials) {
   if (slice.even() && !slice.blocks.empty() && !hosts.two_level())
     window.pattern = Window::Pattern::kAllToAll;
 
-  at::Tensor strided;  // the own term, if it can be made dense while the others travel
+  at::Tensor strided;  // this rank's own term, if it is to be made contiguous while the others travel
   const at::Tensor mine = slice.parts[rank].of(result_, own_);
   for (int64_t step = 0; step < ranks; ++step) {
-    // Between two ranks of a host several terms may travel, so both go through the targets in one order.
+    // With relays, one rank may send another several terms. Messages match by order, so both ranks go through
+    // the targets in ascending order.
     const int64_t target = hosts.two_level() ? step : transport_.neighbour(step);
     const Box& part = slice.parts[target];
     if (part.tokens() == 0) continue;
@@ -73,7 +74,7 @@ void SlicedScatter::send(size_t index, std::vector<at::Tensor> partials) {
       mine.copy_(term);
     }
   }
-  partials.clear();  // what had to be packed is freed before the receive buffers are made
+  partials.clear();  // frees the terms that were packed into copies, before the receive buffers are allocated
 
   for (int64_t target = 0; target < ranks; ++target) {
     for (int64_t step = 1; step < ranks && !sums.terms[target].empty(); ++step) {
@@ -84,7 +85,9 @@ void SlicedScatter::send(size_t index, std::vector<at::Tensor> partials) {
       window.receives.push_back({from, sums.terms[target][from]});
     }
   }
-  const bool passes_on = hosts.two_level() && index > 0;  // the slice before has had a whole GEMM to arrive
+  // The previous slice's first hop has had a whole GEMM's time to arrive, so its second hop joins this
+  // window.
+  const bool passes_on = hosts.two_level() && index > 0;
   if (passes_on) add_second_hop(index - 1, window);
   sums.windows.push_back(exchange_->post(std::move(window)));
   if (passes_on) sums_[index - 1].windows.push_back(sums.windows[0]);
@@ -100,7 +103,7 @@ void SlicedScatter::add_second_hop(size_t index, Window& window) {
     if (target == rank || sums.terms[target].empty()) continue;
     const at::Tensor own_term = sums.terms[target][rank];
     const std::vector<at::Tensor> terms = defined(std::exchange(sums.terms[target], {}));
-    // The sum replaces a term that was received. The own one may be the caller's.
+    // The sum overwrites a received term, since this rank's own term may be the caller's tensor.
     const at::Tensor sum = terms[0].is_same(own_term) ? terms.back() : terms[0];
     if (terms.size() > 1) sum_pieces(sum, terms);
     window.sends.push_back({target, sum});

@@ -8,7 +8,8 @@ bool differ_only_along(int axis, const Box& a, const Box& b) {
   return moved.lo == b.lo && moved.hi == b.hi;
 }
 
-// Adds `part` to `block`, if the two make one block.
+// Extends `block` by `part` if the two are adjacent, or with `batched` if `part` is the block's next repeat.
+// Returns whether it did.
 bool absorb(Box& block, const Box& part, bool batched) {
   for (int axis : {0, 1, 2}) {
     if (block.repeats > 1 || block.hi[axis] != part.lo[axis] || !differ_only_along(axis, block, part))

@@ -1,4 +1,5 @@
-// The statistics of a softmax whose classes are split over ranks. Eight numbers a row travel.
+// The statistics of a softmax whose classes are split over ranks. The ranks all-gather eight numbers for each
+// row (RowSums in kernels/cuda/softmax.h), and each rank merges them.
 #pragma once
 
 #include "schedules/gather.h"

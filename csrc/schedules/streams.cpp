@@ -9,7 +9,8 @@
 namespace fusedtp {
 namespace {
 
-// Always the same two: the pool is small, and cuBLAS keeps a workspace for each stream that it has seen.
+// Returns the same two streams for a device at every call, because torch's pool is small, and cuBLAS keeps a
+// workspace for each stream that it has seen.
 std::vector<c10::Stream> side_streams(c10::Device device) {
   static std::mutex mutex;
   static std::map<c10::DeviceIndex, std::vector<c10::Stream>> by_device;
@@ -34,12 +35,13 @@ Streams::Streams(c10::Device device, int64_t count) {
   caller_ = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
-// After an error, the operands are about to be freed on the caller's stream.
+// During an exception, makes the caller's stream wait for the side streams. The GEMMs' operands are about to
+// be freed on the caller's stream, and may still be in use.
 Streams::~Streams() {
   if (std::uncaught_exceptions() == 0) return;
   try {
     for (c10::Stream side : sides_) now_on(side).block(*caller_);
-  } catch (const c10::Error&) {  // the device itself has failed, which the first error says
+  } catch (const c10::Error&) {  // the device itself has failed, which the first exception reports
   }
 }
 

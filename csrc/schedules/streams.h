@@ -1,5 +1,6 @@
-// Runs a schedule's GEMMs on the caller's stream, or in turn on two others, so that one GEMM's last wave can
-// share the GPU with the next one's first. Transfers, waits and sums always stay on the caller's stream.
+// Runs a schedule's GEMMs on the caller's stream, or alternately on two side streams, so that one GEMM's last
+// wave can share the GPU with the next one's first. Transfers, waits and sums always stay on the caller's
+// stream.
 #pragma once
 
 #include <c10/core/Event.h>
@@ -14,7 +15,7 @@ class Streams {
  public:
   using Work = std::function<void()>;
 
-  // The caller's stream alone.
+  // By default, everything runs on the caller's stream.
   Streams() = default;
   Streams(c10::Device device, int64_t count);
   ~Streams();

@@ -1,5 +1,6 @@
-// Every rank issues its windows in one order, step by step and slice by slice, across both of its groups.
-// Only the roots and the order of the matmuls differ between ranks, and neither can deadlock NCCL.
+// Every rank issues its windows in the same order, step by step and slice by slice, across its row group and
+// its column group. Only the broadcasts' roots and the order of the matmuls differ between ranks, and neither
+// can deadlock NCCL.
 #include "schedules/summa.h"
 
 #include <ATen/OpMathType.h>
@@ -11,7 +12,7 @@
 namespace fusedtp {
 namespace {
 
-// A matrix is stored, and travels, either by rows or by columns.
+// Whether a matrix is stored, and sent, in row-major or in column-major order.
 struct Order {
   bool by_columns;
 
@@ -42,12 +43,12 @@ class Broadcasts {
         exchange_(transport.open(bytes)),
         swaps_(transport.size() == 2 && transport.facts().collectives) {}
 
-  // The step whose taper cuts this one's panel. A swap lasts as long as its larger half, so both are cut
-  // alike.
+  // The step to pass to slice_edges() for the panel of `step`. Swapped panels are both cut as in step 0,
+  // since a swap lasts as long as the larger of its two messages.
   int64_t cut_as(int64_t step) const { return swaps_ ? 0 : step; }
 
-  // On NCCL two broadcasts would run in turn, each over one direction of the link. So a pair of ranks swaps
-  // its two panels in the same windows.
+  // Adds the broadcasts of the first two steps. On NCCL, two broadcasts would run one after the other, each
+  // over one direction of the link. So a group of two ranks instead swaps its two panels in the same windows.
   void add_first_two(Broadcast& first, Broadcast& second) {
     if (!swaps_) return add(first), add(second);
     for (size_t t = 0; t < first.slices.size(); ++t) {
@@ -89,7 +90,7 @@ class Broadcasts {
   size_t started_ = 0;
 };
 
-// Bounds a panel whose other dimension is `extent`.
+// An upper bound on the bytes of any step's panel, whose other dimension is `extent`.
 int64_t panel_bytes(const SummaPlan& plan, int64_t extent, const at::Tensor& like) {
   return *std::max_element(plan.sizes.begin(), plan.sizes.end()) * extent * like.element_size();
 }
@@ -98,15 +99,17 @@ at::TensorOptions wide(const at::Tensor& like) {
   return like.options().dtype(at::toOpMathType(like.scalar_type()));
 }
 
-// C[i, j] = sum over k of A[i, k] B[k, j]. Row i starts at k = i, where it has its B panels already, so the
-// first matmul needs one slice of A and nothing else. A is broadcast along the row; B moves round the column.
+// Computes C[i, j] = sum over k of A[i, k] B[k, j]. Row i starts at k = i, for which its ranks already hold
+// their B panels, so the first matmul waits for one slice of A and nothing else. A is broadcast along the
+// row, and B is sent from rank to rank within the column.
 void gather_both(const at::Tensor& result, const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias,
                  const SummaPlan& plan, Order b_order) {
   Transport &row = *plan.row, &column = *plan.column;
   const int64_t q = row.size(), m = a.size(0), n = b.size(1);
   Broadcasts a_panels(row, panel_bytes(plan, m, a));
   const auto b_exchange = column.open(panel_bytes(plan, n, a));
-  // Rounding the first of two terms costs bfloat16 what a 1D scatter does. In float16 it could overflow.
+  // Half types accumulate in a float32 buffer, except bfloat16 with q = 2. Rounding the first of its two
+  // terms loses no more than a 1D scatter does. In float16, that term could overflow.
   const bool in_place =
       result.dtype() == wide(result).dtype() || (q == 2 && result.scalar_type() == at::kBFloat16);
   const at::Tensor sums = in_place ? result : allocate({m, n}, wide(result));
@@ -150,8 +153,8 @@ void gather_both(const at::Tensor& result, const at::Tensor& a, const at::Tensor
       s == 0 ? a_panels.add_first_two(step.a_panel, next.a_panel) : a_panels.add(next.a_panel);
     }
     if (s == 0) start(step);
-    // Where transfers compete for the link, the second step's would starve the first's, which nothing hides
-    // yet.
+    // If windows share the link, the second step's transfers start late. They would otherwise slow down the
+    // first step's, which no matmul hides.
     const bool holds_back = s == 0 && row.facts().windows_compete;
     if (s + 1 < q && !holds_back) start(next);
 
@@ -176,7 +179,9 @@ void gather_both(const at::Tensor& result, const at::Tensor& a, const at::Tensor
       multiply(0, rows, columns, more_columns);
       std::tie(rows, columns) = std::pair(more_rows, more_columns);
     }
-    if (s + 2 >= q) continue;  // nothing more will be allocated, so waiting for the sends would gain nothing
+    // Retiring frees buffers for later steps. The last two steps allocate no more, so they need not wait for
+    // their sends.
+    if (s + 2 >= q) continue;
     a_panels.retire(step.a_panel);
     for (size_t window : step.b_windows) b_exchange->retire(window);
   }
@@ -185,15 +190,17 @@ void gather_both(const at::Tensor& result, const at::Tensor& a, const at::Tensor
   if (!in_place) result.copy_(bias.defined() ? sums.add_(bias) : sums);
 }
 
-// The result of the rank at place k in `summing` is the sum, over that group, of fixed @ moving_k^T, where
-// moving_k comes from place k in `spreading`. Each rank works for the others first and for itself last.
+// The product for AB^T and A^TB. Rank k of the group `summing` gets the sum, over that group, of fixed @
+// moving_k^T, where moving_k is broadcast by rank k of the group `spreading`. Each rank computes the terms
+// for the other ranks first, and its own last. `midway` is called after the first step's matmuls.
 void spread_and_sum(const at::Tensor& result, const at::Tensor& fixed, const at::Tensor& moving,
                     Transport& spreading, Transport& summing, const SummaPlan& plan, Order moving_order,
                     Order result_order, const std::function<void()>& midway) {
   const int64_t q = summing.size(), m = fixed.size(0), depth = fixed.size(1), own = result.size(1);
   Broadcasts panels(spreading, panel_bytes(plan, depth, fixed));
   const auto terms = summing.open(panel_bytes(plan, m, fixed));
-  // Of the others' terms. A single one is added to the result as it is.
+  // Accumulates the terms from the other ranks. With q = 2 there is one, which is added straight to the
+  // result.
   const at::Tensor sums = q == 2 ? result : result_order.make(m, own, wide(result));
 
   struct Step {
@@ -248,7 +255,8 @@ void spread_and_sum(const at::Tensor& result, const at::Tensor& fixed, const at:
     }
     if (s == 0) midway();
     panels.retire(previous.panel);
-    for (int64_t t = 0; t < std::ssize(previous.incoming); ++t) {  // these had a whole step to arrive
+    // These terms have had a whole step to arrive.
+    for (int64_t t = 0; t < std::ssize(previous.incoming); ++t) {
       terms->retire(previous.term_windows[t]);
       const at::Tensor sum = previous.slice(sums, t);
       s == 1 && q > 2 ? sum.copy_(previous.incoming[t]) : sum.add_(previous.incoming[t]);
@@ -278,7 +286,7 @@ at::Tensor product(
   return result;
 }
 
-// This rank's block of a product, as it is stored.
+// The shape in which this rank stores its block of a product.
 std::array<int64_t, 2> result_shape(Product form, const at::Tensor& a, const at::Tensor& b,
                                     const SummaPlan& plan) {
   const auto own = [&](const std::shared_ptr<Transport>& line) {
@@ -316,7 +324,7 @@ std::vector<at::Tensor> summa_backward(const at::Tensor& grad, const at::Tensor&
       product(Order{plan.weight}.stored(stored), form, left, right, plan);
     };
     shape = result_shape(form, left, right, plan);
-    if (plan.depth && shape[0] * shape[1] > 0) {  // a sum of nothing might not ask for its term
+    if (plan.depth && shape[0] * shape[1] > 0) {  // an all-reduce of no elements might never call `fill`
       over_depth = start_all_reduce(*plan.depth, shape, g.options(), fill);
     } else {
       fill(db = allocate(shape, g.options()));

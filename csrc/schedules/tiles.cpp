@@ -104,7 +104,8 @@ Split Folding::split(int64_t dim, at::IntArrayRef sizes, int64_t features) const
 std::vector<int64_t> taper(int64_t total, int64_t count, double ratio) {
   double sum = 0;
   for (int64_t i = 0; i < count; ++i) sum += std::pow(ratio, i);
-  // GEMMs like whole tiles, so cuts fall on the largest power of two that barely changes the pieces.
+  // GEMMs are fastest on whole tiles, so cuts fall on multiples of a power of two: the largest, up to 128,
+  // that is at most half of the smallest piece.
   const double smallest = total * std::min(1.0, std::pow(ratio, count - 1)) / sum;
   int64_t granule = 1;
   while (granule < 128 && granule * 4 <= smallest) granule *= 2;

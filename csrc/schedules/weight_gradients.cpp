@@ -15,9 +15,10 @@ namespace fusedtp {
 namespace {
 
 constexpr int64_t kTileRows = 128, kPartsOnCpu = 16;
-// Two parts of a GEMM may take this much longer than the whole, besides the second launch.
+// A cut counts as free if the two parts of the GEMM take at most this fraction longer than the whole, not
+// counting the second launch.
 constexpr double kMostLostByCut = 0.03;
-// A transfer counts as hidden once this share of it is.
+// A transfer counts as hidden once GEMMs cover this fraction of its time.
 constexpr double kEnough = 0.85;
 constexpr size_t kCallsInLayer = 4;
 
@@ -75,7 +76,7 @@ double WeightGradients::make_part(const Machine& machine, double wanted, double 
   return whole;
 }
 
-// Each operand is let go as soon as it has served.
+// Computes the next `rows` rows of the current gradient, and drops each operand as soon as it is not needed.
 void WeightGradients::make(int64_t rows) {
   at::Tensor& grad = grads_[next_];
   overwritten_ |= version_of(grad) + version_of(x_) != versions_[next_];
@@ -135,8 +136,9 @@ void GradientQueue::push(const Turn& turn, double typical_flops, WeightGradients
   if (latest_flops_.size() > kCallsInLayer) latest_flops_.pop_front();
 }
 
-// Charges a transfer to the account, and returns the seconds of work that it hides. A layer's transfers are
-// all of one size, so on an unknown link each gets an equal share of the layer's gradients.
+// Subtracts the work that covers a transfer from the account, and returns that work's seconds. If the link's
+// rate is unknown, a transfer gets the mean work of the last few calls: a transformer layer's transfers all
+// have one size, so each should get an equal share of the layer's gradients.
 double GradientQueue::spend(const Cover& cover) {
   const double share = std::accumulate(latest_flops_.begin(), latest_flops_.end(), 0.0) /
                        std::max<size_t>(latest_flops_.size(), 1);
@@ -175,7 +177,8 @@ void GradientQueue::fill(const Turn& turn, const Cover& cover, const std::functi
   make(machine, left, hidden, /*for_free=*/true);
 }
 
-// Makes the oldest gradients for about `seconds`, of a transfer that hides `hidden`.
+// Computes the oldest gradients for about `seconds`. `hidden` is the seconds of work that cover the whole
+// transfer, which sets how much may be left uncovered and how small a remainder of a GEMM may be.
 void GradientQueue::make(const Machine& machine, double seconds, double hidden, bool for_free) {
   double made = 0;
   for (Entry& entry : entries_) {

@@ -1,5 +1,6 @@
-// Weight gradients that wait to be made while a transfer is under way. Nothing in a backward pass needs them,
-// so they can hide the transfers of the layers before their own.
+// Deferred weight gradients. Nothing in a backward pass depends on a weight gradient, so its GEMM can wait in
+// a queue, and run during a transfer of an earlier layer, which backward reaches later. See
+// fusedtp/_core/deferral.py for the autograd side.
 #pragma once
 
 #include <ATen/ATen.h>
@@ -11,26 +12,30 @@
 
 namespace fusedtp {
 
-// The other work that a transfer leaves time for. Equal on all ranks.
+// How much GEMM work would cover a transfer, that is, run for as long as it does. Equal on all ranks.
 struct Cover {
   Machine machine = {1, 0, 0, 0, 0};
-  std::optional<double> seconds = 0;  // of GEMMs on their own; none if the link's rate is unknown
+  // The time that those GEMMs would take with no transfer beside them, or nullopt if the link's rate is
+  // unknown.
+  std::optional<double> seconds = 0;
 };
 
-// grad^T @ x for each weight of one linear call, made part by part.
+// The weight gradients of one linear call: grad^T @ x for each weight, computed a block of rows at a time.
 class WeightGradients {
  public:
-  // With `widths`, `grads` is one tensor that joins the gradients of outputs so wide.
+  // If `widths` is given, `grads` is a single tensor: the gradients of outputs of those widths, concatenated
+  // along the features.
   WeightGradients(std::vector<at::Tensor> grads, at::Tensor x, std::vector<int64_t> widths = {});
 
   bool done() const { return next_ == grads_.size(); }
   // Whether the current stream is the one that made the operands.
   bool on_current_stream() const;
   double seconds_left(const Machine& machine) const;
-  // Makes a part that lasts about `wanted`, and returns its seconds. A GEMM is cut only if `least_left`
-  // seconds of it remain, and with `for_free` only where that adds no wave.
+  // Computes the next rows of one gradient for about `wanted` seconds, and returns their predicted time. The
+  // GEMM is cut short only if at least `least_left` seconds of it would remain, and with `for_free` only at a
+  // row where the cut adds no wave.
   double make_part(const Machine& machine, double wanted, double least_left, bool for_free);
-  // Makes the rest, and returns a gradient for each weight.
+  // Computes what is left, and returns a gradient for each weight.
   std::vector<at::Tensor> finish();
 
  private:
@@ -47,34 +52,37 @@ class WeightGradients {
   bool overwritten_ = false;
 };
 
-// A linear call's place in its backward pass. The default is that of a call on its own.
+// Where a linear call stands in its backward pass. The defaults describe a call that defers nothing.
 struct Turn {
-  int64_t key = 0;       // no other call in the pass has it
-  int64_t position = 0;  // it falls as the pass goes on
-  int64_t due = 0;       // the weight gradients are taken right after the call at this position
-  int64_t earlier = 0;   // the gradients of at most this many of the queue's earlier calls are still waiting
+  int64_t key = 0;       // identifies the call within the pass
+  int64_t position = 0;  // the call's autograd sequence number, which falls as the pass goes on
+  int64_t due = 0;       // autograd takes the weight gradients right after the call at this position
+  int64_t earlier = 0;   // at most this many earlier calls still have gradients in the queue
 
   bool defers() const { return due != position; }
 };
 
-// The waiting gradients of one group in one backward pass, oldest first.
+// The deferred weight gradients of one process group in one backward pass, oldest first.
 //
-// Ranks may have weights of different sizes, and autograd may take a gradient early on one of them. So the
-// queue also keeps an account that is equal on all ranks, in the FLOPs of a typical one. Only that account
-// may steer a schedule.
+// The queue's contents can differ between ranks, since ranks may have weights of different sizes, and
+// autograd may take a gradient early on one rank. So the queue also keeps an account of the waiting work, in
+// the FLOPs of a typical rank, which is equal on all ranks. Only that account may affect the choice of a
+// schedule.
 class GradientQueue {
  public:
-  // A queue that the operators can find by its id, for as long as the caller keeps it.
+  // Makes a queue that operators can find by its id, for as long as the caller keeps the pointer.
   static std::shared_ptr<GradientQueue> create();
   static std::shared_ptr<GradientQueue> find(int64_t id);
   int64_t id() const { return id_; }
 
-  // Opens a call's account. Returns the FLOPs of the earlier calls that are still waiting.
+  // Adds a call to the account. Returns the FLOPs that are still waiting from earlier calls.
   double begin(const Turn& turn);
   void push(const Turn& turn, double typical_flops, WeightGradients gradients);
-  // Makes gradients under a transfer of the call: those that are due, and more if the transfer lasts.
-  // `halfway` starts its second round, if it has one.
+  // Computes gradients while a transfer of this call runs: all that are due, and then more for as long as
+  // `cover` says that the transfer lasts. If the transfer has a second round, `halfway` starts it, and is
+  // called in the middle of that work.
   void fill(const Turn& turn, const Cover& cover, const std::function<void()>& halfway = {});
+  // Finishes the gradients of the call with this key, removes them from the queue and returns them.
   std::vector<at::Tensor> take(int64_t key);
 
  private:
@@ -88,8 +96,8 @@ class GradientQueue {
 
   int64_t id_ = 0;
   std::deque<Entry> entries_;
-  std::deque<double> account_;       // the FLOPs that are left of each recent call
-  std::deque<double> latest_flops_;  // those that the last few calls had in all
+  std::deque<double> account_;       // for each recent call, the FLOPs that are still waiting
+  std::deque<double> latest_flops_;  // the total FLOPs of each of the last few calls
 };
 
 }  // namespace fusedtp

@@ -1,6 +1,7 @@
-// Two kinds of backend need opposite things. One that coalesces (NCCL) runs each group's work in order on
-// one stream, so a window's sends and receives must be issued together, and never early. One that does
-// not (Gloo) moves data only once the receive is posted, so receives are posted as soon as they are known.
+// NCCL and Gloo need their calls in opposite orders. A backend that coalesces (NCCL) runs each group's work
+// in order on one stream, so a window's sends and receives must be issued together, and no receive may be
+// issued early. A backend that does not (Gloo) moves data only once the receive is posted, so receives are
+// posted as soon as their window is added.
 #include "transport/c10d_transport.h"
 
 #include <ATen/record_function.h>
@@ -19,7 +20,8 @@ namespace {
 using Backend = c10::intrusive_ptr<c10d::Backend>;
 using Work = c10::intrusive_ptr<c10d::Work>;
 
-// Gloo matches by tag. Each exchange takes its own, far from the small ones that applications use.
+// Gloo matches sends and receives by tag. Each exchange takes its own tag, far above the small ones that
+// applications use.
 constexpr int kFirstTag = 1 << 29;
 constexpr int kTagCount = 1 << 20;
 
@@ -37,9 +39,10 @@ std::vector<Message> cut_into_runs(const std::vector<Message>& messages) {
   return runs;
 }
 
-// A dense tensor as NCCL gets it: flat, and not owned. The backend of torch 2.11 to 2.14 marks what it sends
-// and receives with recordStream, which keeps a freed block from reuse until the GPU has caught up with the
-// host. The exchange holds the owner until the caller's stream has waited, which is all that safety needs.
+// Returns a flat alias of a contiguous tensor that does not own its memory, to be passed to NCCL. The backend
+// of torch 2.11 to 2.14 calls recordStream on what it sends and receives, which keeps a freed block from
+// reuse until the GPU has caught up with the host. The alias avoids that. It is safe because the exchange
+// holds the real tensor until the caller's stream has waited for the transfer.
 at::Tensor borrowed(const at::Tensor& dense, caffe2::TypeMeta dtype) {
   const c10::Storage& owner = dense.storage();
   c10::Storage storage(c10::Storage::use_byte_size_t(), owner.nbytes(),
@@ -52,13 +55,13 @@ at::Tensor borrowed(const at::Tensor& dense, caffe2::TypeMeta dtype) {
   return flat;
 }
 
-// What is only moved goes as bytes. NCCL has no code for some dtypes, and would throw in the middle of a
-// window.
+// Data that is moved but not summed is passed as bytes. NCCL does not support some dtypes, and would throw in
+// the middle of a window.
 at::Tensor borrowed_bytes(const at::Tensor& dense) {
   return borrowed(dense, caffe2::TypeMeta::Make<uint8_t>());
 }
 
-// Whether the ranks' parts of `whole`, [ranks, samples, ...], are worth a collective for each sample.
+// Whether to run one collective for each sample of `whole`, [ranks, samples, ...], instead of packing it.
 bool goes_by_sample(const at::Tensor& whole) {
   return travels_in_runs(whole.select(0, 0)) && whole.select(1, 0).is_contiguous();
 }
@@ -71,7 +74,7 @@ class C10dExchange final : public Exchange {
   ~C10dExchange() override {
     if (finished_) return;
     Transport::mark_broken();
-    // NCCL may still write to what it has borrowed, so that memory must never be handed out again.
+    // NCCL may still write to the windows' buffers, so they are leaked, and the allocator never reuses them.
     if (coalesces()) new std::deque<State>(std::move(windows_));
   }
 
@@ -81,9 +84,10 @@ class C10dExchange final : public Exchange {
     return index;
   }
 
-  // Posting a receive makes the peer answer while this thread is in its next call. Gloo's own thread then
-  // spins on the lock that the call holds, for a whole time slice if it took this core. Sending first avoids
-  // that, but puts the receive's notice behind the data, so it is for small windows alone.
+  // On Gloo, a small window issues its sends before its receives. Posting a receive makes the peer answer
+  // while this thread is in its next Gloo call. Gloo's own thread then spins on the lock that this call
+  // holds, for a whole time slice if it has taken this thread's core. Sending first avoids that, but the peer
+  // then learns of the receive only after the data, which would delay a large window.
   size_t post(Window window) override {
     const auto small = [](const Message& message) { return message.data.nbytes() <= kSmallBytes; };
     if (coalesces() || !std::all_of(window.sends.begin(), window.sends.end(), small)) {
@@ -112,7 +116,7 @@ class C10dExchange final : public Exchange {
     if (!coalesces()) return issue_sends(state);
     if (window.sends.empty() && window.receives.empty()) return;
 
-    // Inside a coalescing window the single calls return placeholders. Only the window's Work counts.
+    // While coalescing, send() and recv() return placeholders. Only the Work of endCoalescing() is real.
     State borrowed = {{window.sends, window.receives}, {}, {}, {}};
     for (auto* messages : {&borrowed.window.sends, &borrowed.window.receives}) {
       for (Message& message : *messages) message.data = borrowed_bytes(message.data);
@@ -131,7 +135,7 @@ class C10dExchange final : public Exchange {
     for (auto& [destination, packed] : state.unpack) destination.copy_(packed);
     state.unpack.clear();
     state.window.receives.clear();
-    if (coalesces()) state.window = {};  // its one Work covers the sends too
+    if (coalesces()) state.window = {};  // the coalesced Work covered the sends too
   }
 
   void retire(size_t index) override {
@@ -149,6 +153,7 @@ class C10dExchange final : public Exchange {
  private:
   struct State {
     Window window;  // keeps every buffer alive until its transfer has been waited for
+    // Pairs of a caller's receive buffer and the contiguous buffer that receives in its place.
     std::vector<std::pair<at::Tensor, at::Tensor>> unpack;
     std::vector<Work> arriving, leaving;
     bool in_registered_buffer = false;
@@ -156,7 +161,8 @@ class C10dExchange final : public Exchange {
 
   bool coalesces() const { return transport_.facts().collectives; }
 
-  // Gloo's transfers miss a set_timeout() unless they are told. NCCL, told a timeout, would block the host.
+  // Waits for the works and forgets them. Gloo's sends and receives ignore the group's set_timeout(), so the
+  // timeout is passed here. NCCL gets none, since a wait with a timeout would block the host.
   void wait_once(std::vector<Work>& works) {
     for (const Work& work : works) {
       if (work) work->wait(coalesces() ? kNoTimeout : transport_.timeout());
@@ -164,7 +170,9 @@ class C10dExchange final : public Exchange {
     works.clear();  // a second wait on a Gloo transfer would block
   }
 
-  // A graph's replay would use the buffer without asking.
+  // Borrows a tensor like `whole` from the registered buffer, or returns an undefined one. Nothing is
+  // borrowed during CUDA graph capture, since a replay would use the buffer while another exchange may hold
+  // it.
   at::Tensor registered_like(const at::Tensor& whole) {
     return transport_.registered.exists() && !peer::capturing() ? transport_.registered.lend(whole, this)
                                                                 : at::Tensor();
@@ -210,13 +218,13 @@ class C10dExchange final : public Exchange {
     }
   }
 
-  // One all-gather; or, where the ranks' parts interleave, one for each sample. Before torch 2.15 those are
-  // one launch.
+  // Runs one all-gather, or one for each sample if the ranks' parts interleave in the result. Before torch
+  // 2.15, the all-gathers of all samples are one launch.
   void all_gather(State& state) {
     const at::Tensor& whole = state.window.whole;
     at::Tensor part = state.window.sends[0].data;
     if (part.numel() == 0) return;
-    // Copy engines read a registered buffer alone, so the all-gather then runs in place.
+    // Copy engines can read only the registered buffer, so the input is copied there and gathered in place.
     if (state.in_registered_buffer) part = whole.select(0, transport_.rank()).copy_(part);
     if (whole.is_contiguous()) {
       at::Tensor output = borrowed_bytes(whole), input = borrowed_bytes(part);
@@ -239,7 +247,7 @@ class C10dExchange final : public Exchange {
 #endif
   }
 
-  // As all_gather(), the other way round.
+  // Runs one reduce-scatter, or one for each sample if the ranks' parts interleave in the input.
   void reduce_scatter(State& state) {
     at::Tensor &whole = state.window.whole, &sum = state.window.sum;
     bytes_sent() += static_cast<int64_t>(whole.nbytes() - sum.nbytes());
@@ -272,7 +280,7 @@ class C10dExchange final : public Exchange {
     state.arriving = {backend_->allreduce(one)};
   }
 
-  // The same sends and receives as in a window, for the host time of one call.
+  // Moves the same data as coalesced sends and receives would, but costs the host only one call.
   void all_to_all(State& state) {
     const Window& window = state.window;
     if (window.sends[0].data.numel() == 0) return;
@@ -319,8 +327,9 @@ class C10dTransport final : public Transport {
     return std::make_unique<C10dExchange>(*this, backend(), kFirstTag + opened_);
   }
 
-  // Not the backend: even a weak pointer would put off its destructor, and its threads would then outlive
-  // destroy_process_group(), and could abort the process as Python exits.
+  // This points to the group and not to its backend. Even a weak pointer would delay the backend's
+  // destructor, so its threads would outlive destroy_process_group(), and could abort the process as Python
+  // exits.
   c10::weak_intrusive_ptr<c10d::ProcessGroup> group_;
   c10::DeviceType device_;
   int opened_ = 0;

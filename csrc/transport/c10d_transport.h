@@ -1,4 +1,4 @@
-// Windows over a c10d backend: NCCL on GPUs, Gloo on CPUs.
+// The Transport that sends through a c10d backend: NCCL on GPUs, Gloo on CPUs.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>

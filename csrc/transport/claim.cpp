@@ -19,13 +19,15 @@ constexpr const char* kRule =
 struct Holder {
   std::string group;
   std::thread::id thread;
+  // Whether another thread tried to claim the group while this one held it.
   bool disturbed = false;
 };
 
 struct Claims {
   std::mutex mutex;
   std::vector<Holder> holders;
-  // Where a thread was refused. Not by name: a later group may get the same.
+  // The groups in which a thread was refused. They are not kept by name, since a later group may reuse a
+  // name.
   std::vector<c10::weak_intrusive_ptr<c10d::ProcessGroup>> spoiled;
 
   auto holder_of(const std::string& group) { return std::ranges::find(holders, group, &Holder::group); }
@@ -69,7 +71,7 @@ void Claim::finish() {
                    kRule);
 }
 
-// Returns whether the thread was alone.
+// Releases the groups. Returns false if another thread tried to claim one of them meanwhile.
 bool Claim::release() {
   if (groups_.empty()) return true;
   const std::lock_guard lock(claims.mutex);

@@ -1,4 +1,5 @@
-// Which ranks of a group share a host, and who passes data on so that it crosses the network once.
+// Which ranks of a group share a host, and which rank relays data within a host, so that each byte crosses
+// the network only once.
 #pragma once
 
 #include <algorithm>
@@ -25,11 +26,12 @@ class Hosts {
   // Each host's ranks, in order.
   const std::vector<std::vector<int64_t>>& members() const { return members_; }
   int64_t count() const { return std::max<int64_t>(members_.size(), 1); }
-  // There are several hosts, and one at least has several ranks.
+  // Whether there are several hosts, at least one of which has several ranks. Only then is data relayed.
   bool two_level() const { return members_.size() > 1 && members_.size() < host_.size(); }
   bool together(int64_t a, int64_t b) const { return count() == 1 || host_[a] == host_[b]; }
 
-  // The rank on `near`'s host that talks to `rank` for all of that host. On `rank`'s own host, `rank` itself.
+  // The rank on the host of `near` that sends to and receives from `rank` on behalf of that whole host. If
+  // `near` and `rank` share a host, the result is `rank` itself.
   int64_t relay(int64_t rank, int64_t near) const {
     if (count() == 1) return rank;
     const std::vector<int64_t>& members = members_[host_[near]];
@@ -38,7 +40,7 @@ class Hosts {
 
  private:
   std::vector<std::vector<int64_t>> members_;
-  std::vector<size_t> host_, place_;  // by rank
+  std::vector<size_t> host_, place_;  // for each rank: its host, and its index among that host's ranks
 };
 
 }  // namespace fusedtp

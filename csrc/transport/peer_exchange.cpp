@@ -77,7 +77,8 @@ class LaneExchange final : public PeerMemoryExchange {
   }
 
   uint32_t* counters() override {
-    lane_.await_releases();  // a kernel, which would find no room beside the caller's
+    // This wait is a kernel, which could not run once the caller's kernel fills the GPU.
+    lane_.await_releases();
     return memory_.counters();
   }
 
@@ -132,7 +133,8 @@ class LaneExchange final : public PeerMemoryExchange {
     wait_all(all);
     for (size_t index : all) retire(index);
     if (std::exchange(finished_, true)) return;
-    memory_.beside(rank_, [&] { lane_.release(); });  // nothing here has to wait for that
+    // On a side stream, since no later work here depends on it.
+    memory_.beside(rank_, [&] { lane_.release(); });
     memory_.end_exchange();
   }
 
@@ -148,18 +150,20 @@ class LaneExchange final : public PeerMemoryExchange {
  private:
   struct State {
     Window window;
-    std::vector<int64_t> offsets;  // of the receives, while they have yet to be copied out
-    std::vector<Signal> signals;   // that have yet to be awaited: one from each peer that sends
+    // Where the receives lie in this rank's buffer; cleared once they are copied out.
+    std::vector<int64_t> offsets;
+    std::vector<Signal> signals;  // the signals still to be awaited: one from each peer that sends
     std::vector<Memory::Join> joins;
   };
 
-  // `schedule` is given each peer, and the work that sends to it.
+  // Sends a window's messages. `schedule(peer, work)` decides when the `work` that sends to each peer runs.
   template <typename Schedule>
   void send(State& state, const Schedule& schedule) {
     std::vector<Message>& sends = state.window.sends;
     if (sends.empty()) return;
     RECORD_USER_SCOPE("fusedtp::send");
-    // A copy engine takes dense memory. Packing and waiting are kernels, so they stay on the caller's stream.
+    // A copy engine needs contiguous memory. Packing and waiting are kernels, so they run on the caller's
+    // stream.
     if (!sends[0].data.is_cpu()) pack(sends);
     lane_.await_releases();
     for (int64_t peer : peers_of(sends)) {

@@ -1,4 +1,5 @@
-// Memory that every rank of a group can write: shared memory on CPUs, symmetric memory on GPUs.
+// Peer memory is memory that every rank of a group can write: shared memory on CPUs, symmetric memory on
+// GPUs.
 #pragma once
 
 #include <chrono>
@@ -8,42 +9,50 @@
 
 namespace fusedtp::peer {
 
+// One buffer on each rank of a group, all mapped into this process.
 class Memory : public Flags {
  public:
-  // Holds back what follows until some work beside it has ended. May be empty.
+  // Calling a Join makes the current stream wait for the work that beside() started. It is empty on CPUs,
+  // where that work has already run.
   using Join = std::function<void()>;
 
-  // All of that rank's bytes.
+  // The whole buffer of `rank`, as a tensor of bytes.
   virtual const at::Tensor& bytes(int64_t rank) const = 0;
-  // Runs `work` after the work so far and beside what follows. It may copy to `peer`, and raise its flag.
-  // What is for one peer keeps its order. With the own rank, it may copy locally, and raise any peer's
-  // release.
+  // Runs `work` on a side stream: after what the current stream has queued so far, and concurrently with what
+  // it queues next. On a CPU, `work` runs at once. `work` may copy to `peer` and raise a flag there, and
+  // calls for the same peer run in order. If `peer` is this rank, `work` may make local copies and raise the
+  // kReleased flag at any peer.
   virtual Join beside(int64_t peer, const std::function<void()>& work) = 0;
 
-  // For GPUs. Call this right before launching the kernel that raises the counters.
+  // The counters in which a GPU kernel reports its progress. Call this right before launching that kernel.
   virtual uint32_t* counters() { TORCH_INTERNAL_ASSERT(false); }
-  // As beside(), after the work before that kernel, and once it has made the counter grow by so much.
+  // Like beside(), but `work` does not wait for that kernel to end. It waits for the work queued before the
+  // kernel, and then until the kernel has added `growth` to the counter with index `counter`.
   virtual Join when_counted(int64_t /*counter*/, uint32_t /*growth*/, int64_t /*peer*/,
                             const std::function<void()>& /*work*/) {
     TORCH_INTERNAL_ASSERT(false);
   }
 
-  // Called as an exchange opens and once it has finished.
+  // The first is called when an exchange opens on this memory, and the second when that exchange has
+  // finished.
   virtual void begin_exchange() {}
   virtual void end_exchange() {}
 
-  std::chrono::milliseconds timeout{0};  // of each wait
+  std::chrono::milliseconds timeout{0};  // how long one wait for a peer may last
 };
 
-// Both are collective over `setup`, and fail on every rank or on none.
+// Both functions allocate `bytes` on every rank. They are collective over `setup`, and fail on every rank or
+// on none.
 std::unique_ptr<Memory> make_shared_memory(Transport& setup, int64_t bytes);
 std::unique_ptr<Memory> make_symmetric_memory(Transport& setup, const std::string& group, c10::Device device,
                                               int64_t bytes);
 
-// Throws the first rank's `problem` on all ranks, if any has one.
+// Collective. If `problem` is not empty on some rank, every rank throws PeerMemoryUnavailable with the
+// problem of the lowest such rank.
 void agree_on_success(Transport& setup, const std::string& problem, c10::Device device);
 
-// Empty if torch's symmetric memory is on its CUDA backend. Others allocate together with the whole job.
+// Returns an error message unless torch's symmetric memory uses its CUDA backend, and otherwise an empty
+// string. With the other backends, every rank of the job must take part in an allocation.
 std::string foreign_backend(c10::Device device);
 
 // Whether the current CUDA stream is being captured in a graph.

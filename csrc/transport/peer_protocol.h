@@ -1,10 +1,11 @@
 // The peer-memory protocol, for any kind of memory that all ranks can write. It needs no torch.
 //
-// Each rank owns a buffer with a region for each sender, and two flags for each peer. A sender writes into
-// its region of the receiver's buffer, then raises its `ready` flag there to a count that only grows. When an
-// exchange ends, the receiver raises its `released` flag at every peer to the exchange's epoch. Nobody writes
-// into a buffer before its owner has released the epoch before. Exchanges take turns on several such lanes,
-// so that wait is rare.
+// Each rank owns a buffer with a region for each sender, and two flags for each peer. A flag is a counter
+// that only grows, and to raise it is to write its next value. A sender writes into its region of the
+// receiver's buffer, and then raises its `ready` flag in that buffer. The exchanges on a buffer are numbered,
+// and that number is the epoch. When an exchange ends, the receiver raises its `released` flag at every peer
+// to the epoch. No sender writes into a buffer until its owner has released the previous epoch. Exchanges
+// alternate between several sets of buffers, called lanes, so a sender rarely has to wait for a release.
 #pragma once
 
 #include <algorithm>
@@ -26,7 +27,7 @@ constexpr int64_t flag_offset(Flag flag, int64_t writer) {
   return (2 * writer + static_cast<int64_t>(flag)) * kFlagBytes;
 }
 
-// After them come the counters that the owner's kernels raise.
+// The flags are followed by this many counters, in which the owner's kernels report their progress.
 constexpr int64_t kCounters = 512;
 
 constexpr int64_t counters_offset(int64_t ranks) {
@@ -37,11 +38,12 @@ constexpr int64_t data_offset(int64_t ranks) {
   return counters_offset(ranks) + kCounters * sizeof(uint32_t);
 }
 
-// True across the wrap of a 32-bit counter.
+// Whether `value` >= `wanted`, for a 32-bit counter that may have wrapped around.
 constexpr bool reached(uint32_t value, uint32_t wanted) {
   return static_cast<int32_t>(value - wanted) >= 0;
 }
 
+// A value to write to a peer's flag, or to wait for from that peer.
 struct Signal {
   int64_t peer;
   uint32_t value;
@@ -52,12 +54,13 @@ class Flags {
   virtual ~Flags() = default;
   // Sets this rank's flag in each peer's memory, after everything that this rank has read or written so far.
   virtual void raise(Flag flag, const std::vector<Signal>& signals) = 0;
-  // Holds back what follows until each peer's flag in this rank's memory has reached its value.
+  // Makes later work wait until each peer's flag in this rank's memory has reached the signal's value.
   virtual void await(Flag flag, const std::vector<Signal>& signals) = 0;
 };
 
-// Both ends know each message's size, so they work out the same offsets and counts, and no descriptor
-// travels.
+// A lane is one buffer on every rank, and serves one exchange at a time. This class tracks the offsets and
+// flag values of that exchange. Sender and receiver both know each message's size, so they compute the same
+// offsets and values, and send no metadata.
 template <typename Memory>
 class Lane {
  public:
@@ -76,6 +79,7 @@ class Lane {
     std::fill(peers_.begin(), peers_.end(), Peer{});
   }
 
+  // Starts an exchange in which each sender's region is `stride` bytes long.
   void begin(int64_t stride) {
     busy_ = true;
     writable_ = false;
@@ -84,20 +88,22 @@ class Lane {
     for (Peer& peer : peers_) peer = {peer.signals_sent, peer.signals_expected, peer.signals_expected};
   }
 
-  // One wait for all peers, since on a GPU each is a kernel.
+  // Waits, once in each exchange, until every peer has released the previous epoch. One wait covers all
+  // peers, since on a GPU each wait is a kernel launch.
   void await_releases() {
     if (std::exchange(writable_, true)) return;
     memory_->await(Flag::kReleased, for_all_peers(epoch_ - 1));
   }
 
-  // Where this rank's next message goes in `peer`'s memory.
+  // Reserves `bytes` for this rank's next message to `peer`, and returns their offset in the peer's buffer.
   int64_t claim(int64_t peer, int64_t bytes) {
     await_releases();
     return region(rank_) + advance(peers_[peer].bytes_sent, bytes);
   }
   void signal(int64_t peer) { memory_->raise(Flag::kReady, {{peer, ++peers_[peer].signals_sent}}); }
 
-  // Where `peer`'s next message will lie in this rank's memory, and the value of its next signal.
+  // expect() returns the offset in this rank's buffer at which the next message from `peer` will arrive.
+  // expect_signal() returns the value to which that peer will next raise its `ready` flag.
   int64_t expect(int64_t peer, int64_t bytes) {
     return region(peer) + advance(peers_[peer].bytes_expected, bytes);
   }
@@ -105,7 +111,8 @@ class Lane {
   uint32_t signals_before(int64_t peer) const { return peers_[peer].signals_before; }
   void await_signals(const std::vector<Signal>& signals) { memory_->await(Flag::kReady, signals); }
 
-  // Regions move with the stride, so every peer is told, whether it sent anything or not.
+  // Tells the peers that they may overwrite this rank's buffer. Every peer is told, even one that sent
+  // nothing, because the next exchange may have another stride, which moves all the regions.
   void release() {
     memory_->raise(Flag::kReleased, for_all_peers(epoch_));
     busy_ = false;
@@ -137,11 +144,12 @@ class Lane {
   bool busy_ = false, writable_ = false;
 };
 
-// Every rank makes the same calls with the same sizes, so all pick the same lane and grow it together.
+// The lanes of one group. Every rank makes the same calls with the same sizes, so all ranks pick the same
+// lane and enlarge it at the same time.
 template <typename Memory>
 class Lanes {
  public:
-  // Collective. Makes that many bytes on every rank.
+  // Collective. Allocates a buffer of `bytes` on every rank.
   using Allocate = std::function<std::unique_ptr<Memory>(int64_t bytes)>;
 
   static constexpr int64_t kAlignment = 16;
@@ -153,12 +161,13 @@ class Lanes {
       lanes_.push_back(std::make_unique<Lane<Memory>>(rank, ranks));
   }
 
+  // Starts an exchange on a free lane, with room for `pair_bytes` from each sender.
   Lane<Memory>& begin(int64_t pair_bytes) {
     const int64_t stride = (pair_bytes + kAlignment - 1) / kAlignment * kAlignment;
     const int64_t needed = data_offset(ranks_) + ranks_ * stride;
     Lane<Memory>& lane = next_free(needed);
     if (needed > lane.capacity()) {
-      // Growing by half at least bounds how often this happens while token counts creep up.
+      // A lane grows by at least half, so that slowly rising token counts cause few reallocations.
       const int64_t capacity = std::max({needed, lane.capacity() / 2 * 3, kLeastBytes});
       lane.adopt(allocate_(capacity), capacity);
     }
@@ -169,7 +178,8 @@ class Lanes {
  private:
   static constexpr size_t kFirstLanes = 2;
 
-  // A further lane was added for many exchanges at once, and grows only if no other is free.
+  // Picks the next lane that is not busy, and adds a lane if all are. An added lane is only needed while many
+  // exchanges are open at once, so one that would have to grow is picked only if no other lane is free.
   Lane<Memory>& next_free(int64_t needed) {
     for (const bool any : {false, true}) {
       for (size_t tried = 0; tried < lanes_.size(); ++tried) {

@@ -67,7 +67,7 @@ std::shared_ptr<Transport> make_peer_transport(std::shared_ptr<Transport> c10d, 
                                                c10::Device device) {
   const c10::DeviceGuard guard(device);
   auto transport = std::make_shared<PeerTransport>(std::move(c10d), group, device);
-  transport->open(0)->finish();  // finds out now whether the memory can be had
+  transport->open(0)->finish();  // an empty exchange, which throws here if the memory cannot be allocated
   return transport;
 }
 
@@ -83,7 +83,7 @@ std::function<std::shared_ptr<Transport>(int64_t)> peer_on_demand(Transport& c10
       }
       for (int lane = 0; lane < 2 && pair_bytes > room; ++lane) transport->open(pair_bytes)->finish();
     } catch (const PeerMemoryUnavailable& error) {
-      // No warning, which a program may have turned into an error.
+      // This is printed, not raised as a warning, since a program may have turned warnings into errors.
       if (c10d.rank() == 0) std::fprintf(stderr, "%s Staying on NCCL.\n", error.what_without_backtrace());
       refused = true;
       return nullptr;

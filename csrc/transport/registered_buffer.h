@@ -1,5 +1,5 @@
-// Memory that is registered with NCCL as a symmetric window. On a communicator whose policy is to use no
-// blocks, copy engines carry an all-gather that lies in it, at the same place on every rank.
+// A buffer that is registered with NCCL as symmetric memory. On a communicator with the zero-CTA policy, NCCL
+// runs an all-gather on copy engines if its data lies in this buffer, at the same offset on every rank.
 #pragma once
 
 #include <ATen/ATen.h>
@@ -8,14 +8,17 @@
 
 namespace fusedtp {
 
-// It serves one exchange at a time. All ranks open theirs in one order, so all get the same answers.
+// The buffer is lent to one exchange at a time. All ranks open their exchanges in the same order, so lend()
+// gives the same answer on every rank.
 class RegisteredBuffer {
  public:
-  // `bytes` is as long on every rank.
+  // `bytes` must have the same length on every rank.
   void adopt(at::Tensor bytes) { bytes_ = std::move(bytes); }
   bool exists() const { return bytes_.defined(); }
 
-  // A dense tensor with the shape and dtype of `like`, until take_back(). Undefined if there is no room.
+  // Returns a contiguous tensor in the buffer with the shape and dtype of `like`, which is valid until
+  // take_back(). The result is undefined if `like` is too small or does not fit, or if another borrower has
+  // the buffer.
   at::Tensor lend(const at::Tensor& like, const void* borrower) {
     const int64_t length = like.nbytes();
     if (length < kLeastBytes || used_ + length > bytes_.numel()) return {};

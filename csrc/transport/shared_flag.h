@@ -13,7 +13,7 @@
 
 namespace fusedtp::peer {
 
-// One rank raises it and one waits for it. All-zero bytes are its initial state.
+// One rank raises the flag, and one other rank waits for it. Zero-filled memory is a valid initial state.
 class SharedFlag {
  public:
   void raise(uint32_t value) {
@@ -23,12 +23,13 @@ class SharedFlag {
 
   bool has(uint32_t wanted) const { return reached(value_.load(), wanted); }
 
-  // After each nap, `check(time waited)` may throw to end the wait.
+  // Returns once the flag has reached `wanted`. After each sleep it calls `check(time waited)`, which may
+  // throw to end the wait.
   template <typename Check>
   void await(uint32_t wanted, const Check& check) {
     if (has(wanted)) return;
     const auto start = std::chrono::steady_clock::now();
-    // Yielding hands the core to the peer, if that is what it is waiting for.
+    // The peer may be waiting for this core, so the loop yields it.
     while (std::chrono::steady_clock::now() - start < kSpin) {
       if (has(wanted)) return;
       sched_yield();

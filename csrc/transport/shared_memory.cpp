@@ -1,5 +1,6 @@
-// Each rank's segment is a file in /dev/shm that never has a name, so it vanishes with the last process that
-// maps it, however that ends. Peers open it through /proc, which only processes of the same user may.
+// Peer memory on CPUs. Each rank's buffer is a file in /dev/shm that never has a name, so it vanishes with
+// the last process that maps it, however that process ends. Peers open the file through /proc, which only
+// processes of the same user may do.
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/mman.h>
@@ -28,14 +29,16 @@ class Descriptor {
 
 struct Address {
   int64_t process, descriptor;
-  uint64_t device, inode;  // in another PID namespace, the same numbers would lead to some other file
+  // These identify the file, since in another PID namespace the two numbers above would lead to some other
+  // file.
+  uint64_t device, inode;
 };
 
-// Undefined, with errno set, on failure.
+// Maps the file as a tensor of bytes. On failure, returns an undefined tensor and leaves errno set.
 at::Tensor map(const Descriptor& file, int64_t bytes) {
   void* base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   if (base == MAP_FAILED) return {};
-  madvise(base, bytes, MADV_DONTFORK);  // a data loader's worker must not keep it alive
+  madvise(base, bytes, MADV_DONTFORK);  // so that a data loader's forked worker does not keep the file alive
   return at::from_blob(base, {bytes}, [bytes](void* mapped) { munmap(mapped, bytes); }, at::kByte);
 }
 
@@ -73,7 +76,8 @@ class SharedMemory final : public Memory {
       }
       processes_.emplace_back(static_cast<int>(syscall(SYS_pidfd_open, theirs.process, 0)));
     }
-    agree_on_success(setup, problem, at::kCPU);  // and nobody closes its file before all have opened it
+    // This is a barrier too, so no rank closes its file before all ranks have opened it.
+    agree_on_success(setup, problem, at::kCPU);
   }
 
   const at::Tensor& bytes(int64_t rank) const override { return segments_[rank]; }
@@ -96,7 +100,7 @@ class SharedMemory final : public Memory {
     SharedFlag& flag = flag_in(rank_, kind, peer);
     flag.await(value, [&](auto waited) {
       pollfd process = {processes_[peer].get(), POLLIN,
-                        0};  // on a kernel without pidfd, only the timeout is left
+                        0};  // without pidfd, only the timeout notices a dead peer
       const bool exited = poll(&process, 1, 0) > 0;
       TORCH_CHECK_WITH(DistError, !exited || flag.has(value), "fusedtp: rank ", peer,
                        " of the group has exited");

@@ -1,7 +1,9 @@
-// The one adapter to torch's symmetric memory. Copy engines move the data and streams write the flags, so
-// neither needs a multiprocessor while a persistent GEMM holds them all. Waits are kernels, because those can
-// time out, and they run on the caller's stream, so none is ever queued behind such a GEMM of its own
-// exchange. Only a counter of this GPU's own, already launched kernel is awaited by a stream.
+// Peer memory on GPUs, built on torch's symmetric memory. Copy engines move the data and stream operations
+// write the flags, so neither needs a multiprocessor while a persistent GEMM holds them all.
+//
+// A wait for a peer is a kernel, because a kernel can time out and a stream's wait cannot. It runs on the
+// caller's stream, so it is never queued behind a persistent GEMM of its own exchange. A stream's wait is
+// used only for a counter that a kernel on this GPU raises, and only after that kernel has been launched.
 #include "transport/peer_memory.h"
 
 #include "kernels/cuda_launch.h"
@@ -42,7 +44,8 @@ void* driver_function(const char* name) {
   return function;
 }
 
-// Has a stream wait for values and write values, in this order and in one call.
+// Queues waits for values and writes of values on a stream, in the given order, with one driver call for each
+// batch.
 void operate_on_memory(c10::Stream stream, std::vector<CUstreamBatchMemOpParams> operations) {
   constexpr size_t kMostInBatch = 255;
   static const auto batch =
@@ -61,7 +64,7 @@ CUstreamBatchMemOpParams waiting_for(const uint32_t* counter, uint32_t value) {
   wait.waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
   wait.waitValue.address = reinterpret_cast<CUdeviceptr>(counter);
   wait.waitValue.value = value;
-  wait.waitValue.flags = CU_STREAM_WAIT_VALUE_GEQ;  // which compares across the wrap
+  wait.waitValue.flags = CU_STREAM_WAIT_VALUE_GEQ;  // this comparison is right even after the counter wraps
   return wait;
 }
 
@@ -82,10 +85,12 @@ bool shares_its_gpu(Transport& setup, c10::Device device) {
   return std::ranges::count(setup.share(bus, device), bus) > 1;
 }
 
-// What all groups on one device share: the pool of streams is small, and NCCL's come from it too.
+// The side streams of one device. All groups share them, because torch's pool of streams is small, and NCCL's
+// streams come from it too.
 struct Engine {
-  // The first two send to every other peer each, so that the link is busy while one of them sets up a copy or
-  // writes a flag. The third makes local copies and releases buffers, which no send should queue behind.
+  // The first two streams send, to alternate peers, so that the link stays busy while one of them sets up a
+  // copy or writes a flag. The third makes local copies and releases buffers, so that no send queues behind
+  // those.
   std::array<c10::Stream, 3> streams;
   std::mutex mutex = {};
   std::shared_ptr<c10::Event> last_exchange = {};
@@ -103,8 +108,8 @@ Engine& engine_of(c10::Device device) {
   return *engine;
 }
 
-// Before 2.16, torch keys a rendezvous by how many this process has made, and by a group name that can differ
-// between ranks. Where either differs it would hang.
+// Throws on every rank if a rendezvous would hang. Before 2.16, torch identifies a rendezvous by the number
+// of earlier ones in the process and by the group's name, and either can differ between ranks.
 void check_in_step([[maybe_unused]] Transport& setup, [[maybe_unused]] const std::string& group,
                    [[maybe_unused]] c10::Device device) {
 #if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 16
@@ -135,8 +140,8 @@ class SymmetricMemory final : public Memory {
       } catch (const std::exception& error) {
         problem = c10::str("no symmetric memory: ", error.what());
       }
-      // This drains every rank's stream too: flags are zero before any is raised, and an older buffer is
-      // idle.
+      // Agreeing also synchronises every rank's stream. So all flags are zero before any is raised, and the
+      // buffer that this one replaces is idle.
       agree_on_success(setup, problem, device);
     };
     for (c10::Stream stream : engine_.streams) now_on(stream)->block(current());
@@ -152,7 +157,8 @@ class SymmetricMemory final : public Memory {
       TORCH_CHECK(handle_, "the rendezvous gave nothing");
       for (int rank = 0; rank < setup.size(); ++rank)
         buffers_.push_back(handle_->get_buffer(rank, {bytes}, at::kByte, 0));
-      // A kernel's first launch may wait for the device to go idle, which it never does during a wait.
+      // Load the wait kernel and the fused GEMM here. A kernel's first launch may wait for the device to go
+      // idle, which never happens while another kernel waits for a peer.
       await(Flag::kReady, {{rank_, 0}});
       load_fused_gemm(allocation_.device(), shared);
     });
@@ -160,8 +166,9 @@ class SymmetricMemory final : public Memory {
 
   const at::Tensor& bytes(int64_t rank) const override { return buffers_[rank]; }
 
-  // Exchanges on different streams run in the order they were issued. Otherwise two ranks could each fill
-  // their GPU with a different fused GEMM, and shut out the sends that the other's is waiting for.
+  // Makes exchanges run in the order they were issued, even on different streams. Otherwise two ranks could
+  // each fill their GPU with a different fused GEMM, and each would block the sends that the other's GEMM is
+  // waiting for.
   void begin_exchange() override {
     const std::lock_guard lock(engine_.mutex);
     if (engine_.last_exchange) engine_.last_exchange->block(current());
@@ -232,7 +239,7 @@ class SymmetricMemory final : public Memory {
   at::Tensor allocation_;
   c10::intrusive_ptr<symmetric::SymmetricMemory> handle_;
   std::vector<at::Tensor> buffers_;
-  std::array<uint32_t, kCounters> counted_ = {};  // what each counter will reach
+  std::array<uint32_t, kCounters> counted_ = {};  // each counter's value once all launched kernels have ended
   std::shared_ptr<c10::Event> before_counting_;
 };
 

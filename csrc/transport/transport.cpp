@@ -29,7 +29,7 @@ std::string setting(const char* name, const char* otherwise) {
 }
 
 std::string host_identity(int64_t rank) {
-  // FUSEDTP_MULTI_HOST=n takes each n ranks in a row for a host of their own.
+  // FUSEDTP_MULTI_HOST=n treats every n consecutive ranks as a separate host.
   const int64_t ranks_each = std::atoi(setting("FUSEDTP_MULTI_HOST", "0").c_str());
   if (ranks_each > 0) return c10::str(rank / ranks_each);
   char name[256] = {};
@@ -39,7 +39,8 @@ std::string host_identity(int64_t rank) {
   return c10::str(name, "/", boot);
 }
 
-// NCCL serves a group on one device alone. One that is left open means that one.
+// Checks `device` against the device that the group is bound to, since NCCL serves a group on one device
+// only. A device without an index is taken to mean the bound one.
 c10::Device device_for(const Group& group, c10::Device device) {
   const std::optional<c10::Device> bound = group->getBoundDeviceId();
   if (!bound || bound->type() != device.type()) return device;
@@ -50,7 +51,8 @@ c10::Device device_for(const Group& group, c10::Device device) {
 
 std::shared_ptr<Transport> make_transport(const std::string& name, const Group& group, c10::Device device) {
   auto c10d = make_c10d_transport(group, device);
-  // The first call is a collective. It may have to make the communicator, which needs every rank.
+  // The first transfer on a group must be a collective, since it may have to create the NCCL communicator,
+  // which needs every rank.
   c10d->facts().hosts = Hosts(c10d->share(digest(host_identity(group->getRank())), device));
   const bool one_host = c10d->hosts().count() == 1;
 
@@ -63,7 +65,8 @@ std::shared_ptr<Transport> make_transport(const std::string& name, const Group& 
     return make_peer_transport(c10d, name, device);
   }
   if (choice == "c10d" || !one_host) return c10d;
-  if (!device.is_cpu()) {  // it takes a verdict from `tune` to leave NCCL
+  // GPUs stay on NCCL, except for operations that `tune` found faster on peer memory.
+  if (!device.is_cpu()) {
     c10d->peer_on_demand = peer_on_demand(*c10d, name, device);
     return c10d;
   }
@@ -124,7 +127,8 @@ size_t Transport::agree_on_setting(const char* name, const std::vector<std::stri
 
 std::shared_ptr<Transport> transport_for(const std::string& name, c10::Device device) {
   struct Entry {
-    c10::weak_intrusive_ptr<c10d::ProcessGroup> group;  // pins the address that is this entry's key
+    // Keeps the address in this entry's key from being reused.
+    c10::weak_intrusive_ptr<c10d::ProcessGroup> group;
     std::shared_ptr<Transport> transport;
   };
   // Never destroyed: at exit the backends and the CUDA runtime may be gone before it.
@@ -157,7 +161,7 @@ Window all_gather_window(const Transport& transport, const at::Tensor& own, cons
   for (int64_t step = 1; step < transport.size(); ++step) {
     const int64_t from = transport.neighbour(-step);
     window.sends.push_back({transport.neighbour(step), own});
-    // A collective needs `whole` alone, and each view costs host time.
+    // A backend's own all-gather needs only `whole`, and making a view for each peer costs host time.
     if (!transport.facts().collectives) window.receives.push_back({from, whole.select(0, from)});
   }
   return window;

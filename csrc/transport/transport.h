@@ -1,4 +1,7 @@
-// The seam between the schedules and whatever moves bytes between ranks.
+// The interface between the schedules and whatever moves bytes between ranks.
+//
+// A Transport belongs to one process group. A schedule opens an Exchange on it for one operation, and adds
+// Windows to that exchange. A Window is a batch of Messages that are started and awaited together.
 #pragma once
 
 #include <ATen/ATen.h>
@@ -15,56 +18,63 @@
 
 namespace fusedtp {
 
-// A view of any strides. Both ends must give the same shape and dtype. Empty messages are skipped.
+// A tensor to send to `peer`, or to receive from it. It may have any strides. The sender and the receiver
+// must give the same shape and dtype. Empty messages are skipped.
 struct Message {
   int64_t peer;
   at::Tensor data;
 };
 
-// Messages that progress together. Between two ranks, messages match in the order they are listed.
+// A window is a batch of sends and receives that are started and awaited together, like an NCCL group call.
+// Between two ranks, messages match in the order in which they are listed.
 struct Window {
-  // Says that the messages spell a collective, which a backend may then use. Equal on all ranks.
-  // kAllGather and kAllToAll have one message to and from each peer, all of one shape.
-  // kAllToAll may also have one to this rank. The two sums have no messages, and need a transport with
-  // `collectives`.
+  // The collective that the messages amount to, which a backend may run in their place. Equal on all ranks.
+  // kDirect means plain sends and receives. kAllGather and kAllToAll have one message to and from each peer,
+  // all of one shape, and kAllToAll may also have one to this rank itself. kReduceScatter and kAllReduce have
+  // no messages, and need a transport with `collectives`.
   enum class Pattern { kDirect, kAllGather, kAllToAll, kBroadcast, kReduceScatter, kAllReduce };
 
   std::vector<Message> sends;
   std::vector<Message> receives;
   Pattern pattern = Pattern::kDirect;
-  // kAllGather: the receive buffers as one view, [ranks, ...], with equal strides on all ranks. A transport
-  // with `collectives` fills the own part too. kReduceScatter: the terms, in the same shape.
+  // For kAllGather, all the receive buffers as one view, [ranks, ...], with equal strides on all ranks. A
+  // transport with `collectives` fills this rank's part too. For kReduceScatter, the input, also [ranks,
+  // ...].
   at::Tensor whole = {};
-  // The dense result of a sum. For kAllReduce it holds this rank's term at first.
+  // The contiguous output of kReduceScatter or kAllReduce. kAllReduce works in place, so this is its input
+  // too.
   at::Tensor sum = {};
 };
 
 class PeerMemoryExchange;
 
-// One schedule's traffic on one group. All ranks open their exchanges in the same order, add the same
-// number of windows, and start them in the order they were added. On a GPU, "returns once" below means
-// that the current stream waits; the host does not.
+// An exchange is all the traffic of one schedule on one group, as a sequence of windows. All ranks open their
+// exchanges in the same order, add the same number of windows, and start them in the order they were added.
+// On a GPU, "returns once" below means that the current stream waits; the host does not.
 class Exchange {
  public:
   virtual ~Exchange() = default;
 
-  // A dense buffer for `peer`'s next message, which lasts until finish(). On peer memory that is where the
-  // message lands, which saves a copy. Either all of a window's buffers come from here, in the order of its
-  // messages and right before it is added, or none does.
+  // Returns a contiguous buffer for the next message from `peer`, valid until finish(). On peer memory the
+  // peer writes straight into that buffer, which saves a copy. A window takes either all of its receive
+  // buffers from here or none. Ask for them in the order of its messages, right before adding the window.
   virtual at::Tensor receive_buffer(int64_t peer, at::IntArrayRef shape, const at::TensorOptions& options);
   // Declares a window and returns its index. Its receive buffers may be written from now on.
   virtual size_t add(Window window) = 0;
-  // Sends. The send buffers hold their final values, and stay untouched until retire().
+  // Starts the window's sends. The send buffers must hold their final values, and stay unchanged until
+  // retire().
   virtual void start(size_t window) = 0;
   // Returns once the window's receives have landed. May be called again.
   virtual void wait(size_t window) = 0;
-  // The same for several, which on peer memory is one kernel.
+  // wait() for several windows. On peer memory, one kernel waits for them all.
   virtual void wait_all(const std::vector<size_t>& windows) {
     for (size_t window : windows) wait(window);
   }
-  // Returns once its sends have left too, and lets go of its buffers. May be called again.
+  // Returns once the window's receives and sends are both complete, and drops its references to their
+  // buffers. May be called again.
   virtual void retire(size_t window) = 0;
-  // Retires every window. An exchange that is dropped without this breaks the transport.
+  // Retires every window. If an exchange is destroyed without this call, the ranks may be out of step, and
+  // all transports refuse further use (see Transport::mark_broken).
   virtual void finish() = 0;
 
   // add() and start() in one.
@@ -74,48 +84,54 @@ class Exchange {
     return index;
   }
 
-  // Null unless the transport `lands_in_place`.
+  // This exchange as a PeerMemoryExchange, or null unless the transport has `lands_in_place`.
   virtual PeerMemoryExchange* in_place() { return nullptr; }
 };
 
-// What a schedule can do when messages land in memory that it can read, and flags say so.
+// The further operations of an exchange on peer memory. Its messages arrive in a buffer that a kernel can
+// read directly, and flags in that buffer announce them.
 class PeerMemoryExchange : public Exchange {
  public:
-  // Valid until finish().
+  // Where the messages of this exchange arrive, and the flags that announce them. Valid until finish().
   struct Landing {
     static constexpr int64_t kAlignment = 16;
 
-    // [ranks, pair_bytes rounded up to kAlignment]: each sender's messages end to end. The own row is free to
-    // use.
+    // Bytes of shape [ranks, pair_bytes rounded up to kAlignment]. Row r holds the messages from rank r, end
+    // to end. This rank's own row receives nothing, so the caller may use it as scratch memory.
     at::Tensor regions;
-    // The n-th window with messages from rank r has landed once flags[r * flag_stride] is n past before[r].
+    // The n-th window with messages from rank r, counted from 1, has arrived once flags[r * flag_stride] has
+    // reached before[r] + n.
     const uint32_t* flags;
     int64_t flag_stride;
     std::vector<uint32_t> before;
   };
   virtual Landing landing() const = 0;
-  // Says that a kernel has waited for every flag. All buffers are from receive_buffer().
+  // Tells the exchange that the caller's kernel has waited for every flag, so that finish() need not. All
+  // receive buffers must have come from receive_buffer().
   virtual void skip_waits() = 0;
-  // Stands in for wait(), and returns the window's messages where they lie. They are copied to their buffers
-  // beside what follows, and are there after retire().
+  // Use this instead of wait() to read the window's messages without waiting for a copy: it returns views of
+  // them in peer memory. A side stream copies them to their receive buffers, which are filled after retire().
   virtual std::vector<at::Tensor> wait_in_place(size_t window) = 0;
 
-  // For a GPU kernel that makes the messages, and counts its progress. Call this right before launching it.
+  // The counters in which a GPU kernel that computes the messages reports its progress. Call this right
+  // before launching that kernel.
   virtual uint32_t* counters() = 0;
-  // Stands in for start(), after that launch: sends as soon as the counter has grown by so much.
+  // Use this instead of start(), after launching that kernel. The window is sent as soon as the kernel has
+  // added `growth` to the counter with index `counter`.
   virtual void start_when_counted(size_t window, int64_t counter, uint32_t growth) = 0;
 
   PeerMemoryExchange* in_place() final { return this; }
 };
 
+// Moves tensors between the ranks of one process group, on one type of device.
 class Transport {
  public:
   struct Facts {
     std::string name;
     int64_t rank = 0;
     int64_t size = 1;
-    bool collectives = false;      // a Window's pattern becomes the backend's own collective
-    bool windows_compete = false;  // those in flight share the link, instead of queueing for it
+    bool collectives = false;      // the backend runs a Window's pattern as its own collective, as NCCL does
+    bool windows_compete = false;  // windows in flight share the link, as on Gloo, instead of queueing for it
     bool lands_in_place = false;
     Hosts hosts = {};
   };
@@ -128,30 +144,36 @@ class Transport {
   int64_t rank() const { return facts_.rank; }
   int64_t size() const { return facts_.size; }
   const Hosts& hosts() const { return facts_.hosts; }
-  // No two transports of a process ever have the same.
+  // A number that identifies this transport among all that the process has ever made.
   int64_t serial() const { return serial_; }
-  // The rank `step` places round the ring; `step` may be negative.
+  // The rank (rank() + step) modulo size(). `step` may be negative.
   int64_t neighbour(int64_t step) const { return ((rank() + step) % size() + size()) % size(); }
 
-  // `pair_bytes` bounds what any one rank sends to any other in this exchange. Equal on all ranks.
+  // Opens an exchange. `pair_bytes` is an upper bound on the bytes that any one rank sends to any one other
+  // rank in the whole exchange, and must be equal on all ranks.
   std::unique_ptr<Exchange> open(int64_t pair_bytes);
-  // The group's limit on a wait.
+  // The process group's timeout, which limits each wait.
   virtual std::chrono::milliseconds timeout() const = 0;
-  // For a transfer that will not recur, and so should not make any lasting buffer grow.
+  // The transport to use for a transfer that will not recur. A peer transport returns its group's c10d
+  // transport, so that such a transfer does not enlarge the buffers, which never shrink.
   virtual Transport& for_one_off() { return *this; }
-  // Set where `auto` may move an operation from NCCL to peer memory. Collective. Returns the same group's
-  // peer transport, with room for two such exchanges at once, or null on every rank if that cannot serve.
+  // Set on an NCCL transport whose operations FUSEDTP_TRANSPORT=auto may move to peer memory. The call is
+  // collective. It returns the same group's peer transport, with room for two exchanges of `pair_bytes` at
+  // once. It returns null on every rank if that memory cannot be allocated, and during CUDA graph capture.
   std::function<std::shared_ptr<Transport>(int64_t pair_bytes)> peer_on_demand;
-  // Set where `tune` found NCCL's copy-engine collectives to win.
+  // This buffer has memory only if `tune` found NCCL's collectives faster on copy engines.
   RegisteredBuffer registered;
-  // Breaks every transport that this process has so far. A rank that has dropped out of one group's operation
-  // is out of step in its other groups too, and would otherwise wait out a timeout in each.
+  // Makes open() throw on every transport that this process has made so far. A rank that has abandoned an
+  // operation in one group is out of step in its other groups too, and would otherwise wait for a timeout in
+  // each.
   static void mark_broken() { ++failures_; }
 
-  // Every rank's record, in rank order. All have one length. On a GPU the host waits: use it for set-up.
+  // All-gathers a string of the same length from every rank, and returns the strings in rank order. On a GPU
+  // this blocks the host, so use it only for set-up.
   std::vector<std::string> share(const std::string& record, c10::Device device = at::kCPU);
-  // The place in `values` of an environment variable's value; 0 if it is unset. Throws on every rank if it
-  // is none of them, or if the ranks differ. As share(), for set-up.
+  // Reads the environment variable `name`, and returns the index of its value in `values`, or 0 if it is
+  // unset. Throws on every rank if the value is not in `values`, or if the ranks differ. It calls share(), so
+  // use it only for set-up.
   size_t agree_on_setting(const char* name, const std::vector<std::string>& values, c10::Device device);
 
  private:
@@ -170,14 +192,18 @@ std::shared_ptr<Transport> transport_for(const std::string& group, c10::Device d
 // Payload bytes that this process has handed to any transport.
 std::atomic<int64_t>& bytes_sent();
 
-// Whether a message of this shape is a few long samples, which c10d takes one by one where they lie.
-// Anything else that is strided is packed. Shapes alone decide: the two ends may differ in their strides.
+// Whether c10d sends a message of this shape as one transfer for each sample, a "run", which avoids packing
+// samples that lie apart. That is done for [samples, rows, features] with a few large samples. Any other
+// strided message is first copied to a contiguous buffer. Only the shape decides, since the sender's and the
+// receiver's strides may differ.
 bool travels_in_runs(const at::Tensor& data);
 
-// The window in which every rank sends `own` to all others. `whole` is [ranks, ...own's shape].
+// The window of an all-gather: every rank sends `own` to all others, and receives into `whole`, which is
+// [ranks, ...own's shape].
 Window all_gather_window(const Transport& transport, const at::Tensor& own, const at::Tensor& whole);
 
-// Makes the messages dense. A tensor that goes to several peers is packed once.
+// Replaces each message's data with a contiguous tensor. A tensor that goes to several peers in a row is
+// copied once.
 void pack(std::vector<Message>& sends);
 
 }  // namespace fusedtp
