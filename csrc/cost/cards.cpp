@@ -11,7 +11,8 @@ namespace fusedtp {
 namespace {
 
 struct Card {
-  // A part of the device's name. It tells the link too: the PCIe and NVL boards of these GPUs have others.
+  // A substring of the device's name. The name implies the link too: the PCIe and NVL boards of these GPUs
+  // have other names, and so count as unknown.
   std::string_view name;
   double half_flops, single_flops, memory;
   double copy_engines;  // bytes a second to peers
@@ -28,10 +29,11 @@ constexpr int64_t kMostRanksMeasured = 8;
 
 // NCCL takes 24 of an H100's 132 multiprocessors.
 constexpr double kShareOfNccl = 24.0 / 132;
-// torch's all-gathers on copy engines imply this fixed cost for each copy (pytorch#182850).
+// The fixed cost of each copy to a peer, as torch's all-gathers on copy engines imply it (pytorch#182850).
 constexpr double kCopySeconds = 1e-5;
-// The host's time. A c10d collective took 122 us under the profiler (pytorch#138773), which we take to triple
-// it. A copy to a peer is about nine calls into CUDA.
+// The host's seconds for one collective, and for one copy to a peer. A c10d collective took 122 us under the
+// profiler (pytorch#138773), and we assume that the profiler triples the time. A copy to a peer is about nine
+// calls into CUDA.
 constexpr double kHostCollective = 4e-5, kHostCopy = 1.5e-5;
 
 }  // namespace
@@ -49,7 +51,7 @@ Gpu gpu_of([[maybe_unused]] c10::Device device) {
     if (!device.has_index()) C10_CUDA_CHECK(cudaGetDevice(&index));
     cudaDeviceProp properties;
     C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, index));
-    // This setting takes NCCL off the link that the name implies.
+    // With this setting NCCL does not use the link that the name implies, so the card counts as unknown.
     const char* no_peers = std::getenv("NCCL_P2P_DISABLE");
     return gpu_named(no_peers && std::atoi(no_peers) ? "" : properties.name, properties.multiProcessorCount);
   }

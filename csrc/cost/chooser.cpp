@@ -5,15 +5,17 @@
 
 namespace fusedtp {
 
-// A choice is found by its number of tokens. The fused kernel pads each sample of each shard to whole tiles,
-// so its time does not carry over to many short samples.
+// Whether a tuned choice can serve this workload. Choices are looked up by the number of tokens alone. But
+// the fused kernel pads each sample of each shard to whole tiles, so its measured time does not hold for many
+// short samples.
 bool Chooser::fits(const Choice& choice) const {
   constexpr double kMostPadded = 1.25;
   const int64_t padded = (work.rows + fused::kTileRows - 1) / fused::kTileRows * fused::kTileRows;
   return choice.form != Form::kFused || (work.fusable && padded <= kMostPadded * work.rows);
 }
 
-// A problem may have several choices, the best first.
+// Returns the best tuned choice that fits, for the nearest tuned problem, or null. A problem may have several
+// choices, which are listed best first.
 const Choice* Chooser::fitting(const std::vector<Choice>& choices) const {
   const Choice* nearest = exact && !pieces ? nearest_choice(choices, work.problem) : nullptr;
   if (!nearest) return nullptr;
@@ -23,13 +25,15 @@ const Choice* Chooser::fitting(const std::vector<Choice>& choices) const {
 }
 
 const Choice* Chooser::tuned(const Machine& machine) const {
-  // The tuner times an operation with no other work at hand. Where GEMMs are counted in waves, the model can
-  // tell better what is left to hide.
+  // `tune` times each operation with no weight gradients to overlap. If there are some, the cost model judges
+  // better what is left to hide, on a GPU whose GEMMs it counts in waves.
   if (has_other_work() && machine.multiprocessors) return nullptr;
   const Choice* found = fitting(tuning.choices);
   return found && (!form || found->form == form) ? found : nullptr;
 }
 
+// Returns the workload without what does not apply to `machine`: the fused form needs peer memory, and weight
+// gradients are simulated only on a GPU.
 Workload Chooser::on(const Machine& machine) const {
   Workload adapted = work;
   adapted.fusable &= machine.copy_engines;
@@ -39,20 +43,23 @@ Workload Chooser::on(const Machine& machine) const {
   return adapted;
 }
 
-// A GEMM beside NCCL is slower, so less of it fits.
+// How much weight-gradient work covers this schedule's exposed transfers in backward. A GEMM runs slower
+// beside NCCL, so the time is reduced by NCCL's share of the multiprocessors.
 Cover Chooser::cover(const Machine& machine, const Pipelining& how) const {
   if (!work.backward || !work.problem.tokens) return {machine};
   if (machine.guessed || !machine.bandwidth) return {machine, std::nullopt};
   return {machine, exposed_seconds(on(machine), machine, how) * (1 - machine.share_of_nccl())};
 }
 
+// Settles the whole decision for one transport, from the tuned choice `given` or, if that is null, from the
+// cost model.
 Decided Chooser::decide(const Machine& machine, const Choice* given) const {
   Workload adapted = on(machine);
   Pipelining how = given ? best_pipelining(adapted, machine, given->form, given->pieces)
                          : best_pipelining(adapted, machine, form, pieces);
   how.streams = given ? given->streams : 1;
   const Choice choice = {work.problem, how.pieces, how.form, how.streams};
-  // On a CPU the weight gradients hide all of a transfer, and fine pieces would only cost.
+  // On a CPU the weight gradients hide the whole transfer, so more than one piece would only add overhead.
   if (has_other_work() && !machine.multiprocessors && !pieces && how.pieces > 1) how = {how.form, 1};
   Decision decision = {how, cover(machine, how)};
   if (!machine.copy_engines && (how.pieces > 0 || has_other_work()))

@@ -1,30 +1,35 @@
-// Makes the choices for one workload, from values that all ranks of a team share.
+// Chooses the schedule for one workload, from values that all ranks of a team share (see schedules/pieces.h).
 #pragma once
 
 #include "schedules/pieces.h"
 
 namespace fusedtp {
 
+// A decision to carry out, and its summary in the tuning file's terms.
 struct Decided {
   Decision decision;
   Choice choice;
 };
 
 struct Options {
-  Decided own;                      // on the team's transport
-  std::optional<Decided> other;     // on its other one, if that is better
-  const Choice* verdict = nullptr;  // that says so, for a team on NCCL
+  Decided own;  // the schedule for the team's own transport
+  // The schedule for the alternative transport, set only if that is better. The alternative is peer memory
+  // for a team on NCCL, and NCCL for a team on peer memory.
+  std::optional<Decided> other;
+  // For a team on NCCL, the entry of Tuning::peer_forward or peer_backward that applies, if there is one.
+  const Choice* verdict = nullptr;
 };
 
 struct Chooser {
   const Tuning& tuning;
   Workload work;
-  const std::vector<int64_t>& own_widths;  // these alone may differ between ranks
-  bool exact;                              // the ranks have agreed on the features
+  const std::vector<int64_t>& own_widths;  // this rank's widths: the only field that may differ by rank
+  bool exact;                              // whether the ranks agreed on the features
+  // The form and the number of pieces that the user asked for, if any.
   std::optional<Form> form;
   std::optional<int64_t> pieces;
 
-  // `other` has the rates of the team's other transport.
+  // `machine` has the rates of the team's own transport, and `other` those of the alternative one.
   Options options(const Machine& machine, const Machine& other) const;
 
  private:

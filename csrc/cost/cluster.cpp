@@ -4,7 +4,8 @@
 
 namespace fusedtp {
 
-// Where lines do not tile a node, some of them straddle two, and the others wait for those.
+// The number of a line's ranks that share a node. If lines do not fit evenly into a node, some of them span
+// two nodes. This describes those, since the other lines wait for them.
 int64_t Cluster::on_one_host(Line line) const {
   if (line.ranks == 1 || ranks <= ranks_each || ranks_each % (line.stride * line.ranks) == 0)
     return line.ranks;

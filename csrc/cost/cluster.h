@@ -1,4 +1,4 @@
-// Nodes of like ranks, and what a transfer along one axis of their numbering costs.
+// A model of a cluster of identical nodes, and of what a transfer along one axis of a grid costs on it.
 #pragma once
 
 #include <initializer_list>
@@ -7,12 +7,13 @@
 
 namespace fusedtp {
 
-// Ranks that are `stride` apart.
+// A line is the group along one axis of a grid: `ranks` ranks whose numbers are `stride` apart.
 struct Line {
   int64_t ranks = 1, stride = 1;
 };
 
-// Some work's seconds from start to end, those for which it keeps each kind of link busy, and its traffic.
+// The cost of some work on one rank: its seconds from start to end, the seconds for which it keeps the links
+// `inside` a node and `between` nodes busy, and the bytes that it sends.
 struct Cost {
   double seconds = 0, inside = 0, between = 0, sent_bytes = 0;
 
@@ -25,7 +26,8 @@ struct Cost {
   }
 };
 
-// The elements that a rank sends along a line. With `relayed`, each crosses the network once: see Hosts.
+// The elements that one rank sends along a line. With `relayed`, data for several ranks of another node
+// crosses the network only once: see Hosts.
 struct Traffic {
   Line line;
   double elements;
@@ -33,24 +35,25 @@ struct Traffic {
 };
 
 struct Cluster {
-  Machine machine;  // its links are replaced for each line
+  Machine machine;  // the rates of one rank; carrying() replaces its link rates
   Links links;
-  int64_t ranks, ranks_each;  // in the job, and on a node
+  int64_t ranks, ranks_each;  // the ranks in the job, and on each node
   int64_t element_size;
 
   int64_t hosts(Line line) const;
   bool two_level(Line line) const { return 1 < hosts(line) && hosts(line) < line.ranks; }
-  // The machine whose one link is as fast as this mix.
+  // Returns `machine` with the link rates that this mix of traffic gets on average.
   Machine carrying(std::initializer_list<Traffic> mix) const;
-  // Of work that takes `seconds` and sends this.
+  // The Cost of work that takes `seconds` and sends this mix of traffic.
   Cost cost(double seconds, std::initializer_list<Traffic> mix) const;
 
-  // Collectives with nothing to hide under, on a tensor of this many elements in all.
+  // An all-gather and a reduce-scatter that overlap with nothing. `elements` counts the whole tensor.
   Cost gather(Line line, double elements) const;
   Cost scatter(Line line, double elements) const;
   // `batch` products of [m, k] and [k, n].
   Cost gemm(double batch, double m, double n, double k) const;
-  // Transfers that run on a stream of their own beside other work, and share its links.
+  // The cost of running `transfers` on a stream of their own, concurrently with `work`, and on the same
+  // links.
   Cost overlap(const Cost& work, const Cost& transfers) const;
 
  private:

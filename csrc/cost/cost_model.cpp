@@ -8,7 +8,7 @@
 namespace fusedtp {
 namespace {
 
-// The gather of a 3D scatter's input.
+// The elements that a rank sends in the gather of a 3D scatter's input.
 double fed_elements(const Problem& problem) {
   return problem.tokens * (1 - 1.0 / problem.feeders) * problem.staying;
 }
@@ -27,10 +27,10 @@ class Simulation {
         gathers_(problem_.schedule == Schedule::kGather || problem_.schedule == Schedule::kSumma),
         staying_(std::accumulate(work.widths.begin(), work.widths.end(), 0.0)),
         fed_(fed_elements(problem_) / std::max<int64_t>(problem_.tokens, 1)) {
-    clock_.wait_kernel();  // for the peers' buffers to be free
+    clock_.wait_kernel();  // waits for the peers to release their buffers
     clock_.hand_over();
-    // A piece may lie in the shards of only some feeders. On NCCL's one queue the others' links then stand
-    // idle.
+    // A piece may lie in the shards of only some feeders. NCCL runs windows one after the other, so the other
+    // feeders' links then stand idle, and the gather takes that much longer.
     if (machine.pair_bandwidth) fed_ *= std::clamp<int64_t>(how.pieces, 1, problem_.feeders);
   }
 
@@ -70,13 +70,13 @@ class Simulation {
   double others_part(double tokens) const { return elements(tokens) * (p_ - 1.0) / p_; }
   bool copy_engines() const { return clock_.machine().copy_engines; }
   int64_t shard() const { return (problem_.tokens + p_ - 1) / p_; }
-  // Over all ranks.
+  // The tokens in this slice of all the ranks' shards together.
   double tokens_of(const Box& slice) const {
     return 1.0 * problem_.tokens * slice.tokens() / (work_.samples * work_.rows);
   }
   std::vector<Box> slices() const { return cut(Box{{}, {work_.samples, work_.rows, 1}}, how_); }
 
-  // Starts now.
+  // Sends data that has just been computed, so the transfer cannot start before the compute so far has ended.
   double send(double count, int64_t peers) {
     clock_.hand_over();
     clock_.handle(count);
@@ -89,7 +89,8 @@ class Simulation {
     return clock_.send(kind, count, p_);
   }
 
-  // Where the ranks' parts of several samples interleave, an all-to-all is sends and receives one by one.
+  // Adds the host's extra time for a slice of several samples. The ranks' parts then interleave, so the
+  // all-to-all is issued as separate sends and receives.
   void spell_out(const Box& slice) {
     if (slice.extent(0) > 1 && !copy_engines()) clock_.host += (p_ - 1) * clock_.machine().host / 2;
   }
@@ -104,7 +105,7 @@ class Simulation {
       return;
     }
     gemm(staying_, false);
-    if (gathers_) clock_.pass(2 * batch * rows * staying_);  // the split
+    if (gathers_) clock_.pass(2 * batch * rows * staying_);  // splits the result among the weights
   }
 
   void multiply(const Box& slice) {
@@ -114,14 +115,14 @@ class Simulation {
     for (int64_t block = 0; block < blocks; ++block) multiply(1, tokens / blocks);
   }
 
-  // The weights, and for a sum the output gradients too.
+  // The copies that concatenate the weights, and before a sum the output gradients too.
   void join_operands() {
     if (joins_ != Joins::kNone)
       clock_.pass(2 * staying_ * (problem_.travelling + (gathers_ ? 0 : problem_.tokens)));
   }
   void sum(double tokens) { clock_.pass(elements(tokens) * (p_ + 1.0) / p_); }
 
-  // It runs before a gather's first GEMM, and after a sum's last.
+  // Other layers' deferred weight gradients, which run before a gather's first GEMM or after a sum's last.
   void waiting_work() { clock_.work(work_.waiting_flops / clock_.machine().flops); }
 
   void other_work() {
@@ -138,7 +139,7 @@ class Simulation {
   void sliced_gather() {
     const std::vector<Box> boxes = slices();
     if (work_.two_level && boxes.size() > 1)
-      clock_.send(others_part(tokens_of(boxes[0])) / 2, p_ - 1);  // a first hop
+      clock_.send(others_part(tokens_of(boxes[0])) / 2, p_ - 1);  // the first slice's first hop
     std::vector<double> lands;
     for (const Box& box : boxes) {
       const bool one_block = work_.even && !how_.all_to_all && box.extent(1) == work_.rows;
@@ -167,13 +168,14 @@ class Simulation {
       clock_.handle(fed_ * tokens_of(boxes[i]));
       clock_.wait(inputs[i]);
       multiply(boxes[i]);
-      // A copy engine takes dense memory, and the ranks' parts of several samples interleave.
+      // The ranks' parts of several samples interleave, so they are packed: a copy engine needs contiguous
+      // memory.
       if (copy_engines() && boxes[i].extent(0) > 1) clock_.pass(2 * elements(tokens_of(boxes[i])));
       lands.push_back(send(kAllToAll, others_part(tokens_of(boxes[i]))));
       spell_out(boxes[i]);
     }
-    if (work_.two_level)
-      lands.back() = clock_.send(others_part(tokens_of(boxes.back())) / 2, p_ - 1);  // a second hop
+    // Between hosts, the last slice still needs its second hop.
+    if (work_.two_level) lands.back() = clock_.send(others_part(tokens_of(boxes.back())) / 2, p_ - 1);
     other_work();
     for (size_t i = 0; i < boxes.size(); ++i) {
       clock_.wait(lands[i]);
@@ -193,12 +195,12 @@ class Simulation {
     other_work();
   }
 
-  // Training keeps a gathered tensor for the weight gradient, so it is copied out of the peers' buffer.
+  // Training keeps the gathered tensor for the weight gradient, so that tensor is copied out of peer memory.
   void keep(double tokens) {
     if (gathers_ && copy_engines()) clock_.pass(2 * elements(tokens));
   }
 
-  // The own shard, then each piece as it lands.
+  // Simulates a ring gather: it multiplies this rank's own shard, and then each piece as it arrives.
   void ring(const std::vector<int64_t>& lengths) {
     if (fed_ > 0) clock_.send(fed_ * shard(), 1);
     clock_.handle(fed_ * shard());
@@ -219,7 +221,7 @@ class Simulation {
       clock_.wait(lands[i]);
       if (gathers_ || i == 0) clock_.wait_kernel();  // a scatter waits once
       keep(rows);
-      // A gather's own part of a region is at hand, and the rest comes from the other feeders.
+      // In 3D, a piece is multiplied in one part for each feeder: this rank's own, and those that it gathers.
       for (int64_t feeder = 0; feeder < problem_.feeders; ++feeder) multiply(1, rows / problem_.feeders);
     }
   }
@@ -229,7 +231,7 @@ class Simulation {
     other_work();
   }
 
-  // A gather run backwards in time.
+  // A ring scatter is simulated as a ring gather that runs backwards in time, which takes equally long.
   void ring_scatter() {
     sum(problem_.tokens);
     clock_.hand_over();
@@ -259,7 +261,7 @@ class Simulation {
     sum(p_ > 2 ? tokens : 2 * tokens);
   }
 
-  // The rank that is worst off: it lacks A at the first step, and has it at the last.
+  // Simulates the slowest rank, which must receive A in the first step, and holds A itself in the last.
   void summa() {
     const int64_t m = problem_.tokens;
     for (int64_t step = 0; step < p_; ++step) {
@@ -282,7 +284,7 @@ class Simulation {
   int64_t p_;
   bool gathers_;
   double staying_;
-  double fed_;  // elements for each token
+  double fed_;  // the elements that the feeders' gather sends for each token
 };
 
 }  // namespace
@@ -301,7 +303,7 @@ Prediction predict(const Workload& work, const Machine& machine, const Pipelinin
       return Prediction{Simulation(work, machine, how, Joins::kNone, afterwards).run_fused(columns),
                         Joins::kNone, columns};
     };
-    // On a tie the wide tile stands, which loads less.
+    // On a tie the wide tile wins, since it loads less data.
     return std::min(with(fused::kWideTile), with(fused::kNarrowTile),
                     [](const Prediction& a, const Prediction& b) { return a.seconds < b.seconds; });
   }
@@ -318,7 +320,8 @@ Prediction predict(const Workload& work, const Machine& machine, const Pipelinin
 double exposed_seconds(Workload work, const Machine& machine, const Pipelining& how) {
   work.weight_gradient = false;
   work.waiting_flops = 0;
-  Machine ahead = machine;  // of the GPU, as the host is when there is more work
+  // With more work queued, the host runs ahead of the GPU, so the host's time is left out.
+  Machine ahead = machine;
   ahead.host = 0;
   return predict(work, ahead, how).seconds - predict(work, ahead.with_instant_links(), how).seconds;
 }

@@ -18,14 +18,14 @@ void play_fused_gemm(Clock& clock, const Workload& work, int64_t pieces, int64_t
   const double turns_in_shard = work.samples * tiles(work.rows, fused::kTileRows) / fused::kClusterBlocks;
   const double tile = clock.tile(fused::kTileRows, tile_columns, gathers ? problem.travelling : staying);
 
-  // When each cluster is next idle.
+  // The time at which each thread-block cluster is next idle.
   std::vector<double> idle(std::max<int64_t>(clock.machine().multiprocessors / fused::kClusterBlocks, 1),
                            clock.compute + clock.machine().launch);
   int64_t turn = 0, reached = 0;
   double end = 0;
   const auto multiply = [&](int64_t tokens, double ready) {
-    // A cluster may have a tile in each of two pieces. A gather's then waits for both, and both wait for a
-    // scatter's.
+    // A cluster's two tiles may lie in different pieces. In a gather that cluster waits for both pieces, and
+    // in a scatter both pieces wait for that cluster.
     const double rows = turns_in_shard * (reached += tokens) / shard;
     const bool last = reached == shard * problem.ranks;
     for (; turn < (gathers && !last ? std::floor(rows) : std::ceil(rows)) * across; ++turn) {

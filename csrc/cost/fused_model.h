@@ -1,4 +1,4 @@
-// The cost model's account of the fused kernel.
+// The cost model of the fused GEMM kernel.
 #pragma once
 
 #include "cost/cost_model.h"
@@ -6,7 +6,7 @@
 
 namespace fusedtp {
 
-// Plays the kernel through tile by tile, with its transfers. A scatter's may go on after it.
+// Simulates the kernel tile by tile, with its transfers. A scatter's transfers may end after the kernel does.
 void play_fused_gemm(Clock& clock, const Workload& work, int64_t pieces, int64_t tile_columns);
 
 }  // namespace fusedtp

@@ -6,8 +6,8 @@
 namespace fusedtp {
 namespace {
 
-// The search takes time in proportion to the ranks that exchange activations. Past this many it has two
-// candidates left: the whole form, and a few pieces.
+// The search for a schedule takes time in proportion to the ranks that exchange activations. Above
+// kMostRanksSearched, only two candidates are tried: the whole form, and kFewPieces slices.
 constexpr int64_t kMostRanksSearched = 32, kFewPieces = 4;
 
 int64_t divide_up(int64_t count, int64_t by) {
@@ -24,7 +24,8 @@ double chosen_seconds(const Workload& work, const Machine& machine, double after
       Chooser{untuned, work, work.widths, true, {}, {}}.options(machine, machine).own.decision.how);
 }
 
-// The weight's gradient where `x` splits the weight: a scatter in one piece.
+// The cost of the weight gradient if the axis `x` shards the weight: a matmul and a reduce-scatter, in one
+// piece.
 Cost scattered_gradient(const Cluster& cluster, Line x, int64_t tokens, int64_t k, int64_t n) {
   Workload work({Schedule::kScatter, x.ranks, k, n, tokens, cluster.element_size});
   work.two_level = cluster.two_level(x);
@@ -35,7 +36,8 @@ Cost scattered_gradient(const Cluster& cluster, Line x, int64_t tokens, int64_t 
                       {traffic});
 }
 
-// One rank's gather along `source`, matmul and scatter along `target`. One of the two splits the sequence.
+// One rank's gather along `source`, matmul, and scatter along `target`. One of those two lines splits the
+// sequence.
 struct PipelineModel {
   const Cluster& cluster;
   Line source, target;
@@ -97,7 +99,8 @@ Cost predict_head(const Cluster& cluster, Line line, int64_t tokens, int64_t fea
   const Cost gather = cluster.gather(line, 1.0 * rows * features);
   Clock clock(cluster.machine, cluster.element_size);
   clock.gemm(1, rows, own, features);
-  clock.pass(3.0 * rows * own);  // the sums, and the gradient in place
+  // The softmax reads the logits for its sums, then reads and overwrites them for the gradient.
+  clock.pass(3.0 * rows * own);
   clock.gemm(1, rows, features, own);
   clock.gemm(1, own, features, rows, /*adds=*/true);
   return gather +

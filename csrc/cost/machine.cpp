@@ -7,14 +7,15 @@
 namespace fusedtp {
 namespace {
 
-// The tiles that a GEMM library picks from. Smaller ones fill a wave sooner, and reuse less of what they
-// load.
+// The tile shapes that a GEMM library picks from. Smaller tiles fill a wave with a smaller GEMM, but are less
+// efficient, since they reuse less of what they load.
 struct Tile {
   double rows, columns, efficiency;
 };
 constexpr Tile kTiles[] = {{128, 256, 1}, {256, 128, 1}, {128, 128, 0.9}, {64, 128, 0.7}};
 
-// The multiply-adds' worth of time that one multiprocessor spends, for each unit of depth.
+// A GEMM's duration with the best tile shape and in whole waves, as the multiply-adds that one multiprocessor
+// could do in that time, divided by k.
 double in_waves(double batch, double m, double n, int64_t multiprocessors) {
   double best = INFINITY;
   for (const auto& [rows, columns, efficiency] : kTiles) {
@@ -39,7 +40,8 @@ double Links::to_all(int64_t ranks, int64_t crossings) const {
   return crossings ? (ranks - 1) / std::max(crossings / between, (ranks - 1 - crossings) / inside) : inside;
 }
 
-// All of NCCL's channels could fill the link twice. It deals them out among a power of two of peers.
+// NCCL's channels together could fill the link twice. NCCL divides them evenly among the ranks, whose number
+// it rounds up to a power of two.
 double Links::to_one(int64_t ranks, int64_t crossings) const {
   return crossings ? between : std::min(2 * inside / std::bit_ceil<uint64_t>(ranks), inside);
 }

@@ -1,5 +1,5 @@
-// How long NCCL's collectives take on one node of each of four cards. It needs no torch: the cost model and
-// the emulator's clock both read it.
+// How long NCCL's collectives take within one node, for each of four GPU models. This header needs no torch,
+// since both the cost model and the GPU emulator's clock include it.
 //
 // These are fits to the timings that NVIDIA publishes in github.com/ai-dynamo/aiconfigurator (commit
 // 095f58a51, Apache 2.0): nccl-tests in half precision, on buffers that are not registered. From 8 to 256 MiB
@@ -14,11 +14,12 @@ namespace fusedtp {
 
 enum Collective { kAllGather, kReduceScatter, kAllToAll, kAllReduce, kCollectives };
 
-// One collective's time, by the bytes that a rank sends. An all-reduce sends twice as many as the others.
+// One collective's time as a function of the bytes that a rank sends. For a given tensor, an all-reduce sends
+// twice as many bytes as the other collectives.
 struct Fit {
-  double least_us = 0;   // of a tiny message
-  double fixed_us = 0;   // that a large message takes besides its bytes
-  double gigabytes = 0;  // a second; 0 if unknown
+  double least_us = 0;   // the time of a tiny message
+  double fixed_us = 0;   // the part of a large message's time that does not depend on its size
+  double gigabytes = 0;  // gigabytes a second; 0 if unknown
   double step_us = 0;    // added above kStepBytes, where NCCL changes its protocol
 
   static constexpr double kLargeBytes = 4 << 20, kStepBytes = 10 << 20;

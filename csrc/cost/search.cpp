@@ -7,15 +7,18 @@
 namespace fusedtp {
 namespace {
 
-// On a GPU, where the host has to keep ahead, finer pieces must promise this much more.
+// On a GPU, each later candidate, which has as many pieces or more, must be predicted this much faster than
+// the best so far. More pieces make it harder for the host to stay ahead of the GPU.
 constexpr double kGainOfMorePieces = 0.01;
-// Where the link's rate is unknown, pipelining may add this share to the matmul, and no more. That bounds
+// If the link's rate is unknown, pipelining may slow the matmul down by at most this fraction. That bounds
 // the loss on a link so fast that there was nothing to hide.
 constexpr double kBlindOverhead = 0.045;
-// Past this, SUMMA's slivers measure slower on Gloo, where several transfers compete for the link.
+// The most slices of a SUMMA panel on a link of unknown rate. More were measured to be slower on Gloo, where
+// several transfers compete for the link.
 constexpr int64_t kMostBlindSlices = 4;
 
-// Where slices may end, in tokens: at eighths of the shard, moved to whole tiles of rows or to whole samples.
+// The token offsets at which a slice may end: the eighths of the shard, rounded to whole tiles of rows or to
+// whole samples.
 std::vector<int64_t> edges_of(const Workload& work) {
   constexpr int64_t kParts = 8, kTileRows = 128;
   const int64_t parts = std::max<int64_t>(std::min(kParts / work.samples, work.rows / kTileRows), 1);
@@ -29,8 +32,8 @@ std::vector<int64_t> edges_of(const Workload& work) {
   return edges;
 }
 
-// Settles which of NCCL's collectives carry the slices. Its own sums and all-gather stand unless an
-// all-to-all is clearly faster, since that opens connections which cost device memory.
+// Chooses which NCCL collective carries the slices. NCCL's own all-gather, reduce-scatter and all-reduce are
+// kept unless an all-to-all is clearly faster, since an all-to-all opens connections that cost device memory.
 Pipelining with_best_collective(const Workload& work, const Machine& machine, Pipelining how) {
   const Problem& problem = work.problem;
   if (!work.even || problem.schedule == Schedule::kSumma || how.form > Form::kSliced) return how;
@@ -38,7 +41,8 @@ Pipelining with_best_collective(const Workload& work, const Machine& machine, Pi
   if (problem.schedule == Schedule::kGather) {
     pairwise.all_to_all = work.splits_tokens && machine.collectives[kAllToAll].gigabytes;
   } else {
-    // A gather that feeds the sum hands over plain blocks, of which a slice has one for each rank.
+    // NCCL's reduce-scatter needs each slice as one block. After a feeders' gather, a slice is a separate
+    // block for each rank, so only the whole form qualifies.
     how.nccl_sums =
         machine.pair_bandwidth && !machine.ordered_sums && (how.form == Form::kWhole || problem.feeders == 1);
   }
@@ -47,7 +51,8 @@ Pipelining with_best_collective(const Workload& work, const Machine& machine, Pi
   return seconds < (1 - kClearGain) * predict(work, machine, how).seconds ? pairwise : how;
 }
 
-// Equal slices can each waste most of a wave, so on a GPU every choice of edges is tried.
+// Chooses the lengths of the slices. Slices of equal length can each waste most of a GEMM wave, so on a GPU
+// every combination of edges is tried.
 Pipelining with_best_lengths(const Workload& work, const Machine& machine, Pipelining how) {
   if (how.form != Form::kSliced || !machine.multiprocessors || work.problem.schedule == Schedule::kSumma)
     return with_best_collective(work, machine, how);
@@ -75,7 +80,8 @@ std::vector<Form> forms_to_try(const Workload& work, const Machine& machine) {
   if (schedule == Schedule::kSumma || schedule == Schedule::kAllReduce || work.two_level)
     return {Form::kSliced};
   if (work.fusable) return {Form::kFused, Form::kRing};
-  // Where one peer has the whole link, the ring's start on the own shard comes for free.
+  // If a single peer can use the whole link, a ring is best: it sends as fast, and multiplies this rank's own
+  // shard without waiting.
   if (!machine.pair_bandwidth) return {Form::kRing};
   if (!work.splits_tokens) return {Form::kSliced};
   return {Form::kSliced, Form::kRing};
@@ -94,7 +100,8 @@ Pipelining best_pipelining(const Workload& work, const Machine& machine, std::op
   const std::vector<Form> forms = form ? std::vector{*form} : forms_to_try(work, machine);
   if (trivial) return pieces ? Pipelining{forms[0], *pieces} : whole;
 
-  // An unknown link is taken to last as long as the matmul, which is where the choice matters most.
+  // A link of unknown rate is assumed to take as long as the matmul, the case in which the choice matters
+  // most.
   const bool blind = machine.bandwidth == 0;
   Machine assumed = machine;
   const Machine instant = machine.with_instant_links();
@@ -106,13 +113,13 @@ Pipelining best_pipelining(const Workload& work, const Machine& machine, std::op
   const double affordable = blind ? (1 + kBlindOverhead) * predict(work, instant, {}).seconds : 0;
 
   Pipelining best = whole;
-  // The fused form makes no more calls than the whole one does on peer memory.
+  // The fused form needs no margin, since it makes no more calls than the whole form does on peer memory.
   const double margin = work.fusable ? 0 : kClearGain;
   double to_beat = form || pieces ? INFINITY : (1 - margin) * predict(work, assumed, best).seconds;
   for (int64_t count :
        pieces ? std::vector{*pieces} : std::vector(kCandidates.begin() + 1, kCandidates.end())) {
     for (Form candidate : forms) {
-      if (!pieces && candidate == Form::kSliced && count == 1) continue;  // that is the whole form
+      if (!pieces && candidate == Form::kSliced && count == 1) continue;  // one slice is the whole form
       const Pipelining how = with_best_lengths(work, assumed, {candidate, count});
       if (blind && to_beat < INFINITY &&
           (predict(work, instant, how).seconds > affordable || (summa && count > kMostBlindSlices))) {

@@ -59,7 +59,7 @@ Machine Tuning::machine(const Gpu& gpu, const Workload& work, const Transport& t
                                   [&](const Rates& entry) { return entry.element_size == size; });
   if (found == rates.rend()) return round;
 
-  // The older formats of the tuning file lack these.
+  // Older formats of the tuning file lack these fields, so the estimates fill them in.
   Machine measured = found->machine;
   if (!measured.memory) measured.memory = round.memory;
   if (!measured.nccl_multiprocessors) measured.nccl_multiprocessors = round.nccl_multiprocessors;
@@ -68,8 +68,8 @@ Machine Tuning::machine(const Gpu& gpu, const Workload& work, const Transport& t
   if (round.copy_engines) measured.latency = std::max(measured.latency / (team.size() - 1), round.latency);
   if (!round.pair_bandwidth) return measured;
 
-  // The links were measured over the whole team. One line of a grid has fewer peers to share NCCL's channels,
-  // and may span fewer hosts.
+  // The links were measured over the whole team, so their rates are rescaled for this operation's group. One
+  // axis of a grid has fewer peers to share NCCL's channels, and may span fewer hosts.
   const Machine of_team = round_figures(team.size(), team.hosts().count());
   if (work.problem.ranks != team.size()) measured.collectives = {};
   const double share = measured.pair_bandwidth ? measured.pair_bandwidth / of_team.pair_bandwidth

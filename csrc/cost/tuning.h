@@ -12,6 +12,7 @@ namespace fusedtp {
 // A tuned choice also serves token counts within this factor of its own.
 constexpr double kTokenReach = 1.25;
 
+// The form, pieces and streams for one problem, as `tune` stores them.
 struct Choice {
   Problem problem;
   int64_t pieces;
@@ -25,33 +26,37 @@ struct Rates {
   Machine machine;
 };
 
-// The settings for NCCL that `tune` found to win. Each is off at 0.
+// The NCCL settings that `tune` found fastest. A value of 0 leaves a setting off.
 struct NcclSettings {
-  int64_t max_ctas = 0;      // a cap on NCCL's blocks
+  int64_t max_ctas = 0;      // the most thread blocks that NCCL may use
   int64_t carve_out = 0;     // the multiprocessors that cuBLAS leaves to NCCL
-  int64_t window_bytes = 0;  // of the registered buffer in which copy engines carry the all-gathers
+  int64_t window_bytes = 0;  // the size of the RegisteredBuffer, for all-gathers on copy engines
 };
 
 struct Tuning {
   std::vector<Rates> rates;
   std::vector<Choice> choices;
   NcclSettings nccl = {};
-  // The verdict of `tune` on an NCCL group: the choices that were right and faster on peer memory, the best
-  // first. The whole form stands for NCCL.
+  // For an NCCL group, the result of `tune`'s trial of peer memory, which the code calls its verdict: the
+  // choices that gave correct results and were faster there than on NCCL, best first. An entry in the whole
+  // form means that the operation stays on NCCL.
   std::vector<Choice> peer_forward = {}, peer_backward = {};
 
-  // For `like`'s device and dtype, on a transport like `team`'s.
+  // The rates for `work` with the device and dtype of `like`, on the kind of transport that `team` is. They
+  // are the measured ones if there are any, and otherwise estimates.
   Machine machine(const Gpu& gpu, const Workload& work, const Transport& team, const at::Tensor& like) const;
 };
 
-// The choice for this problem, or for the nearest number of tokens that is near enough.
+// Returns the choice for this problem, or for the one that differs least from it in the number of tokens
+// alone, within kTokenReach. Returns null if there is none.
 const Choice* nearest_choice(const std::vector<Choice>& choices, const Problem& problem);
 
-// What the tuning file has for such a group. Defined in bindings.cpp, since Python reads the file.
+// Returns the tuning file's entry for a group with these facts on `device`. It is defined in bindings.cpp,
+// since Python reads the file.
 Tuning stored_tuning(const Transport::Facts& facts, c10::Device device);
 
-// Collective. What rank 0's file has for a group with these facts on `device`. It travels over `carrier`,
-// in tensors on `carried_on`.
+// Collective. Returns rank 0's stored_tuning(facts, device) on every rank. The data is sent over `carrier`,
+// in tensors on the device `carried_on`.
 Tuning shared_tuning(const Transport::Facts& facts, c10::Device device, Transport& carrier,
                      c10::Device carried_on);
 

@@ -5,8 +5,9 @@
 
 namespace fusedtp {
 
-// at::empty, for a buffer that is about to be filled. On a CPU, faulting a large one in page by page can take
-// longer than the kernel that writes it, so it asks for huge pages. The system is free to say no.
+// at::empty, for a buffer that is about to be filled. For a large CPU buffer it also asks for huge pages,
+// since faulting the buffer in page by page can take longer than the kernel that writes it. The system may
+// refuse.
 inline at::Tensor allocate(at::IntArrayRef shape, const at::TensorOptions& options) {
   constexpr uintptr_t kHugePage = 2 << 20;
   at::Tensor tensor = at::empty(shape, options);

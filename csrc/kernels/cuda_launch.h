@@ -1,4 +1,4 @@
-// From tensors to the plain arguments that the kernels take.
+// Helpers that turn tensors into the plain arguments that the CUDA kernels take, and launch those kernels.
 #pragma once
 
 #include <ATen/ATen.h>
@@ -41,7 +41,7 @@ inline void check_launch(const char* error, const char* kernel) {
   TORCH_CHECK(error == nullptr, "fusedtp: ", kernel, " failed: ", error);
 }
 
-// The current stream of the tensor's device, which must be the current device.
+// The Context for a launch on the current stream of the tensor's device, which must be the current device.
 inline cuda::Context cuda_context(const at::Tensor& tensor) {
   if (!tensor.is_cuda()) refuse_device(tensor);
   cuda::Context context = {c10::cuda::getCurrentCUDAStream(tensor.get_device()).stream(), 0};

@@ -19,7 +19,7 @@ using fused::Major;
 constexpr int64_t kAlignment = 8;        // in elements: TMA wants rows that start at multiples of 16 bytes
 constexpr int64_t kMaxTimeoutMs = 1e12;  // still fits 64 bits as nanoseconds
 
-// Whether TMA can address rows of `width` that lie `stride` apart.
+// Whether TMA can address `tensor` as rows of `width` elements that lie `stride` elements apart.
 bool addressable(const at::Tensor& tensor, int64_t width, int64_t stride) {
   return tensor.numel() > 0 && width <= kMaxExtent && width % kAlignment == 0 && stride >= width &&
          stride % kAlignment == 0 &&
@@ -198,7 +198,7 @@ void gather_gemm(at::TensorList outs, const at::Tensor& kept, const at::Tensor& 
   for (size_t i = 0; i < biases.size(); ++i) {
     if (biases[i].defined()) require_shape(biases[i], 1, weights[i].size(1));
   }
-  // Each launch waits for the flags, which only the first finds still down.
+  // Every launch checks the flags, but only the first one has to wait for them.
   for (size_t first = 0; first < weights.size(); first += fused::kMaxWeights) {
     const size_t count = std::min<size_t>(fused::kMaxWeights, weights.size() - first);
     Gemm gemm = gemm_of(/*gathers=*/true, landed, outs.slice(first, count), weights.slice(first, count),

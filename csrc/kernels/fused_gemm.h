@@ -1,8 +1,9 @@
-// One matmul over tokens that are still arriving from other ranks, or whose results leave for them while it
-// runs. It needs a Hopper GPU and CUTLASS.
+// The fused GEMM: one kernel that multiplies tokens while they are still arriving from other ranks, or whose
+// results are sent to other ranks while it still runs. It needs a Hopper GPU and CUTLASS.
 //
-// Every `weight` here is the right operand, [k, n], dense along either dimension. All other tensors are
-// contiguous, and their shapes matter only in their features.
+// Every `weight` here is the right operand, [k, n], with a stride of 1 along either dimension. All other
+// tensors must be contiguous. Only their last dimension and their number of elements matter, so the shapes
+// below describe their order in memory.
 #pragma once
 
 #include <ATen/ATen.h>
@@ -14,7 +15,7 @@
 
 namespace fusedtp {
 
-// How the tokens are shared, and the GEMM is tiled.
+// How the tokens are sharded and cut into pieces, and how wide the GEMM's tiles are.
 struct Tiling {
   Tiling(int64_t rank, int64_t ranks, int64_t samples, int64_t rows, at::IntArrayRef piece_ends,
          int64_t tile_columns);
@@ -29,22 +30,24 @@ fused::Arrivals arrivals_of(const uint32_t* flags, int64_t flag_stride, at::Arra
 
 // Whether this build and this device have the kernel.
 bool has_fused_gemm(c10::Device device);
-// Whether the dtypes and the layouts suit it too. A bias may be undefined.
+// Whether has_fused_gemm() holds, and the operands' dtypes and layouts suit the kernel. A bias may be
+// undefined.
 bool fused_gemm_supports(at::TensorList activations, at::TensorList weights, at::TensorList biases = {});
-// Loading can block until the device is idle, so call this before enqueuing anything that waits for a peer.
-// If ranks share the device, a copy between them may be a kernel, so the GEMM then leaves one cluster free.
+// Loads the kernels. That can block until the device is idle, so call this before enqueuing anything that
+// waits for a peer. `shared` says that several ranks use this device. A copy between them may then be a
+// kernel, so the GEMM leaves the multiprocessors of one cluster free for it.
 void load_fused_gemm(c10::Device device, bool shared);
 
-// outs[i] = shards @ weights[i] + biases[i], as [samples, ranks, rows, _]. `landed` is
-// [ranks, samples, rows, _], and `own` stands for this rank's part of it. `kept`, if defined, gets the shards
-// in the order of the outputs. The kernel takes every multiprocessor, so no other kernel may be needed to
-// bring a piece or to raise a flag.
+// outs[i] = shards @ weights[i] + biases[i], as [samples, ranks, rows, _]. The other ranks' shards arrive in
+// `landed`, [ranks, samples, rows, _], and this rank's shard is read from `own` instead. `kept`, if defined,
+// gets a copy of all shards in the order of the outputs. The kernel takes every multiprocessor, so delivering
+// a piece or raising a flag must not need another kernel.
 void gather_gemm(at::TensorList outs, const at::Tensor& kept, const at::Tensor& own, const at::Tensor& landed,
                  at::TensorList weights, at::TensorList biases, const Tiling& tiling,
                  const fused::Arrivals& arrivals);
 
-// terms = the sum of ins[i] @ weights[i], as [ranks, samples, rows, _], for inputs that are
-// [samples, ranks, rows, _]. The own shard comes last. Returns how much each counter will have grown once its
+// terms = the sum of ins[i] @ weights[i], as [ranks, samples, rows, _], for inputs that are [samples, ranks,
+// rows, _]. This rank's own shard is computed last. Returns how much each counter will have grown once its
 // piece is in memory: counter s * pieces + i is for piece i of the shard of rank + 1 + s.
 std::vector<uint32_t> gemm_scatter(const at::Tensor& terms, at::TensorList ins, at::TensorList weights,
                                    const Tiling& tiling, uint32_t* counters);

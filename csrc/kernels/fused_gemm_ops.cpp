@@ -1,4 +1,5 @@
-// The fused GEMM without a transport, for its tests and benchmarks. The caller plays the peers.
+// Operators that run the fused GEMM without a transport, for its tests and benchmarks. The caller does what
+// the peers would: it writes the shards and raises the flags, or reads the counters.
 #include <torch/library.h>
 
 #include "kernels/fused_gemm.h"
@@ -16,7 +17,8 @@ void require(const at::Tensor& activation, at::TensorList weights, const at::Ten
                     words.sizes(), " of ", words.dtype(), " on ", words.device());
 }
 
-// `shards` is [ranks, samples, rows, k]. Returns each weight's output, and then the kept copy.
+// Runs gather_gemm. `shards` is [ranks, samples, rows, k]. Returns each weight's output, followed by a copy
+// of the shards if `keep`.
 std::vector<at::Tensor> flagged_gemm(const at::Tensor& shards, at::TensorList weights,
                                      const c10::List<std::optional<at::Tensor>>& optional_biases,
                                      const at::Tensor& flags, int64_t rank, at::IntArrayRef piece_ends,
@@ -42,7 +44,8 @@ std::vector<at::Tensor> flagged_gemm(const at::Tensor& shards, at::TensorList we
   return outs;
 }
 
-// Each input is [samples, ranks, rows, k]. Returns the terms, and how much each counter grows.
+// Runs gemm_scatter. Each input is [samples, ranks, rows, k]. Returns the terms, and how much each counter
+// grows.
 std::tuple<at::Tensor, std::vector<int64_t>> counted_gemm(at::TensorList ins, at::TensorList weights,
                                                           const at::Tensor& counters, int64_t rank,
                                                           at::IntArrayRef piece_ends, int64_t tile_columns) {

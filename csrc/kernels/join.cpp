@@ -8,7 +8,7 @@
 namespace fusedtp {
 namespace {
 
-// Of dimension `dim` from the end, which may be missing.
+// The size of dimension `dim`, which is negative, or 1 if the tensor has too few dimensions.
 int64_t extent(const at::Tensor& tensor, int64_t dim) {
   return tensor.dim() >= -dim ? tensor.size(dim) : 1;
 }
@@ -17,7 +17,8 @@ int64_t pitch(const at::Tensor& tensor, int64_t dim) {
   return extent(tensor, dim) > 1 ? tensor.stride(dim) * tensor.element_size() : 0;
 }
 
-// A few long rows would leave most of the GPU idle, and a Conv1D's weight is transposed.
+// Whether copy_blocks can copy this tensor. Very long rows are left to ATen, since a few of them would leave
+// most of the GPU idle. So are rows that are not contiguous, such as those of a Conv1D's transposed weight.
 bool suits_the_kernel(const at::Tensor& tensor) {
   constexpr int64_t kLongestRowBytes = 256 << 10;
   return !tensor.is_cpu() && tensor.dim() >= 1 && tensor.dim() <= 3 && tensor.stride(-1) == 1 &&

@@ -74,7 +74,8 @@ void matmul_add(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b)
 void matmul_wide(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool add) {
   const at::ScalarType wide = out.scalar_type();
   if (out.numel() == 0) return;
-  // The CPU has no mixed-precision GEMM, and cuBLAS's is refused while float16 accumulation is switched on.
+  // The operands are converted first where no mixed-precision GEMM can run: the CPU has none, and torch
+  // refuses cuBLAS's while float16 accumulation is switched on.
   const bool refused = a.scalar_type() == at::kHalf && at::globalContext().allowFP16AccumulationCuBLAS();
   if (a.scalar_type() == wide || out.is_cpu() || refused || a.size(1) == 0) {
     return multiply(out, a.to(wide), b.to(wide), {}, add);

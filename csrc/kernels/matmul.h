@@ -5,7 +5,7 @@
 
 namespace fusedtp {
 
-// [..., k] as [tokens, k]. Copies only if the strides demand it.
+// Reshapes [..., k] to [tokens, k]. Copies only if the strides demand it.
 at::Tensor as_matrix(const at::Tensor& tensor);
 
 // out = a @ b + bias. `out` and `a` are both [rows, _] or both [samples, rows, _]; `b` is a matrix.
@@ -15,8 +15,8 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b
 // out += a @ b, with the same shapes.
 void matmul_add(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b);
 
-// out = a @ b, or out += a @ b, for matrices. `out` is float32 where they are half, and nothing is rounded to
-// half.
+// out = a @ b, or with `add` out += a @ b, for matrices. If `a` and `b` are half precision, `out` is float32,
+// and nothing is rounded to half precision.
 void matmul_wide(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool add);
 
 }  // namespace fusedtp

@@ -15,7 +15,8 @@ class LocalNorm {
             int64_t total_width);
 
   at::Tensor statistics() const;
-  // Returns y and what backward needs. `statistics` is every rank's, or undefined on one rank.
+  // Returns y, and the `saved` statistics that backward needs. `statistics` is every rank's statistics(),
+  // stacked, and `widths` has every rank's number of columns. On one rank, `statistics` is undefined.
   std::pair<at::Tensor, at::Tensor> normalize(const at::Tensor& statistics, at::IntArrayRef widths,
                                               double eps) const;
 
@@ -23,9 +24,11 @@ class LocalNorm {
   void begin_backward(const at::Tensor& dy, const at::Tensor& saved, bool needs_weight, bool needs_bias,
                       bool one_pass);
   at::Tensor row_sums() const;
-  // `sums` is every rank's row_sums(). On one rank it is undefined, and this is the only pass.
+  // `sums` is every rank's row_sums(), stacked. On one rank it is undefined, and this call computes the sums
+  // itself.
   at::Tensor input_gradient(const at::Tensor& sums) const;
-  // After the first pass. Returns the gradients of the weight and of the bias, undefined where not needed.
+  // Returns the gradients of the weight and of the bias, undefined where not needed. Call it after
+  // row_sums(), or on one rank after input_gradient(), since those compute its partial sums.
   std::pair<at::Tensor, at::Tensor> parameter_gradients() const;
 
  private:
@@ -39,7 +42,7 @@ class LocalNorm {
   bool needs_weight_ = false;
 };
 
-// The instruction set that the CPU's kernels use here.
+// The name of the instruction set that the CPU kernels use on this machine.
 const char* cpu_instruction_set();
 
 }  // namespace fusedtp

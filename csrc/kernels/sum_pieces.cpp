@@ -16,7 +16,7 @@ void sum_pieces(const at::Tensor& out, at::TensorList terms, const at::Tensor& b
   TORCH_INTERNAL_ASSERT(!bias.defined() || (bias.numel() == out.size(-1) && bias.dtype() == out.dtype()));
   const at::Tensor dense_bias = bias.defined() ? bias.contiguous() : bias;
   if (out.is_cpu()) return cpu::sum_pieces(out, terms, dense_bias);
-  if (!out.is_floating_point()) {  // counts, which are small and exact in any order
+  if (!out.is_floating_point()) {  // integers here are counts, which are small and add exactly in any order
     out.copy_(at::stack(terms).sum(0).view(out.sizes()));
     return;
   }

@@ -236,7 +236,7 @@ std::vector<at::Tensor> head_forward(const Head& given, bool detailed, const at:
   const bool differentiates = std::ranges::any_of(needs, std::identity());
   const std::vector<at::Tensor> targets = chunks.deal(head.targets), above = chunks.deal(upstream);
   Gradients gradients(head, chunks, needs);
-  // Constructed last, since it starts a transfer.
+  // The projection is constructed last, since its constructor starts a transfer.
   Projection projection(head, chunks, differentiates ? 2 : 1);
 
   std::vector<at::Tensor> statistics;

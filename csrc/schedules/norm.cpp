@@ -43,7 +43,8 @@ std::vector<at::Tensor> norm_backward(const at::Tensor& dy, const at::Tensor& x,
   } else {
     dx = norm.input_gradient({});
   }
-  if (needs[1] || needs[2]) std::tie(dweight, dbias) = norm.parameter_gradients();  // while the sums travel
+  // The parameters' gradients are computed while the row sums travel.
+  if (needs[1] || needs[2]) std::tie(dweight, dbias) = norm.parameter_gradients();
   if (sums) dx = norm.input_gradient(sums->finish());
 
   std::vector<at::Tensor> results;

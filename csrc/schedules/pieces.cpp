@@ -58,7 +58,7 @@ Gpu shared_gpu(Transport& setup, c10::Device device) {
   return gpu;
 }
 
-// The first call for a team is collective.
+// Returns the team's settings, tuning and cached choices. The first call for a team is collective.
 std::shared_ptr<TeamState> state_of(const std::shared_ptr<Transport>& team, c10::Device device) {
   {
     const std::lock_guard lock(registry.mutex);
@@ -115,7 +115,7 @@ bool has_kernel(TeamState& state, Transport& team, c10::Device device) {
   return *state.has_kernel;
 }
 
-// The most that one rank sends to another in an exchange.
+// An upper bound on the bytes that one rank sends to another in this operation's exchange.
 int64_t pair_bytes(const Workload& work) {
   const Problem& problem = work.problem;
   const bool in_parts = problem.schedule == Schedule::kAllReduce && problem.ranks > 2;

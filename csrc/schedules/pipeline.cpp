@@ -39,8 +39,8 @@ Pipeline::Pipeline(const at::Tensor& input, const Partition& in, const Partition
     : whole_shape_(in.whole_shape(input.sizes())),
       result_shape_(whole_shape_),
       folding_(folding_for(whole_shape_, {&in, &out})),
-      // With both a gather and a sum, the gather's waits run inside the sum's producer, so they need one
-      // stream.
+      // With both a gather and a sum, no side streams are used: the gather's waits run inside the sum's
+      // producer, and waits must stay on the caller's stream.
       streams_(in.splits() && out.transport ? 1 : how.streams),
       input_(input) {
   result_shape_.back() = out_features;

@@ -101,7 +101,7 @@ at::TensorOptions wide(const at::Tensor& like) {
 
 // Computes C[i, j] = sum over k of A[i, k] B[k, j]. Row i starts at k = i, for which its ranks already hold
 // their B panels, so the first matmul waits for one slice of A and nothing else. A is broadcast along the
-// row, and B is sent from rank to rank within the column.
+// row. In each later step, every rank sends its block of B to a different rank of its column.
 void gather_both(const at::Tensor& result, const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias,
                  const SummaPlan& plan, Order b_order) {
   Transport &row = *plan.row, &column = *plan.column;
@@ -255,7 +255,7 @@ void spread_and_sum(const at::Tensor& result, const at::Tensor& fixed, const at:
     }
     if (s == 0) midway();
     panels.retire(previous.panel);
-    // These terms have had a whole step to arrive.
+    // The previous step's terms have had a whole step to arrive.
     for (int64_t t = 0; t < std::ssize(previous.incoming); ++t) {
       terms->retire(previous.term_windows[t]);
       const at::Tensor sum = previous.slice(sums, t);

@@ -133,7 +133,7 @@ class LaneExchange final : public PeerMemoryExchange {
     wait_all(all);
     for (size_t index : all) retire(index);
     if (std::exchange(finished_, true)) return;
-    // On a side stream, since no later work here depends on it.
+    // The release runs on a side stream, since no later work of this rank depends on it.
     memory_.beside(rank_, [&] { lane_.release(); });
     memory_.end_exchange();
   }
@@ -150,7 +150,7 @@ class LaneExchange final : public PeerMemoryExchange {
  private:
   struct State {
     Window window;
-    // Where the receives lie in this rank's buffer; cleared once they are copied out.
+    // The receives' offsets in this rank's buffer. They are cleared once the data is copied out.
     std::vector<int64_t> offsets;
     std::vector<Signal> signals;  // the signals still to be awaited: one from each peer that sends
     std::vector<Memory::Join> joins;

@@ -1,5 +1,6 @@
-// A buffer that is registered with NCCL as symmetric memory. On a communicator with the zero-CTA policy, NCCL
-// runs an all-gather on copy engines if its data lies in this buffer, at the same offset on every rank.
+// A buffer that is registered with NCCL, which calls it a symmetric window. On a communicator with the
+// zero-CTA policy, NCCL runs an all-gather on copy engines if its data lies in this buffer, at the same
+// offset on every rank.
 #pragma once
 
 #include <ATen/ATen.h>

@@ -127,7 +127,7 @@ size_t Transport::agree_on_setting(const char* name, const std::vector<std::stri
 
 std::shared_ptr<Transport> transport_for(const std::string& name, c10::Device device) {
   struct Entry {
-    // Keeps the address in this entry's key from being reused.
+    // The weak pointer keeps the address in this entry's key from being reused by another group.
     c10::weak_intrusive_ptr<c10d::ProcessGroup> group;
     std::shared_ptr<Transport> transport;
   };

@@ -132,6 +132,7 @@ class Transport {
     int64_t size = 1;
     bool collectives = false;      // the backend runs a Window's pattern as its own collective, as NCCL does
     bool windows_compete = false;  // windows in flight share the link, as on Gloo, instead of queueing for it
+    // Whether this is peer memory, where a sender writes straight into the receiver's buffer.
     bool lands_in_place = false;
     Hosts hosts = {};
   };

@@ -6,7 +6,7 @@
 
 namespace fusedtp::cpu {
 
-// torch has asked the processor, and has read ATEN_CPU_CAPABILITY.
+// This follows torch's choice, which takes both the processor and ATEN_CPU_CAPABILITY into account.
 bool uses_avx2() {
   static const bool avx2 = at::get_cpu_capability().starts_with("AVX");
   return avx2;

@@ -1,4 +1,4 @@
-// How work reaches the CPU's kernels: in ranges of rows, and in one of the instruction sets that they have.
+// What is needed to call a CPU kernel: a range of rows for each thread, and the choice of instruction set.
 #pragma once
 
 #include "kernels/cuda/kernels.h"
@@ -13,7 +13,7 @@ struct Rows {
 
 bool uses_avx2();
 
-// The fewest items that are worth a thread.
+// The grain size for at::parallel_for: the fewest items of `elements_each` elements that are worth a thread.
 int64_t grain(int64_t elements_each);
 
 }  // namespace fusedtp::cpu

@@ -8,7 +8,7 @@ namespace {
 
 template <typename W>
 struct Moments {
-  W mean, squares;  // the squared deviations from that mean, added up
+  W mean, squares;  // `squares` is the sum of the squared deviations from the mean
 };
 
 template <typename W>
@@ -24,7 +24,7 @@ Moments<W> moments_of(const Norm& norm, const W* x) {
           })};
 }
 
-// Chan's update, in rank order.
+// Merges the ranks' moments of one row by Chan's formula, in rank order.
 template <typename W>
 Moments<W> merged(const Norm& norm, const NormForward& forward, int64_t row) {
   double count = 0, mean = 0, squares = 0;

@@ -8,7 +8,7 @@ namespace {
 
 using cuda::Logits;
 
-// Each takes a vector or one value.
+// The next three functions take either a vector or a single value.
 template <typename V>
 V exponential(const V& value) {
   if constexpr (std::is_floating_point_v<V>) {
@@ -52,7 +52,7 @@ W largest(const W* row, int64_t count) {
   return top;
 }
 
-// The rows of z, in the wide type.
+// Reads rows of z, the logits after the scale and the cap, in float32 or float64.
 template <typename T>
 class Transformed {
  public:
@@ -144,8 +144,8 @@ void logit_gradient(const cuda::LogitGradient& gradient, Rows rows) {
       };
       const int64_t target = logits.targets[row];
       const bool holds = 0 <= target && target < logits.classes;
-      const W at_target =
-          holds ? value(AtScalar<W>{target}, factors.target) : 0;  // before z may be overwritten
+      // The target's gradient is computed first, since the loop below may overwrite z.
+      const W at_target = holds ? value(AtScalar<W>{target}, factors.target) : 0;
       for_each<W>(logits.classes, [&](auto at) { at.store(out, value(at, 0)); });
       if (holds) out[target] = at_target;
       outs.write(row);

@@ -1,7 +1,8 @@
-// What the CPU's kernels share. They are compiled once for each instruction set.
+// Helpers for the CPU's kernels, which are compiled once for each instruction set.
 //
-// The linker keeps one copy of an inline function, which could be the AVX2 copy. So use nothing in them that
-// the rest of the extension also instantiates out of line. tests/test_norm.py checks the binary.
+// The linker keeps one copy of an inline function, which could be the AVX2 copy, and would then crash older
+// processors. So these kernels must use nothing that the rest of the extension also instantiates out of line.
+// test_avx2_is_in_its_own_kernels_and_nowhere_else checks the binary for that.
 #pragma once
 
 #include <ATen/OpMathType.h>
@@ -16,7 +17,8 @@ namespace fusedtp::cpu::CPU_CAPABILITY {
 
 using at::vec::Vectorized;
 
-// A place in a row that holds one vector, or one value of the tail. A loop body is written once for both.
+// A position in a row, at which AtVector loads or stores a whole vector, and AtScalar one value of the row's
+// tail. A loop body takes either, so it is written only once.
 template <typename W>
 struct AtVector {
   using Value = Vectorized<W>;
@@ -61,7 +63,8 @@ W sum_of(int64_t width, const Term& term) {
   return total;
 }
 
-// The rows of a matrix in the wide type: the matrix itself, or a buffer that one row is converted through.
+// Reads and writes the rows of a matrix in the accumulation type W. If the matrix has that type, its own
+// memory is used. Otherwise one row at a time is converted through a buffer.
 template <typename T>
 class WideRows {
  public:
@@ -100,7 +103,7 @@ class WideRows {
     return target(row);
   }
 
-  // After target(row) has been filled.
+  // Stores the row in the matrix. Call it after filling target(row).
   void write(int64_t row) {
     if constexpr (kConverts) {
       T* destination = data_ + row * pitch_;

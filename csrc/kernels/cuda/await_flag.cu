@@ -1,5 +1,5 @@
-// Holds a stream back until peers have raised their flags, with a thread for each.
-// cuStreamWaitValue32 would do that too, but for ever.
+// A kernel that blocks its stream until peers have raised their flags, with one thread for each flag.
+// cuStreamWaitValue32 could wait too, but it has no timeout.
 #include <cstdio>
 
 #include "kernels/cuda/common.cuh"

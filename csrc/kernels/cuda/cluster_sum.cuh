@@ -1,4 +1,4 @@
-// Adds a pair of values up over all the threads of a thread-block cluster, again and again. Needs sm_90.
+// Sums a pair of values over all the threads of a thread-block cluster, in any number of rounds. Needs sm_90.
 #pragma once
 
 #include "kernels/cuda/rows.cuh"
@@ -9,8 +9,8 @@ namespace fusedtp::cuda {
 // block's mbarrier. Every warp then adds up all the pairs in the same order, so all get the same bits. A
 // cluster barrier in each round would cost more: its release waits for the thread's stores to global memory.
 //
-// Two buffers in turn need no signal that one is free. A warp sends round r + 2 only once it has received
-// round r + 1 from every warp, and they sent that after reading round r.
+// The rounds alternate between two buffers, and need no signal that a buffer is free. A warp sends round r +
+// 2 only once it has received round r + 1 from every warp, and each warp sent that after reading round r.
 //
 // Every thread of the cluster calls open(), then send() and receive() in turn, then close(). The cluster has
 // two blocks or more, of whole warps, along x.
@@ -20,7 +20,8 @@ class ClusterSum {
   __device__ __forceinline__ static unsigned rank() { return __clusterRelativeBlockRank(); }
   __device__ __forceinline__ static unsigned blocks() { return __clusterSizeInBlocks(); }
 
-  // No block may be written to before it has started and set up its barriers.
+  // Sets up the barriers and waits for the whole cluster, since no block may be written to before it has done
+  // so.
   __device__ __forceinline__ void open() {
     if (threadIdx.x < 2) {
       asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address(&shared().full[threadIdx.x]))
@@ -33,7 +34,8 @@ class ClusterSum {
   __device__ __forceinline__ void send(const W (&values)[2]) {
     const Pair pair = over_warp({values[0], values[1]});
     const uint32_t full = address(&shared().full[round_ % 2]);
-    // Pairs may land before this. The phase cannot end without its one arrival.
+    // Other warps' pairs may arrive before this. That is safe, since the barrier's phase cannot complete
+    // without this one arrival.
     if (threadIdx.x == 0) {
       asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full),
                    "r"(warps() * static_cast<unsigned>(sizeof(Pair)))
@@ -59,7 +61,8 @@ class ClusterSum {
     ++round_;
   }
 
-  // No block may exit while a store between two of them is on its way. Once all are here, none is.
+  // Waits for the whole cluster, since no block may exit while a store between two blocks is in flight. Once
+  // all threads are here, every store has been received.
   __device__ __forceinline__ void close() {
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
     asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
@@ -115,8 +118,8 @@ class ClusterSum {
     }
   }
 
-  // Not a relaxed wait and a fence: ptxas makes even one that is restricted to shared memory wait for the
-  // thread's cp.async copies.
+  // The wait itself acquires. A relaxed wait and a fence would be slower: ptxas makes the fence wait for the
+  // thread's cp.async copies, even if it is restricted to shared memory.
   __device__ __forceinline__ void wait() const {
     const uint32_t full = address(&shared().full[round_ % 2]), parity = round_ / 2 % 2;
     uint32_t landed;

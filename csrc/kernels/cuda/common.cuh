@@ -20,8 +20,9 @@ constexpr int kLoadBytes = 16;
 template <typename T>
 constexpr int kLanes = kLoadBytes / sizeof(T);
 
-// N values that move together: one, or a multiple of 16 bytes. Half types stay two to a register until they
-// are widened; as an array of T each would take a register, and unpacking it would wait for the load.
+// A pack is N values that are loaded or stored together: either one value, or a multiple of 16 bytes.
+// Half-precision values stay two to a register until they are converted. As an array of T, each would take a
+// register, and unpacking them would have to wait for the load.
 template <typename T, int N>
 struct alignas(N == 1 ? sizeof(T) : kLoadBytes) Pack {
   static constexpr bool kPaired = sizeof(T) == 2 && N > 1;
@@ -94,7 +95,7 @@ template <typename Arguments>
 const char* launch(void (*kernel)(Arguments), dim3 grid, dim3 block, const Context& context,
                    Arguments arguments) {
   void* pointers[] = {&arguments};
-#if __CUDACC_VER_MAJOR__ == 12  // its earlier versions have no overload for a pointer to a function
+#if __CUDACC_VER_MAJOR__ == 12  // early CUDA 12 has no overload for a function pointer
   const auto function = reinterpret_cast<const void*>(kernel);
 #else
   const auto function = kernel;

@@ -1,4 +1,4 @@
-// Several strided copies in one launch. Each has a row of the grid, whose blocks take turns over its rows.
+// Several strided copies in one launch. blockIdx.y selects the copy, and the blocks along x share its rows.
 #include <algorithm>
 
 #include "kernels/cuda/common.cuh"
@@ -9,7 +9,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kBlocksPerMultiprocessor = 8;
 
-// The threads that share a row: a power of two, so that narrow rows still fill their warps.
+// The number of threads that copy one row. It is a power of two, so that several narrow rows fill a warp.
 __device__ __forceinline__ int team_for(int64_t words) {
   int team = kThreads;
   while (team > 1 && team / 2 >= words) team /= 2;

@@ -28,7 +28,8 @@ const char* sum_pieces(const SumPieces& sum, Dtype dtype, const Context& context
 constexpr int kMaxCopies = 16;
 
 struct CopyBlocks {
-  // [samples, rows] of dense rows, with even numbers of bytes throughout. The two ends do not overlap.
+  // A copy of [samples, rows] contiguous rows. All sizes and pitches must be even numbers of bytes, and the
+  // source and the destination must not overlap.
   struct Copy {
     void* to;
     const void* from;
@@ -55,7 +56,7 @@ struct AwaitFlags {
   int64_t timeout_ms;
 };
 
-// Ends once every flag has reached its value, or traps.
+// Launches a kernel that ends once every flag has reached its value, and traps after `timeout_ms`.
 const char* await_flags(const AwaitFlags& all, const Context& context);
 
 }  // namespace fusedtp::cuda

@@ -1,4 +1,5 @@
-// The norms' backward pass over the activations: row sums, parts of the column sums, and the input gradient.
+// The norms' backward kernels that read the activations. They compute row sums, partial column sums and the
+// input gradient.
 #include "kernels/cuda/norm_backward.cuh"
 #include "kernels/cuda/norm_cluster.h"
 
@@ -40,14 +41,14 @@ __device__ __forceinline__ void store_column_sums(const W (&sums)[N], W* out, in
   __syncthreads();
 }
 
-// Goes down the rows, a tile of columns at a time, and writes whichever of `sums_out`, `partials` and `dx`
-// are given. `dx` needs rows of one tile.
+// For each tile of columns, loops over the block's rows, and writes whichever of `sums_out`, `partials` and
+// `dx` are not null. `dx` can be written only if a row fits in one tile.
 template <typename T, int N, bool kBias>
 __global__ void __launch_bounds__(kSumsThreads, 1)
     norm_sums_kernel(const __grid_constant__ Backward<Wide<T>> job) {
   using W = Wide<T>;
   constexpr int K = kSumsPacks<T, N>;
-  // A half-precision row is too few bytes to keep DRAM busy, so the next one loads meanwhile.
+  // A half-precision row has too few bytes to keep DRAM busy, so the next row loads while this one is used.
   constexpr bool kLoadAhead = sizeof(T) == 2;
   const Norm& norm = job.norm;
   const bool sums_bias = kBias && (N > 1 || job.sums_bias);
@@ -78,7 +79,7 @@ __global__ void __launch_bounds__(kSumsThreads, 1)
           if (tile.has(k)) in.store_gradient(job, tile, k, weight[k], sums);
         }
       } else if (job.sums_out && threadIdx.x == 0 && row < norm.rows) {
-        // The same thread has this row in every tile.
+        // The same thread handles this row in every tile, so it can add to `out` without atomics.
         W* out = job.sums_out + 2 * row;
         if (start > 0) sums[0] += out[0], sums[1] += out[1];
         out[0] = sums[0], out[1] = sums[1];
@@ -98,7 +99,8 @@ __global__ void __launch_bounds__(kSumsThreads, 1)
   } while (start < norm.width);
 }
 
-// Scalar loads are rare and leave registers to spare, so one kernel serves them with and without a bias.
+// Picks the kernel's variant. Scalar loads (N == 1) are rare and leave registers to spare, so one variant
+// serves them with and without a bias.
 template <typename T, int N>
 auto sums_kernel(bool sums_bias) {
   return sums_bias ? norm_sums_kernel<T, N, true> : norm_sums_kernel<T, N, N == 1>;
@@ -111,11 +113,11 @@ const char* launch_sums(const Backward<Wide<T>>& job, int64_t partial_rows, cons
   return launch(sums_kernel<T, N>(job.sums_bias), grid, block, context, job);
 }
 
-// 64 bytes a thread, of x and dy together.
+// The packs of x, and of dy, that a thread holds. With 16-byte packs, that is 64 bytes of the two together.
 template <int N>
 constexpr int kGradientPacks = N > 1 ? 2 : 4;
 
-// Without `sums_in` it goes over each row twice, the second time from the cache.
+// Writes `dx`. Without `sums_in` it reads each row twice, first for the row sums and then from the cache.
 template <typename T, int N>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     norm_gradient_kernel(const __grid_constant__ Backward<Wide<T>> job) {
@@ -146,7 +148,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     }
     if (row >= norm.rows) return;
     for (int64_t start = 0; start < norm.width; start += Tile<N, K>::span()) {
-      in.load(job, row, start);  // travels while the ranks' sums are added
+      in.load(job, row, start);  // these loads overlap with adding the ranks' sums
       if (job.sums_in && start == 0) {
 #pragma unroll 4
         for (int rank = 0; rank < job.ranks; ++rank) {
@@ -162,8 +164,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
 }  // namespace
 
-// A row of `partials` for each cluster, or for each block of the sums kernel. Either kernel works with any
-// count, so the alignment of `dx` need not be known yet.
+// `partials` gets a row for each cluster, or for each block of the sums kernel. Both kernels work with any
+// number of such rows, so the plan holds even if the alignment of `dx` later rules out the cluster kernel.
 const char* norm_plan_backward(const Norm& norm, bool one_pass, NormBackward& backward,
                                const Context& context) {
   const auto plan = [&]<typename T, int N>(T, std::integral_constant<int, N>) -> const char* {

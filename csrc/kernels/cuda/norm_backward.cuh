@@ -32,7 +32,7 @@ Backward<W> prepare(const Norm& norm, const NormBackward& backward, void* dx) {
   return job;
 }
 
-// The weight of a thread's columns, in the tile that begins at column `start`.
+// Loads the weight for a thread's columns, in the tile that begins at column `start`.
 template <typename T, int K, int N>
 __device__ __forceinline__ void load_weight(const Norm& norm, int64_t start, Wide<T> (&weight)[K][N]) {
 #pragma unroll

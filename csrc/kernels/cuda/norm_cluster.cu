@@ -8,7 +8,7 @@
 #include "kernels/cuda/norm_backward.cuh"
 #include "kernels/cuda/row_queue.cuh"
 
-// That instruction came with CUDA 12.1.
+// The st.async instruction came with CUDA 12.1.
 #define FUSEDTP_HAS_ST_ASYNC (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201)
 
 #if __CUDA_ARCH__ == 900 && FUSEDTP_HAS_ST_ASYNC
@@ -21,7 +21,8 @@ namespace {
 constexpr int kMostBlocks = 8;  // larger clusters are not portable
 constexpr int kMostWarps = 16;  // in a block
 
-// A thread has 16 columns, or 8 in float64: their inputs, weight and column sums fill its 128 registers.
+// The packs that a thread holds: 16 columns, or 8 in float64. Their inputs, weight and column sums fill the
+// thread's 128 registers.
 template <typename T>
 constexpr int kPacks = sizeof(T) == 2 ? 2 : 4;
 
@@ -81,11 +82,11 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 1)
 #endif
 }
 
-// A kernel, and what one row asks of it.
+// A kernel, and the warps that it needs for one row.
 struct Work {
   const void* kernel;
   int64_t warps;
-  int warp_bytes;  // of dynamic shared memory
+  int warp_bytes;  // dynamic shared memory for each warp
 };
 
 template <typename T>
@@ -96,7 +97,8 @@ Work work_for(const Norm& norm, bool sums_bias) {
           Queue<T>::kWarpBytes};
 }
 
-// `clusters` clusters, each of which deals a row's warps to its `blocks`.
+// The launch configuration for `clusters` clusters, each of which divides a row's warps among `blocks`
+// blocks.
 struct Launch {
   Launch(const Work& work, int64_t clusters, unsigned blocks, void* stream) {
     const int warps = divide_up(work.warps, blocks);
@@ -115,13 +117,14 @@ struct Launch {
   cudaLaunchConfig_t config = {};
 };
 
-// Takes the size of which the most clusters fit, and so the most rows are in flight. The fewest blocks are
-// not always best: blocks of 9 warps leave nearly half of a multiprocessor's registers unused.
+// Picks the cluster size at which the most clusters run at once, and so the most rows are in flight. The
+// smallest size is not always best: blocks of 9 warps leave nearly half of a multiprocessor's registers
+// unused.
 cudaError_t ask_device(int device, const Work& work, Clusters& best) {
   int major = 0;
   cudaError_t status = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
   if (status != cudaSuccess || major != 9) return status;
-  // Hopper also runs an older architecture's PTX, in which the kernel has no body.
+  // Hopper can also run PTX that was compiled for an older architecture, in which this kernel only traps.
   cudaFuncAttributes attributes;
   status = cudaFuncGetAttributes(&attributes, work.kernel);
   if (status != cudaSuccess || attributes.ptxVersion != 90) return status;

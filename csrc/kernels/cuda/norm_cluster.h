@@ -7,12 +7,13 @@
 namespace fusedtp::cuda {
 
 struct Clusters {
-  int blocks;  // in each
-  int count;   // how many run at once
+  int blocks;  // the blocks in each cluster
+  int count;   // how many clusters run at once
 };
 
-// The clusters for this width on the current device. There are none, with zero blocks, on other GPUs, in a
-// build without Hopper's code or with CUDA 12.0, and for rows of over 65536 columns (32768 in float64).
+// Finds the clusters to use for this width on the current device. It gives zero blocks, meaning no clusters,
+// on GPUs other than Hopper, in a build without Hopper's code or with CUDA 12.0, and for rows of over 65536
+// columns (32768 in float64).
 const char* norm_find_clusters(const Norm& norm, bool sums_bias, Clusters& clusters);
 
 // Writes `dx` and `partials`, with a cluster for each of `partial_rows`. Every row of every tensor must start

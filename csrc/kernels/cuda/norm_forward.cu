@@ -4,15 +4,17 @@
 namespace fusedtp::cuda {
 namespace {
 
-// 64 bytes a thread: with 1024 threads on a multiprocessor, enough loads in flight to cover DRAM's latency.
+// The packs that a thread holds. With 16-byte packs that is 64 bytes, which for 1024 threads on a
+// multiprocessor keeps enough loads in flight to cover DRAM's latency.
 template <int N>
 constexpr int kPacks = N > 1 ? 4 : 8;
 
 template <typename W>
 struct Moments {
-  W mean, squares;  // squares: of the deviations from the mean, added up
+  W mean, squares;  // `squares` is the sum of the squared deviations from the mean
 
-  // Chan's update. `before` values are in already, and `other` makes up `share` of the new count.
+  // Merges `other` in by Chan's formula. These moments cover `before` values so far, and `other` covers the
+  // fraction `share` of the values after the merge.
   __device__ __forceinline__ void merge(Moments other, W before, W share) {
     const W gap = other.mean - mean;
     mean += gap * share;
@@ -20,8 +22,9 @@ struct Moments {
   }
 };
 
-// Two passes over the registers. The second also adds up the plain deviations, which would be zero but for
-// the rounding of the first mean, and so corrects it.
+// Computes a tile's moments in two passes over the registers. The second pass also sums the deviations
+// themselves. That sum would be zero but for the rounding of the first pass's mean, so it is used to correct
+// the mean.
 template <typename T, int N, int K>
 __device__ __forceinline__ Moments<Wide<T>> tile_moments(const Tile<N, K>& tile, const Pack<T, N> (&x)[K],
                                                          bool centred, TeamSum<Wide<T>>& team_sum) {
@@ -52,7 +55,7 @@ __device__ __forceinline__ Moments<Wide<T>> tile_moments(const Tile<N, K>& tile,
   return {mean + correction, squares < 0 ? 0 : squares};
 }
 
-// Reads a row once. Its last tile stays in `tile` and `x`.
+// Computes a row's moments, reading the row once. Its last tile is left in `tile` and `x`.
 template <typename T, int N, int K>
 __device__ __forceinline__ Moments<Wide<T>> row_moments(const Norm& norm, int64_t row, Tile<N, K>& tile,
                                                         Pack<T, N> (&x)[K], TeamSum<Wide<T>>& team_sum) {
@@ -118,7 +121,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     Pack<T, N> x[K];
     Moments<W> moments = {};
     if (job.statistics) {
-      tile.load(norm.x, x);  // travels during the merge
+      tile.load(norm.x, x);  // this load overlaps with the merge below
       if (row >= norm.rows) return;
 #pragma unroll 4
       for (int i = 0; i < job.parts; ++i) {
@@ -133,7 +136,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       job.saved[2 * row + 1] = scale;
     }
 
-    // After its own statistics a row of several tiles goes backwards, to meet what is still in the cache.
+    // If this kernel has just read the row for its statistics, it writes the tiles from last to first, since
+    // the last ones are the likeliest to be still in the cache.
     const int step = job.statistics ? tile.span() : -tile.span();
     while (true) {
 #pragma unroll

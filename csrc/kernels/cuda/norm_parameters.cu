@@ -15,7 +15,7 @@ struct Gradients {
   const void* partials;
   int64_t rows, width;
   int64_t pitch;  // values between rows of `partials`
-  void* out[2];   // one for each blockIdx.y
+  void* out[2];   // the weight's and the bias's gradient, selected by blockIdx.y
 };
 
 template <typename T>

@@ -1,15 +1,16 @@
-// Brings a thread's inputs to the norms' backward pass into shared memory, rows ahead of their use.
+// Prefetches a thread's inputs to the norms' backward pass into shared memory, some rows before they are
+// used.
 //
-// Loads into registers would not stay in flight: short of registers, ptxas issues them late or waits for them
-// early. A thread reads only what it has copied itself, so this takes no barrier.
+// Prefetching into registers would not work: when ptxas is short of registers, it issues such loads late or
+// waits for them early. A thread reads only what it has copied itself, so the queue needs no barrier.
 #pragma once
 
 #include "kernels/cuda/norm_backward.cuh"
 
 namespace fusedtp::cuda {
 
-// For one team of whole warps, with kWarpBytes of dynamic shared memory for each. A thread pushes kDepth
-// rows, and then one more after each pop.
+// The block must be a single team of whole warps, with kWarpBytes of dynamic shared memory for each warp. A
+// thread first pushes kDepth rows, and then one more after each pop.
 template <typename T, int N, int K>
 class RowQueue {
   using W = Wide<T>;
@@ -23,7 +24,7 @@ class RowQueue {
   static constexpr int kDepth = 2;
   static constexpr int kWarpBytes = kDepth * sizeof(Stage);
 
-  // For the tile of each row that begins at column `start`.
+  // The queue holds the tile that begins at column `start`, of each row that is pushed.
   __device__ __forceinline__ RowQueue(const Backward<W>& job, int64_t start)
       : job_(job), tile_(job.norm, 0, start) {}
 

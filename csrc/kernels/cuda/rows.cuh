@@ -1,6 +1,6 @@
-// How the norm kernels deal rows to threads. A team of blockDim.x threads works on one row, and a block holds
-// blockDim.y teams. Each thread keeps K packs of N values in registers, so a team holds a tile of
-// blockDim.x * K * N columns. Most rows are one tile.
+// How the norm kernels assign rows to threads. A team is the blockDim.x threads that work on one row, and a
+// block holds blockDim.y teams. Each thread keeps K packs of N values in registers (see Pack), so a team
+// holds a tile of blockDim.x * K * N columns. Most rows fit in one tile.
 #pragma once
 
 #include <algorithm>
@@ -11,11 +11,12 @@
 namespace fusedtp::cuda {
 
 constexpr int kWarp = 32;
-// Kernels name it in __launch_bounds__ with 1 block. Without the 1, ptxas spills to fit a second block.
+// Kernels pass this to __launch_bounds__ with a minimum of 1 block for each multiprocessor. Without that 1,
+// ptxas spills registers to fit a second block.
 constexpr int kMaxThreads = 1024;
 
-// A team is a power of two inside one warp, or whole warps. Rows that need more than `most_threads` are cut
-// into tiles of nearly equal width.
+// The block's shape for rows of `packs` packs. A team's size is a power of two up to one warp, or a multiple
+// of a warp. Rows that need more than `most_threads` threads are cut into tiles of nearly equal width.
 inline dim3 block_shape(int64_t packs, int packs_per_thread, int block_threads, int most_threads) {
   const int64_t threads = std::max<int64_t>(divide_up(packs, packs_per_thread), 1);
   int team = packs > 1 ? 2 : 1;  // two packs side by side fill a 32-byte sector
@@ -29,8 +30,8 @@ inline dim3 grid_shape(const Norm& norm, dim3 block, int blocks_per_multiprocess
   return dim3(std::clamp<int64_t>(divide_up(norm.rows, block.y), 1, most));
 }
 
-// For kernels that carry nothing from row to row. Small blocks in several waves keep some loading while
-// others reduce, and leave a short tail.
+// Launches a kernel that keeps no state from row to row. It uses small blocks in several waves, so that some
+// blocks load while others reduce, and the last wave is short.
 template <typename Arguments>
 const char* launch_rows(void (*kernel)(Arguments), const Norm& norm, int lanes, int packs_per_thread,
                         const Context& context, const Arguments& arguments) {
@@ -40,8 +41,8 @@ const char* launch_rows(void (*kernel)(Arguments), const Norm& norm, int lanes, 
                 arguments);
 }
 
-// Calls `body` with the element type and N: 16 bytes' worth where every row of every tensor starts on a
-// 16-byte boundary, else 1.
+// Calls `body` with the element type and the pack size N. A pack is 16 bytes if every row of every tensor
+// starts on a 16-byte boundary, and otherwise one value.
 template <typename Body, typename... Pointers>
 const char* with_packs(const Norm& norm, Body body, Pointers... others) {
   return with_type(norm.dtype, [&]<typename T>(T) {
@@ -56,7 +57,8 @@ __device__ __forceinline__ int64_t rows_per_step() {
   return static_cast<int64_t>(gridDim.x) * blockDim.y;
 }
 
-// All teams of a block take the same number of steps, as they share barriers: `row` may be past the end.
+// Calls body(row) for each row of this thread's team. All teams of a block make the same number of calls,
+// since they share barriers, so `row` may be past the last row.
 template <typename Body>
 __device__ __forceinline__ void for_each_row(const Norm& norm, Body body) {
   for (int64_t top = static_cast<int64_t>(blockIdx.x) * blockDim.y; top < norm.rows; top += rows_per_step()) {
@@ -79,8 +81,8 @@ struct Tile {
     columns = left < span() ? left : span();
   }
 
-  // Each is a part for the thread plus a part for the pack. The latter is the same across the block, so it
-  // takes none of the thread's registers.
+  // column() and offset() each add a term that depends on the thread and a term that depends on the pack k.
+  // The second is the same across the block, so it takes none of the thread's registers.
   __device__ __forceinline__ int64_t column(int k) const {
     return start + threadIdx.x * N + k * blockDim.x * N;
   }
@@ -97,8 +99,9 @@ struct Tile {
   }
 };
 
-// A pack of the weight or bias, or `absent` without one. Its type is chosen at run time: every thread takes
-// the same branch, and a template parameter would add half as many kernels again.
+// Loads a pack of the weight or the bias, or fills `values` with `absent` if `parameter` is null. The
+// parameter's type is chosen at run time: every thread takes the same branch, and a template parameter would
+// make 50% more kernels.
 template <typename T, int N>
 __device__ __forceinline__ void load_parameter(const Norm& norm, const void* parameter, int64_t column,
                                                Wide<T> absent, Wide<T> (&values)[N]) {
@@ -131,7 +134,8 @@ class TeamSum {
     }
     if (blockDim.x <= kWarp) return;
 
-    // Two buffers in turn make one barrier enough: nobody can return to a buffer that is still being read.
+    // Calls alternate between two buffers, so one barrier is enough: no thread can write a buffer again while
+    // another thread still reads it.
     __shared__ W buffers[2][kMaxThreads / kWarp][Count];
     const int warps = blockDim.x / kWarp;
     W(*const team)[Count] = buffers[turn_] + threadIdx.y * warps;

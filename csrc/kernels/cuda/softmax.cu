@@ -1,5 +1,5 @@
-// A block works on one row, and reads each logit once in each kernel. Rows may start anywhere: the few values
-// before the first 16-byte boundary and after the last are taken one by one.
+// The softmax kernels. A block works on one row, and each kernel reads each logit once. Rows may have any
+// alignment: the few values before the first 16-byte boundary and after the last are loaded one by one.
 #include <algorithm>
 
 #include "kernels/cuda/common.cuh"
@@ -10,16 +10,18 @@ namespace {
 
 constexpr int kWarpThreads = 32, kMostThreads = 512, kMergeThreads = 128;
 
-// Packs that a thread loads before it uses the first. Arithmetic bounds float64 and the cap, where more would
-// only cost registers and code.
+// The packs that a thread loads before it uses the first. With float64 or a cap the kernels are bound by
+// arithmetic, so more packs would only cost registers and code.
 template <typename T, bool kCapped>
 constexpr int kInFlight = sizeof(T) == 8 ? 1 : 4 / (1 + kCapped);
 
-// On a multiprocessor. Given 0, ptxas chooses, and for float64 it would spill registers to fit more blocks.
+// The minimum of blocks on a multiprocessor, for __launch_bounds__. With 0 ptxas chooses, and for float64 it
+// would spill registers to fit more blocks.
 template <typename T>
 constexpr int kFewestBlocks = sizeof(T) == 8 ? 1 : 0;
 
-// At the memory's rate there is time for under 20 instructions a half logit, and expf takes 8.
+// exp(), which for float uses the hardware's approximation. To keep up with memory, a half-precision logit
+// may take under 20 instructions, and expf alone takes 8.
 struct Exponential {
   __device__ __forceinline__ double operator()(double value) const { return std::exp(value); }
   __device__ __forceinline__ float operator()(float value) const {
@@ -33,7 +35,8 @@ struct Exponential {
   }
 };
 
-// Never fused with a later sum. z must round alike wherever it is made, or z - top is not 0 at the top.
+// a * b, never fused into an FMA with a later addition. z must round the same way wherever it is computed, or
+// z - top would not be 0 for the largest logit.
 template <typename W>
 __device__ __forceinline__ W rounded_product(W a, W b) {
 #ifdef __CUDA_ARCH__
@@ -48,7 +51,7 @@ struct Transform {
   __device__ __forceinline__ explicit Transform(const Logits& logits)
       : scale(logits.scale), cap(logits.cap), inner(kCapped ? scale / cap : scale) {}
 
-  // z, and its derivative.
+  // Returns z for this logit, and sets `slope` to the derivative of z with respect to the logit.
   __device__ __forceinline__ W operator()(W logit, W& slope) const {
     slope = scale;
     if constexpr (!kCapped) return rounded_product(scale, logit);
@@ -60,8 +63,8 @@ struct Transform {
   W scale, cap, inner;
 };
 
-// Calls body(first column, pack) for this thread's share of a row, in packs of 16 bytes or of one value.
-// Without `packs`, all are single.
+// Calls body(first column, pack) for this thread's share of a row, in packs of 16 bytes or of one value. If
+// `packs` is false, every pack has one value.
 template <int kPacks, typename T, typename Body>
 __device__ __forceinline__ void for_each_pack(const T* row, int classes, bool packs, Body body) {
   constexpr int N = kLanes<T>;
@@ -90,7 +93,8 @@ __device__ __forceinline__ void for_each_pack(const T* row, int classes, bool pa
   }
 }
 
-// Combines values over the block in a fixed order, and gives the results to threads that want them.
+// Reduces `values` over the block with `combine`, in a fixed order. The results replace `values` in the
+// threads that pass `wanted`.
 template <typename W, int Count, typename Combine>
 __device__ __forceinline__ void over_block(W (&values)[Count], W (*shared)[Count], bool wanted,
                                            Combine combine) {
@@ -116,14 +120,16 @@ __device__ __forceinline__ void over_block(W (&values)[Count], W (*shared)[Count
   }
 }
 
-// Calls body(i -> the weight of class first + i), with one branch for a whole pack.
+// Calls `body` with a function that maps i to the weight of class first + i. So the test for null weights is
+// one branch for a whole pack.
 template <typename W, typename Body>
 __device__ __forceinline__ void with_weights(const W* weights, int first, Body body) {
   if (weights) return body([from = weights + first](int i) { return from[i]; });
   body([](int) { return W{1}; });
 }
 
-// -1 if it is before this rank's classes, and their number if it is past them.
+// The target of this block's row, clamped to -1 if it is before this rank's classes, and to `classes` if it
+// is after them.
 __device__ __forceinline__ int target_of(const Logits& logits) {
   const int64_t target = logits.targets[blockIdx.x];
   return target < 0 ? -1 : target > logits.classes ? logits.classes : target;
@@ -209,7 +215,7 @@ __global__ void __launch_bounds__(kMostThreads, kFewestBlocks<T>)
   const T* row = static_cast<const T*>(logits.values) + blockIdx.x * logits.pitch;
   T* out = static_cast<T*>(gradient.gradient) + blockIdx.x * gradient.pitch;
   const RowUpstream<W> upstream = static_cast<const RowUpstream<W>*>(gradient.upstream)[blockIdx.x];
-  if (RowFactors<W>::vanish(upstream)) {  // nothing is used, so nothing is loaded
+  if (RowFactors<W>::vanish(upstream)) {  // the loaded packs are unused, so the compiler drops the loads
     return for_each_pack<1>(out, logits.classes, true, [&]<int N>(int column, const Pack<T, N>&) {
       const W zeros[N] = {};
       Pack<T, N>::store(out, column, zeros);
@@ -247,7 +253,8 @@ __global__ void __launch_bounds__(kMostThreads, kFewestBlocks<T>)
       });
 }
 
-// Eight packs for each thread, so that a row's fixed costs are small beside them.
+// Sizes the block so that each thread gets about eight packs, which makes a row's fixed costs small in
+// comparison.
 template <typename T>
 dim3 threads_for(const Logits& logits) {
   const int64_t warps = divide_up(logits.classes, 8 * kLanes<T> * kWarpThreads);

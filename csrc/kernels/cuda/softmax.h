@@ -1,8 +1,8 @@
 // The kernels of a softmax whose classes are split over ranks. Each rank sums its part of a row, the ranks'
 // sums are merged, and the merged statistics turn logits into their gradient.
 //
-// z is a logit after the scale and the cap, p its probability, and w its class's weight. Whatever is not a
-// logit or a gradient is float32, or float64 beside float64 logits.
+// z is a logit after the scale and the cap, p its probability, and w its class's weight. All values but the
+// logits and their gradient have the type W: float32, or float64 for float64 logits.
 #pragma once
 
 #include <cmath>
@@ -22,30 +22,31 @@ struct Logits {
   int64_t rows, classes, pitch;
   Dtype dtype;
   const void* values;
-  const int64_t* targets;  // counted from this rank's first class, so they may lie before or past its own
-  const void* weights;     // or null for ones
+  const int64_t* targets;  // minus this rank's first class, so they may be < 0 or >= `classes`
+  const void* weights;     // a weight for each class, or null if all are 1
   double scale, cap;       // z = cap * tanh(scale * logit / cap), or with a cap of 0, scale * logit
 };
 
 template <typename W>
 constexpr W kLowest = std::numeric_limits<W>::lowest();
 
-// Its exponential is 0 in any type. As a factor of that 0, it stands in for anything lower, such as -inf.
+// An exponent whose exponential is 0 even in float64. In a product x * exp(x), the factor x is clamped to
+// this value, so that x = -inf gives 0 and not NaN.
 constexpr int kVanishing = -1000;
 
-// Of one rank's part of a row. Those after `picked` are made only on request.
+// The sums over one rank's classes of one row. The fields after `picked` are computed only with `detailed`.
 template <typename W>
 struct RowSums {
-  W top = kLowest<W>;    // the largest z, but finite, so that a part that is all -inf gives no inf - inf
-  W total = 0;           // of exp(z - top)
-  W picked = 0;          // the target's z, if it is here
+  W top = kLowest<W>;    // the largest z, kept finite so that classes that are all -inf give no inf - inf
+  W total = 0;           // the sum of exp(z - top)
+  W picked = 0;          // the target's z, or 0 if another rank has the target
   W ahead = kLowest<W>;  // the largest z of a class before the target
-  W weight = 0;          // of w
-  W spread = 0;          // of w (z - top)
-  W moment = 0;          // of exp(z - top) (z - top)
-  W squares = 0;         // of exp(z - top) squared
+  W weight = 0;          // the sum of w
+  W spread = 0;          // the sum of w (z - top)
+  W moment = 0;          // the sum of exp(z - top) (z - top)
+  W squares = 0;         // the sum of exp(z - top) squared
 
-  // The same sums, about a top that is no lower.
+  // Replaces `top` with `higher`, which must not be lower, and rescales the sums to match.
   template <bool kDetailed, typename Exp>
   FUSEDTP_ANYWHERE void raise_to(W higher, Exp exponential) {
     const W step = top - higher < kLowest<W> ? kLowest<W> : top - higher, factor = exponential(step);
@@ -59,19 +60,21 @@ struct RowSums {
   }
 };
 
-// Of a whole row. fusedtp/_core/softmax.py names the same columns.
+// The statistics of one row over all ranks' classes. fusedtp/_core/softmax.py names these fields in the same
+// order.
 template <typename W>
 struct RowStatistics {
-  W log_prob;       // the target's
-  W mean_log_prob;  // weighted by w
+  W log_prob;       // log p of the target
+  W mean_log_prob;  // the mean of log p, weighted by w
   W entropy;
-  W log_sum_squares;  // of p
+  W log_sum_squares;  // the log of the sum of p squared
   W is_top;           // 1 if the target is the first class with the largest z
   W top, log_total;   // log p = z - top - log_total
+  // The sum of w.
   W weight;
 };
 
-// The gradients of a row's first three statistics.
+// The gradient of the loss with respect to a row's first three statistics.
 template <typename W>
 struct RowUpstream {
   W log_prob, mean_log_prob, entropy;
@@ -81,7 +84,8 @@ constexpr int kRowValues = 8, kUpstreamValues = 3;
 static_assert(sizeof(RowSums<float>) == kRowValues * sizeof(float) &&
               sizeof(RowStatistics<float>) == kRowValues * sizeof(float));
 
-// `parts` has the ranks' sums `stride` apart. They are added in rank order, so all ranks get the same bits.
+// Merges the ranks' sums of one row, which lie `stride` apart in `parts`. They are added in rank order, so
+// all ranks get the same bits.
 template <typename W>
 FUSEDTP_ANYWHERE RowStatistics<W> merge_row(const RowSums<W>* parts, int ranks, int64_t stride) {
   RowSums<W> all;
@@ -108,7 +112,8 @@ FUSEDTP_ANYWHERE RowStatistics<W> merge_row(const RowSums<W>* parts, int ranks, 
           all.weight};
 }
 
-// z's gradient is p (common - entropy * log p) + even * w, and `target` more at the target.
+// The factors that a row's gradient needs. The gradient of z is p (common - entropy * log p) + even * w, plus
+// `target` for the target class.
 template <typename W>
 struct RowFactors {
   FUSEDTP_ANYWHERE RowFactors(const RowStatistics<W>& row, const RowUpstream<W>& upstream)
@@ -117,7 +122,7 @@ struct RowFactors {
         even(row.weight == 0 ? 0 : upstream.mean_log_prob / row.weight),
         common(-target - upstream.mean_log_prob - entropy * row.entropy) {}
 
-  // As for an ignored token.
+  // Whether the row's whole gradient is zero, as it is for an ignored token.
   FUSEDTP_ANYWHERE static bool vanish(const RowUpstream<W>& upstream) {
     return upstream.log_prob == 0 && upstream.mean_log_prob == 0 && upstream.entropy == 0;
   }

@@ -1,5 +1,6 @@
-// CuTe only prints a failure to encode a TMA descriptor, and its assert is off under NDEBUG. This takes the
-// place of its call to the driver, and keeps the result. Include it before any other header of CUTLASS.
+// Counts the TMA descriptors that the driver encodes and refuses, so that the launch can report a failure.
+// CuTe itself only prints one, and its assert is off under NDEBUG. This header redefines the macro through
+// which CuTe calls the driver, so include it before any other header of CUTLASS.
 #pragma once
 
 #include <cutlass/cutlass.h>

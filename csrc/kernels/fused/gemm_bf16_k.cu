@@ -1,4 +1,4 @@
-// One dtype and layout to a file, so that they compile side by side.
+// Each dtype and weight layout is instantiated in its own file, so that they compile in parallel.
 #include "kernels/fused/launch.cuh"
 
 namespace fusedtp::fused {

@@ -11,14 +11,15 @@ namespace fusedtp::fused {
 struct Hopper {
   uint32_t* watched;
 
-  // At system scope, since another device's copy engine wrote the rows and the flag.
+  // Reads a flag. The load has system scope, since another device's copy engine wrote the rows and the flag.
   FUSEDTP_DEVICE uint32_t acquire(const uint32_t* flag) const {
     uint32_t value;
     asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
     return value;
   }
 
-  // An acquire orders only the generic proxy's later loads, and TMA reads through the async proxy.
+  // Orders later TMA loads after acquire(). An acquire alone orders only the generic proxy's loads, and TMA
+  // reads through the async proxy.
   FUSEDTP_DEVICE void fence_loads() const { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
   FUSEDTP_DEVICE int64_t now_ns() const {
@@ -40,13 +41,15 @@ struct Hopper {
   }
 };
 
-// CUTLASS's tma_store_wait is this with `.read`, which waits only until shared memory may be used again.
+// Waits until this thread's TMA stores have reached global memory. CUTLASS's tma_store_wait is the same
+// instruction with `.read`, which waits only until the shared memory may be reused.
 FUSEDTP_DEVICE void finish_stores() {
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
-// At system scope, since a stream and a copy engine read the counter and the tile.
+// Adds 1 to a counter. The release has system scope, since a stream reads the counter and a copy engine reads
+// the tile.
 FUSEDTP_DEVICE void count_tile(uint32_t* counter) {
   asm volatile("red.release.sys.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }

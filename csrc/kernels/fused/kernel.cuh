@@ -27,8 +27,8 @@ struct Job {
   Gemm gemm;
   TileOrder order;
   Hopper machine;
-  int first_columns[kMaxWeights];  // of a gather's weights, in tiles
-  int depth;                       // of a tile, in steps of kTileDepth
+  int first_columns[kMaxWeights];  // in a gather, the column of tiles at which each weight starts
+  int depth;                       // a tile's extent along k, in steps of kTileDepth
 
   template <typename Body>
   FUSEDTP_DEVICE void for_each_tile(Body body) const {
@@ -37,7 +37,7 @@ struct Job {
     }
   }
 
-  // In a scatter, always 0.
+  // The index of the weight whose output holds this tile. In a scatter it is always 0.
   FUSEDTP_DEVICE int weight_of(const Tile& tile) const {
     int weight = 0;
 #pragma unroll
@@ -45,7 +45,8 @@ struct Job {
     return weight;
   }
 
-  // A sample of a shard is one matrix of a batch. These are its places in the two orders.
+  // Each sample of each shard is one matrix of a batch. These return its index in a batch that is ordered
+  // [ranks, samples], and in one that is ordered [samples, ranks].
   FUSEDTP_DEVICE int by_rank(const Tile& tile) const {
     return tile.shard * gemm.shards.samples + tile.sample;
   }
@@ -54,7 +55,8 @@ struct Job {
   }
 };
 
-// The spare warps of all blocks take turns over the tokens, in the order of their arrival.
+// Copies the gathered shards to `kept`. The spare warps of all blocks divide the tokens among them, and copy
+// them in the order in which they arrive.
 FUSEDTP_DEVICE void keep_shards(const Job& job, int spare_warp) {
   constexpr int kInFlight = 4;
   const Gemm& gemm = job.gemm;
@@ -79,14 +81,15 @@ FUSEDTP_DEVICE void keep_shards(const Job& job, int spare_warp) {
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        // Streaming stores: nothing reads them soon, and the GEMM needs the cache.
+        // These are streaming stores, since nothing reads the copy soon, and the GEMM needs the cache.
         if (word + i * kWarp < words) __stcs(to + word + i * kWarp, values[i]);
       }
     }
   }
 }
 
-// The warp that stores a tile meets a spare one here, which takes the slow release off its hands.
+// A barrier between the warp that has stored a tile and the spare warp that counts it. The counter's release
+// is slow, so the spare warp does it while the storing warp goes on to its next tile.
 FUSEDTP_DEVICE void hand_over_tile() {
   __syncwarp();
   cutlass::arch::NamedBarrier::sync(2 * kWarp, 0);
@@ -128,7 +131,8 @@ struct Kernel {
   using State = typename Mainloop::PipelineState;
 
   struct Params {
-    // A scatter has one for each weight. A gather has the own shard, and then those that land.
+    // A scatter has a left operand for each weight. In a gather, a[0] is this rank's shard, and a[1] is the
+    // buffer in which the other shards arrive.
     cute::TmaDescriptor a[kMaxWeights];
     cute::TmaDescriptor b[kMaxWeights];
     typename Epilogue::Params stores[kMaxWeights];
@@ -144,7 +148,8 @@ struct Kernel {
   };
   static_assert(sizeof(Shared) <= 227 * 1024, "more shared memory than a block can have");
 
-  // One thread queues the loads of a @ b. Each block of the cluster loads half of b's tile for both.
+  // Queues the loads for one tile of a @ b, from a single thread. Each block of the cluster loads half of b's
+  // tile, and multicasts it to both blocks.
   static FUSEDTP_DEVICE void load_product(const cute::TmaDescriptor* of_a, int row, int batch,
                                           const cute::TmaDescriptor* of_b, int column, int depth,
                                           Pipeline& pipeline, State& state, Shared& shared) {
@@ -153,8 +158,8 @@ struct Kernel {
     const typename Mainloop::Params::TMA_B b = {};
     static_assert(is_static_v<decltype(make_tuple(a.aux_params_.g_stride_, b.aux_params_.g_stride_))>,
                   "a copy needs more than its descriptor");
-    // These tensors hold coordinates alone. TMA knows the real extents, and fills what lies outside with
-    // zeros.
+    // These tensors hold only coordinates, so their extents do not matter. TMA knows the real extents, and
+    // fills what lies outside them with zeros.
     const auto extents = make_shape(depth, depth, depth);
     const auto a_slice = a.get_slice(0);
     const auto b_slice = b.get_slice(blockIdx.x % kClusterBlocks);
@@ -176,7 +181,8 @@ struct Kernel {
     }
   }
 
-  // A wait comes after all the loads of the tile before, so it holds up no earlier tile.
+  // The loading warp's loop. It waits for a tile's piece only after queuing all loads of the previous tile,
+  // so a late piece delays no earlier tile.
   static FUSEDTP_DEVICE void load_tiles(const Params& params, Pipeline& pipeline, Shared& shared) {
     const Job& job = params.job;
     const Gemm& gemm = job.gemm;
@@ -193,7 +199,7 @@ struct Kernel {
                      gemm.gathers ? gemm.width : gemm.weights[i].features, pipeline, state, shared);
       }
     });
-    pipeline.producer_tail(state);  // the other block still signals to this one's barriers
+    pipeline.producer_tail(state);  // stay until the other block has stopped signalling these barriers
   }
 
   static FUSEDTP_DEVICE void multiply_tiles(const Params& params, Pipeline& pipeline,
@@ -222,7 +228,7 @@ struct Kernel {
       store_state = get<1>(Epilogue(params.stores[weight], shared.epilogue)
                                .store(no_loads, no_load_state, stores, store_state, extents, Block{}, place,
                                       sums, mma, thread, shared.epilogue));
-      // The epilogue's first warp issues its stores, and no other can wait for them.
+      // Only the epilogue's first warp issues the TMA stores, so only that warp can wait for them.
       if (!gemm.gathers && tile.shard != gemm.shards.rank && thread < kWarp) {
         finish_stores();
         hand_over_tile();
@@ -248,8 +254,9 @@ struct Kernel {
     roles.num_consumers = kMathThreads;
     roles.transaction_bytes = Mainloop::TmaTransactionBytes;
     Pipeline pipeline(shared.barriers, roles, Cluster{});
-    typename Epilogue::LoadPipeline no_loads(shared.epilogue_barriers, {});  // it adds no matrix
-    cute::cluster_sync();                                                    // both blocks' barriers exist
+    // This pipeline never loads anything, since the epilogue adds no C matrix.
+    typename Epilogue::LoadPipeline no_loads(shared.epilogue_barriers, {});
+    cute::cluster_sync();  // waits until both blocks have initialised their barriers
 
     if (multiplies) {
       cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();

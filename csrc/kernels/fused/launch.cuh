@@ -20,7 +20,7 @@ cudaError_t load_kernel(int* clusters) {
   const auto kernel = fused_gemm_kernel<Kernel>;
   const cudaLaunchConfig_t config = configuration<Kernel>(1, nullptr);
   cudaFuncAttributes attributes;
-  cudaError_t status = cudaFuncGetAttributes(&attributes, kernel);  // ends lazy loading for this kernel
+  cudaError_t status = cudaFuncGetAttributes(&attributes, kernel);  // also forces the kernel to load
   if (status == cudaSuccess) {
     status =
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, config.dynamicSmemBytes);
@@ -39,7 +39,8 @@ const char* load(int* clusters) {
   return *clusters > 0 ? watched_word(&watched) : "no cluster fits on this device";
 }
 
-// `batch` dense matrices, each a sample of a shard.
+// The TMA descriptor of a left operand: `batch` contiguous matrices, each of which is one sample of one
+// shard.
 template <typename Kernel>
 cute::TmaDescriptor describe_a(const Gemm& gemm, const void* data, int batch, int depth) {
   using namespace cute;
@@ -118,7 +119,7 @@ const char* launch_kernel(const Gemm& gemm, int clusters, void* stream) {
   if (encodings.made == 0)
     return "this version of CUTLASS encodes TMA descriptors where they cannot be checked";
 
-  // Clusters without a tile still help to copy.
+  // With `kept`, all clusters are launched, since even one without a tile helps to copy the shards.
   const auto config =
       configuration<Kernel>(gemm.kept ? clusters : std::min(clusters, job.order.size()), stream);
   void* pointers[] = {&params};
@@ -129,7 +130,7 @@ const char* launch_kernel(const Gemm& gemm, int clusters, void* stream) {
 
 template <cuda::Dtype kDtype, Major kMajor>
 const char* launch(const Gemm& gemm, int clusters, int device, void* stream) {
-  // The driver encodes TMA descriptors only for a thread with a current context, which a new one lacks.
+  // The driver encodes TMA descriptors only on a thread with a current context, which a new thread lacks.
   if (const cudaError_t status = cudaSetDevice(device)) return cudaGetErrorString(status);
   return gemm.tile_columns == kWideTile
              ? launch_kernel<Kernel<kDtype, kMajor, kWideTile>>(gemm, clusters, stream)

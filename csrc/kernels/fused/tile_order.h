@@ -1,5 +1,5 @@
-// Which output tile comes when, and what it waits for or counts towards. Plain C++, so that the tests run it
-// on the host.
+// The order in which the fused GEMM computes its output tiles, which piece each tile waits for in a gather,
+// and which counters it raises in a scatter. This is plain C++, so that the tests can run it on the host.
 #pragma once
 
 #include <algorithm>
@@ -16,10 +16,14 @@ namespace fusedtp::fused {
 constexpr int kMaxRanks = 8, kMaxPieces = 64;
 constexpr int kTileRows = 128;
 constexpr int kWideTile = 256, kNarrowTile = 128;  // columns
-constexpr int kClusterBlocks = 2;  // with tiles of one column, which share their loads of the weight
-constexpr int kMaxBand = 4;        // clusters' worth of rows that sweep the weight together, sharing it in L2
+// The blocks in a cluster. Their tiles lie in the same column, so they share their loads of the weight.
+constexpr int kClusterBlocks = 2;
+// A band is a group of tile rows that go through all columns together, so that they share the weight in L2.
+// This is its greatest height, in clusters.
+constexpr int kMaxBand = 4;
 
-// Each rank's shard is [samples, rows] tokens, and travels in pieces of consecutive tokens. None is empty.
+// Each rank's shard is [samples, rows] tokens, and is sent in pieces of consecutive tokens. No piece is
+// empty.
 struct Shards {
   int rank, ranks, samples, rows, pieces;
   int piece_ends[kMaxPieces];
@@ -27,7 +31,8 @@ struct Shards {
   constexpr int tokens() const { return samples * rows; }
   constexpr int tiles_in_sample() const { return (rows + kTileRows - 1) / kTileRows; }
 
-  // The order of the ring: a gather starts with the own shard, and a scatter ends with it.
+  // The rank whose shard is multiplied at this step of the ring. A gather starts with this rank's own shard,
+  // and a scatter ends with it.
   constexpr int shard_at(int step, bool gathers) const {
     return (gathers ? rank + ranks - step : rank + 1 + step) % ranks;
   }
@@ -38,7 +43,8 @@ struct Shards {
     return piece;
   }
 
-  // In one column. A tile that straddles pieces belongs to each.
+  // The number of tiles in one column that hold tokens of this piece. A tile that spans several pieces counts
+  // for each of them.
   constexpr int tiles_in_piece(int piece) const {
     const auto tile_of = [&](int token) {
       return token / rows * tiles_in_sample() + token % rows / kTileRows;
@@ -47,14 +53,17 @@ struct Shards {
   }
 };
 
-// What one block computes. It lies in one sample of one shard.
+// The output tile that one block computes. It lies within one sample of one shard.
 struct Tile {
   int step, shard, sample;
   int row, column;  // in tiles
-  int begin, end;   // its tokens in the shard. None, for the tile that fills up an odd last cluster
+  // Its tokens within the shard. The range is empty for the padding tile that fills the last cluster if the
+  // number of tile rows is odd.
+  int begin, end;
 };
 
-// Numbers the clusters' turns in the order in which their shards travel.
+// Maps turns to tiles. A turn is one tile for each block of a cluster, and turns are numbered in the order in
+// which their shards are sent.
 class TileOrder {
  public:
   TileOrder() = default;
@@ -64,7 +73,7 @@ class TileOrder {
         columns_(columns),
         in_shard_(shards.samples * shards.tiles_in_sample()),
         height_((shards.ranks * in_shard_ + kClusterBlocks - 1) / kClusterBlocks),
-        // A band taller than a piece would tie that piece's tiles to the next one's.
+        // A band is no taller than a piece, or a piece's tiles would be interleaved with the next piece's.
         band_(std::clamp(in_shard_ / shards.pieces / kClusterBlocks, 1, kMaxBand)) {}
 
   constexpr int size() const { return height_ * columns_; }
@@ -93,7 +102,8 @@ class TileOrder {
   int columns_ = 0, in_shard_ = 0, height_ = 0, band_ = 0;
 };
 
-// A scatter has a counter for each piece of each other rank's shard. Calls `count` with those of the tile.
+// A scatter has a counter for each piece of each other rank's shard. Calls `count` with the index of each
+// counter whose piece has tokens in this tile.
 template <typename Count>
 FUSEDTP_DEVICE void for_each_counter(const Shards& shards, const Tile& tile, Count count) {
   if (tile.shard == shards.rank) return;
@@ -110,11 +120,12 @@ struct Arrivals {
   uint32_t before[kMaxRanks];
 };
 
-// Holds a gather's reader back until its tokens have landed. `Machine` gives acquire(flag), now_ns(),
-// pause(), fence_loads(), and give_up(rank, shard, piece), which does not return.
+// Makes a thread of a gather wait until the tokens that it is about to read have arrived. `Machine` provides
+// acquire(flag), now_ns(), pause(), fence_loads(), and give_up(rank, shard, piece), which does not return.
 class Gate {
  public:
-  // A flag counts pieces, so the last token stands for those before it.
+  // Waits for the piece that holds `last_token`. A shard's pieces arrive in order, so all earlier tokens have
+  // then arrived too.
   template <typename Machine>
   FUSEDTP_DEVICE void wait(const Shards& shards, const Arrivals& arrivals, int shard, int last_token,
                            Machine& machine) {
@@ -136,7 +147,9 @@ class Gate {
   }
 
  private:
-  int shard_ = -1, landed_ = 0;  // the last reading, which spares most tiles a trip to memory
+  // The last flag that was read: its shard, and how many pieces had arrived. It saves most tiles from reading
+  // a flag.
+  int shard_ = -1, landed_ = 0;
 };
 
 }  // namespace fusedtp::fused

@@ -11,7 +11,8 @@
 namespace fusedtp::fused {
 namespace {
 
-// Not cudaHostAlloc's memory, which would vanish under the thread when the context ends.
+// The page is ordinary memory that is registered with CUDA. Memory from cudaHostAlloc would be freed when the
+// context ends, while the thread still reads it.
 struct alignas(4096) Page {
   std::atomic<uint32_t> word;
 };
