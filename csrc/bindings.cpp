@@ -4,9 +4,11 @@
 #include <pybind11/stl.h>
 #include <torch/headeronly/version.h>
 
-#include "backward_graph.h"
+#include "call_key.h"
 #include "cost/grid_model.h"
 #include "cost/search.h"
+#include "deferral.h"
+#include "generator_fork.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/norm.h"
 #include "kernels/fused_gemm.h"
@@ -206,11 +208,15 @@ PYBIND11_MODULE(_C, module) {
   module.def("has_fused_gemm", [](const std::string& device) { return has_fused_gemm(c10::Device(device)); });
   module.def("share_headers", &share_headers);
   module.def("digest_attributes", &digest_attributes);
-  module.def("sequence_numbers", &sequence_numbers);
+  module.def("call_key", &call_key);
+  module.def("take_turn", &take_turn);
+  module.def("deferring_passes", &deferring_passes);
   module.def("skip_sequence_numbers", &skip_sequence_numbers);
-  py::class_<GradientQueue, std::shared_ptr<GradientQueue>>(module, "GradientQueue", py::module_local())
-      .def(py::init(&GradientQueue::create))
-      .def_property_readonly("id", &GradientQueue::id);
+  record<GeneratorFork>(module, "GeneratorFork")
+      .def(py::init<py::handle>())
+      .def("digest", &GeneratorFork::digest)
+      .def("reseed", &GeneratorFork::reseed)
+      .def("restore", &GeneratorFork::restore);
   record<Claim>(module, "Claim")
       .def(py::init<const std::vector<std::string>&>())
       .def("__enter__", [](const Claim&) {})

@@ -1,4 +1,7 @@
-"""Every private name of torch that we use. Each is in torch 2.11 to 2.16, unless its comment says otherwise."""
+"""Every private name of torch that we use. Each is in torch 2.11 to 2.16, unless its comment says otherwise.
+
+csrc/call_key.cpp also reads a module's `_parameters`, and a DTensor's `_spec` and `_local_tensor`.
+"""
 
 from __future__ import annotations
 
@@ -45,24 +48,24 @@ def map_tensors(function: Callable[[Tensor], Any], values: Any) -> Any:
 
 
 def map_named_tensors(function: Callable[[str, Tensor], Any], values: Any) -> Any:
-    """A tensor's name is its place in the containers, such as `[0]['mask']`."""
+    """Calls `function(name, tensor)` on each tensor. Its name is its path in the containers, such as `[0]['mask']`."""
     if not tensors_in(values):
         return values
     return tree_map_with_path(lambda path, x: function(keystr(path), x) if isinstance(x, Tensor) else x, values)
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int] | None:
-    """Each counts its tensor's changes in place. None if one was made in inference mode, which keeps no count."""
+    """How often each tensor has been written to. None if one was made in inference mode, which keeps no count."""
     return None if any(map(Tensor.is_inference, tensors)) else list(map(operator.attrgetter("_version"), tensors))
 
 
 def graph_break(reason: str) -> None:
-    """While torch.compile traces. With `fullgraph=True` it raises, and shows the reason."""
+    """Ends the graph that torch.compile is tracing. With `fullgraph=True` it raises, and shows the reason."""
     torch._dynamo.graph_break(msg=reason)
 
 
 def at_trace_time(function: Any) -> Any:
-    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    """Does what `torch.compiler.assume_constant_result` does, without importing the compiler."""
     function._dynamo_marked_constant = True
     return function
 
@@ -71,21 +74,17 @@ def infers_pipeline_shapes() -> bool:
     """Whether torch's pipelining is running a stage on uninitialised inputs, to learn the shapes of its outputs."""
     frame = inspect.currentframe() if "torch.distributed.pipelining" in sys.modules else None
     while frame is not None:
-        if frame.f_code.co_name in (
-            "_shape_inference",
-            "_forward_metadata_inference",
-        ):  # the name depends on the version
+        if frame.f_code.co_name in ("_shape_inference", "_forward_metadata_inference"):  # it depends on the version
             return True
         frame = frame.f_back
     return False
 
 
-backward_id: Callable[[], int] = torch._C._current_graph_task_id
-will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
+any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
 def in_backward() -> bool:
-    return backward_id() != -1
+    return torch._C._current_graph_task_id() != -1
 
 
 def orders_backward() -> bool:
@@ -95,7 +94,7 @@ def orders_backward() -> bool:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """The running pass holds the callback. If an exception ends the pass, the callback is dropped uncalled."""
+    """Calls `callback` when the running backward pass ends, unless an exception ends it."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -104,17 +103,9 @@ def frees_whole_graph() -> bool:
     return torch.autograd._is_checkpoint_valid() and not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def sequence_number(node: Any) -> int:
-    return node._sequence_nr()
-
-
-def set_sequence_number(node: Any, number: int) -> None:
-    node._set_sequence_nr(number)
-
-
 def gradient_readers() -> list[str]:
-    """The names of the nodes that count on the parameters' gradients so far, with no edge to say so: the one at the
-    start of an FSDP unit, and a reentrant checkpoint's, whose own backward pass may hold such a unit."""
+    """The names of the autograd nodes that read the parameters' gradients so far, with no edge to say so. They are the
+    node at the start of an FSDP unit, and that of a reentrant checkpoint, which may contain such a unit."""
     functions = [torch.utils.checkpoint.CheckpointFunction]
     if "torch.distributed.fsdp" in sys.modules:
         groups = importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_param_group")
@@ -123,18 +114,19 @@ def gradient_readers() -> list[str]:
 
 
 def recomputing() -> bool:
-    """Hooks and backward formulas run without gradients. So does a Function's forward, but without forward-mode too."""
+    """Whether backward is running forward code again, for a checkpoint. Hooks and backward formulas run without
+    gradients. So does a Function's forward, but only there is forward-mode differentiation off too."""
     return in_backward() and (torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled())
 
 
 def in_selective_checkpoint() -> bool:
-    """Its recomputation must repeat every operator of the forward pass."""
+    """Whether a selective checkpoint is running. Its recomputation must repeat every operator of the forward pass."""
     modes = torch._C._len_torch_dispatch_stack()
     return bool(modes) and torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def saving_modes() -> tuple[Any, ...]:
-    """Changes inside a checkpoint of either kind."""
+    """A value that is different inside a checkpoint, reentrant or not, than outside it."""
     return torch.is_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
@@ -143,7 +135,7 @@ def is_reentrant_checkpoint(node: Any) -> bool:
 
 
 def wrap_recomputation(node: Any, wrapper: Callable[..., Any]) -> None:
-    """A reentrant checkpoint's backward will call `wrapper(function, *inputs)`."""
+    """Makes this reentrant checkpoint's node recompute by calling `wrapper(function, *inputs)`."""
     function = node.run_function
     node.run_function = lambda *inputs: wrapper(function, *inputs)
 
@@ -153,19 +145,21 @@ def gradient_hooks(tensor: Tensor) -> tuple[Any, Any]:
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 
 
-# DTensor. Its `to_local` and `from_local` take longer than a small matmul.
+# DTensor. Its own `to_local` and `from_local` take longer than a small matmul, so these avoid them.
 
 
 def unwrap(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Not differentiable. The local tensors, and what `wrap` needs. Other values pass through."""
-    return (
-        [value._local_tensor if type(value) is DTensor else value for value in values],
-        [value._spec if type(value) is DTensor else None for value in values],
-    )
+    """The local tensors of DTensors, outside the autograd graph, and their specs for `wrap`. Any other value is
+    returned as it is, with None for its spec."""
+    tensors, specs = list(values), [None] * len(values)
+    for index, value in enumerate(values):
+        if type(value) is DTensor:
+            tensors[index], specs[index] = value._local_tensor, value._spec  # type: ignore[call-overload]
+    return tensors, specs
 
 
 def wrap(grads: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
-    """The gradients of what `unwrap` was given."""
+    """Turns the gradients of the local tensors from `unwrap` into gradients of the DTensors."""
     results = list(grads)
     for index, spec in enumerate(specs):
         if spec is not None and (grad := grads[index]) is not None:
@@ -176,7 +170,7 @@ def wrap(grads: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
 
 
 def dtensor(kind: Any, local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> Any:
-    """Not differentiable. An instance of a subclass of DTensor."""
+    """Wraps `local` in an instance of `kind`, a subclass of DTensor, outside the autograd graph."""
     strides = tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
     spec = DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), strides, local.dtype))
     return DTensor.__new__(kind, local, spec, requires_grad=False)
@@ -194,13 +188,6 @@ def replicates_implicitly() -> bool:
     return DTensor._op_dispatcher._allow_implicit_replication
 
 
-def kinds(parameters: Sequence[Any]) -> tuple[Any, ...]:
-    """Changes with any shape, placement, dtype, device or `requires_grad`, while `unwrap`'s specs are kept alive."""
-    return tuple(
-        [(id(p._spec), p.requires_grad, p._local_tensor.device) if type(p) is DTensor else type(p) for p in parameters]
-    )
-
-
 def offsets_of(tensor: DTensor) -> Sequence[int]:
     return compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
 
@@ -213,12 +200,12 @@ MODULE_STATE = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "_call_imp
 
 
 def hook_state(module: nn.Module) -> dict[str, Any]:
-    """The attributes that hold its hooks, of every kind."""
+    """The attributes that hold the module's hooks, of every kind."""
     return {name: value for name, value in vars(module).items() if name in MODULE_STATE and "hook" in name}
 
 
 def call_hooks(module: nn.Module) -> list[Any]:
-    """Those that would see its inputs, its outputs or their gradients, the global ones too."""
+    """The hooks that would see the module's inputs, its outputs or their gradients, global hooks included."""
     return [hook for table in (*_hook_tables(module), *_GLOBAL_HOOKS) if table for hook in table.values()]
 
 
@@ -233,7 +220,7 @@ def global_hook_ids() -> list[int]:
 
 
 def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """Calling the module will call `wrapper`, outside all its hooks. That should go on to `call_with_hooks`."""
+    """Makes a call of the module go to `wrapper`, outside all its hooks. The wrapper calls `call_with_hooks`."""
     vars(module)["_call_impl"] = wrapper
 
 
@@ -251,14 +238,14 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 
 
 def output_hooks(module: nn.Module) -> list[Any]:
-    """Its own that would see its output or that one's gradient, but for fully_shard's."""
+    """The module's own hooks that would see its output or the output's gradient, except those of fully_shard."""
     tables = module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     hooks = [hook for table in tables for hook in table.values()]
     return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")]
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """By its `compile()`, or as the wrapper that torch.compile returns."""
+    """Whether its `compile()` was called, or it is the wrapper that torch.compile returns."""
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
@@ -278,7 +265,7 @@ def share_buffers(source: nn.Module, target: nn.Module) -> None:
 
 
 def parameter_table(module: nn.Module, replacement: Any = None) -> Any:
-    """The dict in which attribute access finds its parameters."""
+    """The dict in which attribute access finds the module's parameters. It is first set to `replacement`, if given."""
     if replacement is not None:
         module._parameters = replacement
     return module._parameters
@@ -346,12 +333,13 @@ def forget_groups(mesh: DeviceMesh) -> None:
 
 
 def forget_meshes() -> None:
-    """DTensor's caches answer with any equal mesh that they have seen. Part of them is the calling thread's own."""
+    """Clears DTensor's caches, which answer with any equal mesh that they have seen. One cache is this thread's."""
     importlib.import_module("torch.distributed.tensor.debug")._clear_sharding_prop_cache()
 
 
 def symmetric_memory() -> Any:
-    """For the benchmarks' rivals. This also defines the operators in `torch.ops.symm_mem`."""
+    """torch's class for symmetric memory, which the benchmarks' rivals use. This also defines
+    the operators in `torch.ops.symm_mem`."""
     return importlib.import_module("torch.distributed._symmetric_memory")._SymmetricMemory
 
 

@@ -1,4 +1,4 @@
-"""`Grid` and `Layout`: the public faces of a scheme and of its layouts."""
+"""`Grid` and `Layout`, the public classes around a scheme and its layouts."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ SCHEMES = ("1d", "2d", "2.5d", "3d")
 
 
 def grids_for(ranks: int) -> list[tuple[str, dict[str, Any]]]:
-    """Every scheme, with its options, that this many ranks can form."""
+    """Every grid that this many ranks can form, as the name of a scheme and the further arguments of `Grid`."""
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
     found: list[tuple[str, dict[str, Any]]] = [("1d", {})]
     for q in reversed(divisors):
@@ -116,12 +116,8 @@ class Grid:
         self._show(kind(mesh, sizes, sequence_parallel, even, replicated.debugging() and ranks > 1))
 
     def _show(self, scheme: Scheme) -> None:
-        self._scheme, self.mesh, self.outer, self.inner = (
-            scheme,
-            scheme.mesh,
-            Layout(scheme.outer),
-            Layout(scheme.inner),
-        )
+        self._scheme, self.mesh = scheme, scheme.mesh
+        self.outer, self.inner = Layout(scheme.outer), Layout(scheme.inner)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Grid:
         return self  # a copy of a module lives on the same ranks
@@ -134,7 +130,8 @@ _claims_grid = claiming(lambda self, *_, **__: [self._spec.comm.name])
 
 
 class Layout:
-    """Activations are `[batch, sequence, ..., features]`, or `[rows, features]`. Get one from a Grid."""
+    """How a grid shards activations, which are `[batch, sequence, ..., features]` or `[rows, features]`. Use
+    `grid.outer` or `grid.inner`."""
 
     def __init__(self, spec: LayoutSpec) -> None:
         self._spec = spec
@@ -144,14 +141,15 @@ class Layout:
         self, full: Tensor, *, sections: int | Sequence[int] | None = None, head_dim: int | None = None
     ) -> Tensor:
         """This rank's block of a tensor that all ranks hold. Backward gathers the gradient."""
-        spec, op, cuts = self._spec, f"{self._spec.name}.split", []
+        spec, op = self._spec, f"{self._spec.name}.split"
 
         def check() -> dict[str, Any]:
-            cuts.append(spec.cut(op, full.shape[-1], sections, head_dim))
+            spec.cut(op, full.shape[-1], sections, head_dim)
             return {"the cut": [sections, head_dim]}
 
         spec.scheme.whole.enter(op, full, check=check, floating=False)
-        return mark(spec.receive(op, full, full.shape, ((),) * full.dim(), cut=cuts[0]), "samples")
+        cut = spec.cut(op, full.shape[-1], sections, head_dim)
+        return mark(spec.receive(op, full, full.shape, ((),) * full.dim(), cut=cut), "samples")
 
     @_claims_grid
     def gather(
@@ -164,7 +162,8 @@ class Layout:
 
     @_claims_grid
     def sum(self, value: Tensor, *, features: bool = False) -> Tensor:
-        """Adds each rank's total over its tokens. With `features`, the totals also cover its features alone."""
+        """Adds up a value that each rank has summed over its own tokens. Pass `features=True` if it has also summed
+        over its own features alone."""
         spec, comm = self._spec, self._spec.comm
         op, axes = f"{spec.name}.sum", spec.axes if features else spec.tokens
 
@@ -174,7 +173,8 @@ class Layout:
             return shared | {"the number of dimensions": value.dim()}, value.shape
 
         shapes = [describe()[1]] if spec.scheme.current.even else agree(comm.group, op, describe)
-        others, lines = [axis for axis in comm.topology.names if axis not in axes], {}  # type: Any, Any
+        others = [axis for axis in comm.topology.names if axis not in axes]
+        lines: dict[tuple[int, ...], Sequence[int]] = {}  # the shape that each group of summing ranks must share
         for rank, shape in enumerate(shapes):
             if lines.setdefault(tuple([comm.topology.coordinate(rank, axis) for axis in others]), shape) != shape:
                 raise ValueError(f"{op}: expected values of one shape, got {by_rank(shapes)}")
@@ -191,7 +191,7 @@ class Layout:
         return parameter
 
     def local(self, parameter: Tensor) -> Tensor:
-        """This rank's part of such a parameter, to use on activations in this layout."""
+        """This rank's part of a result of `parameter()`, to use on activations in this layout."""
         if not isinstance(parameter, DTensor):
             raise TypeError(f"layout.local: expected a result of layout.parameter(), got {type(parameter).__name__}")
         spec = self._spec
@@ -208,7 +208,7 @@ class Layout:
 
 
 def mark(tensor: Any, holds: str) -> Tensor:
-    """See nn/batch_of_one.py."""
+    """Notes whether a tensor `holds` "samples" or "features", which nn/batch_of_one.py cannot tell from its shape."""
     if not torch.compiler.is_compiling():
         tensor.fusedtp_holds = holds
     return tensor
@@ -223,7 +223,7 @@ def spec_of(layout: Layout) -> LayoutSpec:
 
 
 def variant(grid: Grid, **changes: bool) -> Grid:
-    """The same ranks and groups, with other attributes of the scheme."""
+    """A grid with the same ranks and groups, whose scheme has these other attributes."""
     twin, scheme = copy.copy(grid), copy.copy(grid._scheme)
     vars(scheme).update(changes)
     scheme.lay_out()

@@ -1,6 +1,6 @@
 // Deferred weight gradients. Nothing in a backward pass depends on a weight gradient, so its GEMM can wait in
 // a queue, and run during a transfer of an earlier layer, which backward reaches later. See
-// fusedtp/_core/deferral.py for the autograd side.
+// deferral.h for the autograd side.
 #pragma once
 
 #include <ATen/ATen.h>

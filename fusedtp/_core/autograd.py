@@ -1,4 +1,4 @@
-"""Gradients of the native operators. Sizes are settled before this point, and backward reuses them."""
+"""The autograd Functions of the native operators. All sizes are settled before a call gets here."""
 
 from __future__ import annotations
 
@@ -11,14 +11,17 @@ from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
-from fusedtp._core import deferral
-from fusedtp.native import ops
+from fusedtp.native import C, ops
 
 REPLICATED = -1
+# A weight gradient waits for at most this many linears, which bounds the queue. Two reach from a layer's attention to
+# the first all-gather of the layer before it. See csrc/deferral.h.
+LAG = 2
 
 
 class Partition(NamedTuple):
-    """How one group shares a tensor: split along `dim` in these sizes, or `REPLICATED`. No name: not shared."""
+    """How the ranks of the process group with this name hold a tensor: split along `dim` in these sizes, or
+    `REPLICATED`. Without a name, the tensor is on one rank."""
 
     group: str = ""
     dim: int = REPLICATED
@@ -26,29 +29,29 @@ class Partition(NamedTuple):
 
 
 def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """`once_differentiable`, paid for only by a backward pass that builds a graph."""
+    """`once_differentiable`, whose cost only a backward pass with `create_graph=True` pays."""
     guarded = once_differentiable(backward)
     return lambda ctx, *grads: (guarded if torch.is_grad_enabled() else backward)(ctx, *grads)
 
 
 def operands(parameters: Sequence[Any]) -> Sequence[Any]:
-    """Our Functions unwrap DTensors themselves, which torch.compile cannot follow."""
+    """Prepares parameters for our Functions. Those unwrap DTensors themselves, which torch.compile cannot follow."""
     if not torch.compiler.is_compiling():
         return parameters
     return [p.to_local() if isinstance(p, DTensor) else p for p in parameters]
 
 
 class LinearSchedule(NamedTuple):
-    """See csrc/schedules/linear.h. `features` and `everyone` are for the cost model: see `Pieces` there."""
+    """How a 1D or 3D linear moves its input, its output and its weight. See csrc/schedules/linear.h."""
 
     input: Partition = Partition()
     output: Partition = Partition()
     weight: Partition = Partition()
     regather: bool = False
     pieces: int | None = None
-    features: tuple[int, int] = (0, 0)
-    everyone: str = ""  # needed where there are several groups
-    defers: bool = False  # its weight gradients may wait: see deferral.py. It needs `features`
+    features: tuple[int, int] = (0, 0)  # a typical rank's input and output widths, for the cost model
+    everyone: str = ""  # the group of all ranks that must choose one form, if there are several groups
+    defers: bool = False  # its weight gradients may wait for later transfers. This needs `features`
 
     def arguments(self) -> tuple[Any, ...]:
         a, b, c = self.input, self.output, self.weight
@@ -57,30 +60,31 @@ class LinearSchedule(NamedTuple):
         return groups, [a.dim, b.dim], a.sizes, b.sizes, c.sizes, pieces, self.features
 
     def run(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
-        """The parameters may be DTensors, and are cast to x's dtype."""
-        if len(weights) > 1 and (self.output.group or self.weight.group):  # that schedule takes one weight
+        """One output for each weight. The parameters may be DTensors, and are cast to the dtype of `x`."""
+        count = len(weights)
+        if count > 1 and (self.output.group or self.weight.group):  # those schedules take one weight
             return _as_one(self, x, weights, biases)
-        if torch.is_grad_enabled():
-            if not self.defers or torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta:
-                return _Linear.apply(self, x, *weights, *biases)
-            signal = None
-            if any([weight.requires_grad for weight in weights]):
-                *weights, signal = _Ticket.apply(*weights)
-            deferral.reserve_numbers()
-            return _DeferringLinear.apply(self, x, *weights, *biases, signal)
-        tensors = in_dtype(x.dtype, [*weights, *biases])[0]
-        return ops.linear.default(x, tensors[: len(weights)], tensors[len(weights) :], False, *self.arguments())
+        if not torch.is_grad_enabled():
+            tensors = in_dtype(x.dtype, [*weights, *biases])[0]
+            return ops.linear.default(x, tensors[:count], tensors[count:], False, *self.arguments())
+        if not self.defers or torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta:
+            return _Linear.apply(self, x, *weights, *biases)
+        signal = None
+        if True in [weight.requires_grad for weight in weights]:
+            *weights, signal = _Ticket.apply(*weights)
+        C.skip_sequence_numbers(LAG)
+        return _DeferringLinear.apply(self, x, *weights, *biases, signal)
 
 
 class SummaSchedule(NamedTuple):
-    """See csrc/schedules/summa.h. `scale` is the largest block's (m, k, n), for the cost model."""
+    """One product of a 2D or 2.5D grid. See csrc/schedules/summa.h."""
 
     groups: list[str]  # along the row, the column and the depth, then the whole grid
-    form: int
-    sizes: list[int]
-    weight: bool
+    form: int  # 0 for AB, 1 for AB^T and 2 for A^TB
+    sizes: list[int]  # of the panels
+    weight: bool  # B is a linear's [out, in] weight
     pieces: int
-    scale: list[int]
+    scale: list[int]  # the largest block's (m, k, n), for the cost model
 
     def run(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
         if len(weights) > 1:
@@ -89,16 +93,36 @@ class SummaSchedule(NamedTuple):
         return [y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])]
 
 
+Schedule = LinearSchedule | SummaSchedule
+
+
 def joined(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
 
 
 def in_dtype(dtype: torch.dtype, parameters: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """`_compat.unwrap`, with the local tensors cast to `dtype`."""
     tensors, specs = _compat.unwrap(parameters)
     return [t if t is None or t.dtype == dtype else t.to(dtype) for t in tensors], specs
 
 
+def flags(needs: Sequence[bool]) -> list[int]:
+    return list(map(int, needs))
+
+
+def with_gaps(values: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
+    """The operators return only the gradients that were asked for. This puts None in place of the others."""
+    results: list[Tensor | None] = []
+    taken = 0
+    for needed in needs:
+        results += [values[taken] if needed else None]
+        taken += needed
+    return results
+
+
 class _Join(torch.autograd.Function):
+    """Concatenates the local tensors of several parameters along their rows."""
+
     @staticmethod
     def forward(ctx: Any, dtype: torch.dtype, *parameters: Tensor) -> Tensor:
         tensors, ctx.specs = in_dtype(dtype, parameters)
@@ -110,35 +134,28 @@ class _Join(torch.autograd.Function):
         return None, *_compat.wrap(grad.split(ctx.rows), ctx.specs)
 
 
-def _as_one(plan: Any, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
+def _as_one(
+    schedule: Schedule, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+) -> Sequence[Tensor]:
+    """Runs several linears on one input as a single linear."""
     rows, bias = [weight.shape[0] for weight in _compat.unwrap(weights)[0]], None
     if any([each is not None for each in biases]):
         bias = _Join.apply(x.dtype, *[x.new_zeros(n) if b is None else b for n, b in zip(rows, biases, strict=True)])
-    return plan.run(x, [_Join.apply(x.dtype, *weights)], [bias])[0].split(rows, -1)
-
-
-def flags(needs: Sequence[bool]) -> list[int]:
-    return [int(needed) for needed in needs]
-
-
-def with_gaps(values: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
-    """The operators return only the gradients that were asked for. This puts None in the gaps."""
-    remaining = list(values)
-    return [remaining.pop(0) if needed else None for needed in needs]
+    return schedule.run(x, [_Join.apply(x.dtype, *weights)], [bias])[0].split(rows, -1)
 
 
 class _Linear(torch.autograd.Function):
-    """Forward gathers the input and sums the output. Backward gathers the output's gradient and sums the
-    input's, under the weight-gradient matmul. The gathered input is saved, unless the plan regathers."""
+    """Forward gathers the input and sums the output. Backward gathers the output's gradient, and sums the input's
+    under the weight-gradient matmul. The gathered input is saved, unless the schedule gathers it again."""
 
     @staticmethod
-    def forward(ctx: Any, plan: LinearSchedule, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, schedule: LinearSchedule, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
         tensors, ctx.specs = in_dtype(x.dtype, parameters)
-        ctx.plan, count = plan, len(parameters) // 2
-        needs_x = any(ctx.needs_input_grad[2 : 2 + count])
-        keep = needs_x and plan.input.dim != REPLICATED and not plan.regather
-        outputs = ops.linear.default(x, tensors[:count], tensors[count:], keep, *plan.arguments())
-        weights = tensors[:count]
+        count = len(parameters) // 2
+        ctx.schedule, weights = schedule, tensors[:count]
+        needs_x = True in ctx.needs_input_grad[2 : 2 + count]
+        keep = needs_x and schedule.input.dim != REPLICATED and not schedule.regather
+        outputs = ops.linear.default(x, weights, tensors[count:], keep, *schedule.arguments())
         if not ctx.needs_input_grad[1] and not torch.compiler.is_compiling():
             weights = [weight.data for weight in weights]  # backward reads only their shapes, so they may change
         ctx.save_for_backward(outputs[-1] if keep else x if needs_x else None, *weights)
@@ -147,22 +164,23 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x, *weights), plan, needs = ctx.saved_tensors, ctx.plan, ctx.needs_input_grad[1:]
-        results = ops.linear_backward.default(grads, x, weights, plan.regather, flags(needs), *plan.arguments())
+        (x, *weights), schedule, needs = ctx.saved_tensors, ctx.schedule, ctx.needs_input_grad[1:]
+        results = ops.linear_backward.default(grads, x, weights, schedule.regather, flags(needs), *schedule.arguments())
         dx, *others = with_gaps(results, needs)
         return None, dx, *_compat.wrap(others, ctx.specs)
 
 
 class _Ticket(torch.autograd.Function):
-    """Gives a call its local weights, and gives autograd the weight gradients that the call has deferred.
+    """Gives a linear its local weights, and gives autograd the weight gradients that the linear has deferred.
 
-    Its last output has no elements. Its gradient says that the others are in the queue, and on which device."""
+    Its last output, the signal, has no elements. A gradient for it says that the others are in the queue."""
 
     @staticmethod
     def forward(ctx: Any, *weights: Tensor) -> tuple[Tensor, ...]:
         tensors, ctx.specs = _compat.unwrap(weights)
-        aliases = [tensor.detach() for tensor in tensors]
-        ctx.mark_non_differentiable(*[t for t, needed in zip(aliases, ctx.needs_input_grad, strict=True) if not needed])
+        aliases = list(map(Tensor.detach, tensors))
+        if False in ctx.needs_input_grad:
+            ctx.mark_non_differentiable(*[t for t, need in zip(aliases, ctx.needs_input_grad, strict=True) if not need])
         ctx.set_materialize_grads(False)
         return *aliases, tensors[0].new_empty(0)
 
@@ -171,58 +189,58 @@ class _Ticket(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         *gradients, signal = grads
         if signal is not None:
-            queued = ops.weight_gradients.default(signal, ctx.turn.queue, ctx.turn.key)
-            gradients = with_gaps(queued, ctx.needs_input_grad)
+            gradients = with_gaps(ops.weight_gradients.default(signal, ctx.queue, ctx.key), ctx.needs_input_grad)
         return tuple(_compat.wrap(gradients, ctx.specs))
 
 
 class _DeferringLinear(torch.autograd.Function):
-    """`_Linear`, whose transfer in backward travels under waiting weight gradients. Its last argument is the last
-    output of its ticket, or None if all its weights are frozen."""
+    """A `_Linear` that leaves its weight gradients in the queue, and whose transfer in backward travels under those
+    that wait there. Its last argument is its ticket's signal, or None if all its weights are frozen."""
 
     @staticmethod
-    def forward(ctx: Any, plan: LinearSchedule, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, schedule: LinearSchedule, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
         *parameters, signal = rest
         ctx.ticket, ctx.signal = (None, None) if signal is None else (signal.grad_fn, signal.detach())
-        return _Linear.forward(ctx, plan, x, *parameters)
+        return _Linear.forward(ctx, schedule, x, *parameters)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x, *weights), plan, needs = ctx.saved_tensors, ctx.plan, list(ctx.needs_input_grad[1:-1])
-        of_weights, unneeded, turn = slice(1, 1 + len(weights)), [False] * len(weights), None
+        (x, *weights), schedule, needs = ctx.saved_tensors, ctx.schedule, list(ctx.needs_input_grad[1:-1])
+        without_weights = [needs[0], *[False] * len(weights), *needs[1 + len(weights) :]]
+        turn, defers = (), False
         if not torch.compiler.is_compiling() and _compat.orders_backward():
-            ticket = ctx.ticket if ctx.ticket and _compat.will_run(ctx.ticket) else None
-            turn = deferral.take_turn(plan.everyone, ctx, ticket)
-            if ticket is None:  # as in autograd.grad(loss, x)
-                needs[of_weights] = unneeded
-        results = ops.linear_backward.default(grads, x, weights, False, flags(needs), *plan.arguments(), turn or ())
-        if defers := turn is not None and turn.due != turn.position:
-            needs[of_weights] = unneeded
-        dx, *others = with_gaps(results, needs)
+            turn, ticket_runs = C.take_turn(schedule.everyone, LAG, ctx.ticket is not None, _compat.gradient_readers)
+            queue, key, position, due, _ = turn
+            if ticket_runs:
+                ctx.ticket.queue, ctx.ticket.key, defers = queue, key, due != position
+            else:  # as in autograd.grad(loss, x)
+                needs = without_weights
+        results = ops.linear_backward.default(grads, x, weights, False, flags(needs), *schedule.arguments(), turn)
+        dx, *others = with_gaps(results, without_weights if defers else needs)
         return None, dx, *_compat.wrap(others, ctx.specs), ctx.signal if defers else None
 
 
 class _Summa(torch.autograd.Function):
-    """The bias's gradient covers this rank's rows alone."""
+    """The bias's gradient covers this rank's tokens alone, and the caller sums it."""
 
     @staticmethod
-    def forward(ctx: Any, plan: SummaSchedule, a: Tensor, *parameters: Any) -> Tensor:
+    def forward(ctx: Any, schedule: SummaSchedule, a: Tensor, *parameters: Any) -> Tensor:
         (b, bias), ctx.specs = in_dtype(a.dtype, parameters)
-        ctx.plan = plan
+        ctx.schedule = schedule
         ctx.save_for_backward(a if ctx.needs_input_grad[2] else None, b if ctx.needs_input_grad[1] else None)
-        return ops.summa.default(a, b, bias, *plan)
+        return ops.summa.default(a, b, bias, *schedule)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[1:3]
-        da, db = with_gaps(ops.summa_backward.default(grad, *ctx.saved_tensors, flags(needs), *ctx.plan), needs)
+        da, db = with_gaps(ops.summa_backward.default(grad, *ctx.saved_tensors, flags(needs), *ctx.schedule), needs)
         return None, da, *_compat.wrap([db, grad.sum(0) if ctx.needs_input_grad[3] else None], ctx.specs)
 
 
 class _Norm(torch.autograd.Function):
-    """Each way, the ranks share two numbers a row. Only those and the inputs are saved."""
+    """In each direction the ranks share two numbers for each row. Only those and the inputs are saved."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, eps: float, centred: bool, features: Partition) -> Tensor:
@@ -241,6 +259,7 @@ class _Norm(torch.autograd.Function):
 
 
 def norm(x: Tensor, weight: Any, bias: Any, eps: float | None, centred: bool, features: Partition) -> Tensor:
+    """A LayerNorm if `centred`, and otherwise an RMSNorm, over a last dimension that is split as `features` says."""
     if eps is None:
         eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
     return _Norm.apply(x, weight, bias, eps, centred, features)

@@ -1,5 +1,9 @@
-"""Keeps a process group to one thread for a whole call, from its header to its last operator. The operators claim their
-groups themselves, so compiled code and backward need nothing from here. See csrc/transport/claim.h."""
+"""Reserves a process group for one thread during a whole call, from its header to its last operator. A second thread
+that uses the group meanwhile gets an error.
+
+Each operator also claims its own groups, so compiled code and backward need nothing from here. See
+csrc/transport/claim.h.
+"""
 
 from __future__ import annotations
 
@@ -16,17 +20,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def names_of(*groups: Any) -> list[str]:
-    """What is no group is left to the call's own checks."""
+    """The names of those arguments that are groups of several ranks. The call's own checks refuse any other value."""
     return [group.group_name for group in groups if isinstance(group, dist.ProcessGroup) and group.size() > 1]
 
 
 def claim(group: dist.ProcessGroup) -> Any:
-    """A context."""
+    """A context manager that reserves the group for this thread."""
     return C.Claim(names_of(group))
 
 
 def claiming(names: Callable[..., list[str]]) -> Callable[[Function], Function]:
-    """`names` is given the call's arguments. The call must run no backward pass, which on a GPU is another thread's."""
+    """Makes a function claim the groups that `names` returns for its arguments. The function must not run a backward
+    pass, since on a GPU that runs on another thread."""
 
     def decorate(function: Function) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -35,7 +40,7 @@ def claiming(names: Callable[..., list[str]]) -> Callable[[Function], Function]:
             with C.Claim(names(*args, **kwargs)):
                 return function(*args, **kwargs)
 
-        # torch.compile keeps only a few graphs for one code object.
+        # Torch.compile keeps only a few graphs for one code object, so each wrapped function gets its own.
         call.__code__ = call.__code__.replace(co_name=function.__qualname__)
         return functools.wraps(function)(call)
 

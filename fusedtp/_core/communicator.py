@@ -17,10 +17,11 @@ from fusedtp._core.sharding import Axes, Cut, Ragged, Sharding, Span, Topology, 
 from fusedtp.native import ops
 
 _cached_route = functools.lru_cache(maxsize=1024)(Topology.route)
-# For `copied`: every rank uses the tensor alike, and all take rank 0's gradient. Kernels with atomics give gradients
-# that differ in their last bits, and an optimizer such as Adam would drive the copies apart.
+# In place of axes for `replicated`: every rank uses the tensor in the same way, and all take rank 0's gradient. Kernels
+# with atomics give gradients that differ in their last bits, and an optimizer such as Adam would drive the replicas
+# apart.
 ALIKE: Axes = ("alike",)
-_BROADCAST_BYTES = 64 << 20  # what a rank holds of a parameter besides its own block
+_BROADCAST_BYTES = 64 << 20  # the most that a rank holds of a parameter at set-up, besides its own shard
 
 
 def _broadcast(dense: Tensor, group: dist.ProcessGroup) -> None:
@@ -30,7 +31,8 @@ def _broadcast(dense: Tensor, group: dist.ProcessGroup) -> None:
 
 
 class Communicator:
-    """`group` holds all the ranks of `topology`, in its order. `axis_groups` has this rank's line along each axis."""
+    """`group` holds all the ranks of `topology`, in its order. For each axis, `axis_groups` has the group of the ranks
+    that differ from this one along that axis alone."""
 
     def __init__(self, topology: Topology, group: dist.ProcessGroup, axis_groups: dict[str, dist.ProcessGroup]) -> None:
         self.topology, self.group, self.rank, self.axis_groups = topology, group, group.rank(), axis_groups
@@ -57,12 +59,13 @@ class Communicator:
         return self.topology.extent(cut, size, self.rank)
 
     def partition(self, axis: str, dim: int, size: int) -> Partition:
-        """`size` in chunks along `axis`."""
+        """Describes a dimension of this size that is split along `axis`, in `torch.chunk`'s sizes."""
         parts = self.topology.size(axis)
         return Partition(self.axis_names[axis], dim, chunk_sizes(size, parts)) if parts > 1 else Partition()
 
     def all_reduce(self, x: Tensor, axes: Axes) -> Tensor:
-        """The sum over `axes`, for a result that all ranks use alike."""
+        """The sum over `axes`. All ranks must use the result in the same way, since backward passes its gradient on
+        unchanged."""
         if x.requires_grad and torch.is_grad_enabled():
             return _AllReduce.apply(x, self, axes)
         if not axes:
@@ -77,10 +80,10 @@ class Communicator:
     def redistribute(
         self, x: Tensor, shape: Sequence[int], old: Sharding, new: Sharding, partial: Axes = (), diverges: Axes = ()
     ) -> Tensor:
-        """Re-shards a tensor of whole shape `shape`, adding up its terms over the `partial` axes.
+        """Moves a tensor of whole shape `shape` from one sharding to another, and sums it over the `partial` axes.
 
-        Copies of the result are taken to be used alike, so each has the whole gradient. Along the
-        `diverges` axes they are used differently, and backward adds their gradients.
+        Ranks that get the same block are taken to use it in the same way, so each has its whole gradient. The ranks
+        along the `diverges` axes use it differently, and backward adds their gradients.
         """
         if x.requires_grad and torch.is_grad_enabled():
             return _Redistribute.apply(x, self, list(shape), old, new, partial, diverges)
@@ -95,17 +98,18 @@ class Communicator:
         Backward sums all their gradients in one all-reduce. Each gradient gets memory of its own: a DTensor would hide
         from autograd that two are views of one another, and clipping would then scale them twice."""
         tensors = operands(tensors)
-        live = [t for t in tensors if t is not None and t.requires_grad and torch.is_grad_enabled()]
-        outputs = list(_Copied.apply(self, axes, *live)) if live else []
+        live = [t for t in tensors if t is not None and t.requires_grad] if torch.is_grad_enabled() else []
+        outputs = list(_Replicated.apply(self, axes, *live)) if live else []
         idle = _compat.unwrap(tensors)[0]
         return [
             outputs.pop(0) if outputs and t is not None and t.requires_grad else idle[i] for i, t in enumerate(tensors)
         ]
 
     def from_rank_0(self, dense: Tensor, sharding: Sequence[Axes], device: torch.device) -> Tensor:
-        """This rank's block of rank 0's tensor. The others' give the shape alone.
+        """This rank's block of rank 0's tensor. On the other ranks, `dense` only gives the shape.
 
-        Set-up broadcasts, since sends would open NCCL connections, which keep gigabytes, for this one use."""
+        It broadcasts, because a send to each rank would open NCCL connections that keep gigabytes for this one use.
+        """
         if dense.dim() == 0:
             return self.from_rank_0(dense.detach()[None], [()], device)[0].clone()
         shard = dense.new_empty(self.topology.local_shape(tuple(sharding), dense.shape, self.rank), device=device)
@@ -117,7 +121,8 @@ class Communicator:
         return shard
 
     def keep_own(self, shard: Tensor, sharding: Sequence[Axes], shape: Sequence[int], rows: Tensor, start: int) -> None:
-        """Copies into `shard` its part of these rows of the whole tensor."""
+        """`rows` are the whole tensor's rows from `start` on. Copies those parts of them that belong to this rank into
+        `shard`."""
         (first, count), *others = [self.span(axes, size) for axes, size in zip(sharding, shape, strict=True)]
         low, high = max(start, first), min(start + len(rows), first + count)
         if low < high:
@@ -125,7 +130,7 @@ class Communicator:
             shard[low - first : high - first] = rows[low - start : high - start, *columns]
 
     def equalize(self, shard: Tensor, sharding: Sequence[Axes]) -> None:
-        """Overwrites each copy of a block with the first."""
+        """Gives all ranks that hold the same block the values of the first of them."""
         dense = shard.contiguous()
         for axis in self.topology.names:
             if not any([axis in axes for axes in sharding]):
@@ -156,13 +161,13 @@ class _Redistribute(torch.autograd.Function):
         return ctx.comm.redistribute(grad, *ctx.back), None, None, None, None, None, None
 
 
-class _Copied(torch.autograd.Function):
+class _Replicated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, comm: Communicator, axes: Axes, *parameters: Tensor) -> tuple[Tensor, ...]:
         tensors, ctx.specs = _compat.unwrap(parameters)
         ctx.comm, ctx.axes = comm, axes
         if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)  # a bucket's unused parameters get none
+            ctx.set_materialize_grads(False)  # a bucket's unused parameters get no gradient
         return tuple([tensor.detach() for tensor in tensors])
 
     @staticmethod
@@ -172,6 +177,6 @@ class _Copied(torch.autograd.Function):
         comm, axes = ctx.comm, ctx.axes
         if axes == ALIKE:
             flat, axes = [torch.zeros_like(each) for each in flat] if comm.rank else flat, comm.topology.names
-        parts = list(comm.all_reduce(joined(flat), axes).split([len(each) for each in flat])) if flat else []
+        parts = list(comm.all_reduce(joined(flat), axes).split([each.shape[0] for each in flat])) if flat else []
         sums = [None if grad is None else parts.pop(0).view(grad.shape).to(grad.dtype) for grad in grads]
         return None, None, *_compat.wrap(sums, ctx.specs)

@@ -25,12 +25,13 @@ from fusedtp._core.headers import name_ranks
 from fusedtp._core.sharding import Axes
 from fusedtp.native import ops
 
-LAG = 8  # about two training steps
+LAG = 8  # exchanges, which is about two training steps
 # Relative errors that count as rounding. A last bit that differs early in a model grows on its way through it, and
 # GPUs may multiply float32 tensors in TF32.
 TOLERANCE, HALF_TOLERANCE = 2.0**-7, 2.0**-5
-# A softmax turns the last bit of a large logit into a much larger share of its gradient. So a tensor that each rank has
-# computed for itself gets this many times the tolerance for its gradient. A gathered one is equal bit for bit.
+# A softmax turns an error in the last bit of a large logit into a much larger error in its gradient. So the gradient of
+# a tensor that each rank has computed for itself gets this many times the tolerance. A gathered tensor needs no such
+# allowance, since it is equal bit for bit.
 SOFTMAX_GAIN = 8
 
 
@@ -72,7 +73,7 @@ def comparable(value: Any) -> bool:
 
 
 class Comparisons:
-    """Those of one grid. With `exact`, floats must be equal bit for bit, and GPUs compare at once too."""
+    """The comparisons of one grid. With `exact`, floats must be equal bit for bit, and GPUs compare at once too."""
 
     def __init__(self, comm: Communicator, device: torch.device, exact: bool) -> None:
         self.comm, self.device, self.exact = comm, device, exact
@@ -82,14 +83,14 @@ class Comparisons:
         _of_all_grids().add(self)
 
     def next_model(self) -> int:
-        """A number for a model on this grid. All ranks ask together."""
+        """A new number that identifies a model on this grid. All ranks must ask for it together."""
         self.models += 1
         return self.models
 
     @contextlib.contextmanager
     def one_call(self) -> Iterator[None]:
-        """Around a call whose result the user may act on. Without gradients no optimizer's step follows, so the
-        outermost such call waits for its comparisons."""
+        """Enter this for a call whose result the user may act on. A call without gradients is followed by no optimizer
+        step, which would read the comparisons, so the outermost such call reads them as it returns."""
         self.open_calls += 1
         try:
             yield
@@ -99,7 +100,8 @@ class Comparisons:
             self.settle()
 
     def possible(self) -> bool:
-        """Not in a compiled or captured graph. Recomputation and shape inference have nothing to compare."""
+        """Whether values can be compared now. A compiled or captured graph cannot hold the exchange, recomputation
+        repeats values that were compared already, and pipelining infers shapes from uninitialised ones."""
         if torch.compiler.is_compiling() or not self.comm.name:
             return False
         return not (_compat.in_backward() or random.capturing(self.device) or _compat.infers_pipeline_shapes())
@@ -107,13 +109,15 @@ class Comparisons:
     def compare(
         self, op: str, subject: Subject, tensors: Mapping[str, Any], split: Mapping[str, Axes] | None = None
     ) -> None:
-        """Every rank must pass as many tensors. Other values are left out."""
+        """Checks that the ranks hold equal tensors. Every rank must pass as many, and other values are ignored. `split`
+        gives, by name, the axes along which the ranks hold different shards of a tensor."""
         if self.possible():
             with self.one_call():
                 self._exchange(op, subject, tensors, split or {}, self._tolerance())
 
     def compare_gradient(self, op: str, name: str, whole: Tensor, gathered: bool = True) -> None:
-        """Backward takes each rank's own block of a whole tensor's gradient, which is right only if all are equal."""
+        """Has backward check that a whole tensor gets the same gradient on all ranks. Each rank takes its own block of
+        that gradient, which is right only if they are equal."""
         if comparable(whole) and whole.grad_fn is not None and self.possible():
             tolerance = self._tolerance(whole.dtype) * (1 if gathered else SOFTMAX_GAIN)
             whole.grad_fn.register_prehook(functools.partial(self._arrived, op, name, whole.output_nr, tolerance))
@@ -146,7 +150,8 @@ class Comparisons:
         self.settle(0 if arrival is None or self.exact else LAG)
 
     def settle(self, but: int = 0) -> None:
-        """Reads all exchanges but so many of the latest. It waits for the device, and never for another host."""
+        """Reads all exchanges except the latest `but`, and raises if one shows a difference. It waits for the device,
+        and never for another host."""
         while len(self.unread) > but and not random.capturing(self.device):
             op, subject, items, table, arrival = self.unread.popleft()
             if arrival is not None:
@@ -194,7 +199,8 @@ def settle_all() -> None:
 
 @_compat.disable_compiler
 def _before_step(*arguments: Any) -> None:
-    """It must not communicate: a rank that skips its step does not run it."""
+    """Runs before every optimizer's step. It must not communicate, because a rank that skips its step does not run
+    it."""
     settle_all()
     for comparisons in _of_all_grids():
         comparisons.optimizer_steps += 1

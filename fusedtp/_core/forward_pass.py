@@ -45,6 +45,7 @@ class ForwardPass:
     buckets: OpenBuckets | None = None
     outer_call: tuple[nn.Module, Call] | None = None  # the call of the module that holds the base model and its head
     lazy: tuple[nn.Module, ...] = ()  # the modules that may leave their output ungathered: see lazy.py
+    masked: tuple[Tensor, Tensor] | None = None  # the placeholder that the running `Block` got, and its real input
     # For each first projection of the running `Block`, its input and the output that the block has computed ahead.
     projected: dict[nn.Module, tuple[Tensor | None, Tensor]] = dataclasses.field(default_factory=dict)
 

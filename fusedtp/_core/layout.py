@@ -1,10 +1,10 @@
-"""How an activation is spread over a grid. `grid.Layout` is the public face of this."""
+"""How an activation is sharded over a grid. `grid.Layout` is the public class around this one."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,8 @@ from fusedtp._core.sharding import Axes, Cut, Sharding, Topology, cut_sections
 if TYPE_CHECKING:
     from fusedtp._core.schemes import Scheme
 
-Features = tuple[int, Cut] | Callable[[int], Cut]  # how many there are and their cut, or the cut of any number
+# The number of features and their cut, or a function that gives the cut of any number.
+Features = tuple[int, Cut] | Callable[[int], Cut]
 
 
 class LayoutSpec:
@@ -65,12 +66,13 @@ class LayoutSpec:
             shared = {"dtype": x.dtype, "the number of dimensions": x.dim(), "requires_grad": checks.gradients([x])}
             return shared | check(), x.shape
 
-        # The promise of even=True is about tokens. Features that no module has announced may still be uneven.
+        # Even=True promises only that the tokens divide. Features whose number no module has stated may still be
+        # uneven.
         if scheme.current.even and (
             torch.compiler.is_compiling() or ((stated or not self.features) and not scheme.debug)
         ):
             describe()
-            cuts: Any = self.sharding(x.dim())
+            cuts = cast(tuple[Axes, ...], self.sharding(x.dim()))
             shape = [size * comm.topology.size(*axes) for size, axes in zip(x.shape, cuts, strict=True)]
             if stated:
                 shape[-1], expected = stated[0], comm.extent(stated[1], stated[0])
@@ -101,11 +103,13 @@ class LayoutSpec:
         )
 
     def consume(self, x: Tensor) -> None:
+        """Tells partial.py that `x` is used in this layout."""
         if not torch.compiler.is_compiling() and self.comm.sources != self.scheme.current.earlier_sources:
             partial.consumed(self.comm, x, self.axes)
 
     def leave(self, y: Any, axes: Axes | None = None) -> Tensor:
-        """Labels a result as being in this layout, or as varying along `axes` alone."""
+        """Labels the autograd node of a result, for partial.py, as being in this layout or as differing along `axes`
+        alone."""
         if not torch.compiler.is_compiling():
             axes = self.axes if axes is None else axes
             if y.grad_fn is not None:
@@ -117,18 +121,18 @@ class LayoutSpec:
         return y
 
     def divides(self, shape: Sequence[int]) -> bool:
-        cuts: Any = self.sharding(len(shape))[:-1]
+        cuts = cast(tuple[Axes, ...], self.sharding(len(shape))[:-1])
         return all([size % self.comm.topology.size(*axes) == 0 for size, axes in zip(shape, cuts, strict=False)])
 
     def receive(
         self, op: str, x: Tensor, shape: Sequence[int], old: Sharding, partial: Axes = (), cut: Cut | None = None
     ) -> Tensor:
-        """Moves a tensor of any sharding into this layout."""
+        """Moves a tensor from the sharding `old` into this layout, and sums it over the `partial` axes."""
         if not self.divides(shape):
             self.scheme.saw_uneven(op, shape, self)
         if self.name == "outer":
             self.scheme.note_split(shape)
-        if partial and not self.axes:  # every rank wants it all, which an all-reduce does with less traffic
+        if partial and not self.axes:  # every rank wants the whole sum, and an all-reduce gives it with less traffic
             x, partial = self.comm.all_reduce(x, partial), ()
             if not any(old):
                 return self.leave(x)
@@ -140,7 +144,8 @@ class LayoutSpec:
 
 @functools.lru_cache(maxsize=256)
 def whole_shape(topology: Topology, sharding: Any, shapes: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
-    """Adds up each dimension over one line of ranks through rank 0."""
+    """The whole tensor's shape, from all ranks' shapes. Each dimension is added up over the ranks that differ from rank
+    0 only along the axes that split it."""
 
     def line(axes: Axes) -> list[int]:
         others = [axis for axis in topology.names if axis not in axes]

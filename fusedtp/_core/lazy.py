@@ -1,7 +1,7 @@
-"""A whole tensor that is put together only if its values are read.
+"""A tensor that looks whole, and is gathered only if its values are read.
 
-Transformers takes positions and masks from the shape of the embeddings, and slices the last hidden state, so both must
-look whole. Our first layer and our head ask for the parts instead.
+A model may take its positions and masks from the shape of its embeddings, and slice its last hidden state, so both must
+have the whole shape. Our first layer and our head take this rank's part from them instead, which saves the all-gather.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from fusedtp._core.sharding import Axes, Sharding
 
 class LazyWhole(Tensor):
     whole: LayoutSpec
-    part: Tensor  # this rank's block in `sharding`, and its term along the `partial` axes
+    part: Tensor  # this rank's block in `sharding`, still to be summed over the `partial` axes
     sharding: Sharding
     partial: Axes
     value: Tensor | None = None
@@ -42,7 +42,7 @@ class LazyWhole(Tensor):
         return super().__getitem__(index)
 
     def __mul__(self, factor: Any) -> Tensor:
-        """Many models scale their embeddings."""
+        """Scales the part without gathering it, since many models scale their embeddings."""
         constant = type(factor) is Tensor and not factor.dim() and not factor.requires_grad
         if self.value is None and (constant or type(factor) in (int, float)):
             return lazy_whole(self.whole, self.part * factor, self.shape, self.sharding, self.partial)
@@ -56,7 +56,8 @@ def lazy_whole(whole: LayoutSpec, part: Tensor, shape: Sequence[int], sharding: 
 
 
 def unread(x: Any) -> bool:
-    """Once read, it may also have been written to."""
+    """Whether `x` is a lazy tensor whose part can still be used. Once it has been gathered, it may have been written
+    to."""
     return type(x) is LazyWhole and x.value is None
 
 

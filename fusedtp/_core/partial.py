@@ -1,10 +1,12 @@
-"""Sums a gradient over the ranks where a tensor that they all hold meets their shards in code that is not ours.
+"""Sums gradients over the ranks where code that is not ours uses a replicated tensor together with shards.
 
-A *source* is such a tensor: a leftover parameter, or a result of `gather` or `sum`. Used on shards it gets a partial
-gradient, which must be summed. Used alike it gets the whole gradient, which must not be. The autograd graph tells each
-use apart. Our operations label their outputs' nodes with the axes along which they vary, and walk up from their inputs.
-A node's gradient is partial along the axes that it varies along, and those that all its uses are partial along. An edge
-that is partial along more axes than the node it leads to gets an all-reduce.
+A *source* is such a tensor: a parameter that no plan entry converted, or a result of `gather` or `sum`. If it is used
+on shards, each rank gets a *partial* gradient, which must be summed. If all ranks use it in the same way, each gets the
+whole gradient, which must not be. The autograd graph tells these uses apart. Our operations label the nodes of their
+outputs with the axes along which the ranks' values vary, and walk up the graph from their inputs.
+
+A node's gradient is partial along the axes that its values vary along, and along those that all its uses are partial
+along. An edge that is partial along more axes than the node it leads to gets an all-reduce.
 """
 
 from __future__ import annotations
@@ -24,15 +26,18 @@ from fusedtp._core.communicator import Communicator
 from fusedtp._core.headers import agree
 from fusedtp._core.sharding import Axes
 
-LABEL = "fusedtp.label"  # in a node's metadata: a communicator, the axes, and a parameter's name or None
+LABEL = "fusedtp.label"  # this key of a node's metadata holds a communicator, the axes, and a parameter's name or None
 Set = frozenset[str]
-_NONE, _SURE, _HIDDEN = range(3)  # how much the graph shows of a node's origin. A custom Function may hide a gather
-_RETURNED = 0  # the use that stands for whatever the caller will do
+# How much the graph shows of whether a node's values are shards: nothing, enough, or nothing certain, because a custom
+# Function lies in between and may hide a gather.
+_NONE, _SURE, _HIDDEN = range(3)
+_RETURNED = 0  # the key of the use that stands for whatever a module's caller will do with its output
 
 
 @dataclass(eq=False)
 class _Record:
-    """Of one output of a node. It must not hold the node, which holds it."""
+    """What is known about one output of an autograd node. The node holds its record, so the record must not hold the
+    node."""
 
     varying: Set = frozenset()
     evidence: int = _NONE
@@ -42,7 +47,8 @@ class _Record:
     siblings: dict[int, _Record] | None = None  # for a custom Function, whose outputs may differ
     partial: Set | None = None
     uses: dict[int, Set] = field(default_factory=dict)
-    arrived: list[Tensor] | None = None  # kept where only the known uses say that the gradient is partial
+    # The gradients from the known uses, if only those uses say that the gradient is partial.
+    arrived: list[Tensor] | None = None
 
 
 def refusal(what: str, reason: str) -> RuntimeError:
@@ -62,8 +68,8 @@ def _record(comm: Communicator, first: Any, output: int = 0) -> _Record:
         elif label := node.metadata.get(LABEL):
             ours = label[0].topology == comm.topology and label[0].group is comm.group
             axes = frozenset(label[1] if ours else comm.topology.names)
-            copied = len(axes) < len(comm.topology.names)
-            node.metadata[comm] = _Record(axes, _NONE if label[2] else _SURE, copied, labelled=True)
+            replicated = len(axes) < len(comm.topology.names)
+            node.metadata[comm] = _Record(axes, _NONE if label[2] else _SURE, replicated, labelled=True)
         elif unseen := [each for each, _ in node.next_functions if each is not None and comm not in each.metadata]:
             pending += unseen
         else:
@@ -95,7 +101,7 @@ def _describe(comm: Communicator, node: Any) -> _Record:
 
 
 def _use(comm: Communicator, first: Any, output: int, key: int, axes: Set) -> None:
-    """Notes one use of a node's output, and follows what that changes upstream."""
+    """Records that a node's output has a use whose gradient is partial along `axes`, and updates the nodes upstream."""
     pending = [(first, _record(comm, first, output), key, axes)]
     while pending:
         node, record, key, axes = pending.pop()
@@ -113,7 +119,7 @@ def _use(comm: Communicator, first: Any, output: int, key: int, axes: Set) -> No
         edges = node.metadata.get((comm, "edges")) or node.next_functions
         for (parent_node, _), parent in zip(edges, record.parents, strict=False):
             if parent and parent.open:
-                # A custom Function is taken to give an activation its complete gradient.
+                # A custom Function is trusted to give an activation its complete gradient.
                 passed = parent.varying if record.siblings is not None and parent.evidence == _SURE else partial
                 pending.append((parent_node, parent, id(record), passed))
                 if passed - parent.varying and not node.metadata.get((comm, id(record))):
@@ -140,7 +146,8 @@ def _sum_edges(comm: Communicator, record: _Record, grads: tuple[Any, ...], _: A
 
 
 def _check_arrivals(record: _Record, grads: tuple[Any, ...]) -> None:
-    """A use that no walk has seen, as in a loss, would be summed along with those on shards."""
+    """Refuses a gradient that comes partly from a use that no walk has seen, as in a loss. That part is whole, and
+    would be summed along with the partial ones."""
     known, record.arrived = record.arrived or [], []
     received = [grad for grad in grads if grad is not None]
     if record.partial == record.varying or all(any(grad is each for each in known) for grad in received):
@@ -154,7 +161,7 @@ def _check_arrivals(record: _Record, grads: tuple[Any, ...]) -> None:
 
 
 def consumed(comm: Communicator, x: Tensor, axes: Axes) -> None:
-    """`x` varies along these axes."""
+    """Records that one of our operations has used `x` as a tensor that varies along these axes."""
     if x.grad_fn is not None and (record := _record(comm, x.grad_fn, x.output_nr)).open:
         if not record.labelled:
             record.varying, record.evidence = frozenset(axes), _SURE
@@ -162,8 +169,8 @@ def consumed(comm: Communicator, x: Tensor, axes: Axes) -> None:
 
 
 def returned(comm: Communicator, tensors: Sequence[Tensor], *, last: bool) -> None:
-    """These leave a module, and backward may start from them. Where the graph does not show whether one is a shard,
-    its values do. They are looked at only when it leaves the `last` module."""
+    """Records that these tensors leave a module, so that backward may start from them. Where the graph does not show
+    whether one is a shard, the ranks compare its values, but only if this is the `last`, outermost module."""
     for tensor in tensors:
         if tensor.grad_fn is None or not _record(comm, tensor.grad_fn, tensor.output_nr).open:
             continue
@@ -186,7 +193,8 @@ def returned(comm: Communicator, tensors: Sequence[Tensor], *, last: bool) -> No
 
 
 def _terms(node: Any, output: int) -> list[tuple[Any, int]]:
-    """A loss may add a rank's own term to one that all ranks share. Each then counts once."""
+    """Splits a scalar loss into the terms of its sum. It may add a rank's own term to one that all ranks share, and
+    each must count once."""
     found, pending = [], [(node, output)]
     while pending:
         node, output = pending.pop()
@@ -210,13 +218,13 @@ def varying_axes(comm: Communicator, tensor: Tensor, tolerance: float = 1e-3) ->
     prints = (table[:, 1:] - 2**31).int().view(torch.float32).double()
     near = (prints[:, None] - prints).norm(dim=-1) <= tolerance * prints.norm(dim=-1).max()
     apart = (~near | (table[:, None, 0] != table[:, 0])).nonzero().tolist()
-    names, place = comm.topology.names, comm.topology.coordinate
-    steps = [[axis for axis in names if place(a, axis) != place(b, axis)] for a, b in apart]
+    names, coordinate = comm.topology.names, comm.topology.coordinate
+    steps = [[axis for axis in names if coordinate(a, axis) != coordinate(b, axis)] for a, b in apart]
     return frozenset([step[0] for step in steps if len(step) == 1])
 
 
 def axes_of_parts(comm: Communicator, tensor: Tensor) -> Set | None:
-    """`varying_axes`, or None if all tokens are equal, so that shards would look like copies."""
+    """`varying_axes`, or None if all tokens are equal, since shards would then look like replicas."""
     with _compat.no_dispatch_modes(), torch.no_grad():
         rows = tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.flatten()
         axes = varying_axes(comm, tensor)
@@ -226,7 +234,7 @@ def axes_of_parts(comm: Communicator, tensor: Tensor) -> Set | None:
 def _recompute(
     comm: Communicator, edges: Sequence[Any], outputs: dict[int, _Record], function: Callable[..., Any], *inputs: Any
 ) -> Any:
-    """Joins the graph inside a reentrant checkpoint to the records on both sides of it."""
+    """Recomputes a reentrant checkpoint, and joins its new inner graph to the records on both sides of it."""
     outside, joined = iter(edges), []
     value: Any
     for value in inputs:
@@ -239,7 +247,7 @@ def _recompute(
     results: list[Any] = [result] if isinstance(result, Tensor) else list(result)
     for index, value in enumerate(results):
         if isinstance(value, Tensor) and value.requires_grad and index in outputs:
-            results[index] = view = value.view_as(value)  # so that a source has an edge to sum on
+            results[index] = view = value.view_as(value)  # this gives a source an edge on which to sum its gradient
             record = _record(comm, view.grad_fn)
             record.varying, record.evidence = record.varying | (outputs[index].partial or frozenset()), _SURE
             _use(comm, view.grad_fn, 0, 1, record.varying)
@@ -247,7 +255,7 @@ def _recompute(
 
 
 def source(comm: Communicator, name: str, parameter: Tensor) -> Tensor:
-    """The local tensor of a copied parameter, for uses in any layout."""
+    """The local tensor of a replicated parameter, labelled as a source, so that it may be used in any layout."""
     if not (torch.is_grad_enabled() and parameter.requires_grad):
         return comm.replicated([parameter], ())[0]
     if torch.compiler.is_compiling():

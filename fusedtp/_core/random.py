@@ -20,6 +20,7 @@ from fusedtp._core.communicator import Communicator
 from fusedtp._core.headers import agree
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.sharding import Axes
+from fusedtp.native import C
 
 _SEED_BITS = 47
 
@@ -50,7 +51,7 @@ class Tracker:
         return random.getstate(), np.random.get_state(legacy=False), *map(_bytes_of, self._generators())
 
     def digest(self) -> int:
-        """Of this rank's state, for a header."""
+        """A checksum of this rank's state, by which a header shows whether the ranks' generators agree."""
         if capturing(self.device):
             return 0
         _, words, spare = random.getstate()
@@ -60,7 +61,7 @@ class Tracker:
         return zlib.crc32(b"".join(parts), self.rewound_digest())
 
     def rewound_digest(self) -> int:
-        """Of torch's generators alone. Recomputation finds them as the forward pass did, and the others not."""
+        """A checksum of torch's generators alone. Checkpointing rewinds only those for its recomputation."""
         return 0 if capturing(self.device) else zlib.crc32(b"".join(map(_bytes_of, self._generators())))
 
     def share(self, op: str, digests: Sequence[int] | None = None) -> None:
@@ -76,8 +77,11 @@ class Tracker:
             np.random.set_state(of_numpy)
 
     def _shard(self, axes: Axes) -> tuple[int, str]:
-        """This rank's block of a tensor that `axes` split, and the grid's group if other ranks hold that block too."""
+        """The index of this rank's shard of a tensor that `axes` split. It comes with the name of the grid's group if
+        other ranks hold the same shard, and with "" if none does."""
         comm, shard = self.comm, 0
+        if axes == comm.topology.names:
+            return comm.rank, ""
         for axis in axes:
             shard = shard * comm.topology.size(axis) + comm.coordinate(axis)
         return shard, comm.name if len(axes) < len(comm.topology.names) else ""
@@ -87,16 +91,11 @@ class Tracker:
 
         The function that it returns restores the state, and says whether anything was drawn. If so, or with `always`,
         the state then moves on by one step, so that ranks with shards of different sizes stay in step."""
-        generator = default_generator(self.device)
-        before = generator.get_state()
-        state = before.numpy().data
-        seed = (zlib.adler32(state) << 32 | zlib.crc32(state)) % (1 << _SEED_BITS)
-        generator.manual_seed(_seed_of_shard(seed, *self._shard(axes)))
-        fresh = _bytes_of(generator)
+        fork = C.GeneratorFork(default_generator(self.device))
+        fork.reseed(_seed_of_shard(fork.digest() % (1 << _SEED_BITS), *self._shard(axes)))
 
         def join() -> bool:
-            drew = _bytes_of(generator) != fresh
-            generator.set_state(before)
+            drew = fork.restore()
             if drew or always:
                 torch.rand((), device=self.device)
             return drew
@@ -114,8 +113,8 @@ def _bytes_of(generator: torch.Generator) -> bytes:
 
 
 def _seed_of_shard(seed: int, shard: int, group: Any, shared: dict[str, Any] | None = None) -> int:
-    """With a `group`, all take rank 0's seed, since the caller may be inside a per-rank state. The results differ
-    between shards in their low 32 bits too, which are all that the CPU's generator reads."""
+    """A seed for one shard. With a `group`, all ranks start from rank 0's seed, since the caller may be inside a
+    per-rank state. The shards' seeds differ in their low 32 bits too, which are all that the CPU's generator reads."""
     if group:
         seed = agree(_compat.resolve_group(group), "Dropout", lambda: (shared or {}, [seed]))[0][0]
     return (seed + shard * 0x9E3779B97F4A7C15) % (1 << 63)

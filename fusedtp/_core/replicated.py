@@ -26,7 +26,7 @@ COPIES = Subject(
 
 
 def split_axes(scheme: Scheme, tensor: Tensor) -> Axes | None:
-    """The axes of the grid that split it. None if no two of the grid's ranks hold the same block."""
+    """The axes of the grid that split the tensor. None if no two of the grid's ranks hold the same block."""
     if not isinstance(tensor, DTensor):
         return ()
     mesh, ours = tensor.device_mesh, scheme.mesh

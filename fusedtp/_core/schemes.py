@@ -1,4 +1,5 @@
-"""What a scheme decides: the layouts, how weights are stored, and the plan of a linear. No layer asks which it is."""
+"""The schemes of tensor parallelism. A scheme decides the layouts of activations, how weights are sharded, and the
+schedule of a linear, so that no layer needs to know which scheme it runs on."""
 
 from __future__ import annotations
 
@@ -12,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from fusedtp._core import checks, dtensors, forward_pass, meshes
-from fusedtp._core.autograd import LinearSchedule, Partition, SummaSchedule
+from fusedtp._core.autograd import LinearSchedule, Partition, Schedule, SummaSchedule
 from fusedtp._core.communicator import Communicator
 from fusedtp._core.comparisons import Comparisons
 from fusedtp._core.headers import agree
@@ -22,12 +23,12 @@ from fusedtp._core.sharding import Axes, Cut, Ragged, Topology, chunk_sizes
 
 
 class Product(NamedTuple):
-    """Linears of one kind on one input, whose whole shape is `shape`."""
+    """A call of one or more linears on one input."""
 
-    column: bool
-    shape: Sequence[int]
+    column: bool  # or they are row linears
+    shape: Sequence[int]  # of the whole input
     in_cut: Cut
-    out_features: int  # of them all
+    out_features: int  # of all the linears together
     regather: bool
     pieces: int | None
     whole_input: bool
@@ -36,9 +37,9 @@ class Product(NamedTuple):
 class Scheme:
     outer: LayoutSpec
     inner: LayoutSpec
-    column_weight: tuple[Axes, Axes]
+    column_weight: tuple[Axes, Axes]  # the axes that shard the rows and the columns of a column linear's weight
     row_weight: tuple[Axes, Axes]
-    bias_axes: Axes  # over which a linear's schedule leaves its bias's gradient unsummed
+    bias_axes: Axes  # a linear's schedule leaves it to the layer to sum the bias's gradient over these
     takes_whole = False  # a column linear's schedule can start from a whole input
 
     # `parallelize` gives a model its own copy of the scheme, with these two changed.
@@ -52,7 +53,8 @@ class Scheme:
         self.sizes, self.sequence_parallel, self.even, self.debug = sizes, sequence_parallel, even, debug
         names = tuple(axis for axis, size in sizes.items() if size > 1)
         topology = Topology(names, tuple(sizes[axis] for axis in names))
-        # DTensor nests shards in the order of its mesh. Only this one makes "in: z, x" and "in: y, x" plain Shards.
+        # DTensor nests shards in the order of its mesh's axes. A 3D weight's input features are split over z or y and
+        # then over x, and only in this order are both plain `Shard` placements.
         self.mesh_axes = topology.live("depth", "row", "col", "y", "z", "x")
         self.feature_table: tuple[Axes, Axes] = ((), topology.live("row", "col", "y", "z", "x"))
         self.comm, self.mesh = meshes.build(mesh, topology, self.mesh_axes)
@@ -64,7 +66,7 @@ class Scheme:
         self.current = forward_pass.ForwardPass(self.even)
         self.uneven_graphs: float = 0  # the passes with uneven tokens that backward may yet recompute
 
-    def plan(self, product: Product) -> LinearSchedule | SummaSchedule:
+    def schedule(self, product: Product) -> Schedule:
         raise NotImplementedError
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Scheme:
@@ -89,7 +91,7 @@ class Scheme:
         return (buckets and buckets.find(owner, parameters, axes)) or self.comm.replicated(parameters, axes)
 
     def padded(self, batch: int) -> int:
-        """An empty block of the batch would break a model's `view(..., -1, head_dim)`."""
+        """The next batch size that divides evenly. A rank with no sample would break `view(..., -1, head_dim)`."""
         parts = self.comm.topology.size(*self.inner.batch)
         return (batch + parts - 1) // parts * parts
 
@@ -103,7 +105,7 @@ class Scheme:
         return tuple([tuple([axis for axis, p in pairs if p.is_shard(dim)]) for dim in range(parameter.dim())])
 
     def _block_of_rank_0(self, op: str, name: str, dense: Tensor, sharding: tuple[Axes, ...]) -> Tensor:
-        """The ranks first check that they all hold a tensor of this kind."""
+        """This rank's shard of rank 0's tensor. The ranks first check that all have one of this shape and dtype."""
 
         def describe() -> tuple[dict[str, Any], list[int]]:
             checks.tensor(op, name, dense, floating=False)
@@ -135,14 +137,14 @@ class GatherScatter(Scheme):
         self.column_weight, self.row_weight = (live("y"), live("z", "x")), (live("z"), live("y", "x"))
         self.bias_axes, self.takes_whole = live("x"), self.comm.topology.names == ("y",)
 
-    def plan(self, product: Product) -> LinearSchedule:
+    def schedule(self, product: Product) -> LinearSchedule:
         comm, shape, size = self.comm, product.shape, self.comm.topology.size
         block = comm.extent(comm.topology.live("x"), shape[0])
         over_y = comm.partition("y", 1, shape[1]) if len(shape) > 2 else comm.partition("y", 0, block)
         if product.whole_input or not self.sequence_parallel:
             over_y = Partition(over_y.group)
         over_z, over_x = comm.partition("z", 0, block), Partition()
-        if not isinstance(product.in_cut, Ragged):  # or the layer has fetched what the schedule would gather
+        if not isinstance(product.in_cut, Ragged):  # a layer with a ragged cut gathers its weight over x itself
             over_x = comm.partition("x", 1, comm.extent(product.in_cut, shape[-1]))
         (first, k), (second, n) = [(over_y, "z"), (over_z, "y")][:: 1 if product.column else -1]
         widths = max(shape[-1] // size(k), 1), max(product.out_features // size(n), 1)
@@ -152,7 +154,7 @@ class GatherScatter(Scheme):
 
 
 class Summa(Scheme):
-    """2D and 2.5D."""
+    """2D and 2.5D: a linear is a SUMMA product on each layer of the grid."""
 
     def lay_out(self) -> None:
         super().lay_out()
@@ -162,7 +164,7 @@ class Summa(Scheme):
         self.column_weight = self.row_weight = (live("col"), live("row"))
         self.bias_axes = self.outer.tokens
 
-    def plan(self, product: Product) -> SummaSchedule:
+    def schedule(self, product: Product) -> SummaSchedule:
         *tokens, k = product.shape
         whole = math.prod(tokens) // self.comm.topology.size("depth"), k, product.out_features
         steps = [spans[0][1] for spans in product.in_cut.spans] if isinstance(product.in_cut, Ragged) else None
@@ -170,9 +172,15 @@ class Summa(Scheme):
 
 
 def summa_schedule(
-    comm: Communicator, form: int, whole: Sequence[int], pieces: int | None, *, weight: bool, steps: Any = None
+    comm: Communicator,
+    form: int,
+    whole: Sequence[int],
+    pieces: int | None,
+    *,
+    weight: bool,
+    steps: list[int] | None = None,
 ) -> SummaSchedule:
-    """`whole` is one layer's (m, k, n). `steps` are the panels' sizes, if they are not plain chunks."""
+    """`whole` is the (m, k, n) of one layer of the grid. `steps` are the panels' sizes, unless those are chunks."""
     q, (m, k, n) = comm.topology.size("col"), whole
     groups = [comm.axis_names.get(axis, "") for axis in ("col", "row", "depth" if weight else "")] + [comm.name]
     steps, scale = steps or chunk_sizes((k, n, m)[form], q), [(size + q - 1) // q for size in whole]

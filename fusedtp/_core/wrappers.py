@@ -24,11 +24,12 @@ class Arguments:
         return {**dict(zip(self.names, call[0], strict=False)), **call[1]}
 
     def get(self, call: Call, name: str) -> Any:
-        return call[0][self.names.index(name)] if name in self.names[: len(call[0])] else call[1].get(name)
+        args, kwargs = call
+        return args[self.names.index(name)] if args and name in self.names[: len(args)] else kwargs.get(name)
 
     def put(self, call: Call, name: str, value: Any) -> Call:
         args, kwargs = call
-        if name not in self.names[: len(args)]:
+        if not args or name not in self.names[: len(args)]:
             return args, {**kwargs, name: value}
         index = self.names.index(name)
         return (*args[:index], value, *args[index + 1 :]), kwargs
@@ -73,7 +74,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def wrappers_of(module: nn.Module) -> list[Wrapper]:
-    """The outermost comes first."""
+    """The wrappers of the module's `forward`, the outermost first."""
     found, forward = [], vars(module).get("forward")
     while isinstance(forward, Wrapper):
         found.append(forward)

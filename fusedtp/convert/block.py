@@ -1,39 +1,45 @@
-"""Runs an attention or MLP module's own forward on a grid, from its arguments alone, so it can be recomputed."""
+"""Runs the own forward of an attention or MLP module, a *block*, on a grid. Each call depends only on its arguments,
+so checkpointing can repeat it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from fusedtp import _compat
 from fusedtp._core.buckets import fsdp_unit
 from fusedtp._core.libraries import adapted
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.wrappers import Arguments, Call, Wrapper
 from fusedtp.convert.seeds import EndOfSeeds, Seeds
 from fusedtp.convert.split_gather import samples
-from fusedtp.nn.linear import RowLinear, project
+from fusedtp.nn.linear import ColumnLinear, RowLinear, project
 
 
 class BlockForward(Wrapper):
-    """Runs the block's first projections on one gather, cuts its masks, and gives it a seed for each rank. Equal seeds
-    would give every rank's heads one dropout mask, and uneven heads would put the ranks' generators out of step."""
+    """Computes the block's first projections on one all-gather, cuts its masks to this rank's samples, and gives each
+    rank a seed of its own. With equal seeds all ranks' heads would get one dropout mask, and ranks with different
+    numbers of heads would put their generators out of step.
+
+    The block's own code reshapes by the sizes of its input. So it is given a placeholder with the sizes of the inner
+    layout, and the projections get the real input back from `unmask`.
+    """
 
     def __init__(self, scheme: Scheme, module: nn.Module, reads: Sequence[str], per_sample: Sequence[str]) -> None:
         self.scheme, self.arguments = scheme, Arguments(module)
         self.per_sample = per_sample if scheme.inner.batch else ()
-        children: list[Any] = [module.get_submodule(name) for name in reads]
-        self.children = children
-        self.layers: list[Any] = [adapted(child) for child in children]
-        self.swap: list[Tensor] = []
+        children = [module.get_submodule(name) for name in reads]
+        self.layers = [cast(ColumnLinear, adapted(child)) for child in children]
+        self.readers = list(dict.fromkeys([*children, *self.layers]))  # unloading an adapter leaves its layer there
+        self.placeholder: Tensor | None = None
         self.seeds = Seeds(scheme, scheme.comm.topology.names)
-        for child in dict.fromkeys(children + self.layers):  # unloading an adapter puts its layer in its place
+        for child in self.readers:
             child.register_forward_pre_hook(self.unmask, prepend=True)
-        if not scheme.outer.axes:  # what follows the last row linear is whole, and must be drawn alike
-            rows = [adapted(child) for child in module.children()]
-            for row in [row for row in rows if isinstance(row, RowLinear)][-1:]:
+        if not scheme.outer.axes:  # what follows the last row linear is whole, so all ranks must draw it alike
+            for row in [row for row in map(adapted, module.children()) if isinstance(row, RowLinear)][-1:]:
                 EndOfSeeds(self.seeds, row)
         super().__init__(module)
 
@@ -44,26 +50,40 @@ class BlockForward(Wrapper):
                 call = self.arguments.put(call, name, self._own_samples(name, value))
         if not self.layers:
             return self.seeds.run(self, call)
-        x: Any = args[0] if args else kwargs.get(self.arguments.names[0])
-        scheme, width, unit = self.scheme, self.layers[0].in_features, fsdp_unit()
-        if any([isinstance(module, unit) for module in self.children + self.layers]):  # gathered only when called
+        scheme, name, width = self.scheme, self.arguments.names[0], self.layers[0].in_features
+        x: Any = args[0] if args else kwargs.get(name)
+        current = self.layers[0].scheme.current
+        unit, earlier = fsdp_unit(), current.masked
+        if unit and any([isinstance(module, unit) for module in self.readers]):  # its weight is there only in its call
             shape = scheme.outer.enter("Block", x, (width, scheme.outer.features), least_dims=2)
             tokens = scheme.comm.topology.local_shape(scheme.inner.sharding(len(shape)), shape, scheme.comm.rank)[:-1]
         else:
             for layer, output in zip(self.layers, project(self.layers, x), strict=True):
-                layer.scheme.current.projected[layer], tokens = (x, output), output.shape[:-1]
-        if scheme.outer.axes:  # the block reads this for its shape. Should it use the values, NaN makes that known
-            self.swap[:] = x.new_full((), torch.nan).expand(*tokens, width), x
-            call = self.arguments.put(call, self.arguments.names[0], self.swap[0])
+                current.projected[layer] = x, output
+            tokens = list(output.shape[:-1])
+        if scheme.outer.axes:
+            current.masked = self._placeholder(x, (*tokens, width)), x
+            call = self.arguments.put(call, name, current.masked[0])
         try:
             return self.seeds.run(self, call)
         finally:
-            self.swap.clear()
+            current.masked = earlier
             for layer in self.layers:
-                layer.scheme.current.projected.pop(layer, None)
+                current.projected.pop(layer, None)
+
+    def _placeholder(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """It is NaN, which shows if the block uses its values after all. It is kept, which saves a kernel launch."""
+        if torch.compiler.is_compiling():
+            return x.new_full((), torch.nan).expand(shape)
+        kept = self.placeholder
+        if kept is None or (kept.shape, kept.dtype, kept.device) != (shape, x.dtype, x.device):
+            with _compat.no_dispatch_modes(), torch.inference_mode(False):
+                kept = self.placeholder = torch.full((), torch.nan, dtype=x.dtype, device=x.device).expand(shape)
+        return kept
 
     def unmask(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        return (self.swap[1], *args[1:]) if self.swap and args and args[0] is self.swap[0] else None
+        masked = self.layers[0].scheme.current.masked
+        return (masked[1], *args[1:]) if masked is not None and args and args[0] is masked[0] else None
 
     def _own_samples(self, name: str, value: Any) -> Any:
         if isinstance(value, tuple):

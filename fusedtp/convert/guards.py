@@ -1,5 +1,5 @@
-"""Guards for what a user's own plan leaves out. Whether a module's input is split shows in the ranks' values, so each
-guard looks at them until a whole pass has given it one answer."""
+"""Guards for the modules that a user's own plan leaves out. Only the ranks' values show whether such a module's input
+is split, so each guard compares them until a whole pass has given it a single answer."""
 
 from __future__ import annotations
 
@@ -48,7 +48,8 @@ class _Guard(Wrapper):
 
 
 class _StockDropout(_Guard):
-    """Its masks differ between shards and agree between copies, however the ranks were seeded."""
+    """Seeds torch's dropout so that its masks differ between shards and agree between replicas, however the ranks were
+    seeded."""
 
     def __call__(self, input: Tensor) -> Tensor:
         if self.module.training and self.module.p:

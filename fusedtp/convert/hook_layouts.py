@@ -39,8 +39,9 @@ Features = tuple[Spans, ...]  # by rank
 
 @dataclass(frozen=True)
 class Part:
-    """The ranks' tensors are the blocks, in `sharding`, of a tensor of this `shape`. Along the dimensions in `orders`,
-    that tensor holds these spans of the dense one, which may repeat, as for shared heads and for padding."""
+    """How the ranks' tensors make up a dense one. They are the blocks, in `sharding`, of a tensor of this `shape`. For
+    some dimensions, `orders` lists which spans of the dense tensor that tensor holds. Spans repeat for heads that
+    several ranks share, and for padding."""
 
     layout: LayoutSpec
     shape: tuple[int, ...]
@@ -48,7 +49,8 @@ class Part:
     orders: tuple[tuple[int, Spans], ...] = ()
 
     def gather(self, x: Tensor) -> Tensor:
-        """A repeated element is taken from its first place. Its gradient goes there alone, so that it counts once."""
+        """Makes the dense tensor. A repeated element is taken from its first position, and its gradient goes there
+        alone, so that it counts once."""
         self.layout.consume(x)
         y = self.layout.comm.redistribute(x, self.shape, self.sharding, ((),) * x.dim())
         for dim, spans in self.orders:
@@ -87,7 +89,8 @@ def _is_block(module: nn.Module) -> bool:
 
 
 class Finder:
-    """For one module. `ancestors` start with its parent. `on_shards` has the modules of a derived plan's layers."""
+    """Finds the layouts of one module's tensors. `ancestors` start with its parent. `on_shards` has the modules of a
+    derived plan that run on sharded activations."""
 
     def __init__(
         self, scheme: Scheme, module: nn.Module, ancestors: Sequence[nn.Module], on_shards: Collection[nn.Module]
@@ -104,10 +107,12 @@ class Finder:
         self.is_whole = runs_whole or outside or isinstance(module, WholeHead)
         ends = {SplitInput: "input", GatherOutput: "output"}
         self.whole_sides = {ends.get(type(each)) for each in wrappers_of(module)}
-        self.head_dims: dict[tuple[str, str], int] = {}  # of earlier tensors, for those whose shapes do not tell
+        # Which dimension held the heads in earlier calls, for a call whose shapes do not tell.
+        self.head_dims: dict[tuple[str, str], int] = {}
 
     def find(self, side: str, name: str, x: Tensor, shapes: Shapes, first: Shapes) -> Part | None:
-        """None for a whole tensor. `first` has the shapes of the first tensor on this side. All ranks call this."""
+        """How the ranks' tensors `x` make up the dense one, or None if each is whole. `first` has the shapes of the
+        module's first input or output. All ranks call this together."""
         if self.is_whole or side in self.whole_sides or len(shapes[0]) < 2:
             return None
         if isinstance(self.layer, GridModule) and not isinstance(self.layer, Dropout):
@@ -123,7 +128,7 @@ class Finder:
         if isinstance(layer, ColumnLinear | RowLinear) and is_input == isinstance(layer, RowLinear):
             return self._of_features(shapes, -1, self._features(layer))
         if isinstance(layer, LocalColumnLinear):
-            return self._of_copies(shapes)
+            return self._of_replicas(shapes)
         if isinstance(layer, HeadsNorm):
             return self._of_features(shapes, -1, layer.spans_by_rank())
         if isinstance(layer, CrossEntropyLoss):
@@ -136,11 +141,12 @@ class Finder:
         return tuple(layer.inner_spans(rank) for rank in range(self.scheme.comm.group.size()))
 
     def _may_differ(self, x: Tensor, shapes: Shapes) -> bool:
-        """Whether the values leave it open that the tensors are parts. It waits for the device."""
+        """Whether the ranks' values are consistent with being shards. It waits for the device."""
         return len(set(shapes)) > 1 or partial.axes_of_parts(self.scheme.comm, x) != frozenset()
 
     def _token_rows(self) -> list[Spans] | None:
-        """In 1D, the rows that each rank has of `[batch * sequence, features]`."""
+        """The rows of `[batch * sequence, features]` that each rank of a 1D grid has. None if the sequence is not
+        split."""
         comm, axes = self.scheme.comm, self.scheme.outer.axes
         if len(self.scheme.current.tokens) != 2 or not axes or axes != self.scheme.outer.sequence:
             return None
@@ -149,7 +155,7 @@ class Finder:
         return [tuple((sample * length + start, count) for sample in range(batch)) for start, count in own]
 
     def _rows_of(self, total: int) -> list[Spans] | None:
-        """`_token_rows`, padded if that is what gives this many rows in all."""
+        """`_token_rows`, with or without padding, whichever gives this `total` of rows. None if neither does."""
         rows = self._token_rows() or []
         most = max(map(_length, rows), default=0)
         padded = [(*spans, *[(0, 1)] * (most - _length(spans))) for spans in rows]
@@ -175,21 +181,23 @@ class Finder:
             ragged.append((0, None, [tuple(itertools.chain(*rows))] * len(shapes)))
         return self._part(inner, shapes, inner.sharding(dims, ()), *ragged)
 
-    def _of_copies(self, shapes: Shapes) -> Part | None:
-        """Every rank has the whole tensor, and uses it for its own heads, so that its gradient is a sum."""
+    def _of_replicas(self, shapes: Shapes) -> Part | None:
+        """The layout of a tensor that every rank has whole but uses only for its own heads, so that its gradient is a
+        sum."""
         return self._of_features(shapes, -1, (((0, shapes[0][-1]),),) * len(shapes))
 
     def _part(self, layout: LayoutSpec, shapes: Shapes, sharding: Any, *ragged: Any) -> Part | None:
-        """Each of `ragged` is a dimension, the axis that splits it if any, and the spans that each rank has of it."""
+        """The `Part` for this sharding, or None if the ranks' shapes do not fit it. Each of `ragged` is a dimension,
+        the axis that splits it or None, and the spans that each rank has of it."""
         scheme, topology, cuts, orders = self.scheme, self.scheme.comm.topology, list(sharding), []
         shape = list(whole_shape(topology, tuple(cuts), shapes))
         for dim, axis, by_rank in ragged:
-            by_place = list({topology.coordinate(rank, axis): spans for rank, spans in enumerate(by_rank)}.values())
-            lengths = list(map(_length, by_place))
+            along_axis = list({topology.coordinate(rank, axis): spans for rank, spans in enumerate(by_rank)}.values())
+            lengths = list(map(_length, along_axis))
             starts = itertools.accumulate(lengths, initial=0)
             blocks = tuple(((start, length),) for start, length in zip(starts, lengths, strict=False))
             shape[dim], cuts[dim] = sum(lengths), Ragged(axis, blocks) if axis else ()
-            spans = tuple(itertools.chain(*by_place))
+            spans = tuple(itertools.chain(*along_axis))
             if any(start != sum(before) for before, (start, _) in itertools.pairwise([(0, 0), *spans])):
                 orders.append((dim, spans))
         if local_shapes(topology, tuple(cuts), tuple(shape)) != shapes:
@@ -201,13 +209,15 @@ class Finder:
         return Part(layout, tuple(shape), tuple(cuts), tuple(orders))
 
     def _inner(self, side: str, name: str, x: Tensor, shapes: Shapes) -> Part | None:
-        if self.block is self.module and (side == "input" or x.dim() != 4):  # only attention's weights are left
+        # Of a block's own tensors, only attention weights are split by heads.
+        if self.block is self.module and (side == "input" or x.dim() != 4):
             return None
-        # If the tensor is a view of a projection's output, it has that one's heads.
+        # A tensor that is a view of a projection's output has that projection's heads.
         storage = x.untyped_storage()
         projected = self.scheme.current.projected
         sources = [m for m in self.linears if m in projected and projected[m][1].untyped_storage() is storage]
-        found: dict[Part, tuple[int, bool]] = {}  # its dimension, and whether all ranks have the same features
+        # For each candidate, its split dimension, and whether all ranks have the same features.
+        found: dict[Part, tuple[int, bool]] = {}
         for layers in (sources, self.linears):
             for dim, features in self._cuts(layers, shapes[0]) if not found else ():
                 if part := self._of_features(shapes, dim, features):
@@ -216,7 +226,8 @@ class Finder:
             found = {part: facts for part, facts in found.items() if facts[1]}
         if not found:
             return self._in_gathering_block(x, shapes) if self.gathers else None
-        if len({dim for dim, _ in found.values()}) > 1 and min(x.shape[1:3]) > 1:  # as many heads as tokens
+        # There are as many heads as tokens, so the strides must tell.
+        if len({dim for dim, _ in found.values()}) > 1 and min(x.shape[1:3]) > 1:
             self.head_dims[side, name] = self.head_dims.get((side, name), 1 if x.stride(1) < x.stride(2) else 2)
         if len(found) > 1:
             earlier = self.head_dims.get((side, name), self.head_dims.get(("input", "[0][0]")))
@@ -228,7 +239,7 @@ class Finder:
 
     def _in_gathering_block(self, x: Tensor, shapes: Shapes) -> Part | None:
         if self.scheme.outer.axes or any(p.dim() for p in self.module.parameters()):
-            return self._of_copies(shapes) if not self._may_differ_surely(x, shapes) else None
+            return self._of_replicas(shapes) if not self._may_differ_surely(x, shapes) else None
         if x.requires_grad and torch.is_grad_enabled():
             raise ValueError("nothing tells whether the ranks use its tensors alike")
         return None
@@ -237,7 +248,8 @@ class Finder:
         return len(set(shapes)) > 1 or bool(partial.axes_of_parts(self.scheme.comm, x))
 
     def _cuts(self, layers: Sequence[Any], shape: Sequence[int]) -> list[tuple[int, Features]]:
-        """The dimensions that the layers' features, or their heads, may have become."""
+        """The dimensions of a tensor of this shape that may hold the layers' features or heads, each with the spans
+        that the ranks would have of it."""
         found = []
         for layer in layers:
             features = self._features(layer)

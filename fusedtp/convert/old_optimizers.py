@@ -11,7 +11,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 
 def watch(parameters: Iterable[nn.Parameter], op: str = "parallelize") -> None:
-    """The hook lasts only while one of these is alive. One that has a gradient still serves some other model."""
+    """Watches these replaced parameters for as long as one of them is alive. A step is allowed if one has a gradient,
+    since it then belongs to some other model too."""
     alive = {id(parameter): parameter.requires_grad for parameter in parameters}
 
     def check(optimizer: Any, args: Any, kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""Modules whose own code needs all tokens: what gathers them in front of it, and splits its result again."""
+"""Wrappers for modules whose own code needs all tokens. They gather the input, and split the output again."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fusedtp.grid import Layout
 
 
 def rows_by_rank(scheme: Scheme, op: str, x: Tensor) -> list[int]:
-    """Of `[tokens, features]`, flattened from the outer layout in 1D."""
+    """How many rows each rank has of `[tokens, features]`, which was flattened from the outer layout of a 1D grid."""
     if scheme.current.even:
         return [x.shape[0]] * scheme.comm.group.size()
     return [rows for (rows,) in agree(scheme.comm.group, op, lambda: ({"dtype": x.dtype}, x.shape[:1]))]
@@ -42,7 +42,7 @@ class _Region(Wrapper):
 
 
 class WholeForward(_Region):
-    """Every rank computes the same."""
+    """Runs the module whole: every rank computes the same result, and keeps its own shard of it."""
 
     def before(self, x: Tensor) -> Tensor:
         return Layout(self.scheme.outer).gather(x)
@@ -52,7 +52,8 @@ class WholeForward(_Region):
 
 
 class GatherInput(_Region):
-    """Each rank computes its own heads from the whole input, in 1D. So backward sums that input's gradient."""
+    """Gives a block on a 1D grid its whole input. Each rank computes only its own heads from it, so backward sums the
+    input's gradient."""
 
     def before(self, x: Tensor) -> Tensor:
         comm, outer = self.scheme.comm, self.scheme.outer
@@ -63,7 +64,8 @@ class GatherInput(_Region):
 
 
 class PadRows(_Region):
-    """Flattened shards of a sequence are no chunks of the flattened whole, unless all are as long."""
+    """Pads every rank's flattened tokens to the same number. The linears take their rows for chunks of one tensor, and
+    uneven shards of a sequence would not have a chunk's sizes."""
 
     def before(self, x: Tensor) -> Tensor:
         missing = max(rows_by_rank(self.scheme, self.op, x)) - x.shape[0]

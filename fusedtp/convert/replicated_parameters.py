@@ -1,13 +1,14 @@
-"""Puts the parameters that no entry converted on the grid's mesh, as copies.
+"""Replicates the parameters that no plan entry converted, as DTensors on the grid's mesh.
 
-One plain Parameter among DTensors would make stock clipping and foreach optimizers raise. A module's own
-code expects plain tensors, so during its forward the attribute is shadowed by the local tensor.
+One plain Parameter among DTensors would make torch's clipping and foreach optimizers raise. A module's own code expects
+plain tensors, so during its forward the local tensor *shadows* the parameter: it is set as an instance attribute of the
+same name.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,29 +23,30 @@ from fusedtp._core.sharding import Axes
 
 
 class Part(NamedTuple):
-    rows: tuple[int, ...] = ()  # of a copy: those that this rank uses
-    stored: Any = None  # the sharding of one that is no copy. Its module's rule then does the rest
+    rows: tuple[int, ...] = ()  # the rows of a replicated parameter that this rank uses; empty for all
+    # The sharding of a parameter that is not replicated after all, and that its module's wrapper handles.
+    stored: Any = None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(unsafe_hash=True)
 class ReplicatedParameter:
     owner: nn.Module
     attribute: str
     name: str
-    axes: Axes | None  # that split the activations it meets; None if the autograd graph must tell
-    caller: nn.Module  # whose forward reads it
+    axes: Axes | None  # those that split the activations which it meets; None if the autograd graph must tell
+    caller: nn.Module  # the module whose forward reads it
     part: Part
-    # Only if it is taken to meet whole tensors for want of any use. It then gets an item if a hook uses it on shards.
-    misplaced: list[bool] | None = dataclasses.field(compare=False)
+    assumed: bool = dataclasses.field(compare=False)  # it is taken to meet whole tensors only because nothing used it
+    met_shards: bool = dataclasses.field(default=False, compare=False)  # a hook has then used it on shards after all
 
     def local(self, scheme: Scheme, parameter: Tensor) -> Tensor:
-        if self.misplaced == [] and scheme.current.is_split:
-            self.misplaced.append(True)
-        if self.axes is None or self.misplaced:
+        if self.assumed and scheme.current.is_split:
+            self.met_shards = True
+        if self.axes is None or self.met_shards:
             return partial.source(scheme.comm, self.name, parameter)
         axes = (
             () if scheme.current.in_hook not in (None, self.caller) else self.axes
-        )  # a hook calls it on whole tensors
+        )  # another module's hook calls it on whole tensors
         value, rows = scheme.replicated(self.owner, [parameter], axes or ALIKE)[0], self.part.rows
         if not rows or len(set(rows)) == len(rows):
             return value[rows[0] : rows[-1] + 1] if rows else value
@@ -52,9 +54,14 @@ class ReplicatedParameter:
 
 
 def find(
-    model: nn.Module, stated: Mapping[nn.Module, Axes], replaced: Any, parts: Mapping[Any, Part], axes: Axes | None
+    model: nn.Module,
+    stated: Mapping[nn.Module, Axes],
+    replaced: Container[nn.Module],
+    parts: Mapping[tuple[nn.Module, str], Part],
+    axes: Axes | None,
 ) -> list[ReplicatedParameter]:
-    """`stated` holds the plan's Copied entries, and `axes` are those of any other module."""
+    """The model's parameters that no layer of ours takes over. `stated` has the axes from the plan's `Copied` entries,
+    which hold for a module and its children, and `axes` are the default."""
     found: dict[tuple[nn.Module, str, nn.Module], ReplicatedParameter] = {}
 
     def visit(module: nn.Module, path: str, caller: nn.Module, axes: Axes | None, assumed: bool) -> None:
@@ -66,7 +73,7 @@ def find(
             if isinstance(parameter, DTensor) or module in replaced:
                 continue
             item = ReplicatedParameter(
-                module, name, path + name, axes, caller, parts.get((module, name), Part()), [] if assumed else None
+                module, name, path + name, axes, caller, parts.get((module, name), Part()), assumed
             )
             item = found.setdefault((module, name, caller), item)
             if item.axes != axes:
@@ -79,52 +86,55 @@ def find(
 
 
 def with_readers(
-    leftovers: list[ReplicatedParameter], readers: Iterable[tuple[nn.Module, nn.Module]]
+    items: list[ReplicatedParameter], readers: Iterable[tuple[nn.Module, nn.Module]]
 ) -> list[ReplicatedParameter]:
-    """`readers` has pairs of an owner, and another module that reads its parameters, in any order. A reader gets its
-    parameters in the model's order, because that is the order of their gradients' all-reduces on every rank."""
+    """Adds an item for each module that reads another module's parameter. `readers` has pairs of owner and reader, in
+    any order. A reader gets its parameters in the model's order, because that must be the order of their gradients'
+    all-reduces on every rank."""
     by_owner: dict[nn.Module, list[nn.Module]] = {}
     for owner, reader in readers:
         by_owner.setdefault(owner, []).append(reader)
-    more = [dataclasses.replace(item, caller=reader) for item in leftovers for reader in by_owner.get(item.owner, ())]
-    return list(dict.fromkeys(leftovers + more))
+    more = [dataclasses.replace(item, caller=reader) for item in items for reader in by_owner.get(item.owner, ())]
+    return list(dict.fromkeys(items + more))
 
 
-def shadow(scheme: Scheme, model: nn.Module, leftovers: Sequence[ReplicatedParameter]) -> None:
-    """Unless the scheme is trusted, any module may read any of them, and any code may be recomputed."""
+def shadow(scheme: Scheme, model: nn.Module, items: Sequence[ReplicatedParameter]) -> None:
+    """Has each module see local tensors in place of the replicated parameters that it reads. Unless a trial has
+    verified the model, any code may read any of them, also while it is recomputed."""
     by_caller: dict[nn.Module, list[ReplicatedParameter]] = {}
-    for item in leftovers:
+    for item in items:
         if not item.part.stored:
             by_caller.setdefault(item.caller, []).append(item)
     if not scheme.trusted:
-        by_caller[model] = list(leftovers)
-        for owner in {item.owner for item in leftovers}:
+        by_caller[model] = list(items)
+        for owner in {item.owner for item in items}:
             table = _Recomputing(_compat.parameter_table(owner))
-            table.scheme, table.leftovers = scheme, {item.attribute: item for item in leftovers if item.owner is owner}
+            table.scheme, table.replicated = scheme, {item.attribute: item for item in items if item.owner is owner}
             _compat.parameter_table(owner, table)
     running: list[list[Any]] = []
-    for caller, items in by_caller.items():
-        _Shadow(scheme, caller, items, running)
+    for caller, read in by_caller.items():
+        _Shadow(scheme, caller, read, running)
 
 
 class _Shadow:
     def __init__(
-        self, scheme: Scheme, module: nn.Module, leftovers: Sequence[ReplicatedParameter], running: list[Any]
+        self, scheme: Scheme, module: nn.Module, items: Sequence[ReplicatedParameter], running: list[Any]
     ) -> None:
-        self.scheme, self.leftovers, self.running = scheme, leftovers, running  # a stack, of what each call has hidden
+        # `running` is a stack of the running calls, with the attributes that each has covered.
+        self.scheme, self.items, self.running = scheme, items, running
         module.register_forward_pre_hook(self.enter)
         module.register_forward_hook(self.leave, always_call=True)
 
     def enter(self, module: nn.Module, args: Any) -> None:
-        self.running.append((self, [item.owner.__dict__.get(item.attribute) for item in self.leftovers]))
-        for item in self.leftovers:
+        self.running.append((self, [item.owner.__dict__.get(item.attribute) for item in self.items]))
+        for item in self.items:
             if isinstance(parameter := _compat.parameter_table(item.owner).get(item.attribute), DTensor):
                 item.owner.__dict__[item.attribute] = item.local(self.scheme, parameter)
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if not self.running or self.running[-1][0] is not self:  # an earlier hook has raised
             return
-        for item, value in zip(self.leftovers, self.running.pop()[1], strict=True):
+        for item, value in zip(self.items, self.running.pop()[1], strict=True):
             if value is None:
                 item.owner.__dict__.pop(item.attribute, None)
             else:
@@ -138,14 +148,15 @@ class _Shadow:
 
 
 class _Recomputing(dict[str, Any]):
-    """A module's table of parameters. A checkpointed function may read one in backward, when no hook has run."""
+    """A module's table of parameters that returns local tensors during recomputation. A checkpointed function may read
+    a parameter in backward, when no hook has shadowed it."""
 
     scheme: Scheme
-    leftovers: dict[str, ReplicatedParameter]
+    replicated: dict[str, ReplicatedParameter]
 
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
         if torch.compiler.is_compiling() or not _compat.recomputing():
             return value
-        ours = isinstance(value, DTensor) and name in self.leftovers
-        return self.leftovers[name].local(self.scheme, value) if ours else value
+        ours = isinstance(value, DTensor) and name in self.replicated
+        return self.replicated[name].local(self.scheme, value) if ours else value

@@ -1,4 +1,4 @@
-"""Seeds for whatever a module's own code draws in training."""
+"""Seeds the generator for whatever a module's own code draws in training, such as attention's dropout."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ _NAMES = (
     *("rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "randperm", "bernoulli", "multinomial"),
     *("normal", "uniform", "random", "exponential", "poisson", "rrelu", "gumbel_softmax", "alpha_dropout"),
 )
-# The functions with these names, and their in-place forms. Unlike dropout, each draws whatever its arguments are.
+# The functions with these names, and their in-place forms. Unlike dropout, they draw random numbers whatever their
+# arguments are.
 _DRAWING = tuple(
     getattr(owner, name + suffix)
     for owner, name, suffix in itertools.product((torch, F, torch.Tensor), _NAMES, ("", "_"))
@@ -30,13 +31,13 @@ _DRAWING = tuple(
 
 
 class Seeds:
-    """What a module draws differs along `axes`, and agrees along the others. With `always`, some ranks may draw
-    nothing, as for an empty shard."""
+    """Makes what a module draws differ along `axes`, and agree along the other axes. Pass `always` if some ranks may
+    draw while others do not, as with an empty shard."""
 
     def __init__(self, scheme: Scheme, axes: Axes, always: bool = False) -> None:
         self.scheme, self.axes, self.always = scheme, axes, always
-        self.joins: list[Any] = []
-        self.drew = False  # when the module last ran in training
+        self.joins: list[Callable[[], bool] | None] = []  # for each running call, what ends its seed; None if compiled
+        self.drew = False  # whether the module drew anything when it last ran in training
 
     def fork(self) -> Callable[[], bool]:
         return self.scheme.random.fork(self.axes, self.always)
@@ -75,7 +76,7 @@ class SeededForward(Wrapper):
 
 
 class EndOfSeeds(Wrapper):
-    """Returns to the shared state once this module has run, although the call that `seeds` are for goes on."""
+    """Returns to the shared random state once this module has run, although the block around it goes on."""
 
     def __init__(self, seeds: Seeds, module: nn.Module) -> None:
         self.seeds = seeds

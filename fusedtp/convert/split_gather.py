@@ -1,4 +1,5 @@
-"""The two ends of a model's split activations: the plan's `Split` and `Gather`. Both lie inside a module's hooks."""
+"""The plan's `Split` and `Gather`, between which a model's activations are sharded. Both run inside a module's
+hooks."""
 
 from __future__ import annotations
 
@@ -15,7 +16,8 @@ from fusedtp.grid import Layout
 
 
 def samples(tensor: Tensor, start: int, count: int) -> Tensor:
-    """Past the end, the last sample repeats. That keeps the padding's masks valid."""
+    """`count` samples from `start` on. Past the end of the batch the last sample repeats, which keeps the padding's
+    masks valid."""
     if start + count <= tensor.shape[0]:
         return tensor.narrow(0, start, count)
     return tensor[torch.arange(start, start + count, device=tensor.device).clamp_(max=tensor.shape[0] - 1)]
@@ -64,7 +66,7 @@ class GatherOutput(Wrapper):
         return (whole, *output[1:]) if isinstance(output, tuple) else whole
 
     def _on_whole_input(self, call: Call) -> Any:
-        """A user calls the last norm on a hidden state, as to read a layer's prediction."""
+        """Serves a user who calls the last norm on a whole hidden state, as to read a layer's prediction."""
         scheme, name, layout = self.scheme, self.arguments.names[0], Layout(self.scheme.outer)
         with forward_pass.changed(scheme, in_hook=None, even=False, is_split=True, lazy=()):
             output = self.proceed(*self.arguments.put(call, name, layout.split(self.arguments.get(call, name))))

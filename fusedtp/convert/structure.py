@@ -20,7 +20,8 @@ _BEFORE = "Make this change before parallelize, or use a hook, which sees whole 
 
 
 class _Digests(NamedTuple):
-    """Each changes when that side of a model does. They hold addresses, so they mean nothing on another rank."""
+    """Each digest changes when that aspect of the model does. They are made from addresses, so they mean nothing on
+    another rank."""
 
     outline: Any  # its modules, their `forward`s, and the names of their tensors
     parameters: int  # their objects, and the storages and shapes of the DTensors
@@ -34,8 +35,8 @@ def _digests(modules: list[nn.Module]) -> _Digests:
 
 
 class _Identity:
-    """A model's number among those on its grid. A deep copy, which one rank may make alone, takes the next number at
-    its first call."""
+    """A model's number among those on its grid. One rank may make a deep copy alone, so a copy takes its new number
+    only at its first call."""
 
     def __init__(self, number: int, is_copy: bool = False) -> None:
         self.number, self.is_copy = number, is_copy
@@ -45,10 +46,12 @@ class _Identity:
 
 
 class Structure:
-    """Args:
-    needed: the modules that the model cannot lose, such as those that split and gather its activations.
-    layers: the list whose modules were tried on shards, or None if the plan is the user's own.
-    own_buffers: whether a buffer that is not persistent may be a rank's own, as in a model that is built by hand.
+    """What a model looked like at its last call.
+
+    Args:
+        needed: the modules that the model cannot lose, such as those that split and gather its activations.
+        layers: the lists whose modules a trial has run on shards. There are none if the plan is the user's own.
+        own_buffers: whether a buffer that is not persistent may differ between ranks, as in a model built by hand.
     """
 
     def __init__(
@@ -63,7 +66,7 @@ class Structure:
         self.identity = _Identity(scheme.comparisons.next_model())
         self.names: dict[nn.Module, str] = {}
         self.needed, self.tried = needed, dict[nn.Module, Any]()
-        self.compared: Any = None  # what `_state` was when the ranks last compared their copies
+        self.compared: Any = None  # what `_state` returned when the ranks last compared their replicated tensors
 
     def accept(self) -> None:
         """Takes the model as it is now for the one that the plan was made for."""
@@ -78,18 +81,20 @@ class Structure:
     def _scan(self) -> None:
         self.names = {module: name for name, module in self.model.named_modules()}
         self.modules = list(self.names)
-        self.digests = _Digests(_digests(self.modules).outline, 0, None)  # the next call looks at the rest
-        self.copies: dict[str, tuple[nn.Module, int, str]] = {}  # a module, which of its tables, and the key
+        self.digests = _Digests(_digests(self.modules).outline, 0, None)  # the next call checks parameters and hooks
+        # By name: the module, 0 for a parameter or 1 for a buffer, and the key.
+        self.replicas: dict[str, tuple[nn.Module, int, str]] = {}
         for module, path in self.names.items():
             for kind, table in enumerate(_compat.tables(module)[:2]):
                 for key, tensor in table.items():
                     own = kind == 1 and self.own_buffers and not _compat.is_persistent(module, key)
                     if tensor is not None and not own and replicated.split_axes(self.scheme, tensor) is not None:
-                        self.copies[f"{path}.{key}".lstrip(".")] = module, kind, key
-        self.digest = zlib.crc32(repr(list(self.copies)).encode())
+                        self.replicas[f"{path}.{key}".lstrip(".")] = module, kind, key
+        self.digest = zlib.crc32(repr(list(self.replicas)).encode())
 
     def check(self, op: str) -> dict[str, Any]:
-        """Raises if the model has changed in a way that its plan does not cover. Returns what ranks must agree on."""
+        """Raises if the model has changed in a way that its plan does not cover. Returns the fields for the pass's
+        header."""
         if (digests := _digests(self.modules)).outline != self.digests.outline:
             self._check_changes(op)
             self._scan()
@@ -122,7 +127,8 @@ class Structure:
                     f"{op}: expected the layers to hold the modules that parallelize tried on shards, got a new {kind} "
                     f"as {names[module]}. {_BEFORE}"
                 )
-        # Elsewhere in a Transformers model all tensors are whole. In any other, a plain parameter may meet shards.
+        # Outside the layers of a verified model all tensors are whole. In any other model, a plain parameter may meet
+        # shards anywhere.
         for module in on_shards if self.scheme.trusted else names:
             for key, parameter in module.named_parameters(recurse=False):
                 if parameter.requires_grad and not isinstance(parameter, DTensor):
@@ -133,19 +139,20 @@ class Structure:
                     )
 
     def _tensors(self) -> dict[str, Tensor]:
-        found = {name: _compat.tables(module)[kind].get(key) for name, (module, kind, key) in self.copies.items()}
+        found = {name: _compat.tables(module)[kind].get(key) for name, (module, kind, key) in self.replicas.items()}
         return {name: tensor for name, tensor in found.items() if tensor is not None}
 
     def _state(self) -> Any:
-        """Changes with each optimizer's step, and when a tensor is replaced or written to. None if that is unknown."""
+        """A value that changes with each optimizer step, and when a replicated tensor is replaced or written to. None
+        if that is unknown."""
         tensors = list(self._tensors().values())
         versions = _compat.versions(tensors)
-        comparisons = self.scheme.comparisons  # after a failure, copies that differ are refused at the next call too
+        comparisons = self.scheme.comparisons  # counting its failures makes the next call refuse unequal replicas too
         return versions and (comparisons.optimizer_steps, comparisons.failures, list(map(id, tensors)), versions)
 
     def replicas_changed(self) -> bool:
         self.state = self._state()
-        return bool(self.copies) and (self.scheme.debug or self.state is None or self.state != self.compared)
+        return bool(self.replicas) and (self.scheme.debug or self.state is None or self.state != self.compared)
 
     def confirm(self, op: str, compare_replicas: bool) -> None:
         """Call this once the ranks have agreed on what `check` returned."""

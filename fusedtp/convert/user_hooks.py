@@ -55,7 +55,7 @@ def local_hook(function: Function) -> Function:
 
 
 def _unwrapped(hook: Any) -> Any:
-    """Without the `partial` and the wrapper that torch may have put around it."""
+    """The hook's function, without the `partial` and the wrapper that torch may have put around it."""
     inner = getattr(hook, "func", None) if isinstance(hook, functools.partial) else _compat.wrapped_hook(hook)
     return hook if inner is None else _unwrapped(inner)
 
@@ -82,13 +82,16 @@ class _Hooked:
 
 
 class UserHooks:
-    """Those on the modules below `base`, but for the `converted` ones, which an earlier `parallelize` looks after."""
+    """Looks after the hooks on the modules inside `base`, except the `converted` ones, which an earlier `parallelize`
+    looks after."""
 
     def __init__(self, scheme: Scheme, structure: Structure, base: nn.Module, converted: Collection[nn.Module]) -> None:
         self.scheme, self.structure, self.base, self.converted = scheme, structure, base, converted
-        self.seen: Any = None  # the hooks' digest and the modules, when `own` was found
-        self.own: tuple[list[str], list[str]] = [], []  # the modules that have dense hooks, and local ones
-        self.agreed: tuple[Any, list[str], set[str]] = None, [], set()  # all ranks' digests, and the union of `own`
+        self.seen: Any = None  # the digest of the hooks, and the list of modules, from which `own` was made
+        # The names of this rank's modules with plain hooks, and of those with local ones.
+        self.own: tuple[list[str], list[str]] = [], []
+        # All ranks' digests, and the two lists of `own` joined over the ranks.
+        self.agreed: tuple[Any, list[str], set[str]] = None, [], set()
         self.calls: dict[nn.Module, _DenseCall] = {}
         _by_id[id(self)] = self
 
@@ -97,7 +100,7 @@ class UserHooks:
         _by_id[id(self)] = self
 
     def digest(self) -> int:
-        """Of the modules that had hooks on this rank at the structure's latest check."""
+        """A checksum of which modules have hooks on this rank, as of the structure's latest check."""
         modules = self.structure.modules
         if self.seen != (seen := (self.structure.digests.hooks, modules)):
             below = set(self.base.modules()) - {self.base, *self.converted}
@@ -164,8 +167,8 @@ _by_id: weakref.WeakValueDictionary[int, UserHooks] = weakref.WeakValueDictionar
 
 @_compat.at_trace_time
 def against_compiling(key: int) -> str:
-    """Why the model whose `UserHooks` has this id cannot be one graph. Such a graph has no header, so this rank decides
-    alone."""
+    """Says why the model whose `UserHooks` has this id cannot be one compiled graph, or returns an empty string. Such a
+    graph has no header, so this rank decides alone."""
     hooks = _by_id[key]
     if not hooks.scheme.comm.name:
         return ""
@@ -178,7 +181,8 @@ def against_compiling(key: int) -> str:
 
 
 class _DenseCall:
-    """Lies around a module's call, outside its hooks. During that call it also lies around the module's forward."""
+    """Shows one module's hooks whole tensors. It wraps the module's call, outside the hooks, and during that call also
+    its forward, inside them."""
 
     def __init__(self, hooks: UserHooks, module: nn.Module, ancestors: list[nn.Module]) -> None:
         structure, self.hooks, self.module, self.ancestors = hooks.structure, hooks, module, ancestors
@@ -228,17 +232,20 @@ class _DenseCall:
             restore()
             for visit in visits:
                 visit.undo.close()
-        # Recomputation stops after the last tensor that was saved. A hook on one rank may save some, so all save one.
+        # Recomputation stops after the last tensor that was saved for backward. A hook on one rank may save tensors, so
+        # every rank saves one here, and all recompute equally far.
         torch.ones((), device="cpu", requires_grad=True).exp()
         return output
 
 
 class _Visit:
-    """The time for which the hooks hold the whole `values` of one side of a module. Making one gathers them."""
+    """The stretch of a call in which hooks hold whole tensors: either the module's inputs or its outputs. Making one
+    gathers `values`, and `end` splits them again."""
 
     def __init__(self, call: _DenseCall, side: str, values: Any) -> None:
         self.op, self.scheme, self.side, self.linears = call.op, call.hooks.scheme, side, call.finder.linears
-        self.parts: dict[str, tuple[Part, Tensor, Tensor, Any]] = {}  # with the rank's tensor, the whole, its version
+        # By name: its layout, this rank's tensor, the whole tensor, and that one's version.
+        self.parts: dict[str, tuple[Part, Tensor, Tensor, Any]] = {}
         tensors, known = _named(values), call.hooks.current.parts
         shapes, generators, _ = self._header(tensors, self.scheme.random.rewound_digest())
         for name, x in tensors.items():
@@ -251,19 +258,20 @@ class _Visit:
                     raise ValueError(f"{self.op}: cannot show it whole tensors, since {error}. {_ASK}") from None
             if part := known[key]:
                 whole = part.gather(x)
-                if self.scheme.current.inputs_compared:  # or `gather` has seen to it
+                if self.scheme.current.inputs_compared:  # otherwise `gather` has set up this comparison
                     self.scheme.comparisons.compare_gradient(self.op, f"its {side}", whole)
                 self.parts[name] = part, x, whole, _compat.versions([whole])
         self.values = _replaced(values, {name: whole for name, (_, _, whole, _) in self.parts.items()})
         self.undo, self.in_step = contextlib.ExitStack(), len(set(generators)) == 1
         self.undo.enter_context(forward_pass.changed(self.scheme, in_hook=call.module, is_split=False))
-        if not self.in_step:  # so that noise on the whole tensors is equal
+        if not self.in_step:  # the ranks need one seed, so that noise on the whole tensors is equal
             self.undo.callback(self.scheme.random.fork((), always=True))
 
     def _header(
         self, tensors: dict[str, Tensor], generators: int, written: bool = False
     ) -> tuple[dict[str, Shapes], list[int], bool]:
-        """All ranks' shapes, their digests of the generators, and whether any has `written`."""
+        """Exchanges a header. Returns all ranks' shapes, their digests of the generators, and whether a hook on any
+        rank has `written` to a tensor."""
 
         def describe() -> tuple[dict[str, Any], list[int]]:
             if any(type(x) is BatchOfOne for x in tensors.values()):
@@ -277,13 +285,13 @@ class _Visit:
         return shapes, digests, any(writers)
 
     def end(self, values: Any) -> Any:
-        """This rank's part of what the hooks have left."""
+        """Returns this rank's shards of the values that the hooks have left."""
         self.undo.close()
         values = sharded_logits.plain(values) if self.parts else values
         tensors, comparisons = _named(values), self.scheme.comparisons
         written = any(v is None or v != _compat.versions([whole]) for _, _, whole, v in self.parts.values())
         shapes, generators, written = self._header(tensors, self.scheme.random.digest(), written)
-        if self.in_step:  # a hook on one rank may have drawn
+        if self.in_step:  # a hook on one rank alone may have drawn random numbers
             self.scheme.random.share(self.op, generators)
         for name, of_ranks in shapes.items():
             expected = tuple(self.parts[name][2].shape) if name in self.parts else of_ranks[0]

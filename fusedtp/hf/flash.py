@@ -19,22 +19,21 @@ def adapt(model: nn.Module, scheme: Scheme) -> None:
     for module in model.modules():
         children = [adapted(child) for child in module.children()]
         is_split_attention = hasattr(module, "config") and any(isinstance(child, RowLinear) for child in children)
-        if is_split_attention and hasattr(module, "is_causal") and "modules" not in vars(module):  # once only
-            vars(module)["modules"] = _Modules(module)
+        # A second `parallelize` finds it done.
+        if is_split_attention and hasattr(module, "is_causal") and "modules" not in vars(module):
+            _Modules(module, "modules")
             if scheme.inner.batch:
                 _UnpackedRows(scheme, module)
 
 
-class _Modules:
-    """An attention's `modules()`. Float32 queries are cast to the dtype of the first `nn.Linear` in there. So while
-    flash attention is on, each linear of ours is preceded by an empty `nn.Linear` with its dtype."""
-
-    def __init__(self, attention: nn.Module) -> None:
-        self.attention = attention
+class _Modules(Wrapper):
+    """Takes the place of an attention's `modules()`. Transformers casts float32 queries to the dtype of the first
+    `nn.Linear` that this yields. So while flash attention is on, each linear of ours is preceded by an empty
+    `nn.Linear` with its dtype."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Iterator[nn.Module]:
-        for module in type(self.attention).modules(self.attention, *args, **kwargs):
-            if isinstance(module, ColumnLinear | RowLinear) and compat.uses_flash(self.attention):
+        for module in self.proceed(args, kwargs):
+            if isinstance(module, ColumnLinear | RowLinear) and compat.uses_flash(self.module):
                 yield nn.Linear(1, 1, bias=False, device="meta", dtype=module.weight.dtype)
             yield module
 
@@ -44,8 +43,8 @@ def _one_sample_each(scheme: Scheme, batch: int) -> bool:
 
 
 class _UnpackedRows(Wrapper):
-    """Flash attention takes positions that start again for packed sequences, but only in a batch of one sample. A rank
-    that has one sample of several must ignore them, as the dense model does."""
+    """Hides `position_ids` from a rank that has one sample of a larger batch. Flash attention reads positions that
+    start again as packed sequences, but only in a batch of one, so the dense model would ignore them here."""
 
     def __init__(self, scheme: Scheme, module: nn.Module) -> None:
         self.scheme, self.arguments = scheme, Arguments(module)

@@ -1,4 +1,5 @@
-"""Puts together what a Transformers model has recorded between its layers: hidden states and routers' logits."""
+"""Checks the calls of a Transformers model, and gathers what it records between its layers: hidden states and routers'
+logits."""
 
 from __future__ import annotations
 
@@ -31,7 +32,7 @@ class TransformersCalls(CallRules):
     def gather_records(self, scheme: Scheme, op: str, output: Any) -> Any:
         if not self.recordable:
             return output
-        if isinstance(output, tuple):  # nothing comes before the hidden states that could be taken for them
+        if isinstance(output, tuple):  # the hidden states are its only plain tuple
             return tuple([_all(scheme, op, each, output[0]) if type(each) is tuple else each for each in output])
         for key in [key for key in output if key in self.recordable and output[key]]:
             output[key] = _all(scheme, op, output[key], output[0])
@@ -39,7 +40,8 @@ class TransformersCalls(CallRules):
 
 
 def _all(scheme: Scheme, op: str, tensors: tuple[Any, ...], last: Tensor) -> tuple[Any, ...]:
-    """Some are whole already: those from outside the split, and those of modules that have hooks."""
+    """Gathers those of `tensors` that are shards. `last` is the whole last hidden state. Tensors from outside the
+    split, and from modules with hooks, are whole already."""
 
     def looks_whole(x: Tensor) -> bool:
         tokens = len(x) == last.shape[:2].numel() if x.dim() == 2 else x.shape[:2] == last.shape[:2]
@@ -66,8 +68,8 @@ def _whole(scheme: Scheme, op: str, part: Tensor, last: Tensor) -> Tensor:
 
 
 class _TorchsOwnHooks:
-    """A gathered copy's `register_hook`. `fully_shard` and torch's trackers hook every output of a module, but only to
-    learn when backward begins."""
+    """Takes the place of a gathered copy's `register_hook`, and allows only torch's own hooks. `fully_shard` and
+    torch's trackers hook every output of a module, but only to learn when backward begins."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor: Any = weakref.ref(tensor)

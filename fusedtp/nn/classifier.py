@@ -15,7 +15,7 @@ from fusedtp._core import checks, lazy, whole_results
 from fusedtp._core.claims import claims_grid
 from fusedtp.grid import Grid
 from fusedtp.nn import dense
-from fusedtp.nn.linear import ColumnLinear, enter, project
+from fusedtp.nn.linear import ColumnLinear, check_and_project, enter
 from fusedtp.nn.logits import as_dtensor
 from fusedtp.nn.module import Device, GridModule, Initializer, local, uniform
 
@@ -127,5 +127,5 @@ class WholeHead(VocabClassifier):
         if part is None:
             old, new = scheme.whole.sharding(x.dim()), scheme.outer.sharding(x.dim())
             part = x if whole else scheme.comm.redistribute(x, shape, old, new)
-        logits, shape = project([self], part, shape, whole)[0], [*shape[:-1], self.out_features]
+        logits, shape = check_and_project([self], part, shape, whole)[0], [*shape[:-1], self.out_features]
         return scheme.inner.gather(logits, shape) if self.mode.gathers else as_dtensor(scheme, logits, shape)

@@ -1,4 +1,4 @@
-"""Which dense modules a layer of ours may stand in for, and what it takes over from them."""
+"""Which dense modules a layer of ours may replace, and what it takes over from them."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def expect(op: str, module: Any, kind: type[nn.Module]) -> None:
 
 
 def carry_over(module: nn.Module, layer: nn.Module) -> None:
-    """Its hooks, mode, buffers and other attributes."""
+    """Gives the new layer the dense module's hooks, training mode, buffers and other attributes."""
     for name, table in _compat.hook_state(module).items():
         vars(layer)[name] = getattr(layer, name) | table if isinstance(table, dict) else table
     for name, value in vars(module).items():
@@ -43,7 +43,8 @@ def carry_over(module: nn.Module, layer: nn.Module) -> None:
 
 
 def with_hooks_of(dense: Tensor, parameter: nn.Parameter) -> nn.Parameter:
-    """The hooks stay in the dense tensor's tables, so their handles still remove them."""
+    """Has the dense tensor's gradient hooks run for the new parameter. They stay in the dense tensor's tables, so their
+    handles still remove them."""
     before, after = _compat.gradient_hooks(dense)
     trains = parameter.requires_grad
     if before:

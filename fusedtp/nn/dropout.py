@@ -1,4 +1,4 @@
-"""Dropout whose masks differ between shards and agree between copies."""
+"""Dropout whose masks differ between shards and agree between replicas."""
 
 from __future__ import annotations
 

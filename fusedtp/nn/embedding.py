@@ -79,7 +79,8 @@ class Embedding(GridModule):
 
     @claims_grid
     def forward(self, ids: Tensor) -> Tensor:
-        """Each rank looks all the ids up in its own block, and the blocks then move to their places."""
+        """Each rank looks all the ids up in its own block of the table, and the results are summed and moved into the
+        layout."""
         op, comm, target = type(self).__name__, self.scheme.comm, self.target
         row_axes, feature_axes = self._stored()
 
@@ -119,7 +120,8 @@ class VocabEmbedding(Embedding):
 
 
 class _Table(VocabEmbedding, nn.Embedding):  # type: ignore[misc]
-    """Comes between a subclass of `nn.Embedding` and that class, so that its `super().forward` is ours."""
+    """Goes between a subclass of `nn.Embedding` and that class in the order of bases, so that the subclass's
+    `super().forward` is our sharded lookup."""
 
 
 @functools.cache
@@ -128,7 +130,8 @@ def _sharded_class(kind: type[nn.Embedding]) -> type[Any]:
 
 
 def with_own_forward(module: nn.Embedding, grid: Grid) -> VocabEmbedding:
-    """For a subclass whose forward adds to the stock one, as by scaling its result."""
+    """Converts a subclass of `nn.Embedding` whose forward adds to the stock one, as by scaling its result. That forward
+    is kept."""
     table = VocabEmbedding._like(module, grid)
     table.__class__ = _sharded_class(type(module))  # type: ignore[arg-type]
     return table

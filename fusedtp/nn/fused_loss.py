@@ -27,7 +27,7 @@ def is_bare(head: nn.Module) -> bool:
 
 
 def check_head(op: str, head: VocabClassifier) -> None:
-    """That nothing but a product makes its logits, and that nothing would look at them."""
+    """Checks that the head's logits are a plain linear product, and that no hook would look at them."""
     if not _is_stock(head):
         raise TypeError(f"{op}: expected a head with no forward of its own, got a {type(head).__name__} with one")
     if hooks := _compat.output_hooks(head):
@@ -39,11 +39,18 @@ def check_head(op: str, head: VocabClassifier) -> None:
 
 
 class Reader:
-    """While it is entered, a call of the head returns `use(operands, the tokens' whole shape)` in place of logits.
-    The head is called as ever, so that `fully_shard` gathers its parameters and reduces their gradients."""
+    """A context in which a call of the head returns `use(operands, tokens)` in place of logits. `tokens` is the whole
+    shape of the input without its features.
+
+    The head is still called as a module, so that `fully_shard` gathers its parameters and reduces their gradients.
+    """
 
     def __init__(
-        self, op: str, head: VocabClassifier, use: Callable[[GridHead, list[int]], Tensor], check: Any = None
+        self,
+        op: str,
+        head: VocabClassifier,
+        use: Callable[[GridHead, list[int]], Tensor],
+        check: Callable[[Tensor], dict[str, Any]] | None = None,
     ) -> None:
         self.op, self.head, self.use, self.check = op, head, use, check
 
@@ -57,9 +64,10 @@ class Reader:
 
     @claiming(lambda self, *_, **__: [self.head.scheme.comm.name])
     def __call__(self, x: Any, layout: LayoutSpec, part: Tensor | None = None) -> Tensor:
-        """`part` is this rank's, of an `x` that only looks whole."""
+        """If `x` is a lazy tensor that only looks whole, `part` is this rank's shard of it."""
         head = self.head
-        if self.modes is not None and self.modes != _compat.saving_modes():  # backward would call it with no reader
+        # Recomputation would call the head after this context has ended.
+        if self.modes is not None and self.modes != _compat.saving_modes():
             raise ValueError(
                 f"{self.op}: expected the head to run outside any checkpoint or no_grad that begins within this call. "
                 "Checkpoint the layers, or the whole call."

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
+from fusedtp import _compat
 from fusedtp._core import checks
-from fusedtp._core.autograd import operands
+from fusedtp._core.autograd import Schedule, operands
 from fusedtp._core.claims import claiming
 from fusedtp._core.layout import LayoutSpec
 from fusedtp._core.libraries import transposed_class
@@ -22,19 +23,20 @@ from fusedtp.nn.module import Device, GridModule, Initializer, local, uniform
 
 
 def features_of(op: str, module: Any) -> tuple[int, int]:
-    """A dense linear's, out and in."""
+    """The numbers of output and input features of a dense linear. Any other module is refused."""
     transposed = transposed_class(module)
     dense.expect(op, module, transposed or nn.Linear)
     return module.weight.shape[:: -1 if transposed else 1]
 
 
 class _Linear(GridModule):
-    """The weight is stored in plain chunks, as DTensor needs. Where the layer computes on another cut (whole
-    heads, or sections), it fetches the rows that it lacks on every call: optimizers and FSDP change a weight
-    without leaving a trace, so a cache could go stale."""
+    """The weight is stored in `torch.chunk`'s blocks, as DTensor needs. A layer that computes on another split, such
+    as whole heads or sections, fetches the rows that it lacks on every call. It cannot keep them, because optimizers
+    and FSDP change a weight without leaving a trace."""
 
     _is_column: bool
     _is_table = False  # too large to hold whole, even while it is initialised
+    _repeats: tuple[int, ...] = (1,)  # how often the output repeats each of this rank's heads: see grouped.py
     weight: Any
     bias: Any
     in_cut: Cut
@@ -80,7 +82,7 @@ class _Linear(GridModule):
 
     @classmethod
     def from_dense(cls, module: nn.Module, grid: Grid, **options: Any) -> Self:
-        """From an `nn.Linear`, or from Transformers' `Conv1D`, whose [in, out] weight keeps that shape."""
+        """Converts an `nn.Linear`, or a linear with an [in, out] weight such as GPT-2's, which keeps that shape."""
         source: Any = module
         n, k = features_of(f"{cls.__name__}.from_dense", module)
         layer = cls(k, n, source.bias is not None, "meta", grid=grid, **options)
@@ -92,8 +94,11 @@ class _Linear(GridModule):
         ahead = self.scheme.current.projected.get(self)
         return ahead[1] if ahead is not None and ahead[0] is x else project([self], x)[0]
 
-    def _finish(self, output: Tensor) -> Tensor:
-        return output
+    def _repeat_heads(self, output: Tensor) -> Tensor:
+        if max(self._repeats) == 1:
+            return output
+        heads = output.split(self.head_dim, -1)
+        return torch.cat([head for head, count in zip(heads, self._repeats, strict=True) for _ in range(count)], -1)
 
     def inner_spans(self, rank: int) -> tuple[Span, ...]:
         """The features that this rank has on the layer's inner side, in their order."""
@@ -104,6 +109,7 @@ class _Linear(GridModule):
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, grid={self.grid}"
 
     def _checked(self, x: Tensor) -> list[Any]:
+        """Checks the parameters and `x`, and returns the facts about this layer that all ranks must share."""
         shape, order = (self.out_features, self.in_features), -1 if self._transposed else 1
         self._check_stored("weight", shape[::order], self._stored[::order])
         self._check_stored("bias", shape[:1], self._stored[:1])
@@ -111,16 +117,15 @@ class _Linear(GridModule):
         return [*shape[::order], checks.gradients([self.weight, self.bias]), self.regather, self.pieces]
 
     def _recut(self) -> tuple[Tensor, Tensor | None]:
-        """This rank's weight as [out, in], and its bias, in the cut that the layer computes on."""
+        """This rank's weight as [out, in], and its bias, split as the layer computes on them and not as stored."""
         comm, (out_axes, in_axes) = self.scheme.comm, self._stored
         weight, bias = checks.autocast(local(self.weight)), checks.autocast(local(self.bias))
         weight, shape = weight.t() if self._transposed else weight, (self.out_features, self.in_features)
         if isinstance(self.out_cut, Ragged):
             weight = comm.redistribute(weight, shape, self._stored, (self.out_cut, in_axes))
             bias = bias if bias is None else comm.redistribute(bias, shape[:1], (out_axes,), (self.out_cut,))
-        elif isinstance(
-            self.in_cut, Ragged
-        ):  # in 3D this also does the gather over x that the schedule would have done
+        elif isinstance(self.in_cut, Ragged):
+            # In 3D this also gathers the weight along the x axis, which the schedule would otherwise do.
             cut = Ragged(in_axes[0], self.in_cut.spans)
             weight = comm.redistribute(weight, shape, self._stored, (out_axes, cut), diverges=in_axes[1:])
         return weight, bias
@@ -132,7 +137,7 @@ class ColumnLinear(_Linear):
     Args:
         sections: the sizes of fused outputs, such as q, k and v, or their number if they are equal. Each
             rank then gets its part of every section, one after another.
-        head_dim: keeps heads of this size whole, and deals them as evenly as can be.
+        head_dim: keeps heads of this size whole, and divides them among the ranks as evenly as possible.
         regather: saves only the input's shard, and gathers it again in backward.
         skip_bias_add: returns `(output, bias)` and leaves the addition to the caller.
         pieces: overrides the cost model. See `fusedtp.functional`.
@@ -169,6 +174,7 @@ class RowLinear(_Linear):
 
 
 def enter(layers: Sequence[_Linear], x: Tensor, layout: LayoutSpec) -> list[int]:
+    """Checks `x` as the input of these layers in this layout, and returns its whole shape."""
     first = layers[0]
     features = first.in_features, first.in_cut if layout is first._source else layout.features
     return layout.enter(
@@ -176,39 +182,59 @@ def enter(layers: Sequence[_Linear], x: Tensor, layout: LayoutSpec) -> list[int]
     )
 
 
-@claiming(lambda layers, *_, **__: [layers[0].scheme.comm.name])
-def project(layers: Sequence[_Linear], x: Tensor, known: list[int] | None = None, whole: bool = False) -> list[Any]:
-    """The outputs of layers of one kind that read the same input, which travels once.
+class _Projection(NamedTuple):
+    """What a layer keeps about a call that it has checked."""
 
-    With `known`, the caller has checked `x`, and will use the result with this whole shape at hand, so it need not
-    divide evenly. `x` may then be `whole`.
-    """
+    schedule: Schedule
+    uneven: list[int] | None  # the output's whole shape, if its tokens do not divide evenly
+    is_direct: bool  # the schedule takes the parameters as they are stored, and returns the layers' outputs
+
+
+def project(layers: Sequence[_Linear], x: Tensor) -> Sequence[Any]:
+    """The outputs of layers of one kind that read the same input, which travels only once."""
+    first = layers[0]
+    x = checks.autocast(x) if _compat.any_autocast() else x
+    cached = first._cached(first._source, layers, x, (first.regather, first.pieces, first.skip_bias_add))
+    if cached is None or not cached[1].is_direct:
+        return check_and_project(layers, x)
+    (parameters, projection), count = cached, len(layers)
+    outputs = projection.schedule.run(x, parameters[:count], parameters[count:])
+    first._target.leave(outputs[0])  # all the outputs come from one autograd node
+    return outputs
+
+
+@claiming(lambda layers, *_, **__: [layers[0].scheme.comm.name])
+def check_and_project(
+    layers: Sequence[_Linear], x: Tensor, shape: list[int] | None = None, whole: bool = False
+) -> Sequence[Any]:
+    """`project` for any call. A caller that has checked `x` itself passes its whole `shape`. The tokens then need not
+    divide evenly, and `x` may be `whole`."""
     if type(x) is BatchOfOne:
         return x.through(lambda plain: project(layers, plain))
     first, x = layers[0], checks.autocast(x)
-    scheme, target, skips = first.scheme, first._target, first.skip_bias_add
-    weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
-    width = sum([layer.out_features for layer in layers])
+    scheme, source, target, skips = first.scheme, first._source, first._target, first.skip_bias_add
+    recut = [layer._transposed or Ragged in (type(layer.in_cut), type(layer.out_cut)) for layer in layers]
 
-    def make(shape: list[int]) -> Any:
-        product = Product(first._is_column, shape, first.in_cut, width, first.regather, first.pieces, whole)
-        return scheme.plan(product), None if known or target.divides(shape) else shape
+    def make(found: list[int]) -> _Projection:
+        width = sum([layer.out_features for layer in layers])
+        product = Product(first._is_column, found, first.in_cut, width, first.regather, first.pieces, whole)
+        uneven = None if shape or target.divides(found) else found
+        repeats = any([max(layer._repeats) > 1 for layer in layers])
+        sums_bias = bool(scheme.bias_axes) and any([layer.bias is not None for layer in layers])
+        return _Projection(
+            scheme.schedule(product), uneven, not (uneven or skips or repeats or sums_bias or any(recut))
+        )
 
-    if known:
-        plan, uneven = make(known)
-    else:
-        options, source = (width, first.regather, first.pieces), first._source
-        plan, uneven = first._planned(source, x, weights + biases, options, lambda: enter(layers, x, source), make)
-    if uneven:
-        scheme.saw_uneven(type(first).__name__, uneven, target)
-    for index, layer in enumerate(layers):
-        if layer._transposed or type(layer.in_cut) is Ragged or type(layer.out_cut) is Ragged:
-            weights[index], biases[index] = layer._recut()
-    shared: Sequence[Any]
+    options = first.regather, first.pieces, skips
+    made = make(shape) if shape else first._schedule(source, layers, x, options, lambda: enter(layers, x, source), make)
+    if made.uneven:
+        scheme.saw_uneven(type(first).__name__, made.uneven, target)
+    pairs = [layer._recut() if recut[index] else (layer.weight, layer.bias) for index, layer in enumerate(layers)]
+    biases: Sequence[Any] = [bias for _, bias in pairs]
     if skips:
-        shared = [checks.autocast(bias) for bias in scheme.comm.replicated(biases, target.tokens)]
+        biases = [checks.autocast(bias) for bias in scheme.comm.replicated(biases, target.tokens)]
     else:
-        shared = scheme.comm.replicated(biases, scheme.bias_axes) if scheme.bias_axes else operands(biases)
-    outputs = plan.run(x, operands(weights), [None] * len(layers) if skips else shared)
-    outputs = [target.leave(layer._finish(output)) for layer, output in zip(layers, outputs, strict=True)]
-    return list(zip(outputs, shared, strict=True)) if skips else outputs
+        biases = scheme.comm.replicated(biases, scheme.bias_axes) if scheme.bias_axes else operands(biases)
+    outputs = made.schedule.run(x, operands([weight for weight, _ in pairs]), [None] * len(layers) if skips else biases)
+    outputs = [target.leave(layer._repeat_heads(output)) for layer, output in zip(layers, outputs, strict=True)]
+    return list(zip(outputs, biases, strict=True)) if skips else outputs

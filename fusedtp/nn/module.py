@@ -1,4 +1,4 @@
-"""What every layer shares: its grid, its plans, and parameters that are DTensors of the dense shape."""
+"""What every layer shares: its grid, its cache of schedules, and parameters that are DTensors of the dense shape."""
 
 from __future__ import annotations
 
@@ -17,15 +17,16 @@ from fusedtp._core.layout import LayoutSpec
 from fusedtp._core.replicated import CompareAtEachCall
 from fusedtp._core.sharding import Axes
 from fusedtp.grid import Grid, scheme_of
+from fusedtp.native import C
 from fusedtp.nn import dense
 
 Initializer = Callable[[Tensor], Any]
 Device = torch.device | str | None
-Plan = TypeVar("Plan")
+Schedule = TypeVar("Schedule")
 
 # A multiple of 16, so that drawing in blocks gives the numbers that one call on the CPU would.
 _BLOCK_ROWS = 1024
-_MOST_PLANS = 64
+_MOST_SCHEDULES = 64
 
 
 def local(parameter: Any) -> Any:
@@ -38,9 +39,11 @@ def uniform(fan_in: int) -> Initializer:
     return lambda tensor: tensor.uniform_(-bound, bound)
 
 
-class _Plans(dict[Any, Any]):
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Plans:
-        return _Plans()
+class _Schedules(dict[Any, Any]):
+    """A layer's cache. A copy of the layer has other parameters, so it starts with an empty one."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Schedules:
+        return _Schedules()
 
 
 class GridModule(nn.Module):
@@ -50,46 +53,64 @@ class GridModule(nn.Module):
         super().__init__()
         if not isinstance(grid, Grid):
             raise TypeError(f"{type(self).__name__}: expected grid to be a fusedtp.Grid, got {type(grid).__name__}")
-        self.grid, self.scheme, self._plans = grid, scheme_of(grid), _Plans()
+        self.grid, self.scheme, self._schedules = grid, scheme_of(grid), _Schedules()
         dtensors.watch(self)
         if self.scheme.debug:
             CompareAtEachCall(self.scheme, self)
 
-    def _planned(
+    def _cached(self, layout: LayoutSpec, layers: Sequence[GridModule], x: Tensor, options: Any) -> Any:
+        """Serves a steady call of `layers` on `x`, which needs no header and no check. It returns their weights and
+        then their biases, and the schedule that `_schedule` made for an equal call. For any other call it is None."""
+        scheme, current = self.scheme, self.scheme.current
+        if type(x) is not Tensor or torch.compiler.is_compiling() or not current.even or scheme.debug:
+            return None
+        if not current.inputs_compared or current.in_hook:
+            self._check_caller(layout)
+        parameters, key = C.call_key(x, layers, DTensor)
+        if (found := self._schedules.get((layout, None, key, options))) is None:
+            return None
+        if scheme.comm.sources != current.earlier_sources:
+            layout.consume(x)
+        return parameters, found[0]
+
+    def _schedule(
         self,
         layout: LayoutSpec,
+        layers: Sequence[GridModule],
         x: Tensor,
-        parameters: Sequence[Any],
         options: Any,
         enter: Callable[[], list[int]],
-        make: Callable[[list[int]], Plan],
-    ) -> Plan:
-        """`make(enter())`, kept by all that their checks and choices depend on. Where ranks exchange headers, `enter`
-        runs each time, since only the header tells the whole shape."""
-        scheme = self.scheme
+        make: Callable[[list[int]], Schedule],
+    ) -> Schedule:
+        """Returns `make(enter())`. `enter` checks the call and returns the whole shape of `x`, which may take a header.
+        The result is kept under all that it depends on, of which `options` are the layers' own settings."""
         if torch.compiler.is_compiling() or not isinstance(x, Tensor):
             return make(enter())
-        if scheme.current.in_hook and layout.axes:
+        if cached := self._cached(layout, layers, x, options):
+            return cached[1]
+        self._check_caller(layout)
+        shape, (parameters, key) = enter(), C.call_key(x, layers, DTensor)
+        key = layout, None if self.scheme.current.even else tuple(shape), key, options
+        if key not in self._schedules:
+            if len(self._schedules) >= _MOST_SCHEDULES:
+                self._schedules.clear()
+            self._schedules[key] = make(shape), _compat.unwrap(parameters)[1]  # the key needs the specs to stay alive
+        return self._schedules[key][0]
+
+    def _check_caller(self, layout: LayoutSpec) -> None:
+        """Refuses a call from code that holds whole tensors, which the layer would take for shards."""
+        scheme, current = self.scheme, self.scheme.current
+        if current.in_hook and layout.axes:
             raise ValueError(
                 f"{type(self).__name__}: expected an input in {layout}, but it was called by a hook, which holds whole "
                 "tensors. Register that hook as tp.local_hook(function)."
             )
-        running = scheme.current.is_split or scheme.current.inputs_compared
+        running = current.is_split or current.inputs_compared
         if scheme.trusted and scheme.outer.axes and layout.axes and not (running or _compat.in_backward()):
             raise ValueError(
                 f"{type(self).__name__}: expected an input in {layout}, which the model's first layer makes, but it "
                 "was called outside the model's forward. Use a hook, or Grid('1d', sequence_parallel=False)."
             )
-        shape = None if scheme.current.even and not scheme.debug else enter()
-        key = (layout, shape and tuple(shape), type(x), x.shape, x.dtype, x.device, options, _compat.kinds(parameters))
-        key += (torch.is_autocast_enabled(scheme.device.type),)  # type: ignore[assignment]
-        if key not in self._plans:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            self._plans[key] = make(shape or enter()), _compat.unwrap(parameters)[1]
-        elif shape is None:
-            layout.consume(x)
-        return self._plans[key][0]
 
     def _empty(
         self, shape: Sequence[int], sharding: tuple[Axes, ...], device: Device, dtype: torch.dtype | None
@@ -108,7 +129,7 @@ class GridModule(nn.Module):
     def _fill(
         self, parameter: Any, initializer: Initializer | None, default: Initializer, *, in_blocks: bool = False
     ) -> None:
-        """Draws the dense tensor and keeps this rank's part, so that one seed gives one model on every grid.
+        """Draws the dense tensor and keeps this rank's shard, so that one seed gives one model on every grid.
 
         `default` treats all elements alike, so on a CPU, or with `in_blocks`, it is drawn a few rows at a time.
         """
@@ -121,10 +142,10 @@ class GridModule(nn.Module):
             block = shard.new_empty((stop - start, *shape[1:]))
             (initializer or default)(block)
             comm.keep_own(shard, sharding, shape, block, start)
-        comm.equalize(shard, sharding)  # copies must start out equal even if the ranks were seeded differently
+        comm.equalize(shard, sharding)  # replicas must start out equal even if the ranks were seeded differently
 
     def _check_stored(self, name: str, shape: Sequence[int], sharding: tuple[Axes, ...]) -> None:
-        """Tying assigns parameters from outside, so their placement cannot be taken for granted."""
+        """Checks a parameter's shape and sharding. Tying assigns parameters from outside, so they may be wrong."""
         p = getattr(self, name)
         if p is not None and not isinstance(p, DTensor):
             raise TypeError(
@@ -138,7 +159,7 @@ class GridModule(nn.Module):
             )
 
     def _check_input(self, x: Tensor) -> None:
-        """`x` has been through autocast."""
+        """Checks the device and the dtype of an input that autocast has already cast."""
         op = type(self).__name__
         for name in ("weight", "bias"):
             if (parameter := getattr(self, name)) is not None:
@@ -147,7 +168,7 @@ class GridModule(nn.Module):
                     raise TypeError(f"{op}: expected an input of the {name}'s dtype {parameter.dtype}, got {x.dtype}")
 
     def _take(self, module: nn.Module) -> Any:
-        """Replaces its parameters with rank 0's values of the dense module's, and keeps what else that one carries."""
+        """Gives this layer rank 0's values of the dense module's parameters, and that module's hooks and attributes."""
         op = f"{type(self).__name__}.from_dense"
         for name, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
             sharding = self.scheme.sharding_of(getattr(self, name))

@@ -92,7 +92,7 @@ class _Norm(GridModule):
         def make(shape: list[int]) -> Partition:
             return comm.partition(outer.features[0], len(shape) - 1, width) if outer.features else Partition()
 
-        features = self._planned(outer, x, parameters, self.eps, enter, make)
+        features = self._schedule(outer, [self], x, self.eps, enter, make)
         weight, bias = self._affine(parameters)
         return outer.leave(autograd.norm(x, weight, bias, self.eps, self._centred, features))
 

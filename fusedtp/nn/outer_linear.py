@@ -1,4 +1,4 @@
-"""One half of a low-rank adapter."""
+"""The linear of a low-rank adapter that stays in the outer layout."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from fusedtp.nn.module import GridModule
 
 
 class OuterLinear(GridModule):
-    """A thin linear from the outer layout to itself. Every rank has its weight, and the thin side travels."""
+    """A linear from the outer layout to itself, with few input or few output features. Its weight is replicated, and
+    only the narrow activation travels."""
 
     bias: nn.Parameter | None
 

@@ -137,7 +137,7 @@ class PatchEmbedding(GridModule):
         weight, bias, token, positions = comm.replicated(parameters, outer.tokens)
         y = F.linear(patches, weight.flatten(1), bias)
         first, count = comm.span(outer.sequence, shape[1])
-        if token is not None:  # every rank takes part, so that all reach the sum in backward
+        if token is not None:  # every rank uses the token, so that all of them reach its gradient's all-reduce
             y = torch.where(torch.arange(first, first + count, device=y.device).unsqueeze(-1) == 0, token, y)
         return outer.leave(y if positions is None else y + positions.narrow(1, first, count))
 

@@ -1,6 +1,7 @@
-"""A language model's loss from its head's operands.
+"""A language model's loss without whole logits: fused with its head, or computed on the logits' shards.
 
-The model's own forward runs, and calls its head. That gives it a stand-in for the logits, and keeps the result aside.
+For the fused loss, the model's own forward runs and calls its head. The head computes the loss, keeps it aside, and
+returns a small placeholder for the logits. Our `loss_function` then hands the kept loss over.
 """
 
 from __future__ import annotations
@@ -19,14 +20,15 @@ from fusedtp._core.head import GridHead, Options
 from fusedtp._core.headers import agree
 from fusedtp._core.sharded_logits import ShardedLogits, for_loss, from_block
 from fusedtp._core.wrappers import Arguments, Wrapper
-from fusedtp.hf.lm.placeholder_logits import StandIn
+from fusedtp.hf.lm.placeholder_logits import PlaceholderLogits
 from fusedtp.nn.classifier import WholeHead, in_mode
 from fusedtp.nn.fused_loss import Reader, check_head
 from fusedtp.nn.loss import token_losses
 
 
 class LabelReader(Reader):
-    """Keeps `make(operands, target)` of one call of the head. `labels` are the model's, or are `shifted` already."""
+    """Has one call of the head compute `make(operands, target)`, and keeps the result. `labels` are those that the
+    model takes, unless they are `shifted` by one token already."""
 
     head: WholeHead
 
@@ -54,13 +56,13 @@ class LabelReader(Reader):
             raise ValueError(f"{self.op}: expected {self.name} of shape {shape}, got {list(self.target.shape)}")
         self.target = self.target.reshape(shape)
         self.results.append(self.make(operands, self.target))
-        self.stand_in = StandIn(self.results[0], shape, self.head.transform, operands.x.dtype)
-        return self.stand_in.logits
+        self.placeholder = PlaceholderLogits(self.results[0], shape, self.head.transform, operands.x.dtype)
+        return self.placeholder.logits
 
     def result(self, logits: Tensor) -> Tensor:
         if len(self.results) != 1:
             raise RuntimeError(f"{self.op}: expected the model to call its head once, got {len(self.results)} calls")
-        return self.head.scheme.whole.leave(self.stand_in.received(self.op, self.results[0], logits))
+        return self.head.scheme.whole.leave(self.placeholder.received(self.op, self.results[0], logits))
 
     def result_for(self, logits: Tensor, labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> Tensor:
         """`result`, after checking that the model has passed its own arguments on to its loss unchanged."""
@@ -73,7 +75,7 @@ class LabelReader(Reader):
 
     def without_logits(self, output: Any) -> Any:
         if isinstance(output, tuple):
-            shape = self.stand_in.logits.shape
+            shape = self.placeholder.logits.shape
             return tuple([None if getattr(each, "shape", None) == shape else each for each in output])
         return type(output)(**{name: value for name, value in output.items() if name != "logits"})
 

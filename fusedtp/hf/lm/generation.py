@@ -22,7 +22,8 @@ def _refuse_beams(*args: Any) -> NoReturn:
 
 
 def _drop_early_allocation(cache: Any) -> None:
-    """`early_initialization` is given the dense sizes. A cache that has served before keeps its memory."""
+    """Makes an unused static cache allocate again at its first keys, since `early_initialization` was given the dense
+    number of heads. A cache that has served before keeps its memory."""
     if not getattr(cache, "fusedtp_served", False):
         for layer in getattr(cache, "layers", ()):
             if getattr(layer, "supports_early_init", False) and layer.is_initialized and layer.get_seq_length() == 0:
@@ -35,7 +36,8 @@ def _agreeing_list() -> type[Any]:
     from transformers import StoppingCriteriaList
 
     class AgreeingCriteria(StoppingCriteriaList):
-        """A sequence is done when it is done on any rank. A criterion may read a clock, or be on one rank alone."""
+        """A sequence is done when it is done on any rank. The ranks might otherwise disagree, since a criterion may
+        read a clock, or be on one rank alone."""
 
         comm: Communicator
 

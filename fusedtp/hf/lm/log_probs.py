@@ -25,7 +25,8 @@ _BEYOND_US = "a hook, a wrapper or a forward on the head, support_ids or score_i
 
 
 def probed_head(model: nn.Module) -> WholeHead | str:
-    """The head that can do without logits, or what keeps the model from that."""
+    """The model's head, if it can score tokens without making logits. Otherwise a phrase that says why the model
+    cannot."""
     heads = [module for module in model.modules() if isinstance(module, WholeHead)]
     if len(heads) != 1:
         return "has no head that fusedtp.parallelize has split, or several"
@@ -35,8 +36,8 @@ def probed_head(model: nn.Module) -> WholeHead | str:
 def _statistics(
     op: str, head: WholeHead, forward: Callable[[], Any], labels: Any, shifted: bool, options: Options
 ) -> tuple[Tensor, Tensor, Any]:
-    """For each token that has a next one: its statistics, 0 where that is ignored, and whether it counts. Then the
-    other outputs of `forward`."""
+    """Runs `forward`, and returns each label's statistics (see _core/softmax.py), a mask of the labels that count, and
+    the model's other outputs. The statistics of ignored labels are 0."""
     reader = LabelReader(
         op, head, labels, shifted, options, lambda operands, target: operands.statistics(target, options)
     )
@@ -99,7 +100,8 @@ def token_log_probs(
 
 
 class ForTrl(Wrapper):
-    """Answers `fused_lm_head=True`. TRL's own forward, which lies inside this one, would gather the head's weight."""
+    """Serves TRL's calls with `fused_lm_head=True`. TRL's own forward, which this one wraps, would gather the head's
+    weight on every rank."""
 
     module: Any
 
@@ -108,7 +110,8 @@ class ForTrl(Wrapper):
         super().__init__(model)
 
     def _leaves_it_to_trl(self, kwargs: dict[str, Any]) -> bool:
-        """TRL never calls the head, so hooks that any rank has put there do not stop it."""
+        """Whether any rank's call needs TRL's own forward. That never calls the head, so it also works if the head has
+        hooks."""
         scoring = any(kwargs.get(name) is not None for name in ("support_ids", "score_ids"))
         own = int(scoring or self.module.get_output_embeddings() is not self.head or not is_bare(self.head))
         if not any(flag for (flag,) in agree(self.head.scheme.comm.group, "TRL's loss", lambda: ({}, [own]))):
@@ -156,7 +159,7 @@ class ForTrl(Wrapper):
 
 
 def serve_trl(model: Any) -> None:
-    """Once TRL has put its forward on the model."""
+    """Call this after TRL has put its own forward on the model."""
     model = model.get_base_model() if isinstance(model, compat.peft_model()) else model
     if isinstance(head := probed_head(model), WholeHead):
         ForTrl(model, head)

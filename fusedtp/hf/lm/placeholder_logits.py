@@ -1,6 +1,7 @@
-"""What a model's own code gets in place of logits: a few known values for each token, which show what it does to them.
+"""What a model's own code gets in place of logits: a few known values for each token, which show how it scales and caps
+them.
 
-The last is NaN, so whatever is computed over the classes is NaN too.
+The last value is NaN, so anything that the model computes over the classes is NaN too, and is noticed.
 """
 
 from __future__ import annotations
@@ -26,8 +27,8 @@ class Transform(NamedTuple):
         return scaled if self.softcap is None else self.softcap * torch.tanh(scaled / self.softcap)
 
 
-class StandIn:
-    """It hangs on `result` in the autograd graph, and adds nothing to its gradient."""
+class PlaceholderLogits:
+    """The placeholder depends on `result` in the autograd graph, and adds nothing to its gradient."""
 
     def __init__(self, result: Tensor, tokens: Sequence[int], transform: Transform, dtype: torch.dtype) -> None:
         known = torch.logspace(-4, 8, CLASSES - 1, 2, dtype=torch.float32, device=result.device)
@@ -35,7 +36,8 @@ class StandIn:
         self.logits = (F.pad(known, (0, 1), value=torch.nan) + _nothing(result)).repeat(*tokens, 1)
 
     def received(self, op: str, result: Tensor, logits: Tensor) -> Tensor:
-        """`result`, whose gradient now also passes through these `logits`: `fully_shard` starts backward from them."""
+        """Checks what the model has made of the placeholder. Returns `result`, made to depend on these `logits` in the
+        graph, because `fully_shard` begins the head's backward when they get a gradient."""
         message = f"{op}: expected the model to scale and cap its logits as it did in parallelize, and to do no more"
         if not isinstance(logits, Tensor) or logits.shape != self.logits.shape:
             raise ValueError(message)

@@ -1,0 +1,59 @@
+#include "call_key.h"
+
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+namespace py = pybind11;
+
+namespace fusedtp {
+namespace {
+
+py::handle interned(const char* name) {
+  return PyUnicode_InternFromString(name);
+}
+
+int64_t address(py::handle object) {
+  return reinterpret_cast<intptr_t>(object.ptr());
+}
+
+int64_t device_number(const at::Tensor& tensor) {
+  return std::hash<c10::Device>()(tensor.device());
+}
+
+// Module.__getattr__ is slow, so this looks in the module's table of parameters first.
+py::object parameter_of(py::handle layer, py::handle name) {
+  static const py::handle parameters = interned("_parameters");
+  const py::object table = py::getattr(layer, parameters);
+  PyObject* found = PyDict_CheckExact(table.ptr()) ? PyDict_GetItem(table.ptr(), name.ptr()) : nullptr;
+  return found ? py::reinterpret_borrow<py::object>(found) : py::getattr(layer, name);
+}
+
+}  // namespace
+
+py::tuple call_key(py::handle x, const py::sequence& layers, const py::type& dtensor) {
+  static const py::handle weight = interned("weight"), bias = interned("bias");
+  static const py::handle spec = interned("_spec"), local = interned("_local_tensor");
+  const at::Tensor& input = THPVariable_Unpack(x.ptr());
+  const auto autocast = c10::impl::tls_local_dispatch_key_set().excluded_ & c10::autocast_dispatch_keyset;
+  c10::SmallVector<int64_t, 32> key = {static_cast<int64_t>(autocast.raw_repr()),
+                                       static_cast<int64_t>(input.scalar_type()), device_number(input),
+                                       input.dim()};
+  key.append(input.sizes().begin(), input.sizes().end());
+
+  py::list parameters;
+  for (const py::handle name : {weight, bias}) {
+    for (const auto& layer : layers) {
+      const py::object parameter = parameter_of(layer, name);
+      parameters.append(parameter);
+      key.push_back(address(py::type::handle_of(parameter)));
+      if (!py::type::handle_of(parameter).is(dtensor)) continue;
+      key.push_back(address(py::getattr(parameter, spec)));
+      key.push_back(THPVariable_Unpack(parameter.ptr()).requires_grad());
+      key.push_back(device_number(THPVariable_Unpack(py::getattr(parameter, local).ptr())));
+    }
+  }
+  return py::make_tuple(parameters,
+                        py::bytes(reinterpret_cast<const char*>(key.data()), key.size_in_bytes()));
+}
+
+}  // namespace fusedtp
