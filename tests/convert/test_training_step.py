@@ -1,4 +1,4 @@
-"""A whole step: cached plans, a model's split ends, and gradients that are summed together."""
+"""A whole step: cached schedules, a model's split ends, and gradients that are summed together."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ GRIDS = ("1d-2", "1d-2-even", "1d-3-whole", "2d-4", "3d-1x2x2")
 
 
 @on_grids("1d-2")
-def test_a_cached_plan_is_for_one_whole_shape_and_skips_no_header(grid):
+def test_a_cached_schedule_is_for_one_whole_shape_and_skips_no_header(grid):
     dense = Network(lambda m, o, x: o.gather(m.mlp(m.norm(o.split(x)))), norm=nn.LayerNorm(8))
     model, counts, write = converted(dense, grid, {"norm": tp.plan.Norm()}), [], headers._write
     for tokens in (8, 7, 8, 7):  # rank 0 holds 4 each time
@@ -32,11 +32,11 @@ def test_a_cached_plan_is_for_one_whole_shape_and_skips_no_header(grid):
     with torch.no_grad():
         for tokens in range(1, 200):
             model(randn(tokens, 8))
-    assert 0 < len(model.up._plans) <= 64
+    assert 0 < len(model.up._schedules) <= 64
 
 
 @on_grids("1d-2-even")
-def test_a_cached_plan_hides_no_change(grid):
+def test_a_cached_schedule_hides_no_change(grid):
     layer, x = tp.ColumnLinear(6, 8, grid=grid), randn(2, 6, dtype=torch.float32)
     with torch.autocast(DEVICE, torch.bfloat16):
         layer(x.bfloat16())

@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedtp as tp
 from bench.memory import peak_bytes
-from fusedtp._core import deferral
+from fusedtp._core import autograd
+from fusedtp.native import C
 from fusedtp.native import C
 from fusedtp.native.tuning_file import Machine
 
@@ -230,7 +231,7 @@ def test_a_pass_that_an_exception_ends_leaves_nothing_behind(grid):
     same_gradients(ours, dense)
     peak_bytes(lambda: torch.ones(1, device=DEVICE), DEVICE)  # a GPU's thread lets go of a pass at its next one
     gc.collect()
-    assert not deferral._running
+    assert not C.deferring_passes()
 
 
 @on_grids("1d-2")
@@ -349,7 +350,7 @@ def test_waiting_adds_at_most_a_layers_activations_to_the_peak(grid, checkpoints
         (in_checkpoints(False)(ours, x) if checkpoints else ours(x)).sum().backward()
 
     peaks = []
-    for context in (mock.patch.object(deferral, "LAG", 0), contextlib.nullcontext()):
+    for context in (mock.patch.object(autograd, "LAG", 0), contextlib.nullcontext()):
         with context:
             step()
             peaks.append(peak_bytes(step, DEVICE)[0])
