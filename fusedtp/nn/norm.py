@@ -72,8 +72,12 @@ class _Norm(GridModule):
         self._fill(self.weight, self._initializers[0], nn.init.zeros_ if self._offset else nn.init.ones_)
         self._fill(self.bias, self._initializers[1], nn.init.zeros_)
 
-    @claims_grid
     def forward(self, x: Tensor) -> Tensor:
+        cached = self._cached(self.scheme.outer, [self], x, self.eps)
+        return self._check_and_normalize(x) if cached is None else self._normalize(x, *cached)
+
+    @claims_grid
+    def _check_and_normalize(self, x: Tensor) -> Tensor:
         if type(x) is BatchOfOne:
             return x.through(self.forward)
         outer, comm, width = self.scheme.outer, self.scheme.comm, self.normalized_shape[0]
@@ -92,9 +96,11 @@ class _Norm(GridModule):
         def make(shape: list[int]) -> Partition:
             return comm.partition(outer.features[0], len(shape) - 1, width) if outer.features else Partition()
 
-        features = self._schedule(outer, [self], x, self.eps, enter, make)
+        return self._normalize(x, parameters, self._schedule(outer, [self], x, self.eps, enter, make))
+
+    def _normalize(self, x: Tensor, parameters: Sequence[Any], features: Partition) -> Tensor:
         weight, bias = self._affine(parameters)
-        return outer.leave(autograd.norm(x, weight, bias, self.eps, self._centred, features))
+        return self.scheme.outer.leave(autograd.norm(x, weight, bias, self.eps, self._centred, features))
 
     def _affine(self, parameters: Sequence[Any]) -> Sequence[Any]:
         axes = self.replicated_over
