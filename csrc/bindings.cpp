@@ -1,4 +1,5 @@
-// What Python needs besides the operators: build facts, counters, the header exchange and the cost model.
+// What Python needs besides the operators: build facts, counters, the header exchange, the cost model, and
+// the helpers of a steady call.
 #include <pybind11/operators.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -8,6 +9,7 @@
 #include "cost/grid_model.h"
 #include "cost/search.h"
 #include "deferral.h"
+#include "dtensor_detach.h"
 #include "generator_fork.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/norm.h"
@@ -209,6 +211,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("share_headers", &share_headers);
   module.def("digest_attributes", &digest_attributes);
   module.def("call_key", &call_key);
+  module.def("detach_dtensor", &detach_dtensor);
   module.def("take_turn", &take_turn);
   module.def("deferring_passes", &deferring_passes);
   module.def("skip_sequence_numbers", &skip_sequence_numbers);

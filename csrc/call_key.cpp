@@ -3,14 +3,12 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "interned.h"
+
 namespace py = pybind11;
 
 namespace fusedtp {
 namespace {
-
-py::handle interned(const char* name) {
-  return PyUnicode_InternFromString(name);
-}
 
 int64_t address(py::handle object) {
   return reinterpret_cast<intptr_t>(object.ptr());
@@ -22,8 +20,7 @@ int64_t device_number(const at::Tensor& tensor) {
 
 // Module.__getattr__ is slow, so this looks in the module's table of parameters first.
 py::object parameter_of(py::handle layer, py::handle name) {
-  static const py::handle parameters = interned("_parameters");
-  const py::object table = py::getattr(layer, parameters);
+  const py::object table = py::getattr(layer, interned<"_parameters">());
   PyObject* found = PyDict_CheckExact(table.ptr()) ? PyDict_GetItem(table.ptr(), name.ptr()) : nullptr;
   return found ? py::reinterpret_borrow<py::object>(found) : py::getattr(layer, name);
 }
@@ -31,8 +28,6 @@ py::object parameter_of(py::handle layer, py::handle name) {
 }  // namespace
 
 py::tuple call_key(py::handle x, const py::sequence& layers, const py::type& dtensor) {
-  static const py::handle weight = interned("weight"), bias = interned("bias");
-  static const py::handle spec = interned("_spec"), local = interned("_local_tensor");
   const at::Tensor& input = THPVariable_Unpack(x.ptr());
   const auto autocast = c10::impl::tls_local_dispatch_key_set().excluded_ & c10::autocast_dispatch_keyset;
   c10::SmallVector<int64_t, 32> key = {static_cast<int64_t>(autocast.raw_repr()),
@@ -41,15 +36,16 @@ py::tuple call_key(py::handle x, const py::sequence& layers, const py::type& dte
   key.append(input.sizes().begin(), input.sizes().end());
 
   py::list parameters;
-  for (const py::handle name : {weight, bias}) {
+  for (const py::handle name : {interned<"weight">(), interned<"bias">()}) {
     for (const auto& layer : layers) {
       const py::object parameter = parameter_of(layer, name);
       parameters.append(parameter);
       key.push_back(address(py::type::handle_of(parameter)));
       if (!py::type::handle_of(parameter).is(dtensor)) continue;
-      key.push_back(address(py::getattr(parameter, spec)));
+      key.push_back(address(py::getattr(parameter, interned<"_spec">())));
       key.push_back(THPVariable_Unpack(parameter.ptr()).requires_grad());
-      key.push_back(device_number(THPVariable_Unpack(py::getattr(parameter, local).ptr())));
+      key.push_back(
+          device_number(THPVariable_Unpack(py::getattr(parameter, interned<"_local_tensor">()).ptr())));
     }
   }
   return py::make_tuple(parameters,

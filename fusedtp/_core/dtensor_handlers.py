@@ -19,14 +19,20 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from fusedtp import _compat
+from fusedtp.native import C
 
 aten = torch.ops.aten
 _is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
-_share_storage = torch._functionalize_unsafe_set
 
 _axes: set[tuple[str | None, tuple[int, ...]]] = set()  # the name and the ranks of each dimension of our meshes
 _group_names: set[str] = set()  # the names of those dimensions' process groups
-_thread = threading.local()
+
+
+class _Thread(threading.local):
+    declined: Any = None  # the operator that this thread has passed on to torch: see `_Entry`
+
+
+_thread = _Thread()
 
 
 def installed() -> bool:
@@ -40,6 +46,11 @@ def install(mesh: DeviceMesh) -> None:
         for op in _HANDLERS:
             entry = _Entry(op, table.pop(op, None))
             table[entry] = entry
+        # To learn that `detach` keeps a placement, torch 2.14 prices every placement on the mesh, once for each shape.
+        # That takes seconds for a model on three axes. Ours is native, and knows our meshes by their groups' names.
+        entry = _Entry(aten.detach.default, table.pop(aten.detach.default, None))
+        by_torch = _compat.disable_compiler(entry.earlier or entry.decline)
+        table[entry] = functools.partial(C.detach_dtensor, DTensor, Tensor, _group_names, by_torch)
     _axes.update(_axes_of(mesh))
     _group_names.update(mesh._dim_group_names)
 
@@ -65,20 +76,6 @@ def _is_ours(tensor: Any) -> bool:
 def _is_eager(tensor: Any) -> bool:
     """Whether `tensor` is a DTensor around a plain tensor, which it is not while torch.compile traces."""
     return isinstance(tensor, DTensor) and type(tensor._local_tensor) is Tensor
-
-
-def _detach(op: Any, args: Any, kwargs: Any, by_torch: Callable[[], Any]) -> Any:
-    """Keeps the tensor's placements. torch 2.14 comes to the same answer by pricing every placement on the mesh, once
-    for each shape, which takes seconds for a model on three axes.
-
-    Autograd detaches every gradient, so this recognises our meshes by their groups' names: `_is_ours` is too slow, and
-    raises for a mesh whose groups are gone. Autograd's layer above this one shares the version counter."""
-    (x,) = args
-    if not _is_eager(x) or _group_names.isdisjoint(getattr(x._spec.mesh, "_dim_group_names", ())):
-        return by_torch()
-    result = DTensor.__new__(DTensor, op(x._local_tensor), x._spec, requires_grad=False)
-    _share_storage(result, x)  # as torch does for a view, so that the two wrappers count as aliases
-    return result
 
 
 def _unscale(op: Any, args: Any, kwargs: Any, by_torch: Callable[[], Any]) -> Any:
@@ -243,7 +240,6 @@ _DISTANCES += [aten.mse_loss_backward, aten.smooth_l1_loss_backward, aten.huber_
 _HANDLERS = {
     aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
     aten._local_scalar_dense.default: _item,
-    aten.detach.default: _detach,
     aten.fill_.Tensor: _fill,
     **dict.fromkeys([aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim], _reduce),
     **dict.fromkeys([aten.linalg_vector_norm.default, aten.max.default, aten.dot.default], _reduce),
@@ -267,7 +263,7 @@ class _Entry:
         return hash(self.op)
 
     def __eq__(self, other: object) -> bool:
-        return other is self.op and getattr(_thread, "declined", None) is not other
+        return other is self.op and _thread.declined is not other
 
     @_compat.disable_compiler  # or torch.compile would trace the handler when it runs after a graph break
     def __call__(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -275,7 +271,7 @@ class _Entry:
 
     @staticmethod
     def decline(op: Any, args: Any, kwargs: Any) -> Any:
-        outer, _thread.declined = getattr(_thread, "declined", None), op
+        outer, _thread.declined = _thread.declined, op
         try:
             return op(*args, **kwargs)
         finally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -72,7 +72,7 @@ class LayoutSpec:
             torch.compiler.is_compiling() or ((stated or not self.features) and not scheme.debug)
         ):
             describe()
-            cuts = cast(tuple[Axes, ...], self.sharding(x.dim()))
+            cuts: Any = self.sharding(x.dim())
             shape = [size * comm.topology.size(*axes) for size, axes in zip(x.shape, cuts, strict=True)]
             if stated:
                 shape[-1], expected = stated[0], comm.extent(stated[1], stated[0])
@@ -121,7 +121,7 @@ class LayoutSpec:
         return y
 
     def divides(self, shape: Sequence[int]) -> bool:
-        cuts = cast(tuple[Axes, ...], self.sharding(len(shape))[:-1])
+        cuts: Any = self.sharding(len(shape))[:-1]
         return all([size % self.comm.topology.size(*axes) == 0 for size, axes in zip(shape, cuts, strict=False)])
 
     def receive(
