@@ -35,14 +35,10 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def installed() -> bool:
-    return bool(_axes)
-
-
 def install(mesh: DeviceMesh) -> None:
     """Makes the handlers serve `mesh`. The first call adds them to DTensor's table, so importing changes nothing."""
     table: Any = DTensor._op_dispatcher._custom_op_handlers
-    if not installed():
+    if not _axes:
         for op in _HANDLERS:
             entry = _Entry(op, table.pop(op, None))
             table[entry] = entry

@@ -7,6 +7,7 @@ file keeps the two consistent. dtensor_handlers.py corrects the operators on the
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
@@ -24,14 +25,14 @@ from fusedtp._core import dtensor_handlers, state_dicts
 _wrappers: dict[int, tuple[torch.UntypedStorage, torch.Size]] = {}
 # Parameters of one shape, dtype and sharding share a spec. DTensor's caches then match them without a call to Python.
 _specs: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+_register_step_hook_once = functools.cache(register_optimizer_step_post_hook)
 
 
 def parameter(
     local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], trains: bool
 ) -> nn.Parameter:
     """A parameter of whole shape `shape`, of which this rank holds the shard `local`."""
-    if not dtensor_handlers.installed():
-        register_optimizer_step_post_hook(_count_step)
+    _register_step_hook_once(_count_step)
     dtensor_handlers.install(mesh)
     dense = torch.empty(tuple(shape), device="meta")
     value = DTensor.from_local(local, mesh, placements, shape=dense.shape, stride=dense.stride())

@@ -34,6 +34,9 @@ class _AxisGroups(NamedTuple):
 # Keyed by the default process group. All ranks of the job make groups together, so their lists correspond.
 _made: weakref.WeakKeyDictionary[dist.ProcessGroup, list[_AxisGroups]] = weakref.WeakKeyDictionary()
 _in_meshes: set[weakref.ref[dist.ProcessGroup]] = set()  # the groups of every mesh that parameters were put on
+# For a grid whose parameters' mesh has its dimensions in another order, the mesh in the order of the topology. DTensor
+# logits need that one: if two axes split one dimension, DTensor applies them in the order of its mesh.
+in_topology_order: weakref.WeakKeyDictionary[Communicator, DeviceMesh] = weakref.WeakKeyDictionary()
 
 
 def join_job(device_type: str | None = None, **options: Any) -> None:
@@ -145,6 +148,7 @@ def build(mesh: DeviceMesh, topology: Topology, parameter_axes: Axes) -> tuple[C
     comm = Communicator(topology, group, {axis: by_axis.get_group(axis) for axis in topology.names})
     if parameter_axes == topology.names:
         return comm, by_axis
+    in_topology_order[comm] = by_axis
     # DTensor cannot work with a permuted view of a mesh, so the parameters get a new root mesh over the same groups.
     reordered = by_axis.mesh.permute([topology.names.index(axis) for axis in parameter_axes]).contiguous()
     groups = [comm.axis_groups[axis] for axis in parameter_axes]

@@ -10,18 +10,15 @@ first and the last dimension are ever split.
 from __future__ import annotations
 
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fusedtp import _compat
-from fusedtp._core import whole_results
-from fusedtp._core.communicator import Communicator
+from fusedtp._core import meshes, whole_results
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Axes, Cuts, Sharding, unsplit
 
@@ -44,7 +41,6 @@ _WRITERS = {"__setitem__", "__set__", *[f"__i{name}__" for name in _AUGMENTED]}
 # The results of these stay plain tensors. The other operators' are wrapped as replicated `ShardedLogits`.
 _PLAIN_RESULTS = "cpu __deepcopy__ __reduce_ex__ new_zeros new_ones new_full new_empty new_tensor".split()
 _GATHER_WITHOUT_WARNING = {*_PLAIN_RESULTS, "tolist", "numpy", "__array__", "__repr__"}
-_meshes: weakref.WeakKeyDictionary[Communicator, DeviceMesh] = weakref.WeakKeyDictionary()
 
 
 class _Absent:
@@ -232,24 +228,11 @@ def plain(values: Any) -> Any:
     return _compat.map_tensors(lambda x: x.full_tensor() if isinstance(x, ShardedLogits) else x, values)
 
 
-def _mesh(scheme: Scheme) -> DeviceMesh:
-    """A mesh whose dimensions are in the topology's order. If two axes split one dimension, DTensor applies them in its
-    mesh's order, and activations in the topology's. The parameters' mesh may have another."""
-    comm, names = scheme.comm, scheme.comm.topology.names
-    if scheme.mesh_axes == names:
-        return scheme.mesh
-    if comm not in _meshes:
-        with _compat.no_dispatch_modes():
-            ranks = scheme.mesh.mesh.permute([scheme.mesh_axes.index(axis) for axis in names]).contiguous()
-            groups = [comm.axis_groups[axis] for axis in names]
-            _meshes[comm] = DeviceMesh.from_group(groups, scheme.mesh.device_type, ranks, mesh_dim_names=names)
-    return _meshes[comm]
-
-
 def _new(local: Tensor, scheme: Scheme, shape: Sequence[int], cuts: Cuts) -> ShardedLogits:
     dims = {axis: dim for dim, axes in enumerate(cuts) for axis in axes}
     placements = [Shard(dims[axis]) if axis in dims else Replicate() for axis in scheme.comm.topology.names]
-    result = _compat.dtensor(ShardedLogits, local.detach(), _mesh(scheme), placements or [Replicate()], shape)
+    mesh = meshes.in_topology_order.get(scheme.comm, scheme.mesh)
+    result = _compat.dtensor(ShardedLogits, local.detach(), mesh, placements or [Replicate()], shape)
     result.scheme, result.cuts = scheme, cuts
     return result
 
