@@ -156,7 +156,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class PeerResult:
     """The choices that were correct on peer memory and faster than NCCL, with each problem's fastest first. The form
     "whole" records that NCCL won, so that the problem does not inherit a win at a nearby number of tokens."""
 
@@ -182,7 +182,7 @@ class Setup:
     nodes: Nodes
     choices: tuple[Choice, ...] = ()
     nccl_max_ctas: int = 0  # the cap on NCCL's thread blocks, or 0 for no cap
-    peer: Verdict | None = None
+    peer: PeerResult | None = None
     carve_out: int = 0  # the multiprocessors that cuBLAS leaves to NCCL
     nccl_window_bytes: int = 0  # the size of the buffer for NCCL's copy-engine all-gathers, or 0 if they are off
 
@@ -263,7 +263,7 @@ def _setup(fields: dict[str, Any], version: int) -> Setup:
         machine["collectives"] = Collectives(**{name: Collective(**each) for name, each in {**timed}.items()})
     fields |= {"machine": Machine(**machine), "nodes": Nodes(**fields["nodes"]), "choices": _choices(fields["choices"])}
     if (peer := fields.get("peer")) is not None:
-        fields["peer"] = Verdict(**peer | {name: _choices(peer[name]) for name in ("forward", "backward")})
+        fields["peer"] = PeerResult(**peer | {name: _choices(peer[name]) for name in ("forward", "backward")})
     return Setup(**fields)
 
 

@@ -23,7 +23,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fusedtp import _compat
 from fusedtp._core.meshes import join_job
-from fusedtp.native.hardware import hardware as hardware
 
 _PR_SET_PDEATHSIG = 1
 _TORCHRUN_VARIABLES = r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_|TORCHELASTIC_"

@@ -18,7 +18,6 @@ import fusedtp as tp
 from bench.memory import peak_bytes
 from fusedtp._core import autograd
 from fusedtp.native import C
-from fusedtp.native import C
 from fusedtp.native.tuning_file import Machine
 
 from support import DEVICE, emulator, on_both_transports, on_grids, on_ranks, randn, same, same_gradients, whole

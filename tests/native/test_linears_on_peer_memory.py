@@ -13,8 +13,9 @@ import torch.nn.functional as F
 
 from fusedtp.functional import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
 from fusedtp.native import C, tuning_file
-from fusedtp.native.tuning_file import Choice, Machine, Nodes, Problem, Setup, Verdict
-from fusedtp.tools.launch import hardware
+from fusedtp.native.hardware import hardware
+from fusedtp.native.tuning_file import Choice, Machine, Nodes, PeerResult, Problem, Setup
+from fusedtp.tools.tune import store
 
 from support import DEVICE, emulator, leaf, on_ranks, own, raises_everywhere
 from support.linears import group_with
@@ -191,8 +192,8 @@ def verdict_for(path, ranks, forms=("fused", "ring"), failure=""):
         Nodes(ranks, 3e11, None),
     )
     path = path / str(dist.get_rank())
-    tuning_file.store(
-        path, dataclasses.replace(setup, peer=Verdict(failure) if failure else Verdict("", forward, backward))
+    store.add_setup(
+        path, dataclasses.replace(setup, peer=PeerResult(failure) if failure else PeerResult("", forward, backward))
     )
     return {
         "FUSEDTP_TRANSPORT": "auto",
@@ -240,7 +241,7 @@ def test_a_measured_loss_outranks_a_win_nearby(group, tmp_path):
     settings = verdict_for(tmp_path, 2)
     path = tmp_path / str(dist.get_rank())
     lost = [(Choice(Problem(schedule, 2, 480, 72, 24), 0, "whole"),) for schedule in ("gather", "scatter")]
-    tuning_file.store_verdict(path, tuning_file.read(path)[0], Verdict("", *lost))
+    store.add_peer_result(path, tuning_file.read(path)[0], PeerResult("", *lost))
     with group_with(**settings) as fresh:
         assert column(fresh) == 2 / 3
         assert column(fresh, rows=120) == 0 and on_nccl()

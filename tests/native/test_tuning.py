@@ -18,7 +18,7 @@ from fusedtp.functional import all_gather_matmul
 from fusedtp.grid import scheme_of
 from fusedtp.native import C, tuning_file
 from fusedtp.native.hardware import hardware
-from fusedtp.native.tuning_file import Choice, Machine, Nodes, Problem, Setup, Verdict
+from fusedtp.native.tuning_file import Choice, Machine, Nodes, PeerResult, Problem, Setup
 from fusedtp.tools.tune import rates, store, timing, tuner
 
 from support import DEVICE, FIXTURES_FOLDER, from_all, on_both_transports, on_grids, on_ranks, randn, same
@@ -176,7 +176,7 @@ def test_format_2_opens_and_loses_nothing(tmp_path):
 def test_format_3_opens_and_loses_nothing(tmp_path):
     passed, failed = tuning_file.read(FIXTURES[3])
     assert [str(choice) for choice in passed.peer.forward + passed.peer.backward] == ["fused 1", "ring 2", "fused 2"]
-    assert failed.peer == Verdict("It did not finish in 600 s.")
+    assert failed.peer == PeerResult("It did not finish in 600 s.")
     for setup in (passed, failed):
         store.add_setup(tmp_path / "file", setup)
     stored = json.loads(FIXTURES[3].read_text())["setups"]
@@ -198,26 +198,26 @@ def test_a_peer_result_lasts_until_its_problem_is_tried_again_or_one_fails(tmp_p
     assert tuning_file.read(path) == [other, setup]
 
     new, lost = Choice(PROBLEM, 1, "ring"), setup.peer.forward[0].problem
-    store.add_peer_result(path, setup, Verdict(forward=(new,)), {("forward", lost), ("forward", PROBLEM)})
-    assert tuning_file.read(path)[1].peer == Verdict("", (new,), setup.peer.backward)
-    store.add_peer_result(path, setup, Verdict("wrong"))
-    assert tuning_file.read(path) == [dataclasses.replace(each, peer=Verdict("wrong")) for each in (other, setup)]
+    store.add_peer_result(path, setup, PeerResult(forward=(new,)), {("forward", lost), ("forward", PROBLEM)})
+    assert tuning_file.read(path)[1].peer == PeerResult("", (new,), setup.peer.backward)
+    store.add_peer_result(path, setup, PeerResult("wrong"))
+    assert tuning_file.read(path) == [dataclasses.replace(each, peer=PeerResult("wrong")) for each in (other, setup)]
 
     store.add_setup(path, dataclasses.replace(setup, ranks=4))
-    store.add_peer_result(path, setup, Verdict("hung"))
-    assert [each.peer for each in tuning_file.read(path)] == [Verdict("hung"), Verdict("hung"), setup.peer]
+    store.add_peer_result(path, setup, PeerResult("hung"))
+    assert [each.peer for each in tuning_file.read(path)] == [PeerResult("hung"), PeerResult("hung"), setup.peer]
 
 
 def test_a_long_peer_result_takes_linear_time(tmp_path):
     def calls(count):
         choices = tuple(Choice(dataclasses.replace(PROBLEM, tokens=1 + n), 1, "ring") for n in range(count))
         setup = dataclasses.replace(
-            tuning_file.read(FIXTURES[4])[0], choices=choices, peer=Verdict("", choices, choices)
+            tuning_file.read(FIXTURES[4])[0], choices=choices, peer=PeerResult("", choices, choices)
         )
         path, tried = tmp_path / str(count), [("forward", choice.problem) for choice in choices]
         with cProfile.Profile() as profile:
             store.add_setup(path, setup)
-            store.add_peer_result(path, setup, Verdict("", choices), tried)
+            store.add_peer_result(path, setup, PeerResult("", choices), tried)
             assert len(tuning_file.native(tuning_file.read(path)).peer_forward) == count
         return sum(entry.callcount for entry in profile.getstats())
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from fusedtp._core.meshes import device_of
 from fusedtp.grid import Grid, Layout
 from fusedtp.native import C, tuning_file
-from fusedtp.native.tuning_file import Choice, Problem, Setup, Verdict
+from fusedtp.native.tuning_file import Choice, PeerResult, Problem, Setup
 from fusedtp.tools import launch
 from fusedtp.tools.check import operations
 from fusedtp.tools.planner.model_sizes import Linear
@@ -81,7 +81,7 @@ class PeerTrial(tuner.Trial):
         tunings: dict[Any, tuner.Tuning] = {NCCL: tuning_file.native([setup])}
         forms = ("sliced", "ring") if problem.schedule == "all_reduce" else ("ring", "fused")
         for choice in (Choice(problem, pieces, form) for form in forms for pieces in PIECES):
-            forced = Verdict(forward=(choice,)) if direction == "forward" else Verdict(backward=(choice,))
+            forced = PeerResult(forward=(choice,)) if direction == "forward" else PeerResult(backward=(choice,))
             tuning = tuning_file.native([replace(setup, peer=forced)])
             if self._runs_on_peer_memory(tuning, direction, choice):
                 tunings[choice] = tuning
@@ -110,7 +110,7 @@ def tune(options: argparse.Namespace, linears: list[Linear], path: Path) -> None
     matmuls = sum(2 * options.batch * options.length * k * n for _, k, n in linears) / setup.machine.flops
     seconds = SECONDS_EACH * (1 + len(linears)) + MATMULS_EACH * options.repeats * matmuls
     if failure := launch.run_isolated(arguments, seconds, FUSEDTP_TUNING=str(path), FUSEDTP_FORM="auto"):
-        store.add_peer_result(path, setup, Verdict(failure))
+        store.add_peer_result(path, setup, PeerResult(failure))
         print(f"Peer memory: FAILED, so operations stay on NCCL. {failure}")
 
 
@@ -156,7 +156,7 @@ def _tune_on_ranks(task: argparse.Namespace) -> None:
             heading = f"[{index}/{len(task.linears)}] {trial.label}, {direction}"
             launch.say(f"{heading}: {choices[0] if choices[0].pieces else NCCL}\n{timing.table(seconds)}")
     if dist.get_rank() == 0:
-        store.add_peer_result(path, setup, Verdict("", won["forward"], won["backward"]), tried)
+        store.add_peer_result(path, setup, PeerResult("", won["forward"], won["backward"]), tried)
     count = sum(len({choice.problem for choice in choices if choice.pieces}) for choices in won.values())
     launch.say(f"Peer memory: passed, and will serve {count} of {len(tried)} operations.")
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fusedtp.native.json_files import MOST_BYTES
-from fusedtp.native.tuning_file import FORMAT, Problem, Setup, Verdict, read
+from fusedtp.native.tuning_file import FORMAT, PeerResult, Problem, Setup, read
 
 # The fields of `Machine` that depend on the cap on NCCL's blocks.
 _LINK_RATES = ("bandwidth", "latency", "pair_bandwidth", "nccl_multiprocessors", "collectives")
@@ -60,7 +60,7 @@ def add_setup(path: Path, setup: Setup) -> None:
     _write(path, [*others, setup])
 
 
-def add_peer_result(path: Path, setup: Setup, result: Verdict, tried: Iterable[tuple[str, Problem]] = ()) -> None:
+def add_peer_result(path: Path, setup: Setup, result: PeerResult, tried: Iterable[tuple[str, Problem]] = ()) -> None:
     """Stores the `result` of trying peer memory on the (direction, problem) pairs in `tried`. Older results for
     other problems stay. A failure replaces all older results for this kind of group, in every dtype."""
     replaced = set(tried)
@@ -72,6 +72,6 @@ def add_peer_result(path: Path, setup: Setup, result: Verdict, tried: Iterable[t
             return replace(old, peer=result)
         forward = tuple(each for each in old.peer.forward if ("forward", each.problem) not in replaced)
         backward = tuple(each for each in old.peer.backward if ("backward", each.problem) not in replaced)
-        return replace(old, peer=Verdict("", forward + result.forward, backward + result.backward))
+        return replace(old, peer=PeerResult("", forward + result.forward, backward + result.backward))
 
     _write(path, [updated(old) for old in read(path)])
