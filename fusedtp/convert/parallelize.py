@@ -35,8 +35,8 @@ class Family:
     matches: Matches
     findings: Findings = field(default_factory=Findings)
     warning: str = ""
-    draws_first: bool = False  # see `PassOptions`
-    stock_ends: bool = False  # only known code reads the embeddings and the last hidden state
+    draws_first: bool = False  # `outer` may draw random numbers before it calls `base`
+    stock_ends: bool = False  # no code of the user's reads the embeddings or the last hidden state
 
 
 class Conversion:
@@ -63,7 +63,7 @@ class Conversion:
         for rule in [*self.replacements, *(rule for rule in self.rules if not isinstance(rule, Replacement))]:
             rule.check(self.replaced)
         _check_ties(model, self.replacements)
-        inside = set(family.base.modules()) if verified else ()  # a Head in the base model is no language model's head
+        inside = set(family.base.modules()) if verified else ()  # a Head inside the base model makes no logits
         self.heads = [rule for rule in self.rules if isinstance(rule, Head) and rule.module not in inside]
 
         stated = {module: getattr(scheme, layout).axes for module, layout in family.findings.layouts.items()}
@@ -76,7 +76,7 @@ class Conversion:
     def build(self) -> None:
         """Makes the new layers, parameters and buffers from rank 0's values. The model is not changed yet."""
         self.layers: dict[str, nn.Module] = {}
-        self.successors: dict[nn.Parameter, nn.Parameter] = {}  # by the dense parameter
+        self.successors: dict[nn.Parameter, nn.Parameter] = {}  # what replaces each dense parameter
         built: dict[tuple[nn.Module, str], nn.Module] = {}  # a module with several names is converted once
         for rule in self.replacements:
             if (key := (rule.module, repr(rule.entry))) not in built:
@@ -107,7 +107,7 @@ class Conversion:
         """Changes the model. With `needs_head`, a later call is refused if the model has lost its head."""
         model, scheme = self.model, self.scheme
         for rule in self.replacements:
-            vars(self.layers[rule.name]).update(_compat.hook_state(rule.module))  # shared tables keep handles working
+            vars(self.layers[rule.name]).update(_compat.hook_state(rule.module))  # so that hooks' handles still work
             model.set_submodule(rule.name, self.layers[rule.name])
         for item in self.replicated:
             dense = getattr(item.owner, item.attribute)
@@ -126,7 +126,7 @@ class Conversion:
         self._install_passes(calls, needs_head)
 
     def finish(self) -> None:
-        """Call this once all other changes are made. Later calls of the model are checked against its state here."""
+        """Call this after all other changes. Each later call of the model checks that it is still as it is here."""
         replicated_parameters.shadow(self.scheme, self.model, self.replicated)
         old_optimizers.watch(list(self.successors))
         dtensors.watch(self.model)

@@ -22,6 +22,7 @@ def parts(name: str) -> tuple[str, ...]:
 
 
 def starred(name: str) -> str:
+    """Replaces the indices in a name by `*`."""
     return re.sub(r"(?<=\.)\d+\b", "*", name)
 
 
@@ -58,7 +59,7 @@ class DerivedPlan(dict[str, Entry | Sequence[Entry]]):
     def __init__(self, model: nn.Module, matches: Matches, shards: int, cause: str) -> None:
         self.names, self.shards, self.cause = names_of(model), shards, cause
         self.shapes = {parts(name): parameter.shape for name, parameter in model.named_parameters()}
-        groups: dict[tuple[str, Entry], list[str]] = {}
+        groups: dict[tuple[str, Entry], list[str]] = {}  # modules with one entry whose names differ only in indices
         for name, entry in matches:
             groups.setdefault((starred(".".join(parts(name))), entry), []).append(name)
         listed: dict[str, list[Entry]] = {}
@@ -81,11 +82,10 @@ class DerivedPlan(dict[str, Entry | Sequence[Entry]]):
                 replicated.append(starred(".".join(next(each for each in _prefixes(name) if each not in holders))))
         total = sum(shape.numel() for shape in self.shapes.values())
         cause = self.cause or ("" if any(entry == Split() for _, entry in matches) else "the plan has no Split")
+        activations = f"whole, since {cause}" if cause else "split (sequence parallelism)"
         lines = [f"{pattern!r}: {entries}" for pattern, entries in self.items()]
         lines.append(f"Not split: {', '.join(dict.fromkeys(replicated)) or 'only vectors, such as those of norms'}.")
-        lines.append(
-            f"Activations between layers are {'whole, since ' + cause if cause else 'split (sequence parallelism)'}."
-        )
+        lines.append(f"Activations between layers are {activations}.")
         lines.append(f"A rank holds about {own:,} of {total:,} parameters ({own / total:.1%}).")
         return "\n".join(lines)
 

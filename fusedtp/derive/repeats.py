@@ -18,19 +18,20 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fusedtp.derive.skeleton import Skeleton
 
-_INDEX = re.compile(r"(^|_)(idx|index|id|layer_num(ber)?)$")  # such an attribute counts only by what the layer runs
+# An attribute with such a name holds the layer's index. It makes layers differ only if it changes what they run.
+_INDEX = re.compile(r"(^|_)(idx|index|id|layer_num(ber)?)$")
 
 
 class LayerKinds(TorchFunctionMode):
-    """Layers also differ in kind if `notes` returns different things for modules at the same path inside them."""
+    """Records what each layer runs. `notes(module)` returns anything else that must be equal in layers of one kind."""
 
     def __init__(self, skeleton: Skeleton, notes: Callable[[nn.Module], object]) -> None:
         super().__init__()
         self.skeleton, self.notes = skeleton, notes
-        self.listed = {item: each for each in skeleton.names if isinstance(each, nn.ModuleList) for item in each}
+        self.listed = {item: m for m in skeleton.names if isinstance(m, nn.ModuleList) for item in m.children()}
         self.layer: nn.Module | None = None  # the running layer, which is an item of an outermost list
         self.steps: dict[nn.Module | None, list[object]] = {None: []}  # what each layer ran, and what ran outside them
-        self.origins = WeakIdKeyDictionary()  # for a tensor: the layer that made or owns it, and its label there
+        self.origins = WeakIdKeyDictionary()  # each tensor's layer, and its name or the step that made it
         self.chains: dict[object, nn.Module] = {}  # for each layer, the first layer of its chain
         # The layers that cannot be skipped. A forward that was set on one of its modules makes a layer unique.
         self.needed: set[nn.Module | None] = {m for m in self.listed if skeleton.patches.keys() & set(m.modules())}
@@ -75,7 +76,7 @@ class LayerKinds(TorchFunctionMode):
         self.layer, self.origins[args[0]] = module, (module, "input")
         output = forward(*args, **kwargs)
         if not (isinstance(output, Tensor) and output.shape == args[0].shape) or module in self.chains:
-            self.needed.add(module)  # returning its input would not do, or it runs twice
+            self.needed.add(module)  # a skipped layer returns one tensor like its input, and runs once
         self.layer, self.origins[args[0]] = None, before
         if isinstance(output, Tensor):
             self.origins[output], self.chains[module] = (None, module), chain

@@ -27,7 +27,7 @@ from fusedtp.derive.trace import BATCH, LENGTH, Call, Trace, first, leading
 
 _TOLERANCE = 2e-4  # relative to a tensor's largest element, in float32
 _ALL = slice(None)
-TOKEN_SHARES = (slice(3, LENGTH), slice(0, 3), slice(0, 0))  # the last is for a sequence shorter than the grid
+TOKEN_SHARES = (slice(3, LENGTH), slice(0, 3), slice(0, 0))  # a rank's tokens: the end, the start, or none
 
 
 class Mismatch(Exception):
@@ -37,12 +37,12 @@ class Mismatch(Exception):
 class Choice(NamedTuple):
     """A way to split the whole model, in terms of a skeleton's modules."""
 
-    ends: tuple[nn.Module, nn.Module] | None  # where activations are split and gathered. None: they stay whole
+    ends: tuple[nn.Module, nn.Module] | None  # the modules with Split and Gather, or None for whole activations
     layers: set[nn.Module]
     norms: set[nn.Module]
     experts: set[nn.Module]
     blocks: dict[nn.Module, Candidate]
-    whole: set[nn.Module]  # the children of layers that get all tokens
+    whole: set[nn.Module]  # the layers' children that run whole, on gathered tokens
 
 
 class View(NamedTuple):
@@ -86,7 +86,7 @@ class Replay:
         self.varies: dict[Tensor, bool] = {}
         self.refused: set[str] = set()
         self.path: list[nn.Module] = []
-        # The autograd nodes that were checked, by `View.varies`. Without them, each layer would walk all earlier ones.
+        # The autograd nodes already checked, for shards (True) and whole tensors (False), so that none is walked twice.
         self.passed: dict[bool, set[Any]] = {False: set(), True: set()}
         self.linears: dict[nn.Module, Callable[[Any, Call], Tensor]] = {}
         outer, inner, one = scheme.outer, scheme.inner, slice(1, 2)
@@ -97,7 +97,7 @@ class Replay:
             self.outer = View(bool(outer.axes), one if outer.batch else _ALL, tokens, features)
 
     def run(self, recorded: Mapping[str, bool]) -> None:
-        """Raises if the split is wrong. For `recorded`, see `Hints`."""
+        """Raises if the split is wrong. `recorded` is `Hints.recorded`."""
         with contextlib.ExitStack() as stack:
             if self.choice.ends:  # a pre-hook does the split, so that the hooks that record outputs get shards
                 stack.enter_context(self.choice.ends[0].register_forward_pre_hook(self._split, with_kwargs=True))
@@ -106,7 +106,7 @@ class Replay:
             try:
                 pairs = zip(*map(_compat.tensors_in, (output[key], dense)), strict=True)
                 for index, (ours, theirs) in enumerate(pairs):
-                    starts = not index and hasattr(ours, "fusedtp_whole")  # it is the first layer's input
+                    starts = not index and hasattr(ours, "fusedtp_whole")  # the first layer's input is recorded whole
                     split = key in recorded and not starts and ours is not output[0]
                     self._expect(ours, theirs, self.outer if split else View())
             except Mismatch:
@@ -183,7 +183,7 @@ class Replay:
             output = forward(*args, **kwargs)
         in_layer = call.caller and call.caller.module in choice.layers
         if (in_layer or module in choice.layers) and getattr(call.output, "shape", ())[:2] == (BATCH, LENGTH):
-            self._compare(first(output), call.output, outer)  # to fail in the module at fault, not in a later one
+            self._compare(first(output), call.output, outer)  # so that a failure names the module at fault
         if choice.ends and module is choice.ends[1]:
             output = _with_first(output, self._move(first(output), call.output, outer, View()))
         return output

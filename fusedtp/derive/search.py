@@ -32,7 +32,7 @@ class Hints(NamedTuple):
     inputs: dict[str, Any]  # the arguments of a call on BATCH samples of LENGTH tokens
     unseen: tuple[str, ...]  # the model's other arguments that may hold tensors
     supplied: Callable[[str], object]  # whether `inputs` covers a module's argument with this name
-    recorded: dict[str, bool]  # the outputs that it collects from its layers, and whether its loss may need each
+    recorded: dict[str, bool]  # the outputs that the model collects from its layers, and if its loss may need each
     styles: Mapping[nn.Module, str]  # "colwise", "rowwise" and so on, for the linears that its authors would split
     splits_experts: Callable[[nn.Module], bool]  # whether these stacked experts work on a part of their width
 
@@ -42,8 +42,8 @@ class Findings:
     """A plan by module, and what else the conversion needs to know of the model's code."""
 
     entries: Entries = field(default_factory=lambda: collections.defaultdict(list))
-    layouts: dict[nn.Module, str] = field(default_factory=dict)  # that the replicated parameters in a module meet
-    seeded: dict[nn.Module, str] = field(default_factory=dict)  # the layout of what a module draws at random
+    layouts: dict[nn.Module, str] = field(default_factory=dict)  # the layout that a module's parameters are used on
+    seeded: dict[nn.Module, str] = field(default_factory=dict)  # the layout of a module's random draws
     readers: list[tuple[nn.Module, nn.Module]] = field(default_factory=list)  # see `Skeleton.readers`
     outputs: list[str] = field(default_factory=list)  # the recorded outputs that can be gathered
     unsplit: list[str] = field(default_factory=list)  # the names of the large modules that every rank runs whole
@@ -64,6 +64,7 @@ class Search:
         self.experts = {m for m in self.stacked if hints.splits_experts(skeleton.originals[m])}
         self.experts = {m for m in self.experts if self._may_split(m, plan.Experts)}
         self.layers = self._layers(trace.calls[skeleton.root][0], self._find_blocks())
+        # The calls that the layers make themselves, such as of norms and attention.
         self.children = [call for layer in self.layers for call in layer.children]
         self.norms = {call.module: width for call in self.children if (width := self._norm_width(call))}
         self.ends = (self.layers[0].module, self._find_last()) if self.layers else None
@@ -84,9 +85,9 @@ class Search:
         """Fills `options`. Returns all attentions, MLPs and experts, also those that must not be split."""
         blocks = set(self.stacked)
         for module, calls in reversed(self.trace.calls.items()):  # children first: a block has no other inside it
-            found = (
-                [] if _holds(module, blocks) else candidates_for(calls[0], self.skeleton, self.hints.styles, self.parts)
-            )
+            if _holds(module, blocks):
+                continue
+            found = candidates_for(calls[0], self.skeleton, self.hints.styles, self.parts)
             if found := [each for each in found if self.one_axis or not (each.block.gather_input or each.block.flat)]:
                 blocks.add(module)
                 if self._may_split(module, plan.Block):
@@ -136,11 +137,11 @@ class Search:
         # LayerDrop draws between the layers too, but leaves the activations as they are.
         if any(a.module in early and b.inputs[0] is not None and not b.inputs[0].equal(a.output) for a, b in around):
             return "it draws random numbers between its layers"
-        within = {names[module] for call in self.layers for module in call.module.modules() if module in names}
+        within = {names.get(module) for call in self.layers for module in call.module.modules()}
         if updated := [name for name in trace.updated if name in within]:
             return f"training changes a buffer of {updated[0]}"
         for module in self.stacked:
-            routed = len([each for each in trace.calls[module][0].inputs if each is not None]) > 1
+            routed = trace.calls[module][0].inputs[1] is not None  # they are given the router's choices
             if not (routed and self.one_axis and module in self.experts):
                 return f"{names[module]} does not take split activations"
         return "the plan has no Split" if self.scheme.outer.axes and not self._asks(self.ends[0], plan.Split) else ""
@@ -196,12 +197,10 @@ class Search:
         known = [module for module in path if module in children or module in self.options or module in choice.layers]
         where = self.skeleton.names[known[0]] if known else "the model"
         child = next((module for module in path if module in children), None)
-        can_run_whole = child and not (
-            child in {*choice.whole, *choice.norms} or _holds(child, {*choice.blocks, *choice.experts})
-        )
+        free = child not in {*choice.whole, *choice.norms} and choice.ends and self.one_axis
         if block := next((module for module in path if module in choice.blocks), None):
             self.rejected[_kind(block)] = self.rejected.get(_kind(block), 0) + 1
-        elif choice.ends and self.one_axis and child and can_run_whole:
+        elif child and free and not _holds(child, {*choice.blocks, *choice.experts}):
             self.whole |= {module for module in children if _kind(module) == _kind(child)}
         elif choice.ends:
             self.cause, self.rejected = f"{where} does not work on split activations", {}
@@ -226,7 +225,7 @@ class Search:
                 found.seeded[original] = region
             if module in layouts:
                 found.layouts[original] = "inner" if layouts[module] else "whole"
-            elif module in choice.blocks or region:  # an unused parameter is taken to be used as the code around it
+            elif module in choice.blocks or region:  # a parameter that no replay used takes its region's layout
                 found.layouts[original] = "inner" if module in choice.blocks else region
         within = {module for layer in choice.layers for module in layer.modules()}
         if draws and not (choice.ends and all(call.module in within for call, _ in self.trace.draws)):
@@ -246,9 +245,9 @@ class Search:
         return found
 
     def _entries(self, choice: Choice, layouts: dict[nn.Module, bool], used: Container[Tensor]) -> Entries:
-        """Returns the entries by twin, for the modules that were tried."""
+        """Returns the entries of the skeleton's modules, apart from those in skipped layers."""
         found: Entries = collections.defaultdict(list)
-        widths, columns = dict(self.norms), dict[nn.Module, Any]()
+        widths, columns = dict(self.norms), dict[nn.Module, Any]()  # each norm's width, and the Column before it
         for module, (block, linears, norms) in choice.blocks.items():
             found[module].append(block)
             for name, (entry, _) in linears.items():

@@ -119,18 +119,19 @@ def _rebound(function: Any, module: nn.Module, twin: nn.Module) -> Any:
 
 
 class Skeleton:
-    """`root` is the copy of the model, and each module's copy is called its twin. A subclass may know a library.
+    """`root` is the copy of the model, and each module's copy is called its twin.
 
-    A subclass of `nn.Linear` with a forward of its own keeps that forward, unless it is among `converted`.
+    Override `thin`, `patch_of` and `copy_attribute` for a library's own classes. A linear with a forward of its own
+    keeps that forward, unless it is among `converted`.
     """
 
     def __init__(self, model: nn.Module, device: torch.device, converted: Container[nn.Module]) -> None:
         self.noise, self.converted = Noise(device), converted
-        self.names: dict[nn.Module, str] = {}  # by twin
-        self.originals: dict[nn.Module, Any] = {}  # by twin
-        self.copies: dict[int, Any] = {}  # by the original's id
-        self.readers: set[tuple[nn.Module, nn.Module]] = set()  # a module, and another that has read its parameters
-        self.patches: dict[nn.Module, Any] = {}  # a `forward` that was set on an instance. None: it cannot run here
+        self.names: dict[nn.Module, str] = {}  # each twin's name in the model
+        self.originals: dict[nn.Module, Any] = {}  # the real module of each twin
+        self.copies: dict[int, Any] = {}  # what has been copied, by the original's id
+        self.readers: set[tuple[nn.Module, nn.Module]] = set()  # pairs: a module, another that read its parameters
+        self.patches: dict[nn.Module, Any] = {}  # each `forward` set on an instance, or None if it cannot run here
         self.skipped: set[nn.Module] = set()  # layers that return their input without running: see repeats.py
         self.stack: list[nn.Module] = []  # the running modules
         self.entering: nn.Module | None = None  # the module whose pre-hooks have just run
@@ -157,7 +158,7 @@ class Skeleton:
         return self.root(**inputs)
 
     def drop_unusable_patches(self, **inputs: Any) -> None:
-        """A patch that holds the real module, as a closure does, cannot run on a twin. Its class's forward is used."""
+        """Finds the patched forwards that hold the real module, as a closure does. Their classes' forwards run."""
         real = set(self.originals[self.root].modules())
 
         def stop(module: nn.Module, args: Any) -> None:

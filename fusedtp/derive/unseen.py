@@ -19,14 +19,14 @@ def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class Unseen:
-    """`inputs` are the model's arguments that the trial left out. `supplied` tells by name if it covers an argument."""
+    """`inputs` are the model's arguments that the trial left out. `supplied(name)` is true for those that it gave."""
 
     def __init__(
         self, skeleton: Skeleton, trace: Trace, inputs: tuple[str, ...], supplied: Callable[[str], object]
     ) -> None:
         self.skeleton, self.trace, self.inputs, self.supplied = skeleton, trace, inputs, supplied
         self.read = {owner for owner, _ in skeleton.readers}
-        # These modules have a forward of the user's that cannot run on the skeleton. Only their class's was tried.
+        # The user set a forward on these modules that cannot run on the skeleton, so that forward was not tried.
         self.patched = [module for module, patch in skeleton.patches.items() if not patch]
         self.in_patched = {module for top in self.patched for module in top.modules()}
 

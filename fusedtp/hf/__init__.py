@@ -1,4 +1,4 @@
-"""All that knows Transformers, Accelerate, PEFT or TRL. Only the names in `__all__` are public."""
+"""This package holds all code that depends on Transformers, Accelerate, PEFT or TRL. Only `__all__` is public."""
 
 from __future__ import annotations
 

@@ -139,7 +139,7 @@ class ExpertsForward(Wrapper):
         self.scheme, self.arguments, self.stored = scheme, Arguments(module), storage(scheme, module)
         self.dims, self.axis, parts = dimensions(module), scheme.inner.features[0], scheme.comm.group.size()
         self.width = width = module.down_proj.shape[self.dims["down_proj"]]
-        self.cuts: dict[str, Ragged] = {}  # for the parameters of which a rank uses another part than it stores
+        self.cuts: dict[str, Ragged] = {}  # the parts that the ranks use, where they differ from the stored chunks
         for name, dim in self.dims.items():
             used = tuple(spans(module, name, width, parts, rank) for rank in range(parts))
             if dim and used != tuple((chunk(getattr(module, name).shape[dim], parts, at),) for at in range(parts)):
@@ -176,7 +176,7 @@ class ExpertsForward(Wrapper):
 
     def _kernel(self, shown: dict[str, Any], inputs: list[Tensor]) -> str:
         """Kernels order the rows of the first matmul's result differently, so ranks that exchange it need one kernel.
-        It is chosen from what they share: the size of their stored chunks, and their kind of card."""
+        The kernel is chosen from what all ranks have in common: the size of a stored chunk, and the kind of GPU."""
         if self.cards_differ:
             return "grouped_mm"
         weight = shown["gate_up_proj"]

@@ -131,7 +131,7 @@ def _base_name(model: nn.Module) -> str:
     planned = [
         name for name in found if not any(other.startswith(f"{name}.".lstrip(".")) for other in set(found) - {name})
     ]
-    if len(planned) > 1:  # such as a language model beside the vision tower that feeds it
+    if len(planned) > 1:  # take the language model, and not the vision tower that feeds it
         planned = [name for name in planned if _reads_tokens(model.get_submodule(name))]
     if len(planned) != 1:
         raise ValueError(
@@ -150,7 +150,7 @@ def _outer_name(model: nn.Module, base: str) -> str:
 
 
 def derive(model: nn.Module, scheme: Scheme, given: patterns.Matches | None) -> Family:
-    """Makes the model's plan. With `given`, it confirms that plan or refuses it."""
+    """Makes the model's plan. If the user has `given` one, this returns it once confirmed, or raises."""
     name, names = _base_name(model), patterns.names_of(model)
     outer_name = _outer_name(model, name)
     base, outer = model.get_submodule(name), model.get_submodule(outer_name)
@@ -174,8 +174,8 @@ def derive(model: nn.Module, scheme: Scheme, given: patterns.Matches | None) -> 
     if given is not None:
         _confirm(given, family)
     if outer is not base:
-        beside = any(module is not base and list(module.children()) for module in outer.children())  # as an encoder
-        family.draws_first = beside or not has_stock_forward(outer)
+        has_encoder = any(module is not base and list(module.children()) for module in outer.children())
+        family.draws_first = has_encoder or not has_stock_forward(outer)
         family.stock_ends = bool(_stock_class(outer) and _stock_class(base)) and "forward" not in vars(base)
     return family
 
@@ -199,7 +199,7 @@ def _search(model: nn.Module, family: Family, scheme: Scheme, given: patterns.Ma
 
 
 def _confirm(given: patterns.Matches, family: Family) -> None:
-    """Puts the user's plan in place of the derived one, if it only sets `regather` or leaves out an Embed or a Head."""
+    """Adopts the user's plan. It must equal the derived one, but may set `regather` and omit an Embed or a Head."""
     plain = [(name, dataclasses.replace(e, regather=False) if isinstance(e, Column) else e) for name, e in given]
     wanted, cause = {(name, repr(entry)) for name, entry in plain}, family.findings.cause
     derived = {(n, repr(e)) for n, e in family.matches if not isinstance(e, Embed | Head) or (n, repr(e)) in wanted}

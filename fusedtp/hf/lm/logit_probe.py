@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+import contextlib
+import functools
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -14,11 +16,11 @@ from fusedtp.hf import compat
 from fusedtp.hf.hints import TransformersSkeleton
 from fusedtp.hf.lm.placeholder_logits import CLASSES, Transform
 
-_TINY, _HUGE = 2.0**-30, 2.0**60  # logits that show a scale and a cap
+_TINY, _HUGE = 2.0**-30, 2.0**60  # the tiny logit reveals the model's scale, and the huge one its cap
 
 
 class _UnfitError(Exception):
-    pass
+    """Its message says what the model does, to follow the model's name in an error."""
 
 
 def _expect(fits: Any, otherwise: str) -> None:
@@ -31,47 +33,53 @@ def _close(actual: Any, expected: Tensor) -> bool:
     return alike and actual.double().allclose(expected.double(), 1e-5, 1e-9)
 
 
+def _placeholder(shape: torch.Size) -> Tensor:
+    """Returns logits of the shape that the model gets under the fused loss."""
+    return torch.zeros(*shape[:-1], CLASSES)
+
+
 class LogitProbe:
+    """`converted` has the modules that the plan replaces, and `head` is one of them."""
+
     def __init__(
         self, model: nn.Module, head: nn.Module, converted: Container[nn.Module], device: torch.device
     ) -> None:
-        self.head, self.device, self.op = head, device, f"parallelize ({type(model).__name__})"
-        self.outputs: dict[object, Any] = {}  # of each inner model and each class of layer, which run only once
-        with isolated(device, self.op):
-            self.skeleton = TransformersSkeleton(model, device, converted)
-            self.root = self.skeleton.root.eval()
+        self.model, self.head, self.converted, self.device = model, head, converted, device
+        self.op = f"parallelize ({type(model).__name__})"
+        self.outputs: dict[object, Any] = {}  # kept results, so that an inner model or a class of layer runs once
+
+    @functools.cached_property
+    def skeleton(self) -> TransformersSkeleton:
+        skeleton = TransformersSkeleton(self.model, self.device, self.converted)
+        skeleton.root.eval()
+        skeleton.drop_unusable_patches(**skeleton.tokens())
+        return skeleton
 
     def takes_shards(self) -> bool:
         """Whether the code after the head works on a shard of the logits, and leaves the loss to `loss_function`."""
-        seen, shard, stock = [], (slice(1, None), slice(None), slice(1, None)), self.root.loss_function
+        seen, shard = [], (slice(1, None), slice(None), slice(1, None))
 
         def loss(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             seen.append(logits)
             return logits.sum()
 
-        def logits(part: Any) -> Tensor:
-            return self._run(lambda shape: self._noise(shape)[part], labels=self.skeleton.tokens()["input_ids"])[
-                0
-            ].logits
-
-        with isolated(self.device, self.op):
-            self.root.loss_function = loss
+        with isolated(self.device, self.op), self._with_loss(loss):
+            labels = self.skeleton.tokens()["input_ids"]
             try:
-                whole, ours = logits(slice(None)), logits(shard)
+                whole = self._run(self._noise, labels=labels)[0].logits
+                ours = self._run(lambda shape: self._noise(shape)[shard], labels=labels)[0].logits
                 return len(seen) == 2 and seen[1].equal(ours) and ours.allclose(whole[shard], 1e-4, 1e-5)
             except (RuntimeError, ValueError, IndexError, _UnfitError):
                 return False
-            finally:
-                self.root.loss_function = stock
 
     def transform(self, with_loss: bool) -> Transform | str:
         """Returns the scale and the cap of the logits, or a phrase for what else the model does to them."""
         with isolated(self.device, self.op):
             try:
-                for buffer in self.root.buffers(recurse=False):  # to show if the logits depend on one
+                for buffer in self.skeleton.root.buffers(recurse=False):  # reveals logits that depend on a buffer
                     buffer.requires_grad_(buffer.is_floating_point())
                 transform = self._measure()
-                for self.root.training in (False, True):
+                for self.skeleton.root.training in (False, True):
                     self._check_logits(transform)
                     if with_loss:
                         self._check_loss(transform)
@@ -96,11 +104,16 @@ class LogitProbe:
                 self.outputs[key] = forward(*args, **kwargs)
             return self.outputs[key]
 
-        if not self.outputs:
-            skeleton.drop_unusable_patches(**skeleton.tokens())
         output = skeleton.run(observe, **skeleton.tokens(), **more)
         _expect(len(made) == 1, f"calls its head {len(made)} times")
         return output, made[0]
+
+    @contextlib.contextmanager
+    def _with_loss(self, function: Callable[..., Tensor]) -> Iterator[None]:
+        root = self.skeleton.root
+        stock, root.loss_function = root.loss_function, function
+        yield
+        root.loss_function = stock
 
     def _noise(self, shape: torch.Size) -> Tensor:
         return self.skeleton.noise.dense(shape).double()
@@ -122,31 +135,23 @@ class LogitProbe:
         output, given = self._run(all_sizes)
         _expect(not output.logits.requires_grad, "changes its logits by another tensor")
         _expect(_close(output.logits, transform.of(given)), "does more to its logits than scale and cap them")
-        self._run(lambda shape: torch.zeros(*shape[:-1], CLASSES))  # the fused loss's placeholder must pass too
+        self._run(_placeholder)  # the model's code must take the placeholder's shape without an error
 
     def _check_loss(self, transform: Transform) -> None:
         """With placeholder logits and our loss, the model's other outputs must be the same, and not depend on them."""
-        root, labels = self.root, self.skeleton.tokens()["input_ids"].index_fill(1, torch.tensor([2]), -100)
+        labels, calls = self.skeleton.tokens()["input_ids"].index_fill(1, torch.tensor([2]), -100), []
         expected, given = self._run(self._noise, labels=labels)
-        stock, calls = root.loss_function, []
 
         def ours(logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             calls.append(labels)
             return F.cross_entropy(transform.of(given)[:, :-1].flatten(0, 1), labels[:, 1:].flatten()).float()
 
-        root.loss_function = ours
-        actual, placeholder = self._run(
-            lambda shape: torch.zeros(*shape[:-1], CLASSES, requires_grad=True), labels=labels
-        )
-        root.loss_function = stock
+        with self._with_loss(ours):
+            actual, placeholder = self._run(lambda shape: _placeholder(shape).requires_grad_(), labels=labels)
         _expect(len(calls) == 1 and calls[0].equal(labels), "does not leave its labels to loss_function")
         _expect(_close(actual.loss, expected.loss), "has another loss than the next token's cross-entropy")
         for name, value in expected.items():
             if isinstance(value, Tensor) and name != "logits":
-                new = actual[name]
-                reads = (
-                    torch.autograd.grad(new.sum(), placeholder, None, True, allow_unused=True)
-                    if new.requires_grad
-                    else [None]
-                )
-                _expect(_close(new, value) and reads[0] is None, f"reads its logits for its {name}")
+                if actual[name].requires_grad:
+                    actual[name].sum().backward(inputs=[placeholder], retain_graph=True)
+                _expect(_close(actual[name], value) and placeholder.grad is None, f"reads its logits for its {name}")
