@@ -41,11 +41,11 @@ def check_seal(text: bytes) -> None:
 
 
 @contextlib.contextmanager
-def parsing(op: str, file: Path, *also: type[Exception]) -> Iterator[None]:
-    """Turns the errors of parsing `file`, and those of the kinds `also`, into a ValueError that names the file."""
+def parsing(op: str, file: Path, also: type[Exception] = ValueError) -> Iterator[None]:
+    """Turns the errors of parsing `file`, and those of the kind `also`, into a ValueError that names the file."""
     try:
         yield
-    except (ValueError, LookupError, TypeError, *also) as error:
+    except (ValueError, LookupError, TypeError, also) as error:
         raise ValueError(f"{op}: {file} is truncated or damaged: {type(error).__name__}: {error}") from None
 
 

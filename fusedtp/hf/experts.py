@@ -159,12 +159,15 @@ class ExpertsForward(Wrapper):
             inputs = list(comm.replicated(inputs, axes))
         for name, value in zip(names, inputs, strict=True):
             call = self.arguments.put(call, name, value)
-        swaps = self.may_swap and compat.calls_gate(self.module)
+        kernel = getattr(self.module.config, compat.EXPERTS_KERNEL) if self.may_swap else None
+        swaps = kernel in ("auto", "grouped_mm", "batched_mm")  # these kernels call APPLY_GATE
         shown: dict[str, Any] = {name: self._parameter(name, swaps) for name in self.dims}
-        shown |= compat.before_gate(self.module, self._swap) if swaps else {}
-        before = {"config": self.module.config} if swaps and compat.picks_kernel(self.module) else {}
+        if swaps:
+            gate = getattr(self.module, compat.APPLY_GATE)
+            shown[compat.APPLY_GATE] = lambda product: gate(self._swap(product))
+        before = {"config": self.module.config} if kernel == "auto" else {}
         if before:
-            shown["config"] = LocalConfig(self.module.config, compat.kernel_setting(self._kernel(shown, inputs)))
+            shown["config"] = LocalConfig(self.module.config, {compat.EXPERTS_KERNEL: self._kernel(shown, inputs)})
         self.module.__dict__.update(shown)
         try:
             y = self.proceed(*call)
@@ -179,9 +182,11 @@ class ExpertsForward(Wrapper):
         The kernel is chosen from what all ranks have in common: the size of a stored chunk, and the kind of GPU."""
         if self.cards_differ:
             return "grouped_mm"
+        from transformers.integrations.moe import get_best_experts_implementation
+
         weight = shown["gate_up_proj"]
         alike = SimpleNamespace(has_gate=True, gate_up_proj=weight, down_proj=weight[:, : weight.shape[1] // 2])
-        return compat.best_kernel(alike, inputs[0], inputs[1])
+        return get_best_experts_implementation(alike, inputs[0], inputs[1])
 
     def _parameter(self, name: str, swaps: bool) -> Tensor:
         comm, parameter, dim = self.scheme.comm, _compat.parameter_table(self.module)[name], self.dims[name]

@@ -50,7 +50,7 @@ class TransformersSkeleton(Skeleton):
     def __init__(self, model: nn.Module, device: torch.device, converted: Container[nn.Module]) -> None:
         super().__init__(model, device, converted)
         for twin in self.names:
-            compat.forget_recording_hooks(twin)
+            vars(twin).pop(compat.HAS_RECORDING_HOOKS, None)
             vars(twin).update({"gradient_checkpointing": False} if hasattr(twin, "gradient_checkpointing") else {})
         # The config may count fewer layers than the model holds. The user can raise that count later, so all are tried.
         config, layers = self.root.config, len(getattr(self.root, "layers", ()))

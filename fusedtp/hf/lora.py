@@ -48,7 +48,7 @@ class _Outer(rules.Replacement):
 
 class _Wrapper(rules.Rule):
     def apply(self, module: nn.Module) -> None:
-        compat.set_mixed_batch_forward(module, _refuse_mixed_batch)
+        setattr(module, compat.MIXED_BATCH_FORWARD, _refuse_mixed_batch)
 
 
 def _refuse_mixed_batch(*args: Any, **kwargs: Any) -> NoReturn:

@@ -6,14 +6,13 @@ returns a small placeholder for the logits. Our `loss_function` then hands the k
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from fusedtp._core import checks
 from fusedtp._core.head import GridHead, Options
@@ -21,7 +20,7 @@ from fusedtp._core.headers import agree
 from fusedtp._core.sharded_logits import ShardedLogits, for_loss, from_block
 from fusedtp._core.wrappers import Arguments, Wrapper
 from fusedtp.hf.lm.placeholder_logits import PlaceholderLogits
-from fusedtp.nn.classifier import WholeHead, in_mode
+from fusedtp.nn.classifier import WholeHead
 from fusedtp.nn.fused_loss import Reader, check_head
 from fusedtp.nn.loss import token_losses
 
@@ -170,8 +169,3 @@ def options_of(head: WholeHead, ignore_index: int, temperature: float = 1.0) -> 
 
 def _count(target: Tensor, options: Options, dtype: torch.dtype) -> Tensor:
     return (target != options.ignore_index).sum().to(dtype)
-
-
-def keeping_logits(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """In this context a model with `fused_loss=True` returns its logits beside its loss."""
-    return in_mode(model, fuses_loss=False)

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NoReturn
 
-from torch import Tensor
-
-from fusedtp._core.communicator import Communicator
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.wrappers import Wrapper
 from fusedtp.hf import compat
@@ -21,6 +17,10 @@ def _refuse_beams(*args: Any) -> NoReturn:
     )
 
 
+def _no_cache_shape() -> None:
+    """Makes a static cache take its shapes from the first key tensors, since the config counts all ranks' heads."""
+
+
 def _drop_early_allocation(cache: Any) -> None:
     """Makes an unused static cache allocate again at its first keys, since `early_initialization` was given the dense
     number of heads. A cache that has served before keeps its memory."""
@@ -31,30 +31,23 @@ def _drop_early_allocation(cache: Any) -> None:
     cache.fusedtp_served = True
 
 
-@functools.cache
-def _agreeing_list() -> type[Any]:
-    from transformers import StoppingCriteriaList
-
-    class AgreeingCriteria(StoppingCriteriaList):
-        """A sequence is done when it is done on any rank. The ranks might otherwise disagree, since a criterion may
-        read a clock, or be on one rank alone."""
-
-        comm: Communicator
-
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            done: Tensor = super().__call__(*args, **kwargs)
-            return self.comm.all_reduce(done.float(), self.comm.topology.names) > 0
-
-    return AgreeingCriteria
-
-
 class _Criteria(Wrapper):
+    """Makes a sequence end when it is done on any rank. The ranks might otherwise disagree, since a criterion may read
+    a clock, or be on one rank alone."""
+
     def __init__(self, model: Any, scheme: Scheme) -> None:
         self.scheme = scheme
         super().__init__(model, compat.STOPPING_CRITERIA)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        criteria = _agreeing_list()(self.__wrapped__(*args, **kwargs))
+        from transformers import StoppingCriteriaList
+
+        class AgreeingCriteria(StoppingCriteriaList):
+            def __call__(self, *args: Any, **kwargs: Any) -> Any:
+                done = super().__call__(*args, **kwargs)
+                return self.comm.all_reduce(done.float(), self.comm.topology.names) > 0
+
+        criteria = AgreeingCriteria(self.__wrapped__(*args, **kwargs))
         criteria.comm = self.scheme.comm
         return criteria
 
@@ -65,11 +58,11 @@ class Generate(Wrapper):
     def __init__(self, model: Any, scheme: Scheme) -> None:
         super().__init__(model, "generate")
         self.scheme = scheme
-        compat.allocate_caches_late(model)
+        setattr(model, compat.STATIC_CACHE_SHAPE, _no_cache_shape)
         if scheme.comm.name and hasattr(model, compat.STOPPING_CRITERIA):
             _Criteria(model, scheme)
         if scheme.inner.batch:
-            compat.set_cache_reordering(model, _refuse_beams)
+            setattr(model, compat.REORDER_CACHE, _refuse_beams)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         for cache in kwargs.values():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -124,27 +125,22 @@ class ForTrl(Wrapper):
     def __call__(self, *args: Any, fused_lm_head: bool = False, **kwargs: Any) -> Any:
         if not fused_lm_head or self._leaves_it_to_trl(kwargs):
             return self.proceed(args, kwargs | {"fused_lm_head": fused_lm_head})
+        from trl.trainer.utils import FusedCausalLMOutput
+
         names = ("labels", "shift_labels", "num_items_in_batch", "router_aux_loss_coef")
         labels, shifted, items, coefficient = (kwargs.pop(name, None) for name in names)
         kwargs |= {"use_cache": False, "return_dict": True}
         given, options = labels if shifted is None else shifted, options_of(self.head, -100)
-        rows, mask, output = _statistics(
-            type(self.module).__name__,
-            self.head,
-            lambda: self.proceed(args, kwargs),
-            given,
-            shifted is not None,
-            options,
-        )
+        op, forward = type(self.module).__name__, functools.partial(self.proceed, args, kwargs)
+        rows, mask, output = _statistics(op, self.head, forward, given, shifted is not None, options)
         rows, constant = rows.float(), rows.detach().float()
         loss = -rows[..., softmax.LOG_PROB].sum() / (mask.sum().clamp(min=1) if items is None else items)
         config, aux_loss = self.config, None
         if kwargs.get("output_router_logits", getattr(config, "output_router_logits", False)):
-            aux_loss = compat.balancing_loss(output.get("router_logits"), config, kwargs.get("attention_mask"), loss)
-            loss = loss + aux_loss * (
-                getattr(config, "router_aux_loss_coef", 0) if coefficient is None else coefficient
-            )
-        return compat.trl_output(
+            aux_loss = _balancing_loss(output.get("router_logits"), config, kwargs.get("attention_mask"), loss)
+            coefficient = getattr(config, "router_aux_loss_coef", 0) if coefficient is None else coefficient
+            loss = loss + aux_loss * coefficient
+        return FusedCausalLMOutput(
             loss=loss,
             log_probs=rows[..., softmax.LOG_PROB],
             entropy=rows[..., softmax.ENTROPY],
@@ -156,6 +152,15 @@ class ForTrl(Wrapper):
             label_mask=mask,
             aux_loss=aux_loss,
         )
+
+
+def _balancing_loss(logits: Any, config: Any, attention_mask: Any, like: Tensor) -> Tensor:
+    """Computes the routers' load-balancing loss as TRL does: with Mixtral's function, for every family."""
+    if not logits:
+        return like.new_zeros(())
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+    return load_balancing_loss_func(logits, logits[0].shape[-1], config.num_experts_per_tok, attention_mask)
 
 
 def serve_trl(model: Any) -> None:

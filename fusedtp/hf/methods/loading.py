@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import re
 from collections.abc import Mapping
@@ -19,6 +18,8 @@ from fusedtp.hf import compat
 
 _ADAPTER_FILE = "adapter_model.safetensors"
 _OBSOLETE_BUFFERS = [r"attn\.(masked_)?bias$", r"rotary_emb\.inv_freq$"]  # older releases of Transformers saved them
+# The operations, with their dimensions, by which Transformers stacks experts of one section and of two.
+_STACKING = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 
 
 def safetensors_at(path: Path) -> list[Path]:
@@ -78,26 +79,37 @@ def _open(file: Path) -> dict[str, StoredTensor]:
 def _open_renamed(
     files: list[Path], model: nn.Module, state: Mapping[str, Any], strict: bool
 ) -> dict[str, StoredTensor]:
-    """Returns the files' tensors under the model's keys. A tensor that Transformers rearranges in another way than by
-    stacking experts raises if `strict`, and is left out otherwise."""
-    rename = compat.key_renamer(model, state)
+    """Returns the files' tensors under the model's keys. A file may spell its keys as an older Transformers did, or
+    without the base model's prefix. A tensor that Transformers rearranges in another way than by stacking experts
+    raises if `strict`, and is left out otherwise."""
+    stored = {key: tensor for file in files for key, tensor in _open(file).items()}
+    if not hasattr(model, "base_model_prefix"):
+        return stored
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    steps = get_model_conversion_mapping(model)
+    renamings, converters = ([s for s in steps if isinstance(s, WeightRenaming) == kind] for kind in (True, False))
+    by_pattern = {pattern: step for step in reversed(converters) for pattern in step.source_patterns}
     tensors: dict[str, Any] = {}
-    for file in files:
-        for key, tensor in _open(file).items():
-            with contextlib.nullcontext() if strict else contextlib.suppress(ValueError):
-                name, section = rename(key)
-                if section is None:
-                    tensors[name] = tensor
-                else:
-                    expert = int(re.findall(r"\.(\d+)\.", key)[-1])
-                    tensors.setdefault(name, _StackedExperts(name)).parts[expert, section] = tensor
+    for key, tensor in stored.items():
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+        if pattern is None or name not in state:
+            tensors[key if key in state else name] = tensor
+        elif [(type(op).__name__, getattr(op, "dim", None)) for op in by_pattern[pattern].operations] in _STACKING:
+            expert, section = int(re.findall(r"\.(\d+)\.", key)[-1]), by_pattern[pattern].source_patterns.index(pattern)
+            tensors.setdefault(name, _StackedExperts(name)).parts[expert, section] = tensor
+        elif strict:
+            raise ValueError(
+                f"load: Transformers rearranges {key} as it reads it. Expected from_pretrained, and then parallelize."
+            )
     return tensors
 
 
 def open_checked(files: list[Path], model: nn.Module, state: Mapping[str, Any]) -> dict[str, StoredTensor]:
     """Returns the files' tensors under the model's keys, after checking that they fit the model and its ties."""
     op = f"load: {files[0].parent}"
-    ignored = [*_OBSOLETE_BUFFERS, *compat.ignored_keys(model)]
+    ignored = [*_OBSOLETE_BUFFERS, *(getattr(model, compat.IGNORED_KEYS, None) or ())]
     tensors = {
         key: tensor
         for key, tensor in _open_renamed(files, model, state, strict=True).items()

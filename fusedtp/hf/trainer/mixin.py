@@ -19,8 +19,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.sharded_logits import plain
 from fusedtp.checkpoint.model_state import own_state
-from fusedtp.hf.compat import has_unlogged_steps, naming_untested, replaced, run_folder
-from fusedtp.hf.lm.fused_loss import keeping_logits
+from fusedtp.hf.compat import LAST_LOGGED_STEP, RUN_FOLDER, naming_untested, replaced
 from fusedtp.hf.lm.log_probs import serve_trl
 from fusedtp.hf.methods.saving import export, write_whole
 from fusedtp.hf.trainer import checkpoints, checks, trained_state
@@ -28,6 +27,7 @@ from fusedtp.hf.trainer.accelerator import GridAccelerator
 from fusedtp.hf.trainer.batches import SharedLoader
 from fusedtp.hf.trainer.replicas import Replicas
 from fusedtp.hf.trainer.trained_state import reshard
+from fusedtp.nn.classifier import in_mode
 from fusedtp.nn.dropout import Dropout
 from fusedtp.nn.embedding import Embedding
 from fusedtp.nn.norm import LayerNorm
@@ -151,8 +151,8 @@ class TrainerMixin(_Stock):
 
         self._decide(self.control)
         with contextlib.ExitStack() as first_call:
-            if self.control.should_log and has_unlogged_steps(self):  # Trainer then calls `log` first, on every rank
-                first_call.enter_context(replaced(self, "log", log_and_decide))
+            if self.control.should_log and self.state.global_step > getattr(self, LAST_LOGGED_STEP):
+                first_call.enter_context(replaced(self, "log", log_and_decide))  # Trainer calls it first, on every rank
             super()._maybe_log_save_evaluate(*args, **kwargs)
         self._decide(self.control)
 
@@ -172,7 +172,7 @@ class TrainerMixin(_Stock):
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
         self.replicas.random.share("Trainer")
-        with contextlib.nullcontext() if prediction_loss_only else keeping_logits(self.model):
+        with contextlib.nullcontext() if prediction_loss_only else in_mode(self.model, fuses_loss=False):
             return plain(super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs))
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
@@ -192,9 +192,8 @@ class TrainerMixin(_Stock):
         """Trainer's last step deletes older checkpoints. So each step before raises on all ranks if it fails on one."""
         op = "Trainer: saving a checkpoint"
         state, best = self.state, self.state.best_model_checkpoint
-        folder = checkpoints.CheckpointFolder(
-            Path(run_folder(self, trial), f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
-        )
+        run = Path(getattr(self, RUN_FOLDER)(trial))
+        folder = checkpoints.CheckpointFolder(run / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
 
         def write() -> None:
             is_best = self.args.load_best_model_at_end and state.best_global_step == state.global_step
