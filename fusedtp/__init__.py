@@ -1,9 +1,10 @@
 """Tensor parallelism for PyTorch that hides its communication behind the matmuls."""
 
 from fusedtp import functional, plan
+from fusedtp._core.layout import Layout
 from fusedtp.compare import compare_with_dense
 from fusedtp.convert.user_hooks import local_hook
-from fusedtp.grid import Grid, Layout
+from fusedtp.grid import Grid
 from fusedtp.hf.lm.log_probs import token_log_probs
 from fusedtp.models import derive_plan, parallelize
 from fusedtp.nn.classifier import Classifier, VocabClassifier

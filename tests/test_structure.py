@@ -184,8 +184,9 @@ def signatures():
     for module in (tp, tp.functional, tp.plan):
         for name in module.__all__:
             value, prefix = getattr(module, name), f"{module.__name__}.{name}"
-            if name == "Layout":  # only a grid makes a Layout, so its constructor is not public
-                yield from (f"{prefix}.{m}{spelled(f)}" for m, f in vars(value).items() if not m.startswith("_"))
+            if name == "Layout":  # only a grid makes a Layout, and its other methods are for our own layers
+                methods = "split", "gather", "sum", "parameter", "local"
+                yield from (f"{prefix}.{method}{spelled(getattr(value, method))}" for method in methods)
             elif inspect.isfunction(value) or (inspect.isclass(value) and name != "Plan"):
                 yield prefix + spelled(value)
                 for method in ("from_dense", "forward"):

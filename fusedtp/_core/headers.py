@@ -12,9 +12,9 @@ import os
 import secrets
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,7 +22,6 @@ import torch.distributed as dist
 from fusedtp import _compat
 from fusedtp._compat import timeout_of
 from fusedtp._core.claims import claim
-from fusedtp._core.failures import Failure, encoded, name_ranks, raise_first
 from fusedtp.native import C
 
 HEADER_BYTES = 1020  # a checksum of 4 bytes follows them
@@ -39,6 +38,7 @@ Describe = Callable[[], Description]  # checks a call's arguments. If it raises 
 
 _host_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 _encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
+_KINDS = {kind.__name__: kind for kind in (FileNotFoundError, OSError, ValueError, TypeError, IndexError)}
 
 
 def _reaches_cpus(group: dist.ProcessGroup) -> bool:
@@ -88,6 +88,39 @@ def _private_gloo(group: dist.ProcessGroup) -> dist.ProcessGroup:
     host = _compat.gloo_group(prefix, store, _connect(group, store))
     host.set_timeout(timeout_of(group))
     return host
+
+
+class Failure(NamedTuple):
+    """An exception as plain values, since a header is JSON and not every exception can be pickled."""
+
+    kind: str
+    errno: int | None
+    text: str
+
+
+def encoded(op: str, error: Exception) -> Failure:
+    """Keeps the kinds in `_KINDS`. Any other becomes a RuntimeError whose text names `op` and the original kind."""
+    number = error.errno if isinstance(error, OSError) else None
+    for name, kind in _KINDS.items():
+        if isinstance(error, kind):
+            return Failure(name, number, str(error).removeprefix(f"[Errno {number}] "))
+    return Failure("RuntimeError", None, f"{op}: {type(error).__name__}: {error}")
+
+
+def name_ranks(ranks: list[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
+
+
+def raise_first(outcomes: Mapping[int, Failure | None], own: Exception | None = None) -> None:
+    """Raises the failure of the lowest rank that has one, and names the ranks that failed in the same way.
+    `own` is this rank's exception, which becomes the cause."""
+    if not (failed := sorted(rank for rank, failure in outcomes.items() if failure)):
+        return
+    first = outcomes[failed[0]]
+    assert first is not None
+    alike = [rank for rank in failed if outcomes[rank] == first]
+    text = f"{first.text} (on {name_ranks(alike)})"
+    raise (_KINDS.get(first.kind, RuntimeError)(text) if first.errno is None else OSError(first.errno, text)) from own
 
 
 def by_rank(values: Sequence[Any]) -> str:

@@ -19,8 +19,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fusedtp._compat import timeout_of
-from fusedtp._core.failures import encoded, raise_first
-from fusedtp._core.headers import Describe, Description, agree, host_group
+from fusedtp._core.headers import Describe, Description, agree, encoded, host_group, raise_first
 
 T = TypeVar("T")
 

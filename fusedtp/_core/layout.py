@@ -1,4 +1,4 @@
-"""How an activation is sharded over a grid. `grid.Layout` is the public class around this one."""
+"""How an activation is sharded over a grid."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from fusedtp._core import checks, partial, whole_results
+from fusedtp._core.claims import claims_grid
 from fusedtp._core.comparisons import BATCH
-from fusedtp._core.headers import agree, by_rank
-from fusedtp._core.sharding import Axes, Cut, Sharding, Topology, cut_sections
+from fusedtp._core.headers import Description, Fields, agree, by_rank
+from fusedtp._core.sharding import Axes, Cut, Sharding, Topology, cut_sections, unsplit
 
 if TYPE_CHECKING:
     from fusedtp._core.schemes import Scheme
@@ -21,8 +23,9 @@ if TYPE_CHECKING:
 Features = tuple[int, Cut] | Callable[[int], Cut]
 
 
-class LayoutSpec:
-    """The axes that split the batch, the sequence and the features."""
+class Layout:
+    """How a grid shards activations: the axes that split the batch, the sequence and the features. Activations are
+    `[batch, sequence, ..., features]` or `[rows, features]`. Use `grid.outer` or `grid.inner`."""
 
     def __init__(self, scheme: Scheme, name: str, batch: Axes, sequence: Axes, features: Axes) -> None:
         self.scheme, self.comm, self.name = scheme, scheme.comm, name
@@ -35,8 +38,72 @@ class LayoutSpec:
         parts = zip("BSF", (self.batch, self.sequence, self.features), strict=True)
         return f"the {self.name} layout [{', '.join(f'{n}:' + ','.join(axes) if axes else n for n, axes in parts)}]"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> LayoutSpec:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Layout:
         return self
+
+    @claims_grid
+    def split(
+        self, full: Tensor, *, sections: int | Sequence[int] | None = None, head_dim: int | None = None
+    ) -> Tensor:
+        """This rank's block of a tensor that all ranks hold. Backward gathers the gradient."""
+        op = f"{self.name}.split"
+
+        def check() -> Fields:
+            self.cut(op, full.shape[-1], sections, head_dim)
+            return {"the cut": [sections, head_dim]}
+
+        self.scheme.whole.enter(op, full, check=check, floating=False)
+        cut = self.cut(op, full.shape[-1], sections, head_dim)
+        return _mark(self.receive(op, full, full.shape, unsplit(full.dim()), cut=cut), "samples")
+
+    @claims_grid
+    def gather(
+        self, local: Tensor, *, sections: int | Sequence[int] | None = None, head_dim: int | None = None
+    ) -> Tensor:
+        """The whole tensor on every rank."""
+        op = f"{self.name}.gather"
+        shape = self.enter(op, local, lambda size: self.cut(op, size, sections, head_dim), floating=False)
+        return self.to_whole(local, shape, self.cut(op, shape[-1], sections, head_dim))
+
+    @claims_grid
+    def sum(self, value: Tensor, *, features: bool = False) -> Tensor:
+        """Adds up a value that each rank has summed over its own tokens. Pass `features=True` if it has also summed
+        over its own features alone."""
+        op, comm, axes = f"{self.name}.sum", self.comm, self.axes if features else self.tokens
+
+        def describe() -> Description:
+            checks.tensor(op, "value", value, floating=False)
+            shared = {"dtype": value.dtype, "requires_grad": checks.gradients([value]), "features": features}
+            return shared | {"the number of dimensions": value.dim()}, value.shape
+
+        shapes = [describe()[1]] if self.scheme.current.even else agree(comm.group, op, describe)
+        others = [axis for axis in comm.topology.names if axis not in axes]
+        lines: dict[tuple[int, ...], Sequence[int]] = {}  # the shape that each group of summing ranks must share
+        for rank, shape in enumerate(shapes):
+            if lines.setdefault(tuple([comm.topology.coordinate(rank, axis) for axis in others]), shape) != shape:
+                raise ValueError(f"{op}: expected values of one shape, got {by_rank(shapes)}")
+        self.consume(value)
+        total = comm.all_reduce(value, axes)
+        return self.leave(total, self.features) if self.features and not features else self.scheme.whole.leave(total)
+
+    def parameter(self, tensor: Tensor) -> nn.Parameter:
+        """A parameter with rank 0's values, whose last dimension is split as this layout's features are."""
+        dims = getattr(tensor, "ndim", 0)
+        sharding = (*unsplit(dims - 1), self.features)[:dims]
+        parameter = self.scheme.distribute("layout.parameter", "tensor", tensor, sharding)
+        parameter.requires_grad_(tensor.requires_grad or not isinstance(tensor, nn.Parameter))
+        return parameter
+
+    def local(self, parameter: Tensor) -> Tensor:
+        """This rank's part of a result of `parameter()`, to use on activations in this layout."""
+        if not isinstance(parameter, DTensor):
+            raise TypeError(f"layout.local: expected a result of layout.parameter(), got {type(parameter).__name__}")
+        split = [axis for axes in self.scheme.sharding_of(parameter) for axis in axes]
+        if split and tuple(split) != self.features:
+            raise ValueError(f"layout.local: expected a parameter made by {self}, got one split over {split}")
+        return _mark(self.comm.replicated([parameter], tuple([a for a in self.axes if a not in split]))[0], "features")
+
+    # The methods below are for fusedtp's own layers.
 
     def sharding(self, dims: int, cut: Cut | None = None) -> Sharding:
         last = self.features if cut is None else cut
@@ -50,7 +117,7 @@ class LayoutSpec:
         op: str,
         x: Tensor,
         features: Features | None = None,
-        check: Callable[[], dict[str, Any]] = dict,
+        check: Callable[[], Fields] = dict,
         *,
         least_dims: int = 1,
         floating: bool = True,
@@ -59,15 +126,14 @@ class LayoutSpec:
         what the ranks must agree on."""
         comm, scheme, stated = self.comm, self.scheme, features if isinstance(features, tuple) else None
 
-        def describe() -> tuple[dict[str, Any], Sequence[int]]:
+        def describe() -> Description:
             checks.tensor(op, "the input", x, least_dims=least_dims, floating=floating)
             if x.device.type not in (scheme.device.type, "meta"):
                 raise ValueError(f"{op}: expected the input on the grid's device {scheme.device}, got {x.device}")
             shared = {"dtype": x.dtype, "the number of dimensions": x.dim(), "requires_grad": checks.gradients([x])}
             return shared | check(), x.shape
 
-        # Even=True promises only that the tokens divide. Features whose number no module has stated may still be
-        # uneven.
+        # `even` promises only that the tokens divide. Features whose number no module has stated may still be uneven.
         if scheme.current.even and (
             torch.compiler.is_compiling() or ((stated or not self.features) and not scheme.debug)
         ):
@@ -138,8 +204,16 @@ class LayoutSpec:
                 return self.leave(x)
         return self.leave(self.comm.redistribute(x, shape, old, self.sharding(len(shape), cut), partial))
 
-    def gather(self, x: Tensor, shape: Sequence[int], cut: Cut | None = None) -> Tensor:
+    def to_whole(self, x: Tensor, shape: Sequence[int], cut: Cut | None = None) -> Tensor:
+        """`gather` for a tensor that `enter` has checked."""
         return whole_results.note_whole(self.scheme.whole.receive("gather", x, shape, self.sharding(len(shape), cut)))
+
+
+def _mark(tensor: Any, holds: str) -> Tensor:
+    """Notes whether a tensor `holds` "samples" or "features", which nn/batch_of_one.py cannot tell from its shape."""
+    if not torch.compiler.is_compiling():
+        tensor.fusedtp_holds = holds
+    return tensor
 
 
 @functools.lru_cache(maxsize=256)

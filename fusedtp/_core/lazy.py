@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from fusedtp import _compat
-from fusedtp._core.layout import LayoutSpec
+from fusedtp._core.layout import Layout
 from fusedtp._core.sharding import Axes, Sharding
 
 
 class LazyWhole(Tensor):
-    whole: LayoutSpec
+    whole: Layout
     part: Tensor  # this rank's block in `sharding`, still to be summed over the `partial` axes
     sharding: Sharding
     partial: Axes
@@ -49,7 +49,7 @@ class LazyWhole(Tensor):
         return super().__mul__(factor)
 
 
-def lazy_whole(whole: LayoutSpec, part: Tensor, shape: Sequence[int], sharding: Sharding, partial: Axes = ()) -> Tensor:
+def lazy_whole(whole: Layout, part: Tensor, shape: Sequence[int], sharding: Sharding, partial: Axes = ()) -> Tensor:
     result = _Lazy.apply(part, whole, shape, sharding)
     result.whole, result.part, result.sharding, result.partial = whole, part, sharding, partial
     return whole.leave(result)
@@ -63,7 +63,7 @@ def unread(x: Any) -> bool:
 
 class _Lazy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, part: Tensor, whole: LayoutSpec, shape: Sequence[int], sharding: Sharding) -> Tensor:
+    def forward(ctx: Any, part: Tensor, whole: Layout, shape: Sequence[int], sharding: Sharding) -> Tensor:
         ctx.comm, ctx.back = whole.comm, (shape, whole.sharding(len(shape)), sharding)
         return _compat.without_storage(LazyWhole, shape, dtype=part.dtype, device=part.device)
 

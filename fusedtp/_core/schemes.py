@@ -17,7 +17,7 @@ from fusedtp._core.autograd import LinearSchedule, Partition, Schedule, SummaSch
 from fusedtp._core.communicator import Communicator
 from fusedtp._core.comparisons import Comparisons
 from fusedtp._core.headers import agree
-from fusedtp._core.layout import LayoutSpec
+from fusedtp._core.layout import Layout
 from fusedtp._core.random import Tracker
 from fusedtp._core.sharding import Axes, Cut, Ragged, Topology, chunk_sizes
 
@@ -35,8 +35,8 @@ class Product(NamedTuple):
 
 
 class Scheme:
-    outer: LayoutSpec
-    inner: LayoutSpec
+    outer: Layout
+    inner: Layout
     column_weight: tuple[Axes, Axes]  # the axes that shard the rows and the columns of a column linear's weight
     row_weight: tuple[Axes, Axes]
     bias_axes: Axes  # a linear's schedule leaves it to the layer to sum the bias's gradient over these
@@ -62,7 +62,7 @@ class Scheme:
         self.lay_out()
 
     def lay_out(self) -> None:
-        self.whole = LayoutSpec(self, "whole", (), (), ())
+        self.whole = Layout(self, "whole", (), (), ())
         self.current = forward_pass.ForwardPass(self.even)
         self.uneven_graphs: float = 0  # the passes with uneven tokens that backward may yet recompute
 
@@ -72,7 +72,7 @@ class Scheme:
     def __deepcopy__(self, memo: dict[int, Any]) -> Scheme:
         return self  # a copy of a module lives on the same ranks
 
-    def saw_uneven(self, op: str, shape: Sequence[int], layout: LayoutSpec) -> None:
+    def saw_uneven(self, op: str, shape: Sequence[int], layout: Layout) -> None:
         """Call this where a tensor whose tokens do not divide takes on a layout. Later layers rely on knowing it."""
         if self.in_model:
             forward_pass.note_uneven(self)
@@ -132,8 +132,8 @@ class GatherScatter(Scheme):
     def lay_out(self) -> None:
         super().lay_out()
         live = self.comm.topology.live
-        self.outer = LayoutSpec(self, "outer", live("x"), live("y") if self.sequence_parallel else (), live("z"))
-        self.inner = LayoutSpec(self, "inner", live("x", "z"), (), live("y"))
+        self.outer = Layout(self, "outer", live("x"), live("y") if self.sequence_parallel else (), live("z"))
+        self.inner = Layout(self, "inner", live("x", "z"), (), live("y"))
         self.column_weight, self.row_weight = (live("y"), live("z", "x")), (live("z"), live("y", "x"))
         self.bias_axes, self.takes_whole = live("x"), self.comm.topology.names == ("y",)
 
@@ -159,8 +159,8 @@ class Summa(Scheme):
     def lay_out(self) -> None:
         super().lay_out()
         live = self.comm.topology.live
-        self.outer = LayoutSpec(self, "outer", live("depth", "row"), (), live("col"))
-        self.inner = LayoutSpec(self, "inner", live("depth", "row"), (), live("col"))
+        self.outer = Layout(self, "outer", live("depth", "row"), (), live("col"))
+        self.inner = Layout(self, "inner", live("depth", "row"), (), live("col"))
         self.column_weight = self.row_weight = (live("col"), live("row"))
         self.bias_axes = self.outer.tokens
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from fusedtp._core import partial
 
 if TYPE_CHECKING:
-    from fusedtp._core.layout import LayoutSpec
+    from fusedtp._core.layout import Layout
 
 _WIDTH = "fusedtp_whole_width"
 # The autograd nodes that the searches below look through. If an operand of such an operator has all the classes, so
@@ -51,7 +51,7 @@ def is_whole(x: Tensor) -> bool:
     return False
 
 
-def is_shard(x: Tensor, layout: LayoutSpec) -> bool:
+def is_shard(x: Tensor, layout: Layout) -> bool:
     """Whether `x` comes from a result of ours in `layout`, by way of the first operands of `_KEEPING` operators."""
     node: Any = x.grad_fn
     while node is not None and partial.LABEL not in node.metadata and node.name().split("Backward")[0] in _KEEPING:
@@ -59,7 +59,7 @@ def is_shard(x: Tensor, layout: LayoutSpec) -> bool:
     return node is not None and node.metadata.get(partial.LABEL, ())[:2] == (layout.comm, layout.axes)
 
 
-def refuse_whole(op: str, logits: Tensor, inner: LayoutSpec) -> None:
+def refuse_whole(op: str, logits: Tensor, inner: Layout) -> None:
     if torch.compiler.is_compiling() or not inner.features or type(logits) is not Tensor:
         return
     if logits.shape[-1] > 1 and is_whole(logits):  # whole logits of one class are also the first rank's shard

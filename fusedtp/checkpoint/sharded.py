@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fusedtp._core.comparisons import settle_all
-from fusedtp._core.failures import name_ranks
+from fusedtp._core.headers import name_ranks
 from fusedtp._core.hosts import Hosts
 from fusedtp.checkpoint import extra_state, model_state, newer_export, optimizer_state
 from fusedtp.checkpoint.files import read_pickle

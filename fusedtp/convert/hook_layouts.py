@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedtp._core import partial
-from fusedtp._core.layout import LayoutSpec, local_shapes, whole_shape
+from fusedtp._core.layout import Layout, local_shapes, whole_shape
 from fusedtp._core.libraries import adapted
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Cut, Ragged, Span
@@ -43,7 +43,7 @@ class Part:
     some dimensions, `orders` lists which spans of the dense tensor that tensor holds. Spans repeat for heads that
     several ranks share, and for padding."""
 
-    layout: LayoutSpec
+    layout: Layout
     shape: tuple[int, ...]
     sharding: tuple[Cut, ...]
     orders: tuple[tuple[int, Spans], ...] = ()
@@ -186,7 +186,7 @@ class Finder:
         sum."""
         return self._of_features(shapes, -1, (((0, shapes[0][-1]),),) * len(shapes))
 
-    def _part(self, layout: LayoutSpec, shapes: Shapes, sharding: Any, *ragged: Any) -> Part | None:
+    def _part(self, layout: Layout, shapes: Shapes, sharding: Any, *ragged: Any) -> Part | None:
         """The `Part` for this sharding, or None if the ranks' shapes do not fit it. Each of `ragged` is a dimension,
         the axis that splits it or None, and the spans that each rank has of it."""
         scheme, topology, cuts, orders = self.scheme, self.scheme.comm.topology, list(sharding), []

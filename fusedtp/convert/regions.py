@@ -11,7 +11,6 @@ from fusedtp._core import autograd
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.wrappers import Arguments, Wrapper
-from fusedtp.grid import Layout
 
 
 def rows_by_rank(scheme: Scheme, op: str, x: Tensor) -> list[int]:
@@ -45,10 +44,10 @@ class WholeForward(_Region):
     """Runs the module whole: every rank computes the same result, and keeps its own shard of it."""
 
     def before(self, x: Tensor) -> Tensor:
-        return Layout(self.scheme.outer).gather(x)
+        return self.scheme.outer.gather(x)
 
     def after(self, y: Tensor, x: Tensor) -> Tensor:
-        return Layout(self.scheme.outer).split(y)
+        return self.scheme.outer.split(y)
 
 
 class GatherInput(_Region):

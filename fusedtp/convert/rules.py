@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from fusedtp import plan
-from fusedtp._core.layout import LayoutSpec
+from fusedtp._core.layout import Layout
 from fusedtp._core.libraries import adapted, transposed_class
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.wrappers import unwrapped
@@ -21,7 +21,7 @@ from fusedtp.convert import regions, split_gather
 from fusedtp.convert.block import BlockForward
 from fusedtp.convert.replicated_parameters import Part
 from fusedtp.derive.shares import HeadShare, feature_spans
-from fusedtp.grid import Grid, Layout
+from fusedtp.grid import Grid
 from fusedtp.nn import dense, dropout
 from fusedtp.nn.classifier import WholeHead
 from fusedtp.nn.embedding import VocabEmbedding, with_own_forward
@@ -58,7 +58,7 @@ class Rule:
     def apply(self, module: nn.Module) -> None:
         """`module` is the one that has this name once all replacements are in the model."""
 
-    def layout(self) -> LayoutSpec:
+    def layout(self) -> Layout:
         if self.entry.layout not in (names := ["whole", "outer", "inner"]):
             raise ValueError(f"parallelize: expected a layout among {names}, got {self.entry.layout!r}")
         return getattr(self.scheme, self.entry.layout)
@@ -158,7 +158,7 @@ class Dropout(Replacement, entry=plan.Dropout):
         self.layout()
 
     def build(self, grid: Grid) -> nn.Module:
-        return dropout.Dropout.from_dense(self.module, grid, layout=Layout(self.layout()))
+        return dropout.Dropout.from_dense(self.module, grid, layout=self.layout())
 
 
 class Copied(Rule, entry=plan.Copied):

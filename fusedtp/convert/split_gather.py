@@ -12,7 +12,6 @@ from fusedtp import _compat
 from fusedtp._core import checks, forward_pass, lazy
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.wrappers import Arguments, Call, Wrapper
-from fusedtp.grid import Layout
 
 
 def samples(tensor: Tensor, start: int, count: int) -> Tensor:
@@ -38,7 +37,7 @@ class SplitInput(Wrapper):
         if lazy.unread(x) and scheme.padded(scheme.current.batch) == scheme.current.batch:
             part = scheme.outer.receive("Split", x.part, scheme.whole.enter("outer.split", x), x.sharding, x.partial)
         else:
-            part = Layout(scheme.outer).split(samples(x, 0, scheme.padded(scheme.current.batch)))
+            part = scheme.outer.split(samples(x, 0, scheme.padded(scheme.current.batch)))
         return self.proceed(*self.arguments.put((args, kwargs), name, part))
 
 
@@ -59,7 +58,7 @@ class GatherOutput(Wrapper):
         whole = (
             lazy.lazy_whole(scheme.whole, y, shape, outer.sharding(y.dim()))
             if self.module in scheme.current.lazy
-            else outer.gather(y, shape)
+            else outer.to_whole(y, shape)
         )
         if scheme.padded(scheme.current.batch) != scheme.current.batch:
             whole = whole[: scheme.current.batch]
@@ -67,7 +66,7 @@ class GatherOutput(Wrapper):
 
     def _on_whole_input(self, call: Call) -> Any:
         """Serves a user who calls the last norm on a whole hidden state, as to read a layer's prediction."""
-        scheme, name, layout = self.scheme, self.arguments.names[0], Layout(self.scheme.outer)
+        scheme, name, layout = self.scheme, self.arguments.names[0], self.scheme.outer
         with forward_pass.changed(scheme, in_hook=None, even=False, is_split=True, lazy=()):
             output = self.proceed(*self.arguments.put(call, name, layout.split(self.arguments.get(call, name))))
             return (layout.gather(output[0]), *output[1:]) if isinstance(output, tuple) else layout.gather(output)

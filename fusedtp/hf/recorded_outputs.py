@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert.passes import CallRules
-from fusedtp.grid import Layout
 from fusedtp.hf import families
 
 
@@ -58,7 +57,7 @@ def _whole(scheme: Scheme, op: str, part: Tensor, last: Tensor) -> Tensor:
         scheme.comm.extent(scheme.outer.batch, scheme.padded(batch)),
         scheme.comm.extent(scheme.outer.sequence, length),
     )
-    whole = Layout(scheme.outer).gather(part.unflatten(0, own) if flat else part)[:batch]
+    whole = scheme.outer.gather(part.unflatten(0, own) if flat else part)[:batch]
     if whole.shape[1] != length:
         raise ValueError(f"{op}: expected a recorded output of {length} tokens, got {whole.shape[1]}")
     whole = whole.flatten(0, 1) if flat else whole

@@ -4,7 +4,8 @@ Such a batch may be a real one, which leaves most ranks with no sample. It may a
 broadcast over a larger batch, and every rank needs those. Only its use tells which. So it starts as a real batch, and
 so does everything computed from it. When a pointwise operator combines it with a larger batch, every rank gets a copy.
 
-`grid.mark` sets `fusedtp_holds` on some tensors: "samples" on a shard of a batch, and "features" on a parameter.
+`Layout.split` and `Layout.local` set `fusedtp_holds` on their results: "samples" on a shard of a batch, and
+"features" on a parameter.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from torch import Tensor
 from fusedtp import _compat
 from fusedtp._core import partial
 from fusedtp._core.headers import agree
-from fusedtp._core.layout import LayoutSpec
+from fusedtp._core.layout import Layout
 
 
 @functools.cache
@@ -34,12 +35,12 @@ def _is_pointwise(name: str) -> bool:
 class BatchOfOne(Tensor):
     """This rank's shard of a batch of one, which is empty on most ranks."""
 
-    spec: LayoutSpec
+    spec: Layout
     dims: int  # how many dimensions the embeddings had
     fresh: bool  # true for the embeddings themselves, and false for a tensor computed from them
 
     @classmethod
-    def of(cls, plain: Any, spec: LayoutSpec, dims: int, fresh: bool = False) -> Any:
+    def of(cls, plain: Any, spec: Layout, dims: int, fresh: bool = False) -> Any:
         if type(plain) in (tuple, list):
             return type(plain)([cls.of(each, spec, dims) for each in plain])
         if type(plain) is Tensor:

@@ -128,4 +128,4 @@ class WholeHead(VocabClassifier):
             old, new = scheme.whole.sharding(x.dim()), scheme.outer.sharding(x.dim())
             part = x if whole else scheme.comm.redistribute(x, shape, old, new)
         logits, shape = check_and_project([self], part, shape, whole)[0], [*shape[:-1], self.out_features]
-        return scheme.inner.gather(logits, shape) if self.mode.gathers else as_dtensor(scheme, logits, shape)
+        return scheme.inner.to_whole(logits, shape) if self.mode.gathers else as_dtensor(scheme, logits, shape)

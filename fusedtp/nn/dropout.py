@@ -7,7 +7,8 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from fusedtp._core import checks
-from fusedtp.grid import Grid, Layout, spec_of
+from fusedtp._core.layout import Layout
+from fusedtp.grid import Grid
 from fusedtp.nn import dense
 from fusedtp.nn.module import GridModule
 
@@ -19,7 +20,7 @@ class Dropout(GridModule):
         super().__init__(grid)
         if not 0 <= p <= 1:
             raise ValueError(f"Dropout: expected p from 0 to 1, got {p}")
-        if layout is not None and not (isinstance(layout, Layout) and spec_of(layout).comm is self.scheme.comm):
+        if layout is not None and not (isinstance(layout, Layout) and layout.comm is self.scheme.comm):
             raise ValueError(f"Dropout: expected layout to be grid.outer or grid.inner, got {layout!r}")
         self.p, self.inplace, self.layout = p, inplace, layout or grid.outer
 
@@ -32,8 +33,8 @@ class Dropout(GridModule):
         if not self.training or self.p == 0:
             return x
         checks.tensor("Dropout", "the input", x)
-        spec_of(self.layout).consume(x)
-        mask = self.scheme.random.mask(x, 1 - self.p, spec_of(self.layout).axes)
+        self.layout.consume(x)
+        mask = self.scheme.random.mask(x, 1 - self.p, self.layout.axes)
         return (x.mul_(mask) if self.inplace else x * mask).mul_(1 / (1 - self.p) if self.p < 1 else 0)
 
     def extra_repr(self) -> str:

@@ -12,7 +12,7 @@ from fusedtp import _compat
 from fusedtp._core import checks
 from fusedtp._core.claims import claiming
 from fusedtp._core.head import GridHead, Options
-from fusedtp._core.layout import LayoutSpec
+from fusedtp._core.layout import Layout
 from fusedtp.grid import Grid
 from fusedtp.nn.classifier import HeadMode, VocabClassifier, WholeHead
 from fusedtp.nn.module import GridModule
@@ -63,7 +63,7 @@ class Reader:
         self.head.mode = self.before
 
     @claiming(lambda self, *_, **__: [self.head.scheme.comm.name])
-    def __call__(self, x: Any, layout: LayoutSpec, part: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Any, layout: Layout, part: Tensor | None = None) -> Tensor:
         """If `x` is a lazy tensor that only looks whole, `part` is this rank's shard of it."""
         head = self.head
         # Recomputation would call the head after this context has ended.

@@ -12,7 +12,7 @@ from fusedtp import _compat
 from fusedtp._core import checks
 from fusedtp._core.autograd import Schedule, operands
 from fusedtp._core.claims import claiming
-from fusedtp._core.layout import LayoutSpec
+from fusedtp._core.layout import Layout
 from fusedtp._core.libraries import transposed_class
 from fusedtp._core.schemes import Product
 from fusedtp._core.sharding import Cut, Ragged, Span
@@ -173,7 +173,7 @@ class RowLinear(_Linear):
         super().__init__(in_features, out_features, bias, device, dtype, grid=grid, **options)
 
 
-def enter(layers: Sequence[_Linear], x: Tensor, layout: LayoutSpec) -> list[int]:
+def enter(layers: Sequence[_Linear], x: Tensor, layout: Layout) -> list[int]:
     """Checks `x` as the input of these layers in this layout, and returns its whole shape."""
     first = layers[0]
     features = first.in_features, first.in_cut if layout is first._source else layout.features

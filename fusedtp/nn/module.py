@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
 from fusedtp._core import checks, dtensors
-from fusedtp._core.layout import LayoutSpec
+from fusedtp._core.layout import Layout
 from fusedtp._core.replicated import CompareAtEachCall
 from fusedtp._core.sharding import Axes
 from fusedtp.grid import Grid, scheme_of
@@ -58,7 +58,7 @@ class GridModule(nn.Module):
         if self.scheme.debug:
             CompareAtEachCall(self.scheme, self)
 
-    def _cached(self, layout: LayoutSpec, layers: Sequence[GridModule], x: Tensor, options: Any) -> Any:
+    def _cached(self, layout: Layout, layers: Sequence[GridModule], x: Tensor, options: Any) -> Any:
         """Serves a steady call of `layers` on `x`, which needs no header and no check. It returns their weights and
         then their biases, and the schedule that `_schedule` made for an equal call. For any other call it is None."""
         scheme, current = self.scheme, self.scheme.current
@@ -75,7 +75,7 @@ class GridModule(nn.Module):
 
     def _schedule(
         self,
-        layout: LayoutSpec,
+        layout: Layout,
         layers: Sequence[GridModule],
         x: Tensor,
         options: Any,
@@ -97,7 +97,7 @@ class GridModule(nn.Module):
             self._schedules[key] = make(shape), _compat.unwrap(parameters)[1]  # the key needs the specs to stay alive
         return self._schedules[key][0]
 
-    def _check_caller(self, layout: LayoutSpec) -> None:
+    def _check_caller(self, layout: Layout) -> None:
         """Refuses a call from code that holds whole tensors, which the layer would take for shards."""
         scheme, current = self.scheme, self.scheme.current
         if current.in_hook and layout.axes:

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
 from fusedtp._core.comparisons import settle_all
-from fusedtp._core.failures import name_ranks
+from fusedtp._core.headers import name_ranks
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.wrappers import Wrapper
 from fusedtp.checkpoint.export import staged

@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fusedtp._core.layout import Layout
 from fusedtp._core.meshes import device_of
-from fusedtp.grid import Grid, Layout
+from fusedtp.grid import Grid
 from fusedtp.native import C, tuning_file
 from fusedtp.native.tuning_file import Choice, PeerResult, Problem, Setup
 from fusedtp.tools import launch

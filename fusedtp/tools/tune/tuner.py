@@ -13,7 +13,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedtp.grid import Grid, Layout, scheme_of, variant
+from fusedtp._core.layout import Layout
+from fusedtp.grid import Grid, scheme_of, variant
 from fusedtp.native import C, tuning_file
 from fusedtp.native.tuning_file import Choice, Problem, Setup
 from fusedtp.nn.linear import ColumnLinear, RowLinear
