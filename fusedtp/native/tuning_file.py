@@ -19,37 +19,44 @@ from fusedtp.native.hardware import hardware
 from fusedtp.native.json_files import read_json
 
 FORMAT = 4
-FORMS = tuple(C.Form.__members__)
 DTYPES = ("float64", "float32", "bfloat16", "float16")
 
-
-def _expect(record: object, name: str, valid: bool, expected: str) -> None:
-    if not valid:
-        raise ValueError(f"expected {name} to be {expected}, got {getattr(record, name)!r}")
-
-
-def _expect_integers(record: object, *names: str, least: int = 1, most: int = 1 << 40) -> None:
-    for name in names:
-        value = getattr(record, name)
-        _expect(record, name, type(value) is int and least <= value <= most, f"an integer from {least} to {most}")
+# The values that fields may have, by name. Any other integer must be positive, and any other float 0 or more.
+_WORDS = {"schedule": tuple(C.Schedule.__members__), "form": tuple(C.Form.__members__), "dtype": DTYPES}
+_RANGES = {"pieces": (0, C.MOST_PIECES), "streams": (1, 2), "nccl_window_bytes": (0, 1 << 40)}
+_RANGES |= dict.fromkeys(("multiprocessors", "nccl_multiprocessors", "nccl_max_ctas", "carve_out"), (0, 1 << 16))
+_RATES = ("flops", "bandwidth", "inside", "between")  # these must be 1 or more
 
 
-def _expect_numbers(record: object, *names: str, least: float) -> None:
-    for name in names:
-        value = getattr(record, name)
-        _expect(record, name, type(value) in (int, float) and least <= value < 1e30, f"a number of {least} or more")
+class _Record:
+    """The base of the file's records. Making a record checks each of its fields by the field's declared type."""
+
+    def __post_init__(self) -> None:
+        for name, kind in type(self).__annotations__.items():  # `kind` is the annotation's text
+            value = getattr(self, name)
+            if name in _WORDS:
+                self._expect(name, value in _WORDS[name], f"one of {', '.join(_WORDS[name])}")
+            elif kind in ("str", "bool"):
+                self._expect(name, type(value).__name__ == kind, f"a {kind}")
+            elif kind == "int":
+                least, most = _RANGES.get(name, (1, 1 << 40))
+                self._expect(name, type(value) is int and least <= value <= most, f"an integer from {least} to {most}")
+            elif kind == "float" or (kind == "float | None" and value is not None):
+                least = 1 if name in _RATES else 0
+                valid = type(value) in (int, float) and least <= value < 1e30
+                self._expect(name, valid, f"a number of {least} or more")
+
+    def _expect(self, name: str, valid: bool, expected: str) -> None:
+        if not valid:
+            raise ValueError(f"expected {name} to be {expected}, got {getattr(self, name)!r}")
 
 
 @dataclass(frozen=True)
-class Collective:
+class Collective(_Record):
     """The speed of one of NCCL's collectives: its fixed cost in seconds, and the bytes a second that a rank sends."""
 
     latency: float
     bandwidth: float
-
-    def __post_init__(self) -> None:
-        _expect_numbers(self, "latency", least=0)
-        _expect_numbers(self, "bandwidth", least=1)
 
     def native(self) -> Any:
         return C.Fit(1e6 * self.latency, 1e6 * self.latency, 1e-9 * self.bandwidth)
@@ -66,7 +73,7 @@ class Collectives:
 
 
 @dataclass(frozen=True)
-class Machine:
+class Machine(_Record):
     """The measured speeds of one rank's matmuls and links. csrc/cost/machine.h explains each field."""
 
     flops: float
@@ -83,12 +90,6 @@ class Machine:
     host: float = 0
     collectives: Collectives | None = None
 
-    def __post_init__(self) -> None:
-        _expect_numbers(self, "flops", "bandwidth", least=1)
-        _expect_numbers(self, "latency", "launch", "idle_rows", "handling", "streaming", least=0)
-        _expect_numbers(self, "pair_bandwidth", "memory", "host", least=0)
-        _expect_integers(self, "multiprocessors", "nccl_multiprocessors", least=0, most=1 << 16)
-
     def native(self) -> Any:
         machine = C.Machine(**{name: value for name, value in vars(self).items() if name != "collectives"})
         if self.collectives:
@@ -97,20 +98,16 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Nodes:
+class Nodes(_Record):
     """The ranks on a node, and a rank's bytes a second inside its node and between nodes while all ranks send."""
 
     ranks_each: int
     inside: float | None  # None if the measuring job did not use such a link
     between: float | None
 
-    def __post_init__(self) -> None:
-        _expect_integers(self, "ranks_each")
-        _expect_numbers(self, *[name for name in ("inside", "between") if getattr(self, name) is not None], least=1)
-
 
 @dataclass(frozen=True)
-class Problem:
+class Problem(_Record):
     """The sizes of one matmul with its collective. csrc/cost/cost_model.h explains each field."""
 
     schedule: str
@@ -119,11 +116,6 @@ class Problem:
     travelling: int
     staying: int
     feeders: int = 1
-
-    def __post_init__(self) -> None:
-        schedules = list(C.Schedule.__members__)
-        _expect(self, "schedule", self.schedule in schedules, f"one of {', '.join(schedules)}")
-        _expect_integers(self, "ranks", "tokens", "travelling", "staying", "feeders")
 
     @classmethod
     def of(cls, native: Any) -> Problem:
@@ -134,7 +126,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Choice(_Record):
     """The schedule to run for a problem: its form, and into how many pieces a shard is cut for pipelining."""
 
     problem: Problem
@@ -143,10 +135,8 @@ class Choice:
     streams: int = 1
 
     def __post_init__(self) -> None:
-        _expect_integers(self, "pieces", least=0, most=C.MOST_PIECES)
-        _expect_integers(self, "streams", most=2)
-        _expect(self, "form", self.form in FORMS, f"one of {', '.join(FORMS)}")
-        _expect(self, "form", (self.form == "whole") == (self.pieces == 0), "whole for 0 pieces, and only then")
+        super().__post_init__()
+        self._expect("form", (self.form == "whole") == (self.pieces == 0), "whole for 0 pieces, and only then")
 
     def __str__(self) -> str:
         return self.form + f" {self.pieces}" * (self.pieces > 0) + " on two streams" * (self.streams == 2)
@@ -156,7 +146,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class PeerResult:
+class PeerResult(_Record):
     """The choices that were correct on peer memory and faster than NCCL, with each problem's fastest first. The form
     "whole" records that NCCL won, so that the problem does not inherit a win at a nearby number of tokens."""
 
@@ -165,12 +155,12 @@ class PeerResult:
     backward: tuple[Choice, ...] = ()
 
     def __post_init__(self) -> None:
-        _expect(self, "failure", type(self.failure) is str, "a str")
-        _expect(self, "failure", not (self.failure and self.forward + self.backward), "empty beside choices")
+        super().__post_init__()
+        self._expect("failure", not (self.failure and self.forward + self.backward), "empty beside choices")
 
 
 @dataclass(frozen=True)
-class Setup:
+class Setup(_Record):
     """All that `tune` measured and chose for one dtype on one kind of process group."""
 
     hardware: str
@@ -185,14 +175,6 @@ class Setup:
     peer: PeerResult | None = None
     carve_out: int = 0  # the multiprocessors that cuBLAS leaves to NCCL
     nccl_window_bytes: int = 0  # the size of the buffer for NCCL's copy-engine all-gathers, or 0 if they are off
-
-    def __post_init__(self) -> None:
-        _expect_integers(self, "ranks")
-        _expect_integers(self, "nccl_max_ctas", "carve_out", least=0, most=1 << 16)
-        _expect_integers(self, "nccl_window_bytes", least=0)
-        for name, kind in (("hardware", str), ("transport", str), ("one_host", bool)):
-            _expect(self, name, type(getattr(self, name)) is kind, f"a {kind.__name__}")
-        _expect(self, "dtype", self.dtype in DTYPES, f"one of {', '.join(DTYPES)}")
 
     @property
     def group_kind(self) -> str:
