@@ -9,12 +9,12 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from fusedtp.tools.launch import say
-from fusedtp.tools.tune.timing import synchronize
 
 from . import link
 from .harness import OURS, Bench, Call
@@ -63,11 +63,11 @@ def _run(bench: Bench, call: Call) -> tuple[int, int, Spans]:
     """Makes the call. Returns its start, its end, and the spans in which the emulated link was busy."""
     busy: Spans = []
     dist.barrier()
-    synchronize(bench.device)
+    torch.get_device_module(bench.device).synchronize()
     with _watching_the_link(busy) if bench.emulated and dist.get_rank() == 0 else contextlib.nullcontext():
         start = time.time_ns()
         call()
-        synchronize(bench.device)
+        torch.get_device_module(bench.device).synchronize()
         end = time.time_ns()
     return start, end, busy
 

@@ -18,16 +18,12 @@ def _local_size(group: str, sizes: Sizes) -> int:
     return sizes[_compat.resolve_group(group).rank() if group else 0]
 
 
-def _resized(shape: Sequence[int], dim: int, size: int) -> Sizes:
-    return [size if index == dim else old for index, old in enumerate(shape)]
-
-
 def _gathered(shape: Sequence[int], group: str, dim: int, sizes: Sizes) -> Sizes:
-    return _resized(shape, dim, sum(sizes)) if group and dim >= 0 else list(shape)
+    return [sum(sizes) if group and index == dim else old for index, old in enumerate(shape)]
 
 
 def _scattered(shape: Sequence[int], group: str, dim: int, sizes: Sizes) -> Sizes:
-    return _resized(shape, dim, _local_size(group, sizes)) if group and dim >= 0 else list(shape)
+    return [_local_size(group, sizes) if group and index == dim else old for index, old in enumerate(shape)]
 
 
 @torch.library.register_fake("fusedtp::linear")

@@ -28,12 +28,8 @@ class Sample(NamedTuple):
     missing: list[str]  # the inputs that the model takes, but for which no working form was found
 
 
-def _forward_arguments(kind: Any) -> list[str]:
-    return list(inspect.signature(kind.forward).parameters)
-
-
 def takes_text(kind: Any) -> bool:
-    return not {"input_ids", "decoder_input_ids"}.isdisjoint(_forward_arguments(kind))
+    return not {"input_ids", "decoder_input_ids"}.isdisjoint(inspect.signature(kind.forward).parameters)
 
 
 def _setting(config: Any, tower: str, *names: str, default: Any = None) -> Any:
@@ -62,9 +58,8 @@ def _images(config: Any, size: int, name: str) -> Iterator[Inputs]:
     edge = 2 * setting("pooling_kernel_size", default=2)
     positions = torch.cartesian_prod(torch.arange(edge), torch.arange(edge)).expand(size, -1, -1)
     patches = torch.randn(size, edge**2, colours * patch**2)
-    yield {name: patches, f"{medium}_position_ids": positions} | (
-        {"num_frames_per_video": _ones(size)} if video else {}
-    )
+    lengths = {"num_frames_per_video": _ones(size)} if video else {}
+    yield {name: patches, f"{medium}_position_ids": positions} | lengths
     yield {name: patches, "spatial_shapes": _ones(size, 2) * edge, "pixel_attention_mask": _ones(size, edge**2)}
     yield {name: patches}
     tiles = setting("max_num_tiles", default=1)
@@ -91,26 +86,23 @@ def _sounds(config: Any, size: int, name: str) -> Iterator[Inputs]:
                 yield {name: torch.randn(shape), key: mask}
 
 
-def _forms(model: Any, size: int, name: str) -> Iterator[Inputs]:
-    if name == "encoder_hidden_states":
-        yield {name: torch.randn(size, 3, model.config.get_text_config().hidden_size, requires_grad=True)}
-    else:
-        yield from (_images if "pixel" in name else _sounds)(model.config, size, name)
+def _encoder_states(config: Any, size: int, name: str) -> Iterator[Inputs]:
+    yield {name: torch.randn(size, 3, config.get_text_config().hidden_size, requires_grad=True)}
 
 
-# Maps an argument of `forward` to the prefix of its marker's key in the config, as in "image_token_id".
+# For an argument of `forward`: its usual forms, and the prefix of its marker's key, as in `config.image_token_id`.
 _KINDS = {
-    "pixel_values": "image",
-    "pixel_values_videos": "video",
-    "input_features": "audio",
-    "input_values": "audio",
-    "encoder_hidden_states": "",
+    "pixel_values": (_images, "image"),
+    "pixel_values_videos": (_images, "video"),
+    "input_features": (_sounds, "audio"),
+    "input_values": (_sounds, "audio"),
+    "encoder_hidden_states": (_encoder_states, ""),
 }
 
 
 class _Search:
     def __init__(self, model: Any, size: int, length: int) -> None:
-        self.model, self.size, self.names = model, size, _forward_arguments(type(model))
+        self.model, self.size, self.names = model, size, inspect.signature(type(model).forward).parameters
         self.text = torch.randint(3, WORDS, (size, length))
         self.error: Exception = ValueError("no input changes its output")
 
@@ -160,8 +152,9 @@ class _Search:
         return None
 
     def add(self, name: str, media: Inputs, markers: dict[str, int]) -> tuple[Inputs, dict[str, int]] | None:
-        for form in _forms(self.model, self.size, name):
-            if set(form) <= set(self.names) and (found := self._count(media | form, markers, _KINDS[name])) is not None:
+        forms, medium = _KINDS[name]
+        for form in forms(self.model.config, self.size, name):
+            if set(form) <= set(self.names) and (found := self._count(media | form, markers, medium)) is not None:
                 first, second = (self.output(self.inputs(media | form | x, found)) for x in ({}, {name: -form[name]}))
                 if first is not None and second is not None and first.isfinite().all() and not first.equal(second):
                     return media | form, found

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -108,7 +107,7 @@ def load(source: str) -> Any:
     if path.exists() or path.suffix == ".json" or path.is_absolute() or source.startswith("."):
         return read_json(path)
     try:
-        transformers = importlib.import_module("transformers")
+        import transformers
     except ImportError:
         raise ValueError("there is no such file, and a model's name needs Transformers") from None
     return transformers.PretrainedConfig.get_config_dict(source)[0]

@@ -75,9 +75,6 @@ class _Costs:
             backward += cluster.gemm(experts.count, m, k, n) + cluster.gemm(experts.count, n, k, m)
         return forward, backward
 
-    def _unshard(self, weights: float) -> Cost:
-        return self.cluster.gather(self.shards, weights)
-
     def _reduce(self, weights: float) -> Cost:
         elements = weights * self.job.master_size / self.job.element_size  # gradients are reduced at the master size
         shard, gather, scatter = elements / self.job.shards, self.cluster.gather, self.cluster.scatter
@@ -93,7 +90,8 @@ class _Costs:
         parts += [self._experts(layer.experts)] if layer.experts else []
         forward, backward = (sum(costs, C.Cost(0)) for costs in zip(*parts, strict=True))
         backward += forward * self.job.recompute
-        gather, reduce = self._unshard(self.job.weights(layer)), self._reduce(self.job.weights(layer))
+        weights = self.job.weights(layer)
+        gather, reduce = self.cluster.gather(self.shards, weights), self._reduce(weights)
         steady = self.cluster.overlap(forward, gather) + self.cluster.overlap(backward, gather + reduce)
         return steady * (count - 1) + forward + backward + gather * 2 + reduce
 
@@ -102,7 +100,7 @@ class _Costs:
         job, cluster, hidden, classes = self.job, self.cluster, self.model.hidden, self.model.vocabulary
         if not classes:
             return C.Cost(0)
-        cost = self._unshard(job.both_tables) + self._reduce(job.both_tables)
+        cost = cluster.gather(self.shards, job.both_tables) + self._reduce(job.both_tables)
         if not job.fused_loss:
             return sum(self._linear(True, hidden, classes), cost)
         others, rows = batch_parts(job.axes), classes * hidden / head_parts(job.axes)

@@ -18,25 +18,20 @@ Samples = dict[Any, list[float]]  # by a call's name, its seconds in each round
 CLEAR_WIN = 0.02  # the share of the time that an alternative must save to replace the default
 
 
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-
-
 def _seconds(call: Call, device: torch.device, burst: int) -> float:
     """The mean time of `burst` calls. A GPU's events time them from idle, so a host that is too slow counts too."""
-    synchronize(device)
     if device.type != "cuda":
         start = time.perf_counter()
         for _ in range(burst):
             call()
         return (time.perf_counter() - start) / burst
+    torch.cuda.synchronize()
     before, after = (torch.Event(device, enable_timing=True) for _ in range(2))
     before.record()
     for _ in range(burst):
         call()
     after.record()
-    synchronize(device)
+    torch.cuda.synchronize()
     return before.elapsed_time(after) / 1e3 / burst
 
 
