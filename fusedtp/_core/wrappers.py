@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
@@ -65,6 +66,18 @@ class Wrapper:
         if self.inner is not None:
             return self.inner(*args, **kwargs)
         return getattr(type(self.module), self.name)(self.module, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Shadows an attribute or a method of one object for the length of the block. It bypasses `__setattr__`."""
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        vars(owner).pop(name, None)
+        vars(owner).update(before)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

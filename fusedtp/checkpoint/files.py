@@ -35,9 +35,12 @@ def sealed(fields: Mapping[str, Any]) -> bytes:
     return json.dumps({**fields, "crc32": zlib.crc32(json.dumps(fields).encode())}).encode() + b"\n"
 
 
-def check_seal(text: bytes) -> None:
-    if text != sealed({key: value for key, value in dict(json.loads(text)).items() if key != "crc32"}):
+def unsealed(text: bytes) -> dict[str, Any]:
+    """Returns the fields that were given to `sealed`, after verifying their checksum."""
+    fields = {key: value for key, value in dict(json.loads(text)).items() if key != "crc32"}
+    if text != sealed(fields):
         raise ValueError("it fails its checksum")
+    return fields
 
 
 @contextlib.contextmanager

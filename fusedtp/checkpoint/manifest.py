@@ -12,7 +12,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from fusedtp.checkpoint.files import Records, check_seal, crc32, parsing, records_of, sealed
+from fusedtp.checkpoint.files import Records, crc32, parsing, records_of, sealed, unsealed
 from fusedtp.checkpoint.staging import DATA_FOLDER, MANIFEST, StagedFolder
 
 FORMAT = 2
@@ -54,9 +54,9 @@ def _parse(file: Path) -> tuple[str, dict[str, int], dict[str, Records] | None]:
         if version == 1:
             return DATA_FOLDER.findall(manifest["data"])[0], dict(manifest["bytes"]), None
         if version == FORMAT:
-            check_seal(text)
-            sizes = {name: sum(length for length, _ in records) for name, records in manifest["records"].items()}
-            return DATA_FOLDER.findall(manifest["data"])[0], sizes, manifest["records"]
+            files = unsealed(text)["records"]
+            sizes = {name: sum(length for length, _ in records) for name, records in files.items()}
+            return DATA_FOLDER.findall(manifest["data"])[0], sizes, files
     raise ValueError(
         f"load: expected checkpoint format 1 or {FORMAT}, got {version} in {file}. Upgrade fusedtp, if a newer one "
         "wrote it."

@@ -42,10 +42,8 @@ def check(op: str, optimizer: Optimizer, state: Mapping[str, Any], saved: Mappin
         raise ValueError(f"{op} was saved without an optimizer")
     if saved["class"] != type(optimizer).__name__:
         raise ValueError(f"{op} has the state of {saved['class']}, expected {type(optimizer).__name__}")
-    ours, theirs = (
-        [set(names) for names in _group_names("load", optimizer, state)],
-        [set(group["params"]) for group in saved["groups"]],
-    )
+    ours = [set(names) for names in _group_names("load", optimizer, state)]
+    theirs = [set(group["params"]) for group in saved["groups"]]
     if ours != theirs:
         raise ValueError(
             f"{op} has other parameter groups: sizes {[len(g) for g in theirs]}, expected {[len(g) for g in ours]}"

@@ -3,16 +3,20 @@ this module is imported only when a save or a load begins."""
 
 from __future__ import annotations
 
+import copyreg
+import dataclasses
+import enum
+import pickle
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
 
 from fusedtp._core.hosts import Hosts
-from fusedtp.checkpoint import metadata as safe_metadata
 from fusedtp.checkpoint.files import Records, records_of
 from fusedtp.checkpoint.manifest import StoredData
 
@@ -53,9 +57,45 @@ def write(data: Path, tensors: dict[str, Tensor], step: Callable[[Callable[[], A
     return {name: each for _, records in written for name, each in records.items()}
 
 
+_DATA_CLASSES = [
+    kind
+    for module in (dcp.metadata, dcp.filesystem)
+    for kind in vars(module).values()
+    if isinstance(kind, type) and kind.__module__ == module.__name__
+    if dataclasses.is_dataclass(kind) or issubclass(kind, enum.Enum)
+]
+_LAYOUT_BY_NAME: Any = copyreg.dispatch_table[torch.layout](torch.strided)[0]
+_ALLOWED: dict[tuple[str, str], Any] = {
+    **{(each.__module__, each.__name__): each for each in (*_DATA_CLASSES, torch.Size, _LAYOUT_BY_NAME)},
+    **{("torch", name): value for name, value in vars(torch).items() if isinstance(value, torch.dtype)},
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    """Accepts only classes that hold plain data: torch's metadata classes, sizes, dtypes and layouts, and paths."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "pathlib" and name == "PosixPath":  # its module depends on Python's version
+            return PurePosixPath
+        if (module, name) not in _ALLOWED:
+            raise pickle.UnpicklingError(f"expected only torch's classes for metadata, got {module}.{name}")
+        return _ALLOWED[module, name]
+
+
 def metadata_of(data: StoredData) -> dcp.Metadata:
-    data.check(".metadata", {0: "the metadata"})
-    return safe_metadata.read(data.path / ".metadata")
+    """Reads `.metadata` safely, where torch would unpickle it and run any code in it. This also refuses entries that
+    are not tensors, because torch would unpickle their data with no restriction."""
+    file = data.path / ".metadata"
+    data.check(file.name, {0: "the metadata"})
+    with file.open("rb") as stream:
+        try:
+            found = _Unpickler(stream).load()
+            for key, item in found.state_dict_metadata.items():
+                if type(item) is not dcp.TensorStorageMetadata:
+                    raise ValueError(f"expected only tensors, got {type(item).__name__} for {key}")
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            raise ValueError(f"load: {file} is damaged or was not written by fusedtp.save: {error}") from None
+    return found
 
 
 def check(data: StoredData, metadata: dcp.Metadata, tensors: dict[str, Tensor]) -> None:

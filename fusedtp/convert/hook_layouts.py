@@ -144,22 +144,18 @@ class Finder:
         """Whether the ranks' values are consistent with being shards. It waits for the device."""
         return len(set(shapes)) > 1 or partial.axes_of_parts(self.scheme.comm, x) != frozenset()
 
-    def _token_rows(self) -> list[Spans] | None:
-        """The rows of `[batch * sequence, features]` that each rank of a 1D grid has. None if the sequence is not
-        split."""
+    def _rows_of(self, total: int) -> list[Spans] | None:
+        """The rows of `[batch * sequence, features]` that each rank of a 1D grid has, with or without padding,
+        whichever gives this `total` of rows. None if neither does, or if the sequence is not split."""
         comm, axes = self.scheme.comm, self.scheme.outer.axes
         if len(self.scheme.current.tokens) != 2 or not axes or axes != self.scheme.outer.sequence:
             return None
         (batch, length), ranks = self.scheme.current.tokens, range(comm.group.size())
         own = [comm.topology.spans(axes, length, rank)[0] for rank in ranks]
-        return [tuple((sample * length + start, count) for sample in range(batch)) for start, count in own]
-
-    def _rows_of(self, total: int) -> list[Spans] | None:
-        """`_token_rows`, with or without padding, whichever gives this `total` of rows. None if neither does."""
-        rows = self._token_rows() or []
-        most = max(map(_length, rows), default=0)
+        rows = [tuple((sample * length + start, count) for sample in range(batch)) for start, count in own]
+        most = max(map(_length, rows))
         padded = [(*spans, *[(0, 1)] * (most - _length(spans))) for spans in rows]
-        return next((each for each in (rows, padded) if each and sum(map(_length, each)) == total), None)
+        return next((each for each in (rows, padded) if sum(map(_length, each)) == total), None)
 
     def _has_split_tokens(self, shapes: Shapes) -> bool:
         comm, outer, dims = self.scheme.comm, self.scheme.outer, len(shapes[0])
@@ -202,10 +198,9 @@ class Finder:
                 orders.append((dim, spans))
         if local_shapes(topology, tuple(cuts), tuple(shape)) != shapes:
             return None
-        if scheme.in_model and scheme.current.batch != shape[0] == scheme.padded(scheme.current.batch):
-            orders.append(
-                (0, ((0, scheme.current.batch), *[(scheme.current.batch - 1, 1)] * (shape[0] - scheme.current.batch)))
-            )
+        batch = scheme.current.batch
+        if scheme.in_model and batch != shape[0] == scheme.padded(batch):  # the padding repeats the last sample
+            orders.append((0, ((0, batch), *[(batch - 1, 1)] * (shape[0] - batch))))
         return Part(layout, tuple(shape), tuple(cuts), tuple(orders))
 
     def _inner(self, side: str, name: str, x: Tensor, shapes: Shapes) -> Part | None:
@@ -239,13 +234,11 @@ class Finder:
 
     def _in_gathering_block(self, x: Tensor, shapes: Shapes) -> Part | None:
         if self.scheme.outer.axes or any(p.dim() for p in self.module.parameters()):
-            return self._of_replicas(shapes) if not self._may_differ_surely(x, shapes) else None
+            differs = len(set(shapes)) > 1 or partial.axes_of_parts(self.scheme.comm, x)
+            return None if differs else self._of_replicas(shapes)
         if x.requires_grad and torch.is_grad_enabled():
             raise ValueError("nothing tells whether the ranks use its tensors alike")
         return None
-
-    def _may_differ_surely(self, x: Tensor, shapes: Shapes) -> bool:
-        return len(set(shapes)) > 1 or bool(partial.axes_of_parts(self.scheme.comm, x))
 
     def _cuts(self, layers: Sequence[Any], shape: Sequence[int]) -> list[tuple[int, Features]]:
         """The dimensions of a tensor of this shape that may hold the layers' features or heads, each with the spans

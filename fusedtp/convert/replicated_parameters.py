@@ -44,9 +44,8 @@ class ReplicatedParameter:
             self.met_shards = True
         if self.axes is None or self.met_shards:
             return partial.source(scheme.comm, self.name, parameter)
-        axes = (
-            () if scheme.current.in_hook not in (None, self.caller) else self.axes
-        )  # another module's hook calls it on whole tensors
+        # Another module's hook would call it on whole tensors.
+        axes = self.axes if scheme.current.in_hook in (None, self.caller) else ()
         value, rows = scheme.replicated(self.owner, [parameter], axes or ALIKE)[0], self.part.rows
         if not rows or len(set(rows)) == len(rows):
             return value[rows[0] : rows[-1] + 1] if rows else value

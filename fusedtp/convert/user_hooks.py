@@ -10,7 +10,7 @@ import contextlib
 import functools
 import weakref
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -25,6 +25,7 @@ from fusedtp._core.headers import agree
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.lazy import LazyWhole
 from fusedtp._core.schemes import Scheme
+from fusedtp._core.wrappers import replaced
 from fusedtp.convert.block import BlockForward
 from fusedtp.convert.hook_layouts import Finder, Part, Shapes
 from fusedtp.convert.structure import Structure
@@ -151,15 +152,9 @@ class UserHooks:
     def current(self) -> _Hooked:
         return self.scheme.current.hooked.get(id(self)) or _Hooked()
 
-    @contextlib.contextmanager
-    def showing_whole_tensors(self) -> Iterator[None]:
+    def showing_whole_tensors(self) -> contextlib.AbstractContextManager[None]:
         """Enter this for the base model's forward. Outside it and outside backward, hooks are left alone."""
-        hooked = self.current
-        hooked.running = True
-        try:
-            yield
-        finally:
-            hooked.running = False
+        return replaced(self.current, "running", True)
 
 
 _by_id: weakref.WeakValueDictionary[int, UserHooks] = weakref.WeakValueDictionary()
@@ -194,42 +189,33 @@ class _DenseCall:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, hooks = self.module, self.hooks
-        if (
-            torch.compiler.is_compiling()
-            or hooks.scheme.current.in_hook
-            or not (hooks.current.running or _compat.in_backward())
-        ):
-            return _compat.call_with_hooks(module, args, kwargs)
-        if not (sides := hooks.current.sides.get(id(module))):
+        left_alone = torch.compiler.is_compiling() or hooks.scheme.current.in_hook
+        if left_alone or not (hooks.current.running or _compat.in_backward()) or id(module) not in hooks.current.sides:
             return _compat.call_with_hooks(module, args, kwargs)
         for hook in _compat.call_hooks(module):  # a Block shows its first projections a placeholder
             if getattr(hook, "__func__", None) is BlockForward.unmask:
                 args = hook(module, args) or args
-        own, forward, attributes = vars(module).get("forward"), module.forward, vars(module)
+        forward, until_forward = module.forward, contextlib.ExitStack()
         visits: list[_Visit] = []
-
-        def restore() -> None:
-            attributes.pop("forward", None)
-            attributes.update({} if own is None else {"forward": own})
 
         @functools.wraps(forward)
         def on_parts(*args: Any, **kwargs: Any) -> Any:
-            restore()
+            until_forward.close()
             args, kwargs = visits.pop().end((args, kwargs)) if visits else (args, kwargs)
             visits.append(_Visit(self, "output", forward(*args, **kwargs)))
             return visits[0].values
 
         try:
-            if "input" in sides:
+            if "input" in hooks.current.sides[id(module)]:
                 visits.append(_Visit(self, "input", (args, kwargs)))
                 args, kwargs = visits[0].values
-            attributes["forward"] = on_parts
+            until_forward.enter_context(replaced(module, "forward", on_parts))
             output = _compat.call_with_hooks(module, args, kwargs)
             output = visits.pop().end(output)
             if self.finder.layer in (projected := self.finder.scheme.current.projected):
                 projected[self.finder.layer] = None, output  # the block's other modules get views of this output
         finally:
-            restore()
+            until_forward.close()
             for visit in visits:
                 visit.undo.close()
         # Recomputation stops after the last tensor that was saved for backward. A hook on one rank may save tensors, so
@@ -261,7 +247,7 @@ class _Visit:
                 if self.scheme.current.inputs_compared:  # otherwise `gather` has set up this comparison
                     self.scheme.comparisons.compare_gradient(self.op, f"its {side}", whole)
                 self.parts[name] = part, x, whole, _compat.versions([whole])
-        self.values = _replaced(values, {name: whole for name, (_, _, whole, _) in self.parts.items()})
+        self.values = _with_tensors(values, {name: whole for name, (_, _, whole, _) in self.parts.items()})
         self.undo, self.in_step = contextlib.ExitStack(), len(set(generators)) == 1
         self.undo.enter_context(forward_pass.changed(self.scheme, in_hook=call.module, is_split=False))
         if not self.in_step:  # the ranks need one seed, so that noise on the whole tensors is equal
@@ -309,7 +295,7 @@ class _Visit:
                 own.copy_(part.split(whole))
                 for layer in self.linears:  # a Block may have computed their outputs from the earlier values
                     layer.scheme.current.projected.pop(layer, None)
-        return _replaced(values, results)
+        return _with_tensors(values, results)
 
 
 def _named(values: Any) -> dict[str, Tensor]:
@@ -319,7 +305,7 @@ def _named(values: Any) -> dict[str, Tensor]:
     return {name: x for name, x in found.items() if not isinstance(x, LazyWhole | DTensor)}
 
 
-def _replaced(values: Any, tensors: dict[str, Tensor]) -> Any:
+def _with_tensors(values: Any, tensors: dict[str, Tensor]) -> Any:
     if isinstance(values, Tensor):
         return tensors.get("[0]", values)
     return _compat.map_named_tensors(tensors.get, values) if tensors else values

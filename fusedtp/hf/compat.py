@@ -48,18 +48,6 @@ def naming_untested() -> Iterator[None]:
         raise
 
 
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Shadows an attribute or a method of one object for the length of the block. It bypasses `__setattr__`."""
-    before = {name: vars(owner)[name]} if name in vars(owner) else {}
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        vars(owner).pop(name, None)
-        vars(owner).update(before)
-
-
 def _loaded(module: str, name: str) -> Callable[[], Any]:
     """Makes a function that returns a class for `isinstance`, without importing the class's module. While that module
     is not imported, the function returns `()`, which matches nothing."""

@@ -117,7 +117,7 @@ def test_a_damaged_pickle_is_not_opened(name, tmp_path):
     folder, model = shutil.copytree(FIXTURES[2], tmp_path / "run"), small()
     flip(next(folder.rglob(name)), 4000)
     with (
-        mock.patch("fusedtp.checkpoint.metadata.read" if name == ".metadata" else "torch.load") as unpickle,
+        mock.patch("fusedtp.checkpoint.tensor_files._Unpickler" if name == ".metadata" else "torch.load") as unpickle,
         pytest.raises(ValueError, match=f"{name} is damaged: expected the checksum"),
     ):
         tp.load(folder, model)

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp._core.buckets import fsdp_unit
-from fusedtp._core.wrappers import Wrapper
+from fusedtp._core.wrappers import Wrapper, replaced
 from fusedtp.checkpoint.model_state import gathered, keep_block
-from fusedtp.hf.compat import replaced
 from fusedtp.nn.linear import ColumnLinear
 
 

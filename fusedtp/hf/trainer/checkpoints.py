@@ -17,7 +17,7 @@ from transformers.trainer import SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_pt_utils import safe_globals
 from transformers.trainer_utils import get_last_checkpoint
 
-from fusedtp.checkpoint.files import check_seal, parsing, read_pickle, records_of, sealed
+from fusedtp.checkpoint.files import parsing, read_pickle, records_of, sealed, unsealed
 from fusedtp.checkpoint.staging import MANIFEST, StagedFolder, keep_modes, unsharded_name
 
 FORMAT = 2
@@ -119,10 +119,13 @@ def check(folder: Path, rank: int, ranks: int) -> None:
             "them with from_pretrained."
         )
     pickles = [folder / name for name in (SCHEDULER_NAME, SCALER_NAME, _generators_file(rank, ranks))]
-    if (folder / CHECKSUMS).exists():
-        checksums = _checksums_in(op, folder / CHECKSUMS)
+    if (listing := folder / CHECKSUMS).exists():
+        with parsing(op, listing):
+            found = unsealed(listing.read_bytes())
+        if found["format"] != FORMAT:
+            raise ValueError(f"{op}: expected format {FORMAT}, got {found['format']} in {listing}. Upgrade fusedtp.")
         for file in (folder / TRAINER_STATE_NAME, *pickles):
-            expected, actual = checksums.get(file.name), list(records_of(file)[0]) if file.is_file() else None
+            expected, actual = found["files"].get(file.name), list(records_of(file)[0]) if file.is_file() else None
             if actual != expected:
                 raise ValueError(
                     f"{op}: {file} is missing, damaged or changed: expected the length and checksum {expected}, got "
@@ -131,11 +134,3 @@ def check(folder: Path, rank: int, ranks: int) -> None:
     with safe_globals():
         for file in filter(Path.is_file, pickles):
             read_pickle(op, file)
-
-
-def _checksums_in(op: str, file: Path) -> dict[str, list[int]]:
-    with parsing(op, file):
-        check_seal(text := file.read_bytes())
-    if (found := json.loads(text))["format"] != FORMAT:
-        raise ValueError(f"{op}: expected format {FORMAT}, got {found['format']} in {file}. Upgrade fusedtp.")
-    return found["files"]

@@ -114,16 +114,13 @@ def check_optimizer(optim: Any) -> None:
         raise ValueError(f"Trainer: expected optim to be one of {_OPTIMIZERS}, got {name!r}")
 
 
-def check_on_grid(model: nn.Module, ranks: int) -> None:
+def check_parameters(model: nn.Module, grid_size: int, grids: int) -> None:
     plain = [name for name, p in model.named_parameters() if p.requires_grad and not isinstance(p, DTensor)]
-    if ranks > 1 and plain:
+    if grid_size > 1 and plain:
         raise ValueError(
             f"Trainer: expected every parameter that trains to be on the grid, got the plain {', '.join(plain[:4])}. "
             "After adding to a parallelized model, call tp.parallelize(model, grid, plan={})."
         )
-
-
-def check_averaged(model: nn.Module, grids: int) -> None:
     for name, parameter in model.named_parameters() if grids > 1 else ():
         ranks = parameter.device_mesh.size() if isinstance(parameter, DTensor) else 1
         if parameter.requires_grad and ranks != dist.get_world_size():

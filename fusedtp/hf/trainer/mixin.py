@@ -18,8 +18,9 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.sharded_logits import plain
+from fusedtp._core.wrappers import replaced
 from fusedtp.checkpoint.model_state import own_state
-from fusedtp.hf.compat import LAST_LOGGED_STEP, RUN_FOLDER, naming_untested, replaced
+from fusedtp.hf.compat import LAST_LOGGED_STEP, RUN_FOLDER, naming_untested
 from fusedtp.hf.lm.log_probs import serve_trl
 from fusedtp.hf.methods.saving import export, write_whole
 from fusedtp.hf.trainer import checkpoints, checks, trained_state
@@ -81,8 +82,7 @@ class TrainerMixin(_Stock):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         reshard(self.model)
-        checks.check_on_grid(self.model, self.replicas.grid.size())
-        checks.check_averaged(self.model, self.replicas.count)
+        checks.check_parameters(self.model, self.replicas.grid.size(), self.replicas.count)
         if resume_from_checkpoint is True:
             resume_from_checkpoint = self._last_finished_checkpoint()
         stock = self.callback_handler.on_substep_end
