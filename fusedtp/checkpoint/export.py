@@ -11,13 +11,13 @@ The barrier is a file that safetensors refuses, with an error that says how to f
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from fusedtp.checkpoint.staging import StagedFolder, sync, unsharded_name
 
@@ -80,14 +80,16 @@ def finish_export(folder: str | os.PathLike[str]) -> None:
         shutil.rmtree(folder / _MOVING)
 
 
-@contextlib.contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder to write an export in. Its files move into `folder` if the block ends without an error."""
+def write_export(folder: str | os.PathLike[str], write: Callable[..., None], /, **options: Any) -> None:
+    """Calls `write(path, **options)` with a staged folder, whose files then replace those in `folder`."""
+    folder = Path(folder)
     stage = StagedFolder(folder / f".partial-{secrets.token_hex(8)}")
     try:
         stage.create(folder, private=True)  # its files do not have their final permissions yet
         finish_export(folder)
-        yield stage.path
+        if (card := folder / "README.md").is_file():  # a writer may add to the model card that it finds
+            shutil.copy2(card, stage.path)
+        write(str(stage.path), **options)
         for path in stage.path.rglob("*"):
             if path.is_file() and (taken := folder / path.relative_to(stage.path)).is_dir():
                 raise IsADirectoryError(f"expected a file or nothing at {taken}, got a directory")

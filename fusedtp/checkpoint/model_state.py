@@ -103,9 +103,8 @@ def device_type_of(state: Mapping[str, Any]) -> str:
 
 def with_storage(tensor: Tensor, device: str) -> Tensor:
     """Allocates an empty tensor like `tensor`: a plain one on `device`, and a DTensor on its mesh's device."""
-    return torch.empty_like(
-        tensor.detach(), device=tensor.device_mesh.device_type if isinstance(tensor, DTensor) else device
-    )
+    device = tensor.device_mesh.device_type if isinstance(tensor, DTensor) else device
+    return torch.empty_like(tensor.detach(), device=device)
 
 
 def materialize(state: Mapping[str, Any]) -> None:
@@ -114,9 +113,8 @@ def materialize(state: Mapping[str, Any]) -> None:
     for tensor in keys_by_tensor(state):
         if tensor.is_meta:
             stored = with_storage(tensor, device)
-            torch.utils.swap_tensors(
-                tensor, nn.Parameter(stored, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else stored
-            )
+            stored = nn.Parameter(stored, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else stored
+            torch.utils.swap_tensors(tensor, stored)
 
 
 def fill(state: Mapping[str, Any], wholes: Mapping[str, Tensor | StoredTensor]) -> None:

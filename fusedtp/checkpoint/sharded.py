@@ -17,10 +17,11 @@ from torch.optim import Optimizer
 from fusedtp._core.comparisons import settle_all
 from fusedtp._core.headers import name_ranks
 from fusedtp._core.hosts import Hosts
-from fusedtp.checkpoint import extra_state, model_state, newer_export, optimizer_state
+from fusedtp.checkpoint import extra_state, model_state, optimizer_state
 from fusedtp.checkpoint.files import read_pickle
 from fusedtp.checkpoint.manifest import NewData, StoredData
 from fusedtp.checkpoint.model_state import StoredTensor, keys_by_tensor
+from fusedtp.checkpoint.staging import MANIFEST
 
 T = TypeVar("T")
 EXTRAS = "extras.pt"  # holds everything but the tensors of the model and of the optimizer
@@ -67,7 +68,7 @@ def save(
         return job.on_all("save", naming_the_path, data.discard)
 
     def begin() -> None:
-        extras["safetensors"] = newer_export.stamps(Path(path))
+        extras["safetensors"] = _stamps(Path(path))
         rest = extra_state.serialized("the model's and the optimizer's state", extras | extra_state.merge(packed))
         data.begin()
         (data.path / EXTRAS).write_bytes(rest)
@@ -132,10 +133,14 @@ def prepare_load(
     restorer = extra_state.Restorer(op, extras, {} if extra is None else extra, generators)
     tensor_files.check(data, metadata, {key: tensor for tensor, key in stored_keys.items()} | templates)
     read = functools.partial(tensor_files.read, op, data, metadata)
-    if newer_export.is_possible(folder, extras.get("safetensors")):
-        for name, exported in open_export().items():
-            if isinstance(like := state.get(name), Tensor):
-                newer_export.check_equal(folder, name, exported, stored_keys[like], like, read)
+    export = open_export() if _export_may_be_newer(folder, extras.get("safetensors")) else {}
+    for name, exported in export.items():
+        if isinstance(like := state.get(name), Tensor) and not _is_stored(exported, stored_keys[like], like, read):
+            raise ValueError(
+                f"load: expected one model in {folder}, got a checkpoint and safetensors that may be newer, with "
+                f"different values for {name}. Give the path of {MANIFEST} to load the checkpoint, or that of "
+                "the safetensors file or its index to load those."
+            )
 
     def finish() -> None:
         model_state.materialize(state)
@@ -149,3 +154,31 @@ def prepare_load(
         restorer.restore_rest(state.values())
 
     return PreparedLoad(data.path.name, [finish], restorer)
+
+
+# A folder may hold both a checkpoint and an export. `load` reads the checkpoint, so that must not be the older model.
+# A checkpoint records the size and the time of each safetensors file that was there before it. If those have changed
+# since, or the folder was copied, `load` compares the values of the export with those of the checkpoint.
+
+
+def _stamps(folder: Path) -> dict[str, list[int]]:
+    files = sorted(filter(Path.is_file, folder.glob("*.safetensors")))
+    return {file.name: [file.stat().st_size, file.stat().st_mtime_ns] for file in files}
+
+
+def _export_may_be_newer(folder: Path, recorded: Mapping[str, list[int]] | None) -> bool:
+    """Whether a safetensors file may be newer than the checkpoint. `recorded` has the `_stamps` from the time of the
+    save. It is None for a checkpoint of an earlier release, which leaves only the files' times to go by."""
+    if recorded is None:
+        return any(time >= (folder / MANIFEST).stat().st_mtime_ns for _, time in _stamps(folder).values())
+    return any(recorded.get(name) != stamp for name, stamp in _stamps(folder).items())
+
+
+def _is_stored(exported: StoredTensor, key: str, like: Tensor, read: Callable[[dict[str, Tensor]], None]) -> bool:
+    """Whether this rank's block of the model's tensor `like` is equal in the export and in the checkpoint, from which
+    `read` takes it under `key`. The model does not change."""
+    if tuple(exported.get_shape()) != like.shape:
+        return False
+    read({key: (saved := model_state.with_storage(like, "cpu"))})
+    block, index = model_state.own_block(saved)
+    return not block.numel() or model_state.equal_blocks(exported[index], block)

@@ -71,9 +71,8 @@ def find(
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             if isinstance(parameter, DTensor) or module in replaced:
                 continue
-            item = ReplicatedParameter(
-                module, name, path + name, axes, caller, parts.get((module, name), Part()), assumed
-            )
+            part = parts.get((module, name), Part())
+            item = ReplicatedParameter(module, name, path + name, axes, caller, part, assumed)
             item = found.setdefault((module, name, caller), item)
             if item.axes != axes:
                 raise ValueError(f"parallelize: expected one layout for {path + name!r}, under each of its names")

@@ -125,9 +125,8 @@ class UserHooks:
             self.agreed = digests, sorted(dense), local
         sides: dict[nn.Module, tuple[str, ...]] = {}
         for each in self.structure.layers if layers and self.scheme.outer.axes else ():
-            sides |= {
-                layer: ("output",) for layer in each.children() if self.structure.names[layer] not in self.agreed[2]
-            }
+            wanted_whole = [layer for layer in each.children() if self.structure.names[layer] not in self.agreed[2]]
+            sides |= dict.fromkeys(wanted_whole, ("output",))
         sides |= dict.fromkeys(map(self.structure.model.get_submodule, self.agreed[1]), ("input", "output"))
         self.scheme.current.hooked[id(self)] = _Hooked()
         for module, wanted in sides.items():

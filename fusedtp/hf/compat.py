@@ -15,6 +15,7 @@ TESTED = {"transformers": (5, 27), "peft": (0, 22), "trl": (1, 20), "accelerate"
 INIT_WEIGHTS = "_init_weights"  # the method that initializes one of its modules
 IGNORED_KEYS = "_keys_to_ignore_on_load_unexpected"  # patterns of keys that its files may hold although it lacks them
 PREPARED = "_is_accelerate_prepared"  # `Accelerator.prepare_model` tests this flag before it changes the model
+RECORDABLE = "_can_record_outputs"  # has each X for which its forward takes `output_X=True`
 HAS_RECORDING_HOOKS = "_output_capturing_hooks_installed"  # it has hooked the layers whose outputs it can return
 STOPPING_CRITERIA = "_get_stopping_criteria"  # the method that makes the list of criteria for one `generate`
 REORDER_CACHE = "_reorder_cache"  # the method by which beam search reorders the KV cache
@@ -79,11 +80,6 @@ def adapter_tensors(model: Any, state: dict[str, Any], options: Mapping[str, Any
 def use_plain_code(config: Any) -> None:
     """Selects eager attention and eager experts, which run on any device in any dtype. Sub-configs do not change."""
     vars(config).update(_attn_implementation_internal="eager", _experts_implementation_internal="eager")
-
-
-def recordable(model: Any) -> list[str]:
-    """Returns each X for which the model's forward takes `output_X=True`."""
-    return list(getattr(model, "_can_record_outputs", None) or ("hidden_states", "attentions"))
 
 
 def uses_flash(module: Any) -> bool:

@@ -106,7 +106,8 @@ def search(op: str, base: Any, scheme: Scheme, given: Entries | None) -> Finding
         unseen = tuple(name for name in unseen if not name.startswith("encoder_"))
     with isolated(scheme.device, op):
         skeleton = TransformersSkeleton(base, scheme.device, set(map(adapted, styles)))
-        recorded = {key: key == "router_logits" for key in compat.recordable(base) if "attentions" not in key}
+        recordable = getattr(base, compat.RECORDABLE, None) or ["hidden_states"]
+        recorded = {key: key == "router_logits" for key in recordable if "attentions" not in key}
         inputs = skeleton.tokens() | {f"output_{key}": True for key in recorded} | {"output_attentions": False}
         if skeleton.takes("token_type_ids"):
             inputs["token_type_ids"] = inputs["input_ids"] % min(getattr(base.config, "type_vocab_size", None) or 2, 2)

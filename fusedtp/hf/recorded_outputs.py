@@ -53,11 +53,9 @@ def _all(scheme: Scheme, op: str, tensors: tuple[Any, ...], last: Tensor) -> tup
 
 def _whole(scheme: Scheme, op: str, part: Tensor, last: Tensor) -> Tensor:
     (batch, length), flat = last.shape[:2], part.dim() == 2
-    own = (
-        scheme.comm.extent(scheme.outer.batch, scheme.padded(batch)),
-        scheme.comm.extent(scheme.outer.sequence, length),
-    )
-    whole = scheme.outer.gather(part.unflatten(0, own) if flat else part)[:batch]
+    samples = scheme.comm.extent(scheme.outer.batch, scheme.padded(batch))
+    tokens = scheme.comm.extent(scheme.outer.sequence, length)
+    whole = scheme.outer.gather(part.unflatten(0, (samples, tokens)) if flat else part)[:batch]
     if whole.shape[1] != length:
         raise ValueError(f"{op}: expected a recorded output of {length} tokens, got {whole.shape[1]}")
     whole = whole.flatten(0, 1) if flat else whole

@@ -182,8 +182,8 @@ def test_the_next_save_finishes_a_killed_one_and_load_refuses_it(tmp_path):
         tp.checkpoint.finish_export(tmp_path)
     with pytest.raises(ValueError, match="finish_export"):
         tp.load(tmp_path, numbered(3))
-    with pytest.raises(ZeroDivisionError), tp.checkpoint.export.staged(tmp_path):
-        raise ZeroDivisionError
+    with pytest.raises(ZeroDivisionError):
+        tp.checkpoint.export.write_export(tmp_path, mock.Mock(side_effect=ZeroDivisionError))
     identical(exported(tmp_path, None), (state_of(numbered(2)), 2, 2))
 
 

@@ -66,7 +66,9 @@ class Logits:
             head.mode = HeadMode(gathers=not self.stay_split, fuses_loss=self.fused_loss)
         shards_loss = self.stay_split and _generates(model) and _has_stock_loss(model)
         if shards_loss or self.fused_loss:
-            fused.adapt_loss(model, head, shards_loss)
+            model.loss_function = fused.LossFunction(model, head, None if shards_loss else model.loss_function)
+        if self.fused_loss:
+            fused.FusedForward(model, model.loss_function)
         if callable(getattr(model, "generate", None)) and not isinstance(model.generate, nn.Module):
             Generate(model, self.conversion.scheme)
 

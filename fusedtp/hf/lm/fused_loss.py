@@ -26,8 +26,8 @@ from fusedtp.nn.loss import token_losses
 
 
 class LabelReader(Reader):
-    """Has one call of the head compute `make(operands, target)`, and keeps the result. `labels` are those that the
-    model takes, unless they are `shifted` by one token already."""
+    """Has one call of the head compute `make(operands, target, options)`, and keeps the result. `labels` are those
+    that the model takes, unless they are `shifted` by one token already."""
 
     head: WholeHead
 
@@ -54,7 +54,7 @@ class LabelReader(Reader):
         if list(self.target.shape) not in (shape, [math.prod(shape)]):
             raise ValueError(f"{self.op}: expected {self.name} of shape {shape}, got {list(self.target.shape)}")
         self.target = self.target.reshape(shape)
-        self.results.append(self.make(operands, self.target))
+        self.results.append(self.make(operands, self.target, self.options))
         self.placeholder = PlaceholderLogits(self.results[0], shape, self.head.transform, operands.x.dtype)
         return self.placeholder.logits
 
@@ -79,17 +79,10 @@ class LabelReader(Reader):
         return type(output)(**{name: value for name, value in output.items() if name != "logits"})
 
 
-def adapt_loss(model: Any, head: WholeHead, shards_loss: bool) -> None:
-    """Gives the model our loss. With `shards_loss`, that also serves calls that make logits, which are DTensors."""
-    loss = model.loss_function = _LossFunction(model, head, None if shards_loss else model.loss_function)
-    if head.mode.fuses_loss:
-        _FusedForward(model, loss)
-
-
-class _FusedForward(Wrapper):
+class FusedForward(Wrapper):
     """The forward of a model with `fused_loss=True`."""
 
-    def __init__(self, model: Any, loss: _LossFunction) -> None:
+    def __init__(self, model: Any, loss: LossFunction) -> None:
         self.loss, self.arguments = loss, Arguments(model)
         super().__init__(model)
 
@@ -102,11 +95,7 @@ class _FusedForward(Wrapper):
         if self.module.loss_function is not self.loss:
             raise ValueError(f"{op}: expected the loss_function that parallelize set, got {self.module.loss_function}")
         shifted, options = named.get("shift_labels") is not None, options_of(head, named.get("ignore_index", -100))
-
-        def mean(operands: GridHead, target: Tensor) -> Tensor:
-            return operands.total(target, options, 1 / _count(target, options, operands.wide))
-
-        reader = LabelReader(op, head, named["shift_labels" if shifted else "labels"], shifted, options, mean)
+        reader = LabelReader(op, head, named["shift_labels" if shifted else "labels"], shifted, options, _mean)
         with reader:
             output = self.proceed(args, kwargs)
         if reader.loss is None:
@@ -116,7 +105,7 @@ class _FusedForward(Wrapper):
         return reader.without_logits(output)
 
 
-class _LossFunction:
+class LossFunction:
     """Takes the place of Transformers' loss for causal language models. After a fused head, it returns the loss that
     the head has computed. Otherwise it calls `stock`, or without one computes the loss on the logits' shards."""
 
@@ -165,6 +154,10 @@ class _LossFunction:
 def options_of(head: WholeHead, ignore_index: int, temperature: float = 1.0) -> Options:
     scale, cap = head.transform
     return Options(ignore_index, softcap=cap and cap / temperature, logit_scale=scale / temperature)
+
+
+def _mean(operands: GridHead, target: Tensor, options: Options) -> Tensor:
+    return operands.total(target, options, 1 / _count(target, options, operands.wide))
 
 
 def _count(target: Tensor, options: Options, dtype: torch.dtype) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fusedtp._core import softmax
 from fusedtp._core.buckets import fsdp_unit
 from fusedtp._core.comparisons import BATCH
-from fusedtp._core.head import Options
+from fusedtp._core.head import GridHead, Options
 from fusedtp._core.headers import agree
 from fusedtp._core.wrappers import Wrapper
 from fusedtp.hf import compat
@@ -39,9 +39,7 @@ def _statistics(
 ) -> tuple[Tensor, Tensor, Any]:
     """Runs `forward`, and returns each label's statistics (see _core/softmax.py), a mask of the labels that count, and
     the model's other outputs. The statistics of ignored labels are 0."""
-    reader = LabelReader(
-        op, head, labels, shifted, options, lambda operands, target: operands.statistics(target, options)
-    )
+    reader = LabelReader(op, head, labels, shifted, options, GridHead.statistics)
     head.scheme.comparisons.compare(op, BATCH, {reader.name: reader.target})
     with reader:
         output = forward()

@@ -42,9 +42,8 @@ class PlaceholderLogits:
         if not isinstance(logits, Tensor) or logits.shape != self.logits.shape:
             raise ValueError(message)
         rounding = max(1e-5, 2 * torch.finfo(self.dtype).eps, 2 * torch.finfo(logits.dtype).eps)
-        checks.holds(
-            ((logits.detach()[..., :-1] - self.expected).abs() <= rounding * self.expected.abs()).all(), message
-        )
+        error = (logits.detach()[..., :-1] - self.expected).abs()
+        checks.holds((error <= rounding * self.expected.abs()).all(), message)
         return result + _nothing(logits)
 
 

@@ -24,14 +24,11 @@ class Merge(Wrapper):
         super().__init__(layer, name)
         self.root, self.path = root, path
 
-    def _units(self) -> list[Any]:
-        """Returns the units of `fully_shard` that may hold the layer's parameters: those around it and inside it."""
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # The units of `fully_shard` around the layer and inside it may hold its parameters.
         root: Any = self.root
         above = itertools.accumulate(self.path.split("."), lambda m, part: getattr(m, part, None), initial=root)
-        return [module for module in (*above, *self.module.modules()) if isinstance(module, fsdp_unit())]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for unit in self._units():
+        for unit in [module for module in (*above, *self.module.modules()) if isinstance(module, fsdp_unit())]:
             if self.module.disable_adapters:
                 raise RuntimeError(
                     f"{self.name}: under fully_shard, expected enabled adapters, got disabled ones. Call "

@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import inspect
 import os
-import shutil
 import threading
 import warnings
 from collections.abc import Callable, Mapping
@@ -22,7 +21,7 @@ from fusedtp._core.comparisons import settle_all
 from fusedtp._core.headers import name_ranks
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.wrappers import Wrapper
-from fusedtp.checkpoint.export import staged
+from fusedtp.checkpoint.export import write_export
 from fusedtp.checkpoint.model_state import check_has_values, own_state
 from fusedtp.hf import compat
 
@@ -51,7 +50,7 @@ class Save(Wrapper):
             # that is to be uploaded is first written without the upload.
             upload = {"repo_id": Path(save_directory).name} | options
             for each in [options | {"push_to_hub": False}, upload] if options.get("push_to_hub") else [options]:
-                export(save_directory, self.__wrapped__, **each | {"state_dict": whole and dict(whole)})
+                write_export(save_directory, self.__wrapped__, **each | {"state_dict": whole and dict(whole)})
 
         if _distinct(state):
             write_whole(OP, self.module, state, save_directory, write, options)
@@ -59,14 +58,6 @@ class Save(Wrapper):
             write(options.get("state_dict"))
         else:
             self.__wrapped__(save_directory, *args, **kwargs)
-
-
-def export(folder: Any, write: Callable[..., None], /, **options: Any) -> None:
-    """Calls the library's `write` with a staged folder, whose files then replace those in `folder`."""
-    with staged(Path(folder)) as stage:
-        if (card := Path(folder, "README.md")).is_file():  # PEFT adds to the model card that it finds
-            shutil.copy2(card, stage)
-        write(str(stage), **options)
 
 
 def write_whole(

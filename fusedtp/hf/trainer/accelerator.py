@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import accelerate
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 
-from fusedtp.hf.methods import accelerate_guard
+from fusedtp.hf.compat import PREPARED
+from fusedtp.hf.methods.install import Refusal
 from fusedtp.hf.trainer.batches import SharedLoader
 from fusedtp.hf.trainer.replicas import Replicas
 from fusedtp.nn.module import GridModule
@@ -30,7 +32,7 @@ class GridAccelerator(accelerate.Accelerator):
         return self.replicas.index
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
-        with accelerate_guard.admitted(*filter(_parallelized, args)):
+        with _admitted(*filter(_parallelized, args)):
             return super().prepare(*args, **kwargs)
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
@@ -38,7 +40,7 @@ class GridAccelerator(accelerate.Accelerator):
             if not evaluation_mode:
                 raise ValueError(f"Trainer: expected to train a parallelized model, got a dense {type(model).__name__}")
             return super().prepare_model(model, device_placement, evaluation_mode)
-        with accelerate_guard.admitted(model):
+        with _admitted(model):
             return super().prepare_model(model, device_placement=False, evaluation_mode=True)  # adds autocast, not DDP
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> SharedLoader:
@@ -54,7 +56,11 @@ class GridAccelerator(accelerate.Accelerator):
         return recursively_apply(self.replicas.gather, tensor, error_on_other_type=True)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        if not use_gather_object and _holds_tensors(input_data):
+        try:
+            recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
+        except TypeError:  # it holds more than tensors
+            use_gather_object = True
+        if not use_gather_object:
             return super().gather_for_metrics(input_data)
         items, state = self.replicas.gather_lists(input_data), self.gradient_state
         return items[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else items
@@ -68,13 +74,19 @@ class GridAccelerator(accelerate.Accelerator):
         return recursively_apply(over_grids, tensor, error_on_other_type=True)
 
 
+@contextlib.contextmanager
+def _admitted(*models: nn.Module) -> Iterator[None]:
+    """Replaces each model's `Refusal` by its real flag for the length of the block, so that it can be prepared."""
+    for model in models:
+        mark = getattr(model, PREPARED, False)
+        setattr(model, PREPARED, mark.prepared if isinstance(mark, Refusal) else mark)
+    try:
+        yield
+    finally:
+        for model in models:
+            mark = getattr(model, PREPARED, False)
+            setattr(model, PREPARED, mark if isinstance(mark, Refusal) else Refusal(mark))
+
+
 def _parallelized(model: Any) -> bool:
     return isinstance(model, nn.Module) and any(isinstance(module, GridModule) for module in model.modules())
-
-
-def _holds_tensors(data: Any) -> bool:
-    try:
-        recursively_apply(lambda tensor: tensor, data, error_on_other_type=True)
-    except TypeError:
-        return False
-    return True

@@ -56,7 +56,7 @@ class SharedLoader:
         return rest
 
     def __iter__(self) -> Iterator[Any]:
-        inner, reads = self.inner, self.group.rank() == 0
+        inner, hosts, reads = self.inner, Hosts(self.group), self.group.rank() == 0
         if self.replicas.count > 1 and hasattr(self.sampler, "generator"):  # all grids must shuffle alike
             self.sampler.generator = torch.Generator().manual_seed(self.seed + inner.iteration)
         source = iter(inner)
@@ -69,18 +69,15 @@ class SharedLoader:
                 batches.append(batch)
                 if len(batches) == self.round or inner.end_of_dataloader:
                     break
-            samples = (
-                sum(map(find_batch_size, batches)) if self.streams and inner.end_of_dataloader else inner.remainder
-            )
+            stream_ends = self.streams and inner.end_of_dataloader
+            samples = sum(map(find_batch_size, batches)) if stream_ends else inner.remainder
             return recursively_apply(lambda tensor: tensor.to("meta"), batches), inner.end_of_dataloader, samples
 
         if not reads:
             inner.begin()
         while True:
             # Accelerate reads these two attributes to drop the padding from the metrics of the last batch.
-            shapes, inner.end_of_dataloader, inner.remainder = Hosts(self.group).on_first(
-                "Trainer: reading a batch", read
-            )
+            shapes, inner.end_of_dataloader, inner.remainder = hosts.on_first("Trainer: reading a batch", read)
             if not shapes:
                 break
             arrived = recursively_apply(self._send, batches if reads else shapes)

@@ -78,17 +78,16 @@ def check_arguments(trainer: Any, model: Any, ref_model: Any, peft_config: Any) 
 
 def check_options(args: Any, model: nn.Module) -> None:
     """Checks the TrainingArguments, and compares them between the ranks. A refusal on one rank raises on all."""
-    scheme, job = scheme_in(model), dist.group.WORLD
-    assert job is not None
+    scheme, job = scheme_in(model), Hosts.of_job()
 
     def describe() -> tuple[dict[str, Any], list[int]]:
         for name, reason in _TURNED_OFF.items():
             if value := getattr(args, name, None):
                 raise ValueError(f"Trainer: expected {name} to be off, got {value!r:.80}. {reason}")
         device = torch.device("cpu") if args.device.type == "cpu" else args.device  # Accelerate may say cpu:0
-        if (args.world_size, device) != (job.size(), scheme.device) or args.n_gpu > 1:
+        if (args.world_size, device) != (job.size, scheme.device) or args.n_gpu > 1:
             raise ValueError(
-                f"Trainer: expected arguments for {job.size()} processes, with this one on {scheme.device}, got "
+                f"Trainer: expected arguments for {job.size} processes, with this one on {scheme.device}, got "
                 f"{args.world_size} on {device} with n_gpu={args.n_gpu}. Start with torchrun, and on CPUs pass "
                 "use_cpu=True."
             )
@@ -97,7 +96,7 @@ def check_options(args: Any, model: nn.Module) -> None:
                 "Trainer: expected a train_sampling_strategy that gives a grid one batch, got 'batch_rebalance'"
             )
         config = args.accelerator_config
-        if job.size() > scheme.comm.group.size() and (config.split_batches or not config.even_batches):
+        if job.size > scheme.comm.group.size() and (config.split_batches or not config.even_batches):
             raise ValueError(
                 "Trainer: with several grids, expected accelerator_config to have split_batches=False and "
                 f"even_batches=True, got {config.split_batches} and {config.even_batches}"
@@ -105,7 +104,7 @@ def check_options(args: Any, model: nn.Module) -> None:
         shared = {name: getattr(args, name) for name in _EQUAL_ON_ALL_RANKS}
         return shared | {"output_dir": str(args.output_dir)[-200:], "the grid's size": scheme.comm.group.size()}, []
 
-    Hosts(job).agree("Trainer", describe)
+    job.agree("Trainer", describe)
 
 
 def check_optimizer(optim: Any) -> None:

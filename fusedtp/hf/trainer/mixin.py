@@ -19,10 +19,11 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.sharded_logits import plain
 from fusedtp._core.wrappers import replaced
+from fusedtp.checkpoint.export import write_export
 from fusedtp.checkpoint.model_state import own_state
 from fusedtp.hf.compat import LAST_LOGGED_STEP, RUN_FOLDER, naming_untested
 from fusedtp.hf.lm.log_probs import serve_trl
-from fusedtp.hf.methods.saving import export, write_whole
+from fusedtp.hf.methods.saving import write_whole
 from fusedtp.hf.trainer import checkpoints, checks, trained_state
 from fusedtp.hf.trainer.accelerator import GridAccelerator
 from fusedtp.hf.trainer.batches import SharedLoader
@@ -124,9 +125,8 @@ class TrainerMixin(_Stock):
         if not (operations := super().floating_point_ops(inputs)):
             return 0
         counted = self.model.num_parameters(exclude_embeddings=True)
-        tables = {
-            m.weight for m in self.model.modules() if isinstance(m, Embedding) and not isinstance(m, nn.Embedding)
-        }
+        ours = [m for m in self.model.modules() if isinstance(m, Embedding) and not isinstance(m, nn.Embedding)]
+        tables = {embedding.weight for embedding in ours}
         return operations // counted * (counted - sum(table.numel() for table in tables)) / self.replicas.grid.size()
 
     # Decisions. A callback may ask for a stop, a save, an evaluation or a log on one rank alone, and each of those
@@ -185,7 +185,7 @@ class TrainerMixin(_Stock):
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         reshard(self.model)
         folder = self.args.output_dir if output_dir is None else output_dir
-        write = functools.partial(export, folder, super()._save)
+        write = functools.partial(write_export, folder, super()._save)
         write_whole("save_model", self.model, own_state(self.model), folder, lambda whole: write(state_dict=whole), {})
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
