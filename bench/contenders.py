@@ -10,8 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedtp import _compat
-
+from . import compat
 from .harness import Bench, Call
 
 SYMMETRIC = "symmetric memory"
@@ -87,7 +86,7 @@ def has_symmetric_memory(bench: Bench) -> bool:
     if not bench.on_gpu or bench.on_emulated_gpu or not 1 < dist.get_world_size() <= torch.cuda.device_count():
         bench.skip(what, "it needs two or more real GPUs on one host, with a rank on each")
         return False
-    _compat.symmetric_memory()  # this import registers the operators
+    compat.symmetric_memory()  # this import registers the operators
     return bench.peer_group(what) is not None
 
 

@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fusedtp import _compat, functional
+from fusedtp import functional
 from fusedtp.native import builder
 from fusedtp.tools.launch import say
 
+from . import compat
 from .contenders import SYMMETRIC, has_symmetric_memory, symmetric_column, symmetric_row
 from .harness import OURS, Balance, Bench, Call
 
@@ -63,7 +64,7 @@ class _Peers:
         with torch.cuda.stream(self.stream):
             for shard in [(RANK - step) % RANKS for step in range(1, RANKS)]:
                 self.shards[shard].copy_(self.sources[shard], non_blocking=True)
-                _compat.symmetric_memory().stream_write_value32(self.flags.view(torch.uint32), shard, self.rounds)
+                compat.symmetric_memory().stream_write_value32(self.flags.view(torch.uint32), shard, self.rounds)
 
     def transfer(self) -> None:
         self._send()
@@ -111,7 +112,7 @@ def _gather_with_flags_set(bench: Bench, shape: Shape) -> None:
     flags, widths = torch.ones(RANKS, dtype=torch.int32, device=a.device), list(shape.widths)
     rivals: dict[str, Call] = {"cuBLAS": lambda: (a @ joined).split(widths, 1)}
     try:
-        theirs = partial(_compat.async_input_mm, a, joined, flags.view(torch.uint32), RANK)
+        theirs = partial(compat.async_input_mm, a, joined, flags.view(torch.uint32), RANK)
         theirs()
         rivals["torch's _async_input_mm"] = lambda: theirs().split(widths, 1)
     except (AttributeError, RuntimeError) as error:  # it is private, and not in every build

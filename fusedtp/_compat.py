@@ -33,6 +33,7 @@ from torch.utils._pytree import keystr, tree_leaves, tree_map_only, tree_map_wit
 assert_async = torch._assert_async
 disable_compiler = torch._disable_dynamo  # unlike torch.compiler.disable, it imports nothing until it is called
 no_dispatch_modes = torch._C._DisableTorchDispatch
+any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 no_autocast = torch._C._DisableAutocast  # on every kind of device, and cheaper than torch.autocast
 no_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -78,9 +79,6 @@ def infers_pipeline_shapes() -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
 def in_backward() -> bool:
@@ -254,12 +252,6 @@ def tables(module: nn.Module) -> tuple[Any, Any, Any]:
     return module._parameters, module._buffers, module._modules
 
 
-def copy_buffers(source: nn.Module, target: nn.Module) -> None:
-    for name, buffer in source._buffers.items():
-        if not hasattr(target, name):
-            target.register_buffer(name, buffer, name not in source._non_persistent_buffers_set)
-
-
 def share_buffers(source: nn.Module, target: nn.Module) -> None:
     target._buffers = source._buffers
 
@@ -275,6 +267,9 @@ def parameter_table(module: nn.Module, replacement: Any = None) -> Any:
 
 resolve_group: Callable[[Any], dist.ProcessGroup] = _resolve_process_group
 default_store = dist.distributed_c10d._get_default_store
+backend_of: Callable[[dist.ProcessGroup, torch.device], Any] = dist.ProcessGroup._get_backend
+root_of = DeviceMesh._get_root_mesh
+unflatten = DeviceMesh._unflatten
 
 
 def devices_of(group: dist.ProcessGroup) -> list[torch.device]:
@@ -283,10 +278,6 @@ def devices_of(group: dist.ProcessGroup) -> list[torch.device]:
 
 def is_live(group: dist.ProcessGroup | None) -> bool:
     return group in dist.distributed_c10d._world.pg_map
-
-
-def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
-    return group._get_backend(device)
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
@@ -307,14 +298,10 @@ def gloo_group(name: Any, store: dist.Store, backend: Any) -> dist.ProcessGroup:
     return group
 
 
-def unflatten(mesh: DeviceMesh, sizes: tuple[int, ...], names: tuple[str, ...], options: Any = None) -> DeviceMesh:
-    return mesh._unflatten(0, sizes, names, options)
-
-
 def unflatten_onto(
     mesh: DeviceMesh, sizes: tuple[int, ...], names: tuple[str, ...], groups: Sequence[dist.ProcessGroup]
 ) -> DeviceMesh:
-    """As `unflatten`, with these groups in place of new ones."""
+    """Unflattens a mesh of one dimension, with these groups in place of the new ones that `unflatten` makes."""
     bare, root = copy.copy(mesh), root_of(mesh)
     bare._root_mesh = root
     del bare._dim_group_names
@@ -324,10 +311,6 @@ def unflatten_onto(
     return result
 
 
-def root_of(mesh: DeviceMesh) -> DeviceMesh:
-    return mesh._get_root_mesh()
-
-
 def forget_groups(mesh: DeviceMesh) -> None:
     getattr(mesh, "_pg_registry", {}).clear()  # not in every version
 
@@ -335,13 +318,3 @@ def forget_groups(mesh: DeviceMesh) -> None:
 def forget_meshes() -> None:
     """Clears DTensor's caches, which answer with any equal mesh that they have seen. One cache is this thread's."""
     importlib.import_module("torch.distributed.tensor.debug")._clear_sharding_prop_cache()
-
-
-def symmetric_memory() -> Any:
-    """torch's class for symmetric memory, which the benchmarks' rivals use. This also defines
-    the operators in `torch.ops.symm_mem`."""
-    return importlib.import_module("torch.distributed._symmetric_memory")._SymmetricMemory
-
-
-def async_input_mm(*arguments: Any) -> Tensor:
-    return torch.ops.symm_mem._async_input_mm(*arguments)

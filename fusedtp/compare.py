@@ -119,9 +119,7 @@ def _rms(tensor: Tensor) -> float:
 
 
 def _error(actual: Tensor, expected: Tensor, floor: float = 0) -> float:
-    difference = torch.where(
-        actual == expected, 0, actual - expected
-    )  # equal infinities, as in masked logits, count as 0
+    difference = torch.where(actual == expected, 0, actual - expected)  # masked logits have equal infinities
     if not difference.isfinite().all():
         return math.inf
     return _rms(difference) / max(_rms(expected), floor, 1e-30)

@@ -20,6 +20,7 @@ SOURCES = sorted([*ROOT.glob("fusedtp/**/*.py"), *ROOT.glob("bench/*.py"), *ROOT
 COMPAT = [
     ROOT / "fusedtp" / name for name in ("_compat.py", "_core/dtensors.py", "_core/dtensor_handlers.py", "hf/compat.py")
 ]
+COMPAT.append(ROOT / "bench" / "compat.py")
 OF_TORCH = {*dir(torch), *dir(torch.Tensor), *dir(nn.Module())}
 
 

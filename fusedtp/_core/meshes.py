@@ -34,9 +34,6 @@ class _AxisGroups(NamedTuple):
 # Keyed by the default process group. All ranks of the job make groups together, so their lists correspond.
 _made: weakref.WeakKeyDictionary[dist.ProcessGroup, list[_AxisGroups]] = weakref.WeakKeyDictionary()
 _in_meshes: set[weakref.ref[dist.ProcessGroup]] = set()  # the groups of every mesh that parameters were put on
-# For a grid whose parameters' mesh has its dimensions in another order, the mesh in the order of the topology. DTensor
-# logits need that one: if two axes split one dimension, DTensor applies them in the order of its mesh.
-in_topology_order: weakref.WeakKeyDictionary[Communicator, DeviceMesh] = weakref.WeakKeyDictionary()
 
 
 def join_job(device_type: str | None = None, **options: Any) -> None:
@@ -78,11 +75,11 @@ def _unflatten_onto_new_groups(mesh: DeviceMesh, topology: Topology, settings: n
     timeout = timeout_of(mesh.get_group())
     if mesh.device_type == "cuda":
         options = {axis: settings.options(timeout) for axis in topology.names}
-        result = _compat.unflatten(mesh, topology.sizes, topology.names, options)
+        result = _compat.unflatten(mesh, 0, topology.sizes, topology.names, options)
         if settings.window_bytes:
             nccl.register_window(result.get_group(), device_of(result.get_group(), "cuda"), settings.window_bytes)
         return result
-    result = _compat.unflatten(mesh, topology.sizes, topology.names)
+    result = _compat.unflatten(mesh, 0, topology.sizes, topology.names)
     for group in result.get_all_groups():
         group.set_timeout(timeout)
     return result
@@ -123,8 +120,8 @@ def _forget_destroyed(groups: list[dist.ProcessGroup]) -> None:
     _in_meshes.update(map(weakref.ref, groups))
 
 
-def build(mesh: DeviceMesh, topology: Topology, parameter_axes: Axes) -> tuple[Communicator, DeviceMesh]:
-    """Returns the communicator for activations, and the parameters' mesh, whose dimensions are `parameter_axes`."""
+def build(mesh: DeviceMesh, topology: Topology, parameter_axes: Axes) -> tuple[Communicator, DeviceMesh, DeviceMesh]:
+    """Returns the communicator, a mesh whose dimensions are the topology's, and one with the `parameter_axes`."""
     group = mesh.get_group()
     ranks = mesh.mesh.tolist()
     if ranks != dist.get_process_group_ranks(group):
@@ -137,7 +134,7 @@ def build(mesh: DeviceMesh, topology: Topology, parameter_axes: Axes) -> tuple[C
         if topology.names and mesh.device_type == "cuda" and can_make_groups:
             group = _unflatten(mesh, topology).get_group()
         _forget_destroyed(mesh.get_all_groups())
-        return Communicator(topology, group, dict.fromkeys(topology.names, group)), mesh
+        return Communicator(topology, group, dict.fromkeys(topology.names, group)), mesh, mesh
     if not can_make_groups:
         raise ValueError(
             f"Grid: a grid with several axes expects a slice of a mesh over all {dist.get_world_size()} ranks, "
@@ -147,9 +144,8 @@ def build(mesh: DeviceMesh, topology: Topology, parameter_axes: Axes) -> tuple[C
     _forget_destroyed(by_axis.get_all_groups())
     comm = Communicator(topology, group, {axis: by_axis.get_group(axis) for axis in topology.names})
     if parameter_axes == topology.names:
-        return comm, by_axis
-    in_topology_order[comm] = by_axis
+        return comm, by_axis, by_axis
     # DTensor cannot work with a permuted view of a mesh, so the parameters get a new root mesh over the same groups.
     reordered = by_axis.mesh.permute([topology.names.index(axis) for axis in parameter_axes]).contiguous()
     groups = [comm.axis_groups[axis] for axis in parameter_axes]
-    return comm, DeviceMesh.from_group(groups, mesh.device_type, reordered, mesh_dim_names=parameter_axes)
+    return comm, by_axis, DeviceMesh.from_group(groups, mesh.device_type, reordered, mesh_dim_names=parameter_axes)

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
@@ -54,13 +54,7 @@ def debugging() -> bool:
     return value == "1"
 
 
-class CompareAtEachCall:
-    """With FUSEDTP_DEBUG=1, compares a layer's parameters before each forward, also outside a parallelized model."""
-
-    def __init__(self, scheme: Scheme, module: nn.Module) -> None:
-        self.scheme = scheme
-        module.register_forward_pre_hook(self)
-
-    def __call__(self, module: nn.Module, args: Any) -> None:
-        if self.scheme.comparisons.possible():
-            compare(self.scheme, type(module).__name__, dict(module.named_parameters()))
+def compare_before_call(layer: Any, args: Any) -> None:
+    """With FUSEDTP_DEBUG=1, this pre-hook compares a layer's parameters, also outside a parallelized model."""
+    if layer.scheme.comparisons.possible():
+        compare(layer.scheme, type(layer).__name__, dict(layer.named_parameters()))

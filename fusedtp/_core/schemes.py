@@ -16,10 +16,10 @@ from fusedtp._core import checks, dtensors, forward_pass, meshes
 from fusedtp._core.autograd import LinearSchedule, Partition, Schedule, SummaSchedule
 from fusedtp._core.communicator import Communicator
 from fusedtp._core.comparisons import Comparisons
-from fusedtp._core.headers import agree
+from fusedtp._core.headers import Description, agree
 from fusedtp._core.layout import Layout
 from fusedtp._core.random import Tracker
-from fusedtp._core.sharding import Axes, Cut, Ragged, Topology, chunk_sizes
+from fusedtp._core.sharding import Axes, Cut, Cuts, Ragged, Topology, chunk_sizes, unsplit
 
 
 class Product(NamedTuple):
@@ -32,6 +32,12 @@ class Product(NamedTuple):
     regather: bool
     pieces: int | None
     whole_input: bool
+
+
+def placements_of(sharding: Sequence[Axes], mesh_axes: Axes) -> list[Placement]:
+    """DTensor's form of a sharding. A grid of one rank has no axes, but its mesh has one dimension."""
+    dims = {axis: dim for dim, axes in enumerate(sharding) for axis in axes}
+    return [Shard(dims[axis]) if axis in dims else Replicate() for axis in mesh_axes] or [Replicate()]
 
 
 class Scheme:
@@ -57,7 +63,8 @@ class Scheme:
         # then over x, and only in this order are both plain `Shard` placements.
         self.mesh_axes = topology.live("depth", "row", "col", "y", "z", "x")
         self.feature_table: tuple[Axes, Axes] = ((), topology.live("row", "col", "y", "z", "x"))
-        self.comm, self.mesh = meshes.build(mesh, topology, self.mesh_axes)
+        # DTensor logits are on `activation_mesh`, since two axes may split their batch, in the topology's order.
+        self.comm, self.activation_mesh, self.mesh = meshes.build(mesh, topology, self.mesh_axes)
         self.comparisons, self.random = Comparisons(self.comm, self.device, debug), Tracker(self.comm, self.device)
         self.lay_out()
 
@@ -96,33 +103,29 @@ class Scheme:
         return (batch + parts - 1) // parts * parts
 
     def parameter(self, local: Tensor, shape: Sequence[int], sharding: Sequence[Axes], trains: bool) -> nn.Parameter:
-        dims = {axis: dim for dim, axes in enumerate(sharding) for axis in axes}
-        places: list[Placement] = [Shard(dims[axis]) if axis in dims else Replicate() for axis in self.mesh_axes]
-        return dtensors.parameter(local, self.mesh, places or [Replicate()], shape, trains)
+        return dtensors.parameter(local, self.mesh, placements_of(sharding, self.mesh_axes), shape, trains)
 
-    def sharding_of(self, parameter: DTensor) -> tuple[Axes, ...]:
+    def sharding_of(self, parameter: DTensor) -> Cuts:
         pairs = list(zip(self.mesh_axes, parameter.placements, strict=False))
         return tuple([tuple([axis for axis, p in pairs if p.is_shard(dim)]) for dim in range(parameter.dim())])
 
-    def _block_of_rank_0(self, op: str, name: str, dense: Tensor, sharding: tuple[Axes, ...]) -> Tensor:
-        """This rank's shard of rank 0's tensor. The ranks first check that all have one of this shape and dtype."""
+    def from_rank_0(self, op: str, name: str, dense: Tensor, sharding: Cuts = ()) -> Tensor:
+        """This rank's shard of rank 0's tensor, or with no `sharding` all of it. The ranks first check that all have a
+        tensor of this shape and dtype."""
 
-        def describe() -> tuple[dict[str, Any], list[int]]:
+        def describe() -> Description:
             checks.tensor(op, name, dense, floating=False)
             return {name: [list(dense.shape), dense.dtype, "meta" if dense.is_meta else "stored"]}, []
 
         agree(self.comm.group, op, describe)
+        sharding = sharding or unsplit(dense.dim())
         if dense.is_meta:
             return dense.new_empty(self.comm.topology.local_shape(sharding, dense.shape, self.comm.rank))
         return self.comm.from_rank_0(dense, sharding, self.device)
 
-    def replicate(self, op: str, name: str, dense: Tensor) -> Tensor:
-        """A plain tensor with rank 0's values."""
-        return self._block_of_rank_0(op, name, dense, ((),) * dense.dim())
-
-    def distribute(self, op: str, name: str, dense: Tensor, sharding: tuple[Axes, ...]) -> nn.Parameter:
+    def distribute(self, op: str, name: str, dense: Tensor, sharding: Cuts) -> nn.Parameter:
         """A parameter with rank 0's values."""
-        local = self._block_of_rank_0(op, name, dense, sharding)
+        local = self.from_rank_0(op, name, dense, sharding)
         return self.parameter(local, dense.shape, sharding, dense.requires_grad)
 
 

@@ -11,15 +11,16 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from types import DynamicClassAttribute
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
-from fusedtp._core import meshes, whole_results
-from fusedtp._core.schemes import Scheme
+from fusedtp._core import whole_results
+from fusedtp._core.schemes import Scheme, placements_of
 from fusedtp._core.sharding import Axes, Cuts, Sharding, unsplit
 
 # A rule for each operator's name. It takes the function and its arguments, and returns NotImplemented to decline.
@@ -43,21 +44,15 @@ _PLAIN_RESULTS = "cpu __deepcopy__ __reduce_ex__ new_zeros new_ones new_full new
 _GATHER_WITHOUT_WARNING = {*_PLAIN_RESULTS, "tolist", "numpy", "__array__", "__repr__"}
 
 
-class _Absent:
-    """Hides an inherited attribute."""
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        raise AttributeError("torch.compile cannot trace DTensor logits")
-
-
 class ShardedLogits(DTensor):
     scheme: Scheme
     cuts: Cuts
     aliased = False  # whether it is a view or has one. Writing is then refused, since the other would not change
 
     # torch.compile traces a subclass that has these two, and would use torch's rules. Hiding them breaks the graph.
-    __tensor_flatten__: Any = _Absent()
-    __tensor_unflatten__: Any = _Absent()
+    # A `DynamicClassAttribute` without a getter raises AttributeError, on the class and on its instances.
+    __tensor_flatten__: Any = DynamicClassAttribute()
+    __tensor_unflatten__: Any = DynamicClassAttribute()
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -228,15 +223,6 @@ def plain(values: Any) -> Any:
     return _compat.map_tensors(lambda x: x.full_tensor() if isinstance(x, ShardedLogits) else x, values)
 
 
-def _new(local: Tensor, scheme: Scheme, shape: Sequence[int], cuts: Cuts) -> ShardedLogits:
-    dims = {axis: dim for dim, axes in enumerate(cuts) for axis in axes}
-    placements = [Shard(dims[axis]) if axis in dims else Replicate() for axis in scheme.comm.topology.names]
-    mesh = meshes.in_topology_order.get(scheme.comm, scheme.mesh)
-    result = _compat.dtensor(ShardedLogits, local.detach(), mesh, placements or [Replicate()], shape)
-    result.scheme, result.cuts = scheme, cuts
-    return result
-
-
 class _Wrap(torch.autograd.Function):
     """Wraps a local tensor as `ShardedLogits`. With `into`, it replaces that one's shard, for an in-place operator."""
 
@@ -245,7 +231,9 @@ class _Wrap(torch.autograd.Function):
         ctx.scheme, ctx.cuts = scheme, cuts
         ctx.set_materialize_grads(False)
         if into is None:
-            into = _new(local, scheme, shape, cuts)
+            placements = placements_of(cuts, scheme.comm.topology.names)
+            into = _compat.dtensor(ShardedLogits, local.detach(), scheme.activation_mesh, placements, shape)
+            into.scheme, into.cuts = scheme, cuts
         else:
             _compat.set_local(into, local.detach())
             ctx.mark_dirty(into)

@@ -100,7 +100,7 @@ class Conversion:
                 if self.by_hand and not _compat.is_persistent(module, name):
                     found[buffer] = buffer if buffer.is_meta else buffer.to(self.scheme.device)
                 else:
-                    found[buffer] = self.scheme.replicate("parallelize", f"{path}.{name}".lstrip("."), buffer)
+                    found[buffer] = self.scheme.from_rank_0("parallelize", f"{path}.{name}".lstrip("."), buffer)
         return found
 
     def apply(self, calls: passes.CallRules, needs_head: bool) -> None:

@@ -38,7 +38,9 @@ def carry_over(module: nn.Module, layer: nn.Module) -> None:
     for name, value in vars(module).items():
         if name not in _compat.MODULE_STATE and not hasattr(layer, name):
             setattr(layer, name, value)
-    _compat.copy_buffers(module, layer)
+    for name, buffer in _compat.tables(module)[1].items():
+        if not hasattr(layer, name):
+            layer.register_buffer(name, buffer, _compat.is_persistent(module, name))
     layer.training = module.training
 
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp._core import checks, lazy
 from fusedtp._core.claims import claims_grid
-from fusedtp._core.sharding import Axes
+from fusedtp._core.sharding import unsplit
 from fusedtp.grid import Grid
 from fusedtp.native import ops
 from fusedtp.nn import dense
@@ -22,6 +22,8 @@ from fusedtp.nn.module import Device, GridModule, Initializer, local
 
 class Embedding(GridModule):
     """`nn.Embedding` with the table split by features. It ties to `Classifier`. `sparse` is refused."""
+
+    _splits_rows = False
 
     def __init__(
         self,
@@ -46,23 +48,19 @@ class Embedding(GridModule):
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, checked.padding_idx
         self.max_norm, self.norm_type, self.scale_grad_by_freq = max_norm, norm_type, scale_grad_by_freq
         self._initializer, self.target = weight_init, self.scheme.outer
-        self.weight = self._empty(shape, self._stored(), device if _weight is None else "meta", dtype)
+        self._stored = self.scheme.column_weight if self._splits_rows else self.scheme.feature_table
+        self.weight = self._empty(shape, self._stored, device if _weight is None else "meta", dtype)
         if _weight is None:
             self.reset_parameters()
         elif _weight.shape != shape:
             raise ValueError(f"{op}: expected _weight of shape {list(shape)}, got {list(_weight.shape)}")
         else:
-            self.weight = self.scheme.distribute(op, "weight", _weight, self._stored())
+            self.weight = self.scheme.distribute(op, "weight", _weight, self._stored)
         self.weight.requires_grad_(not _freeze)
 
-    def _stored(self) -> tuple[Axes, Axes]:
-        return self.scheme.feature_table
-
     def reset_parameters(self) -> None:
-        self._fill(
-            self.weight, self._initializer, nn.init.normal_, in_blocks=self._stored() is self.scheme.column_weight
-        )
-        first, rows = self.scheme.comm.span(self._stored()[0], self.num_embeddings)
+        self._fill(self.weight, self._initializer, nn.init.normal_, in_blocks=self._splits_rows)
+        first, rows = self.scheme.comm.span(self._stored[0], self.num_embeddings)
         if self.padding_idx is not None and 0 <= self.padding_idx - first < rows:
             with torch.no_grad():
                 local(self.weight)[self.padding_idx - first] = 0
@@ -82,15 +80,14 @@ class Embedding(GridModule):
         """Each rank looks all the ids up in its own block of the table, and the results are summed and moved into the
         layout."""
         op, comm, target = type(self).__name__, self.scheme.comm, self.target
-        row_axes, feature_axes = self._stored()
+        row_axes, feature_axes = self._stored
 
         def check() -> dict[str, Any]:
-            self._check_stored("weight", (self.num_embeddings, self.embedding_dim), self._stored())
+            self._check_stored("weight", (self.num_embeddings, self.embedding_dim), self._stored)
             checks.indices(op, "ids", ids, self.num_embeddings)
             return {"the layer": [self.num_embeddings, self.embedding_dim, checks.gradients([self.weight])]}
 
         shape = [*self.scheme.whole.enter(op, ids, check=check, floating=False), self.embedding_dim]
-        whole: tuple[Axes, ...] = ((),) * ids.dim()
 
         def stack_features(part: Tensor) -> Tensor:
             for axis in feature_axes:
@@ -98,10 +95,9 @@ class Embedding(GridModule):
             return part
 
         options = Options(self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq)
-        block = look_up(
-            cast(DTensor, self.weight), comm.span(row_axes, self.num_embeddings)[0], ids, options, stack_features
-        )
-        source = (*whole, feature_axes)
+        first_row = comm.span(row_axes, self.num_embeddings)[0]
+        block = look_up(cast(DTensor, self.weight), first_row, ids, options, stack_features)
+        source = (*unsplit(ids.dim()), feature_axes)
         if self in self.scheme.current.lazy:
             return lazy.lazy_whole(target, block, shape, source, row_axes)
         result = target.receive(op, block, shape, source, row_axes)
@@ -115,8 +111,7 @@ class Embedding(GridModule):
 class VocabEmbedding(Embedding):
     """`nn.Embedding` with the table split by rows too, as a `ColumnLinear`'s weight. It ties to `VocabClassifier`."""
 
-    def _stored(self) -> tuple[Axes, Axes]:
-        return self.scheme.column_weight
+    _splits_rows = True
 
 
 class _Table(VocabEmbedding, nn.Embedding):  # type: ignore[misc]

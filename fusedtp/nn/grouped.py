@@ -21,7 +21,7 @@ def _runs(heads: list[int], head_dim: int) -> tuple[Span, ...]:
 
 class GroupedColumnLinear(ColumnLinear):
     """Computes the key or value heads that this rank's query heads read. If some are read by more queries than
-    others, the output repeats them until each serves `local_queries_per_head` queries."""
+    others, the output repeats them until each serves as many queries."""
 
     _spans: Sequence[tuple[Span, ...]] = ()  # the output's features, for each rank along the inner layout's axis
 
@@ -33,7 +33,7 @@ class GroupedColumnLinear(ColumnLinear):
         spans = tuple(_runs(heads, head_dim) for heads, _ in reads)
         if spans != tuple((chunk(self.out_features, parts, index),) for index in range(parts)):
             self.out_cut = Ragged(axes[0], spans, overlaps=True)
-        own, self.local_queries_per_head = reads[self.scheme.inner.feature_rank]
+        own, _ = reads[self.scheme.inner.feature_rank]
         self.head_dim, self._repeats = head_dim, tuple(collections.Counter(own).values())
         self._spans = [tuple((head * head_dim, head_dim) for head in heads) for heads, _ in reads]
 

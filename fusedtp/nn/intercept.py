@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -30,16 +29,13 @@ class _Split(NamedTuple):
     size: int  # of the dimension before this axis splits it, and after the earlier axes have
 
 
-def _check_placed(op: str, weight: DTensor) -> None:
+def _splits(op: str, weight: DTensor, describe: Describe) -> tuple[list[_Split], list[_Split]]:
+    """Compares the ranks' headers. Returns the axes that split the weight's rows, and those that split its columns."""
     if weight.dim() != 2 or any(type(placement) not in (Shard, Replicate) for placement in weight.placements):
         raise ValueError(
             f"{op}: expected a 2-D weight placed by Shard and Replicate, got {weight.placements} and shape "
             f"{list(weight.shape)}"
         )
-
-
-def _splits(op: str, weight: DTensor, describe: Describe) -> tuple[list[_Split], list[_Split]]:
-    """Compares the ranks' headers. Returns the axes that split the weight's rows, and those that split its columns."""
     groups = weight.device_mesh.get_all_groups()
     Hosts(*groups).agree(op, describe)
     splits: tuple[list[_Split], list[_Split]] = [], []
@@ -75,8 +71,6 @@ def _embedding(
     sparse: bool = False,
 ) -> Tensor:
     op, ids = "F.embedding", input.full_tensor() if isinstance(input, DTensor) else input
-    _check_placed(op, weight)
-    options = Options.checked(op, weight.shape[0], padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
 
     def describe() -> Description:
         checks.tensor(op, "ids", ids, floating=False)
@@ -84,6 +78,7 @@ def _embedding(
         return {"the shape of ids": list(ids.shape)}, []
 
     by_rows, by_columns = _splits(op, weight, describe)
+    options = Options.checked(op, weight.shape[0], padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
 
     def stack_features(part: Tensor) -> Tensor:
         for comm, _ in reversed(by_columns):
@@ -98,18 +93,16 @@ def _embedding(
 def _linear(input: Any, weight: DTensor, bias: Any = None) -> Tensor:
     """The weight stays where it is: each rank multiplies by its shard, and the results are summed and gathered."""
     op, x = "F.linear", checks.autocast(input)
-    _check_placed(op, weight)
 
     def describe() -> Description:
         checks.tensor(op, "input", x, least_dims=1)
         if x.shape[-1] != weight.shape[1]:
             raise ValueError(f"{op}: expected a whole input of {weight.shape[1]} features, got shape {list(x.shape)}")
-        for name, value in {"weight": weight, **({} if bias is None else {"bias": bias})}.items():
-            checks.same_device(op, name, value, x)
-            if checks.autocast_dtype(value) != x.dtype:
-                raise TypeError(f"{op}: expected an input of the {name}'s dtype {value.dtype}, got {x.dtype}")
-        if bias is not None and bias.shape not in ((), (1,), weight.shape[:1]):
-            raise ValueError(f"{op}: expected a bias of shape [{weight.shape[0]}], got {list(bias.shape)}")
+        checks.alike(op, "weight", weight, x)
+        if bias is not None:
+            checks.alike(op, "bias", bias, x)
+            if bias.shape not in ((), (1,), weight.shape[:1]):
+                raise ValueError(f"{op}: expected a bias of shape [{weight.shape[0]}], got {list(bias.shape)}")
         shapes = {"the shape of input": list(x.shape), "the shape of weight": list(weight.shape)}
         return shapes | {"dtype": x.dtype, "requires_grad": checks.gradients([x, weight, bias])}, []
 
@@ -124,7 +117,11 @@ def _linear(input: Any, weight: DTensor, bias: Any = None) -> Tensor:
     return whole_results.note_whole(result)
 
 
-class _Intercept(TorchFunctionMode):
+class intercept(TorchFunctionMode):
+    """A context manager in which `F.embedding`, and `F.linear` of a plain input, accept a DTensor weight that is
+    sharded by rows, by features or both. They return the whole dense result on every rank. All ranks must pass the same
+    ids or the same whole input, and compute the same thing from the result."""
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is F.embedding and isinstance(args[1] if len(args) > 1 else kwargs.get("weight"), DTensor):
@@ -135,10 +132,3 @@ class _Intercept(TorchFunctionMode):
             if mixed and not _compat.replicates_implicitly():
                 return _linear(*args, **kwargs)
         return function(*args, **kwargs)
-
-
-def intercept() -> torch.overrides.TorchFunctionMode:
-    """A context manager in which `F.embedding`, and `F.linear` of a plain input, accept a DTensor weight that is
-    sharded by rows, by features or both. They return the whole dense result on every rank. All ranks must pass the same
-    ids or the same whole input, and compute the same thing from the result."""
-    return _Intercept()

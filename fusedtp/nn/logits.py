@@ -15,10 +15,11 @@ from torch import Tensor
 
 from fusedtp import _compat
 from fusedtp._core import checks
+from fusedtp._core.head import Options
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharded_logits import POINTWISE, RULES, ShardedLogits, blocks, from_block, note_views, part, plain
 from fusedtp._core.sharding import Axes, Cuts, chunk_sizes, unsplit
-from fusedtp.nn.loss import token_losses
+from fusedtp.nn.loss import cross_entropy
 
 Rule = Callable[..., Any]
 
@@ -254,15 +255,14 @@ def _kl_div(function: Any, x: ShardedLogits, target: Tensor, *, reduction: str =
 
 @_rule("cross_entropy")
 def _cross_entropy(function: Any, x: ShardedLogits, target: Tensor, *, reduction: str = "mean", **options: Any) -> Any:
-    op, weight, smoothing = "F.cross_entropy", plain(options["weight"]), options["label_smoothing"]
+    op, weight = "F.cross_entropy", plain(options["weight"])
+    ignored, smoothing = options["ignore_index"], options["label_smoothing"]
     fits = x.dim() == 2 and target.shape == x.shape[:1] and target.dtype == torch.int64 and 0 <= smoothing <= 1
     fits = fits and (weight is None or (weight.shape == x.shape[1:] and not weight.requires_grad))
     if not (fits and _no_deprecated(options) and x.is_floating_point() and reduction in ("none", "sum", "mean")):
         return NotImplemented
     checks.same_device(op, "target", target, x)
     logits, target = part(x.scheme, x, x.scheme.inner.sharding(2)), plain(target)
-    checks.indices(op, "target", target, x.shape[-1], options["ignore_index"])
-    losses, weights = token_losses(x.scheme, logits, x.shape, target, weight, options["ignore_index"], smoothing)
-    if reduction != "none":
-        losses = losses.sum() if reduction == "sum" else losses.sum() / weights.sum()
-    return _whole(x, losses.to(_wide(x) if torch.is_autocast_enabled(x.device.type) else x.dtype))
+    checks.indices(op, "target", target, x.shape[-1], ignored)
+    loss = cross_entropy(x.scheme, logits, x.shape, target, weight, Options(ignored, reduction, smoothing))
+    return _whole(x, loss.to(_wide(x) if torch.is_autocast_enabled(x.device.type) else x.dtype))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fusedtp._core import checks, partial, whole_results
 from fusedtp._core.claims import claims_grid
+from fusedtp._core.head import Options
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharded_logits import for_loss
 from fusedtp._core.sharding import unsplit
@@ -19,18 +20,12 @@ from fusedtp.nn import dense
 from fusedtp.nn.module import GridModule
 
 
-def token_losses(
-    scheme: Scheme,
-    logits: Tensor,
-    shape: Sequence[int],
-    target: Tensor,
-    weight: Tensor | None,
-    ignore_index: int,
-    smoothing: float,
-) -> tuple[Tensor, Tensor]:
-    """Every token's loss, and its weight in a mean, on every rank and in float32 or wider. `logits` is this rank's
-    shard, in the inner layout, of logits of whole shape `shape`. `target` and the classes' `weight` are whole."""
-    comm, inner, classes = scheme.comm, scheme.inner, shape[-1]
+def cross_entropy(
+    scheme: Scheme, logits: Tensor, shape: Sequence[int], target: Tensor, weight: Tensor | None, options: Options
+) -> Tensor:
+    """The loss on every rank, in float32 or wider. `logits` is this rank's shard, in the inner layout, of logits of
+    whole shape `shape`, and is not scaled or capped here. `target` and the classes' `weight` are whole."""
+    comm, inner, classes, smoothing = scheme.comm, scheme.inner, shape[-1], options.label_smoothing
     (first, count), wide = comm.span(inner.features, classes), torch.promote_types(logits.dtype, torch.float32)
     by_token, whole = inner.sharding(len(shape), ()), unsplit(len(shape))
     own = target.long().unsqueeze(-1)
@@ -43,13 +38,16 @@ def token_losses(
     rows = rows.view(*logits.shape[:-1], rows.shape[-1])
     rows = comm.redistribute(rows, [*shape[:-1], rows.shape[-1]], by_token, whole) if inner.tokens else rows
 
-    counted = target != ignore_index
+    counted = target != options.ignore_index
     weights = counted.to(wide) if weight is None else counted * weight[target.long().clamp(0, classes - 1)]
     losses = -weights * rows[..., LOG_PROB]
     if smoothing:
         mass = 1 if weight is None else weight.mean()
         losses = (1 - smoothing) * losses - smoothing * mass * rows[..., MEAN_LOG_PROB]
-    return torch.where(counted, losses, 0), weights
+    losses = torch.where(counted, losses, 0)
+    if options.reduction == "none":
+        return losses
+    return losses.sum() if options.reduction == "sum" else losses.sum() / weights.sum()
 
 
 class CrossEntropyLoss(GridModule):
@@ -130,10 +128,7 @@ class CrossEntropyLoss(GridModule):
             )
         self._refuse_equal_shards(op, logits)
 
-        losses, weights = token_losses(
-            self.scheme, logits, shape, target, self.weight, self.ignore_index, self.label_smoothing
-        )
-        if self.reduction != "none":
-            losses = losses.sum() if self.reduction == "sum" else losses.sum() / weights.sum()
+        options = Options(self.ignore_index, self.reduction, self.label_smoothing)
+        loss = cross_entropy(self.scheme, logits, shape, target, self.weight, options)
         keeps_wide = torch.is_autocast_enabled(logits.device.type)
-        return self.scheme.whole.leave(losses if keeps_wide else losses.to(logits.dtype))
+        return self.scheme.whole.leave(loss if keeps_wide else loss.to(logits.dtype))

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from fusedtp import _compat
 from fusedtp._core import checks, dtensors
 from fusedtp._core.layout import Layout
-from fusedtp._core.replicated import CompareAtEachCall
+from fusedtp._core.replicated import compare_before_call
 from fusedtp._core.sharding import Axes
 from fusedtp.grid import Grid, scheme_of
 from fusedtp.native import C
@@ -56,7 +56,7 @@ class GridModule(nn.Module):
         self.grid, self.scheme, self._schedules = grid, scheme_of(grid), _Schedules()
         dtensors.watch(self)
         if self.scheme.debug:
-            CompareAtEachCall(self.scheme, self)
+            self.register_forward_pre_hook(compare_before_call)
 
     def _cached(self, layout: Layout, layers: Sequence[GridModule], x: Tensor, options: Any) -> Any:
         """Serves a steady call of `layers` on `x`, which needs no header and no check. It returns their weights and

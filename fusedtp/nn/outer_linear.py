@@ -19,10 +19,8 @@ class OuterLinear(GridModule):
 
     def __init__(self, dense: nn.Linear, grid: Grid) -> None:
         super().__init__(grid)
-        self.weight, self.replicated_over = (
-            self._empty(dense.weight.shape, ((), ()), "meta", None),
-            self.scheme.outer.axes,
-        )
+        self.replicated_over = self.scheme.outer.axes
+        self.weight = self._empty(dense.weight.shape, ((), ()), "meta", None)
         self.register_parameter("bias", None if dense.bias is None else self._empty((1,), ((),), "meta", None))
         self._take(dense)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fusedtp._core import checks
 from fusedtp._core.claims import claims_grid
+from fusedtp._core.sharding import unsplit
 from fusedtp.grid import Grid
 from fusedtp.nn import dense
 from fusedtp.nn.module import Device, GridModule, Initializer, uniform
@@ -73,15 +74,13 @@ class PatchEmbedding(GridModule):
         self.weight = self._empty((embed_dim, in_channels, *self.patch_size), (features, (), (), ()), device, dtype)
         rows, columns = self._patches(self.image_size or self.patch_size)
         tokens = (1, rows * columns + class_token) if flatten else (1, rows, columns)
-        for name, wanted, leading in (
-            ("bias", bias, ()),
-            ("cls_token", class_token, (1, 1)),
-            ("pos_embed", positions, tokens),
-        ):
-            sharding = (*[()] * len(leading), features)
-            self.register_parameter(
-                name, self._empty((*leading, embed_dim), sharding, device, dtype) if wanted else None
-            )
+
+        def by_feature(*leading: int) -> nn.Parameter:
+            return self._empty((*leading, embed_dim), (*unsplit(len(leading)), features), device, dtype)
+
+        self.register_parameter("bias", by_feature() if bias else None)
+        self.register_parameter("cls_token", by_feature(1, 1) if class_token else None)
+        self.register_parameter("pos_embed", by_feature(*tokens) if positions else None)
         self.reset_parameters()
 
     def _patches(self, size: Sequence[int]) -> tuple[int, int]:
@@ -132,7 +131,7 @@ class PatchEmbedding(GridModule):
         self.scheme.note_split(shape)
         if not outer.divides(shape):
             self.scheme.saw_uneven(_OP, shape, outer)
-        patches = comm.redistribute(patches, shape, ((),) * dims, outer.sharding(dims, ()), diverges=outer.features)
+        patches = comm.redistribute(patches, shape, unsplit(dims), outer.sharding(dims, ()), diverges=outer.features)
 
         weight, bias, token, positions = comm.replicated(parameters, outer.tokens)
         y = F.linear(patches, weight.flatten(1), bias)

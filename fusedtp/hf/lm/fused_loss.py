@@ -22,7 +22,7 @@ from fusedtp._core.wrappers import Arguments, Wrapper
 from fusedtp.hf.lm.placeholder_logits import PlaceholderLogits
 from fusedtp.nn.classifier import WholeHead
 from fusedtp.nn.fused_loss import Reader, check_head
-from fusedtp.nn.loss import token_losses
+from fusedtp.nn.loss import cross_entropy
 
 
 class LabelReader(Reader):
@@ -147,8 +147,9 @@ class LossFunction:
         if list(target.shape) != shape[:-1]:
             raise ValueError(f"the loss: expected labels of shape {shape[:-1]}, got {list(target.shape)}")
         checks.indices("the loss", "labels", target, shape[-1], ignore_index)
-        losses, weights = token_losses(scheme, logits, shape, target, None, ignore_index, 0)
-        return (losses.sum() / (weights.sum() if items is None else items)).float()
+        options = Options(ignore_index, "mean" if items is None else "sum")
+        loss = cross_entropy(scheme, logits, shape, target, None, options)
+        return (loss if items is None else loss / items).float()
 
 
 def options_of(head: WholeHead, ignore_index: int, temperature: float = 1.0) -> Options:
