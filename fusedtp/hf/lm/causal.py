@@ -26,24 +26,20 @@ class Logits:
         self.conversion, self.stay_split, self.fused_loss = conversion, stay_split, fused_loss
         self.model: Any = conversion.family.outer
         self.needs_head = stay_split or fused_loss
+        self.probe = LogitProbe(conversion)
         name, verified = type(self.model).__name__, conversion.scheme.trusted
         if stay_split and (len(conversion.heads) != 1 or (verified and not _generates(self.model))):
             raise ValueError(
                 "parallelize: gather_logits='dtensor' expects a causal language model with a plain "
                 f"head, or a plan with one Head, got {name}"
             )
-        if stay_split and verified and not self._probe.takes_shards():
+        if stay_split and verified and not self.probe.takes_shards():
             raise ValueError(
                 f"parallelize ({name}): expected gather_logits=True, since this model's own code needs the whole logits"
             )
         self.transform = self._transform() if fused_loss or verified else None
         if fused_loss and isinstance(self.transform, str):
             raise ValueError(f"parallelize: expected fused_loss=False, since {name} {self.transform}")
-
-    @functools.cached_property
-    def _probe(self) -> LogitProbe:
-        conversion = self.conversion
-        return LogitProbe(self.model, conversion.heads[0].module, conversion.replaced, conversion.scheme.device)
 
     def _transform(self) -> Transform | str:
         if not _generates(self.model):
@@ -52,7 +48,7 @@ class Logits:
             return "has no plain head that can be split, as when PEFT wraps it or a table that is tied to it"
         if not (self.fused_loss or families.has_stock_forward(self.model)):  # a probe would run the user's code unasked
             return "has a forward of its own, and was parallelized without fused_loss=True"
-        found = self._probe.transform(with_loss=self.fused_loss)
+        found = self.probe.transform(with_loss=self.fused_loss)
         if self.fused_loss and not isinstance(found, str) and not _has_stock_loss(self.model):
             return "has another loss_function than Transformers' own for causal language models"
         return found

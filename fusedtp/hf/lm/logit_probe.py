@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusedtp.convert.parallelize import Conversion
 from fusedtp.derive.skeleton import isolated
 from fusedtp.hf import compat
 from fusedtp.hf.hints import TransformersSkeleton
@@ -39,18 +40,16 @@ def _placeholder(shape: torch.Size) -> Tensor:
 
 
 class LogitProbe:
-    """`converted` has the modules that the plan replaces, and `head` is one of them."""
+    """Probes the model of a conversion that has exactly one head. Nothing is built until the first trial."""
 
-    def __init__(
-        self, model: nn.Module, head: nn.Module, converted: Container[nn.Module], device: torch.device
-    ) -> None:
-        self.model, self.head, self.converted, self.device = model, head, converted, device
-        self.op = f"parallelize ({type(model).__name__})"
+    def __init__(self, conversion: Conversion) -> None:
+        self.conversion, self.device = conversion, conversion.scheme.device
+        self.op = f"parallelize ({type(conversion.family.outer).__name__})"
         self.outputs: dict[object, Any] = {}  # kept results, so that an inner model or a class of layer runs once
 
     @functools.cached_property
     def skeleton(self) -> TransformersSkeleton:
-        skeleton = TransformersSkeleton(self.model, self.device, self.converted)
+        skeleton = TransformersSkeleton(self.conversion.family.outer, self.device, self.conversion.replaced)
         skeleton.root.eval()
         skeleton.drop_unusable_patches(**skeleton.tokens())
         return skeleton
@@ -94,7 +93,7 @@ class LogitProbe:
         skeleton, made = self.skeleton, []
 
         def observe(module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-            if skeleton.originals[module] is self.head:
+            if skeleton.originals[module] is self.conversion.heads[0].module:
                 made.append(make(forward(*args, **kwargs).shape))
                 return made[-1].clone()
             is_layer = isinstance(module, compat.decoder_layer())
