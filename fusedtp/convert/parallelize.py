@@ -15,7 +15,7 @@ from fusedtp._core.sharding import Axes
 from fusedtp._core.wrappers import unwrapped, wrappers_of
 from fusedtp.convert import guards, old_optimizers, passes, replicated_parameters
 from fusedtp.convert.patterns import Matches
-from fusedtp.convert.rules import RULES, Copied, Gather, Head, Replacement, Rule, Split
+from fusedtp.convert.rules import RULES, Copied, Head, Replacement, Rule
 from fusedtp.convert.seeds import SeededForward
 from fusedtp.convert.structure import Structure
 from fusedtp.derive.search import Findings
@@ -116,11 +116,11 @@ class Conversion:
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                 setattr(module, name, self.buffers.get(buffer, buffer))
         # A later wrapper lies outside an earlier one, and a Split or Gather must be the outermost.
-        for each in [rule for rule in self.rules if not isinstance(rule, Split | Gather)]:
+        for each in [rule for rule in self.rules if not isinstance(rule.entry, plan.Split | plan.Gather)]:
             each.apply(model.get_submodule(each.name))
         for module, layout in self.family.findings.seeded.items():
             SeededForward(scheme, module, getattr(scheme, layout).axes)
-        for each in [rule for rule in self.rules if isinstance(rule, Split | Gather)]:
+        for each in [rule for rule in self.rules if isinstance(rule.entry, plan.Split | plan.Gather)]:
             each.apply(model.get_submodule(each.name))
         self.head = self.layers[self.heads[0].name] if self.heads else None
         self._install_passes(calls, needs_head)
@@ -185,15 +185,15 @@ def _distinct(model: nn.Module, rules: list[Rule]) -> list[Rule]:
             raise ValueError(
                 f"parallelize: expected one replacement of a child module, got {rule.entry} for {rule.name!r}"
             )
-    named = {(rule.name, type(rule)) for rule in rules}
+    named = {(rule.name, type(rule.entry)) for rule in rules}
     by_module: dict[nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         by_module.setdefault(module, []).append(name)
     for rule in kept.values():
-        for name in by_module[rule.module] if isinstance(rule, Replacement | Split | Gather) else ():
-            if (name, type(rule)) not in named and not (
-                isinstance(rule, Replacement) and (slot(name), Replacement) in kept
-            ):
+        replaces = isinstance(rule, Replacement)
+        for name in by_module[rule.module] if replaces or isinstance(rule.entry, plan.Split | plan.Gather) else ():
+            has_entry = (slot(name), Replacement) in kept if replaces else (name, type(rule.entry)) in named
+            if not has_entry:
                 raise ValueError(
                     f"parallelize: {rule.name!r} and {name!r} are one module, but only the first has the entry "
                     f"{rule.entry}. Give both an entry, or make them two modules."

@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -17,9 +17,10 @@ from fusedtp._core.layout import Layout
 from fusedtp._core.libraries import adapted, transposed_class
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.wrappers import unwrapped
-from fusedtp.convert import regions, split_gather
+from fusedtp.convert import regions
 from fusedtp.convert.block import BlockForward
 from fusedtp.convert.replicated_parameters import Part
+from fusedtp.convert.split_gather import GatherOutput, SplitInput
 from fusedtp.derive.shares import HeadShare, feature_spans
 from fusedtp.grid import Grid
 from fusedtp.nn import dense, dropout
@@ -30,7 +31,8 @@ from fusedtp.nn.linear import ColumnLinear, RowLinear, features_of
 from fusedtp.nn.norm import HeadsNorm, LayerNorm, ProbedNorm, RMSNorm, form_of
 from fusedtp.nn.probe import extends_embedding
 
-RULES: dict[type, type[Rule]] = {}  # by the class of the entry. A rule enters itself, with `entry=` in its bases
+RULES: dict[type, type[Rule]] = {}  # by the class of the entry. A rule enters itself, with `entries=` in its bases
+_WRAPPERS: dict[type, type] = {plan.Split: SplitInput, plan.Gather: GatherOutput, plan.Whole: regions.WholeForward}
 
 
 @dataclasses.dataclass
@@ -41,8 +43,8 @@ class Rule:
     scheme: Scheme
     whole_input: bool = False  # the module is a child of a Block that gathers its input
 
-    def __init_subclass__(cls, entry: type | None = None) -> None:
-        RULES.update({entry: cls} if entry else {})
+    def __init_subclass__(cls, entries: Iterable[type] = ()) -> None:
+        RULES.update(dict.fromkeys(entries, cls))
 
     @property
     def op(self) -> str:
@@ -81,7 +83,7 @@ class Replacement(Rule):
         return kind, transposed_class(self.module)
 
 
-class Column(Replacement, entry=plan.Column):
+class Column(Replacement, entries=[plan.Column]):
     def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
         entry, group, width = self.entry, self.entry.queries_per_head, features_of(self.op, self.module)[0]
         if group == 1:
@@ -107,7 +109,7 @@ class Column(Replacement, entry=plan.Column):
         return layer
 
 
-class Row(Replacement, entry=plan.Row):
+class Row(Replacement, entries=[plan.Row]):
     def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
         self.scheme.inner.cut(self.op, features_of(self.op, self.module)[1], None, self.entry.head_dim)
 
@@ -115,7 +117,7 @@ class Row(Replacement, entry=plan.Row):
         return RowLinear.from_dense(self.module, grid, head_dim=self.entry.head_dim)
 
 
-class Head(Replacement, entry=plan.Head):
+class Head(Replacement, entries=[plan.Head]):
     def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
         dense.expect(self.op, self.module, nn.Linear)
 
@@ -123,7 +125,7 @@ class Head(Replacement, entry=plan.Head):
         return WholeHead.from_dense(self.module, grid)
 
 
-class Norm(Replacement, entry=plan.Norm):
+class Norm(Replacement, entries=[plan.Norm]):
     def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
         self.form = form_of(self.op, self.module, self.entry.width)
         if self.entry.after:
@@ -134,12 +136,11 @@ class Norm(Replacement, entry=plan.Norm):
         if self.entry.after:
             spans = [feature_spans(self.entry.after, form.width, parts, rank) for rank in range(parts)]
             return HeadsNorm.from_form(self.module, form, grid, spans=spans)
-        return (ProbedNorm if not form.stock else LayerNorm if form.centred else RMSNorm).from_form(
-            self.module, form, grid
-        )
+        kind = ProbedNorm if not form.stock else LayerNorm if form.centred else RMSNorm
+        return kind.from_form(self.module, form, grid)
 
 
-class Embed(Replacement, entry=plan.Embed):
+class Embed(Replacement, entries=[plan.Embed]):
     def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
         self.keeps_forward = self.entry.layout == "whole" and extends_embedding(self.module)
         dense.expect(self.op, self.module, type(self.module) if self.keeps_forward else nn.Embedding)
@@ -152,7 +153,7 @@ class Embed(Replacement, entry=plan.Embed):
         return table
 
 
-class Dropout(Replacement, entry=plan.Dropout):
+class Dropout(Replacement, entries=[plan.Dropout]):
     def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
         dense.expect(self.op, self.module, nn.Dropout)
         self.layout()
@@ -161,27 +162,19 @@ class Dropout(Replacement, entry=plan.Dropout):
         return dropout.Dropout.from_dense(self.module, grid, layout=self.layout())
 
 
-class Copied(Rule, entry=plan.Copied):
+class Copied(Rule, entries=[plan.Copied]):
     def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
         self.layout()
 
 
-class Split(Rule, entry=plan.Split):
+class Wrap(Rule, entries=_WRAPPERS):
+    """A rule that only wraps the module's forward."""
+
     def apply(self, module: nn.Module) -> None:
-        split_gather.SplitInput(self.scheme, module)
+        _WRAPPERS[type(self.entry)](self.scheme, module)
 
 
-class Gather(Rule, entry=plan.Gather):
-    def apply(self, module: nn.Module) -> None:
-        split_gather.GatherOutput(self.scheme, module)
-
-
-class Whole(Rule, entry=plan.Whole):
-    def apply(self, module: nn.Module) -> None:
-        regions.WholeForward(self.scheme, module)
-
-
-class Block(Rule, entry=plan.Block):
+class Block(Rule, entries=[plan.Block]):
     def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
         block, module, scheme = self.entry, self.module, self.scheme
         if block.per_head or block.gather_input or block.flat or any("." in name for name in block.rescale):
@@ -217,6 +210,5 @@ class Block(Rule, entry=plan.Block):
         linears = [(m, m.in_features) for m in module.modules() if isinstance(m, RowLinear)]
         linears += [(m, m.out_features) for m in module.modules() if isinstance(m, ColumnLinear)]
         for linear, width in linears[:1]:
-            vars(module).update(
-                self.heads.attributes(module, block.rescale, linear.inner_spans(scheme.comm.rank), width)
-            )
+            spans = linear.inner_spans(scheme.comm.rank)
+            vars(module).update(self.heads.attributes(module, block.rescale, spans, width))

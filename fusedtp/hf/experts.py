@@ -108,7 +108,7 @@ def splits(op: str, module: Any, parts: int) -> bool:
         return False
 
 
-class ExpertsRule(Rule, entry=plan.Experts):
+class ExpertsRule(Rule, entries=[plan.Experts]):
     cards_differ = False  # whether the ranks have different kinds of GPU
 
     def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
@@ -195,9 +195,8 @@ class ExpertsForward(Wrapper):
         if name not in self.cuts or (swaps and name != "down_proj"):
             return parameter.to_local()
         old = self.stored[name]
-        return comm.redistribute(
-            parameter.to_local(), parameter.shape, old, (*old[:dim], self.cuts[name], *old[dim + 1 :])
-        )
+        new = (*old[:dim], self.cuts[name], *old[dim + 1 :])
+        return comm.redistribute(parameter.to_local(), parameter.shape, old, new)
 
     def _swap(self, product: Tensor) -> Tensor:
         shape, new = (product.shape[0], 2 * self.width), ((), self.cuts["gate_up_proj"])
