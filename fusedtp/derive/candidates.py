@@ -5,9 +5,8 @@ They are guessed from shapes and from the names of attributes. A replay then dec
 
 from __future__ import annotations
 
-import collections
-import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -138,7 +137,5 @@ def _possible(candidate: Candidate, parts: int) -> bool:
     except ValueError:
         return False
     # A head that more ranks have than another would count for more in a norm over all heads.
-    copies = [
-        collections.Counter(itertools.chain(*(each[name] for each in spans))) for name in candidate.norms.values()
-    ]
+    copies = [Counter(span for each in spans for span in each[name]) for name in candidate.norms.values()]
     return all(len(set(each.values())) == 1 for each in copies)

@@ -98,11 +98,10 @@ class Search:
         """Returns the calls of the items of the outermost lists that hold blocks."""
         lists = [each for each in call.module.children() if isinstance(each, nn.ModuleList | nn.ModuleDict)]
         items = {item for each in lists if _holds(each, blocks) for item in each.children()}
-        return [
-            found
-            for child in call.children
-            for found in ([child] if child.module in items else self._layers(child, blocks))
-        ]
+        found = []
+        for child in call.children:
+            found += [child] if child.module in items else self._layers(child, blocks)
+        return found
 
     def _norm_width(self, call: Call) -> int:
         """Returns the width of the activations that this call normalises, or 0 if it is no call of a norm."""

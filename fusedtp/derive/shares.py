@@ -44,9 +44,8 @@ class HeadShare:
         features = sum(length for _, length in spans)
         for path in rescale:
             name = path.removeprefix("config.")
-            count, target = (
-                (getattr(module, name), found) if name == path else (getattr(module.config, name), in_config)
-            )
+            owner, target = (module, found) if name == path else (module.config, in_config)
+            count = getattr(owner, name)
             target[name] = len(self.among(count)) if count == self.keys else count * features // width
         if self.keys and hasattr(module, "num_key_value_groups"):
             found["num_key_value_groups"] = grouped_heads(self.keys * self.group, self.group, self.parts, self.rank)[1]

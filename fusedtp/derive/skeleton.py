@@ -139,10 +139,8 @@ class Skeleton:
 
     def thin(self, module: nn.Module) -> nn.Module | None:
         """Returns what replaces this module in the skeleton, or None if the module's own code is to run."""
-        plain = type(module).forward is nn.Linear.forward or (
-            isinstance(module, nn.Linear) and module in self.converted
-        )
-        return ThinLinear(module, self.noise) if plain else None
+        converted = isinstance(module, nn.Linear) and module in self.converted
+        return ThinLinear(module, self.noise) if converted or type(module).forward is nn.Linear.forward else None
 
     def patch_of(self, module: nn.Module) -> Any:
         return vars(module).get("forward")

@@ -32,9 +32,8 @@ class Unseen:
 
     def _idle(self, module: nn.Module) -> bool:
         """Whether the module has parameters, and the trial neither called any part of it nor read them."""
-        used = any(
-            part in self.trace.calls or part in self.read for part in self.trace.same_as.get(module, module).modules()
-        )
+        tried = self.trace.same_as.get(module, module)
+        used = any(part in self.trace.calls or part in self.read for part in tried.modules())
         return not used and any(True for _ in module.parameters())
 
     def reaches(self, block: nn.Module) -> bool:

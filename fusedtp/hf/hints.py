@@ -93,10 +93,8 @@ class TransformersSkeleton(Skeleton):
 
 def search(op: str, base: Any, scheme: Scheme, given: Entries | None) -> Findings:
     """Searches for the plan of a base model, with its config's `base_model_tp_plan` as a hint."""
-    stated, parts = (
-        getattr(base.config, "base_model_tp_plan", None) or {},
-        scheme.comm.topology.size(*scheme.inner.features),
-    )
+    stated = getattr(base.config, "base_model_tp_plan", None) or {}
+    parts = scheme.comm.topology.size(*scheme.inner.features)
     styles: dict[nn.Module, str] = {}
     for key, name in names_of(base).items():
         for pattern in [pattern for pattern in stated if fnmatch.fnmatchcase(".".join(key), pattern)][:1]:
