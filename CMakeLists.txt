@@ -37,7 +37,7 @@ add_library(_C MODULE ${SOURCES} csrc/kernels/cpu/dispatch.cpp csrc/kernels/cpu/
 set_target_properties(_C PROPERTIES PREFIX "" SUFFIX ".so")
 target_precompile_headers(_C PRIVATE <ATen/ATen.h>)
 target_link_directories(_C PRIVATE "${TORCH_ROOT}/lib")
-target_link_libraries(_C PRIVATE settings c10 torch_cpu)
+target_link_libraries(_C PRIVATE settings c10 torch_cpu torch_python)
 
 # at::vec uses an instruction set only where these macros say so. kernels/cpu/dispatch.cpp picks one at run time.
 function(add_cpu_kernels capability)

@@ -9,7 +9,9 @@
 #include "cost/grid_model.h"
 #include "cost/search.h"
 #include "deferral.h"
-#include "dtensor_detach.h"
+#include "deferring_linear.h"
+#include "direct_call.h"
+#include "dtensors.h"
 #include "generator_fork.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/norm.h"
@@ -212,9 +214,17 @@ PYBIND11_MODULE(_C, module) {
   module.def("digest_attributes", &digest_attributes);
   module.def("call_key", &call_key);
   module.def("detach_dtensor", &detach_dtensor);
-  module.def("take_turn", &take_turn);
   module.def("deferring_passes", &deferring_passes);
   module.def("skip_sequence_numbers", &skip_sequence_numbers);
+  module.def("ticket_forward", with_torch_errors(&ticket_forward));
+  module.def("ticket_backward", with_torch_errors(&ticket_backward));
+  module.def("norm", with_torch_errors(&DirectNorm::call));
+  module.def("norm_backward", with_torch_errors(&DirectNormBackward::call));
+  using List = std::vector<int64_t>;
+  record<DeferringLinear>(module, "DeferringLinear")
+      .def(py::init<std::vector<std::string>, List, List, List, List, int64_t, List>())
+      .def("forward", with_torch_errors(&DeferringLinear::forward))
+      .def("backward", with_torch_errors(&DeferringLinear::backward));
   record<GeneratorFork>(module, "GeneratorFork")
       .def(py::init<py::handle>())
       .def("digest", &GeneratorFork::digest)

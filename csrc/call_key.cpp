@@ -3,6 +3,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "dtensors.h"
 #include "interned.h"
 
 namespace py = pybind11;
@@ -27,7 +28,7 @@ py::object parameter_of(py::handle layer, py::handle name) {
 
 }  // namespace
 
-py::tuple call_key(py::handle x, const py::sequence& layers, const py::type& dtensor) {
+py::tuple call_key(py::handle x, const py::sequence& layers) {
   const at::Tensor& input = THPVariable_Unpack(x.ptr());
   const auto autocast = c10::impl::tls_local_dispatch_key_set().excluded_ & c10::autocast_dispatch_keyset;
   c10::SmallVector<int64_t, 32> key = {static_cast<int64_t>(autocast.raw_repr()),
@@ -41,11 +42,10 @@ py::tuple call_key(py::handle x, const py::sequence& layers, const py::type& dte
       const py::object parameter = parameter_of(layer, name);
       parameters.append(parameter);
       key.push_back(address(py::type::handle_of(parameter)));
-      if (!py::type::handle_of(parameter).is(dtensor)) continue;
-      key.push_back(address(py::getattr(parameter, interned<"_spec">())));
+      if (!is_dtensor(parameter)) continue;
+      key.push_back(address(spec_of(parameter)));
       key.push_back(THPVariable_Unpack(parameter.ptr()).requires_grad());
-      key.push_back(
-          device_number(THPVariable_Unpack(py::getattr(parameter, interned<"_local_tensor">()).ptr())));
+      key.push_back(device_number(local_of(parameter)));
     }
   }
   return py::make_tuple(parameters,

@@ -11,6 +11,6 @@ namespace fusedtp {
 // Returns a list of all the weights and then all the biases, and a key. The key changes with the shape, dtype
 // or device of `x`, with autocast, and with a parameter's type, device, `requires_grad` or DTensorSpec. It
 // holds the address of that spec, so whoever keeps the key must keep the spec alive.
-pybind11::tuple call_key(pybind11::handle x, const pybind11::sequence& layers, const pybind11::type& dtensor);
+pybind11::tuple call_key(pybind11::handle x, const pybind11::sequence& layers);
 
 }  // namespace fusedtp

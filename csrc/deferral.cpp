@@ -42,6 +42,7 @@ struct BackwardPass {
 
   std::vector<int64_t> calls, barriers = {-1};  // sequence numbers, in rising order
   std::map<std::string, Group> groups;
+  std::map<const Node*, std::pair<int64_t, int64_t>> entries;  // by ticket: the id of a queue, and a key
   int64_t next_key = 0;  // the sequence numbers of two threads' calls may be equal, so they are no keys
 };
 
@@ -70,13 +71,14 @@ void skip_sequence_numbers(int count) {
   for (int i = 0; i < count; ++i) at::sequence_number::get_and_increment();
 }
 
-std::pair<std::array<int64_t, 5>, bool> take_turn(const std::string& group, int64_t lag, bool has_ticket,
-                                                  const pybind11::function& barrier_names) {
+Deferral take_turn(const std::string& group, int64_t lag, bool has_ticket,
+                   const pybind11::function& barrier_names) {
   const auto call = torch::autograd::get_current_node();
   TORCH_CHECK(call && torch::autograd::get_current_graph_task_exec_info(),
               "fusedtp: expected a running backward pass");
   const auto pass = running_pass(*call, barrier_names);
-  Node* ticket = has_ticket ? call->next_edges().back().function.get() : nullptr;
+  const torch::autograd::Edge& edge = call->next_edges().back();
+  Node* ticket = has_ticket ? edge.function.get() : nullptr;
   const bool ticket_runs = ticket && will_run(ticket);
 
   const int64_t position = call->sequence_nr();
@@ -92,7 +94,21 @@ std::pair<std::array<int64_t, 5>, bool> take_turn(const std::string& group, int6
 
   BackwardPass::Group& state = pass->groups[group];
   const int64_t earlier = std::exchange(state.latest_barrier, barrier) == barrier ? lag : 0;
-  return {{state.queue->id(), pass->next_key++, position, due, earlier}, ticket_runs};
+  const int64_t queue = state.queue->id(), key = pass->next_key++;
+  Deferral deferral = {{queue, key, position, due, earlier}, ticket_runs, {}};
+  if (due != position) {
+    pass->entries[ticket] = {queue, key};
+    deferral.signal = at::empty({0}, ticket->input_metadata(edge.input_nr).options());
+  }
+  return deferral;
+}
+
+std::pair<int64_t, int64_t> entry_of_running_ticket() {
+  const auto pass = passes[torch::autograd::get_current_graph_task_id()].lock();
+  const Node* ticket = torch::autograd::get_current_node().get();
+  TORCH_CHECK(pass && pass->entries.contains(ticket),
+              "fusedtp: expected deferred weight gradients, got none");
+  return pass->entries[ticket];
 }
 
 int64_t deferring_passes() {

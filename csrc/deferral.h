@@ -11,25 +11,29 @@
 // numbers unused. The caller of each function here holds the GIL.
 #pragma once
 
+#include <ATen/ATen.h>
 #include <pybind11/pybind11.h>
-
-#include <array>
-#include <cstdint>
-#include <string>
-#include <utility>
 
 namespace fusedtp {
 
 // Leaves the next sequence numbers of this thread unused.
 void skip_sequence_numbers(int count);
 
+struct Deferral {
+  std::vector<int64_t> turn;  // the last argument of the operator linear_backward
+  bool ticket_runs = false;   // it does not in autograd.grad(loss, x), which needs no weight gradient
+  at::Tensor signal;          // the gradient that tells the ticket to look in the queue, if the call defers
+};
+
 // Call this from the backward of a linear on `group`. If it `has_ticket`, its node's last edge leads there.
 // Its weight gradients wait for at most `lag` more linears, and never past a *barrier*: a node that reads all
 // gradients so far. `barrier_names()` lists the names of those nodes.
-//
-// Returns the `turn` argument of the operator linear_backward, and whether the ticket will run.
-std::pair<std::array<int64_t, 5>, bool> take_turn(const std::string& group, int64_t lag, bool has_ticket,
-                                                  const pybind11::function& barrier_names);
+Deferral take_turn(const std::string& group, int64_t lag, bool has_ticket,
+                   const pybind11::function& barrier_names);
+
+// Call this from the backward of a ticket that has got its signal. Returns the id of the queue that holds its
+// gradients, and their key.
+std::pair<int64_t, int64_t> entry_of_running_ticket();
 
 // How many backward passes hold queues of weight gradients.
 int64_t deferring_passes();

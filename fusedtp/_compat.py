@@ -1,6 +1,6 @@
 """Every private name of torch that we use. Each is in torch 2.11 to 2.16, unless its comment says otherwise.
 
-csrc/call_key.cpp and csrc/dtensor_detach.cpp also read a few private attributes of modules, DTensors and meshes.
+csrc/call_key.cpp and csrc/dtensors.cpp also read a few private attributes of modules, DTensors and meshes.
 """
 
 from __future__ import annotations

@@ -3,6 +3,8 @@
 #include <ATen/record_function.h>
 #include <c10/util/accumulate.h>
 
+#include "kernels/views.h"
+
 namespace fusedtp {
 namespace {
 
@@ -60,7 +62,8 @@ void multiply(at::Tensor out, const at::Tensor& a, const at::Tensor& b, const at
 
 at::Tensor as_matrix(const at::Tensor& tensor) {
   const at::IntArrayRef sizes = tensor.sizes();
-  return tensor.reshape({c10::multiply_integers(sizes.begin(), sizes.end() - 1), sizes.back()});
+  const std::array<int64_t, 2> shape = {c10::multiply_integers(sizes.begin(), sizes.end() - 1), sizes.back()};
+  return tensor.is_contiguous() ? view_at(tensor, 0, shape, tensor.scalar_type()) : tensor.reshape(shape);
 }
 
 void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias) {

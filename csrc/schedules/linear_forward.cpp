@@ -1,6 +1,7 @@
 #include "kernels/allocate.h"
 #include "kernels/join.h"
 #include "kernels/matmul.h"
+#include "kernels/views.h"
 #include "schedules/fused_ring.h"
 #include "schedules/gather_in_place.h"
 #include "schedules/linear_plan.h"
@@ -12,7 +13,7 @@ namespace {
 void multiply_and_split(at::TensorList outs, const at::Tensor& in, const at::Tensor& weight,
                         const at::Tensor& bias) {
   const at::Tensor joined = allocate({in.size(0), in.size(1), weight.size(0)}, in.options());
-  matmul_into(joined, in, weight.t(), bias);
+  matmul_into(joined, in, transposed(weight), bias);
   Copies copies;
   copies.split(joined, outs, kFeatureAxis);
   copies.run();
@@ -59,7 +60,7 @@ std::vector<at::Tensor> forward(const at::Tensor& x, at::TensorList weights, at:
     for (size_t i = 1; i < weights.size(); ++i) outs.push_back(box.tokens_of(pipeline.fold(outputs[i])));
     if (joins != Joins::kNone) return multiply_and_split(outs, in, first, first_bias);
     for (size_t i = 0; i < weights.size(); ++i) {
-      const at::Tensor right = (i == 0 ? box.features_of(first, 0) : weights[i]).t();
+      const at::Tensor right = transposed(i == 0 ? box.features_of(first, 0) : weights[i]);
       const at::Tensor& bias = i == 0 ? first_bias : biases[i];
       fills_first&& bias.defined() ? matmul_add(outs[i], in, right) : matmul_into(outs[i], in, right, bias);
     }

@@ -4,6 +4,8 @@
 
 #include <cmath>
 
+#include "kernels/views.h"
+
 namespace fusedtp {
 
 Box Box::with(int axis, int64_t from, int64_t to) const {
@@ -32,7 +34,7 @@ at::Tensor Box::of(const at::Tensor& tensor, const Box& origin) const {
   at::Tensor view = tensor;
   for (int axis : {0, 1, 2}) {
     if (extent(axis) == tensor.size(axis) && lo[axis] == origin.lo[axis]) continue;
-    view = view.narrow(axis, extent(axis) ? lo[axis] - origin.lo[axis] : 0, extent(axis));
+    view = narrowed(view, axis, extent(axis) ? lo[axis] - origin.lo[axis] : 0, extent(axis));
   }
   return repeats == 1 ? view
                       : view.as_strided(shape(), {pitch * view.stride(1), view.stride(1), view.stride(2)});

@@ -10,6 +10,7 @@
 #include "kernels/allocate.h"
 #include "kernels/join.h"
 #include "kernels/matmul.h"
+#include "kernels/views.h"
 
 namespace fusedtp {
 namespace {
@@ -81,8 +82,8 @@ void WeightGradients::make(int64_t rows) {
   at::Tensor& grad = grads_[next_];
   overwritten_ |= version_of(grad) + version_of(x_) != versions_[next_];
   if (made_rows_ == 0) results_.push_back(allocate({grad.size(-1), x_.size(-1)}, x_.options()));
-  matmul_into(results_.back().narrow(0, made_rows_, rows), as_matrix(grad).t().narrow(0, made_rows_, rows),
-              as_matrix(x_));
+  matmul_into(narrowed(results_.back(), 0, made_rows_, rows),
+              narrowed(transposed(as_matrix(grad)), 0, made_rows_, rows), as_matrix(x_));
   made_rows_ += rows;
   if (rows_left() > 0) return;
   grad.reset();

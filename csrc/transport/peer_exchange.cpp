@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "kernels/join.h"
+#include "kernels/views.h"
 
 namespace fusedtp::peer {
 namespace {
@@ -26,11 +27,7 @@ char* address(const at::Tensor& buffer, int64_t offset) {
   return static_cast<char*>(buffer.mutable_data_ptr()) + offset;
 }
 
-at::Tensor view_at(const at::Tensor& buffer, int64_t offset, at::IntArrayRef shape, at::ScalarType dtype) {
-  return buffer.narrow(0, offset, c10::multiply_integers(shape) * c10::elementSize(dtype))
-      .view(dtype)
-      .view(shape);
-}
+using fusedtp::view_at;
 
 at::Tensor view_at(const at::Tensor& buffer, int64_t offset, const at::Tensor& like) {
   return view_at(buffer, offset, like.sizes(), like.scalar_type());

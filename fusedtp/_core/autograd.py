@@ -51,7 +51,7 @@ class LinearSchedule(NamedTuple):
     pieces: int | None = None
     features: tuple[int, int] = (0, 0)  # a typical rank's input and output widths, for the cost model
     everyone: str = ""  # the group of all ranks that must choose one form, if there are several groups
-    defers: bool = False  # its weight gradients may wait for later transfers. This needs `features`
+    deferring: Any = None  # a C.DeferringLinear of `arguments()`, if the weight gradients may wait for later transfers
 
     def arguments(self) -> tuple[Any, ...]:
         a, b, c = self.input, self.output, self.weight
@@ -61,19 +61,20 @@ class LinearSchedule(NamedTuple):
 
     def run(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
         """One output for each weight. The parameters may be DTensors, and are cast to the dtype of `x`."""
-        count = len(weights)
-        if count > 1 and (self.output.group or self.weight.group):  # those schedules take one weight
+        if self.deferring is not None and type(x) is Tensor and not x.is_meta:
+            if not torch.is_grad_enabled():
+                return self.deferring.forward(x, (*weights, *biases), ())[0]
+            signal = None
+            if True in [weight.requires_grad for weight in weights]:
+                *weights, signal = _Ticket.apply(*weights)
+            C.skip_sequence_numbers(LAG)
+            return _DeferringLinear.apply(self, x, *weights, *biases, signal)
+        if len(weights) > 1 and (self.output.group or self.weight.group):  # those schedules take one weight
             return _as_one(self, x, weights, biases)
-        if not torch.is_grad_enabled():
-            tensors = in_dtype(x.dtype, [*weights, *biases])[0]
-            return ops.linear.default(x, tensors[:count], tensors[count:], False, *self.arguments())
-        if not self.defers or torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta:
+        if torch.is_grad_enabled():
             return _Linear.apply(self, x, *weights, *biases)
-        signal = None
-        if True in [weight.requires_grad for weight in weights]:
-            *weights, signal = _Ticket.apply(*weights)
-        C.skip_sequence_numbers(LAG)
-        return _DeferringLinear.apply(self, x, *weights, *biases, signal)
+        tensors = in_dtype(x.dtype, [*weights, *biases])[0]
+        return ops.linear.default(x, tensors[: len(weights)], tensors[len(weights) :], False, *self.arguments())
 
 
 class SummaSchedule(NamedTuple):
@@ -164,7 +165,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x, *weights), schedule, needs = ctx.saved_tensors, ctx.schedule, ctx.needs_input_grad[1:]
+        (x, *weights), schedule = ctx.saved_tensors, ctx.schedule
+        needs = ctx.needs_input_grad[1 : 2 + 2 * len(weights)]
         results = ops.linear_backward.default(grads, x, weights, schedule.regather, flags(needs), *schedule.arguments())
         dx, *others = with_gaps(results, needs)
         return None, dx, *_compat.wrap(others, ctx.specs)
@@ -177,20 +179,18 @@ class _Ticket(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *weights: Tensor) -> tuple[Tensor, ...]:
-        tensors, ctx.specs = _compat.unwrap(weights)
-        aliases = list(map(Tensor.detach, tensors))
-        if False in ctx.needs_input_grad:
-            ctx.mark_non_differentiable(*[t for t, need in zip(aliases, ctx.needs_input_grad, strict=True) if not need])
+        outputs, ctx.specs = C.ticket_forward(weights)
+        if False in (needs := ctx.needs_input_grad):
+            ctx.mark_non_differentiable(*[alias for alias, needed in zip(outputs, needs, strict=False) if not needed])
         ctx.set_materialize_grads(False)
-        return *aliases, tensors[0].new_empty(0)
+        return outputs
 
     @staticmethod
     @first_order
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        *gradients, signal = grads
-        if signal is not None:
-            gradients = with_gaps(ops.weight_gradients.default(signal, ctx.queue, ctx.key), ctx.needs_input_grad)
-        return tuple(_compat.wrap(gradients, ctx.specs))
+        if grads[-1] is None:
+            return tuple(_compat.wrap(grads[:-1], ctx.specs))
+        return C.ticket_backward(grads[-1], ctx.needs_input_grad, ctx.specs)
 
 
 class _DeferringLinear(torch.autograd.Function):
@@ -198,27 +198,19 @@ class _DeferringLinear(torch.autograd.Function):
     that wait there. Its last argument is its ticket's signal, or None if all its weights are frozen."""
 
     @staticmethod
-    def forward(ctx: Any, schedule: LinearSchedule, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-        *parameters, signal = rest
-        ctx.ticket, ctx.signal = (None, None) if signal is None else (signal.grad_fn, signal.detach())
-        return _Linear.forward(ctx, schedule, x, *parameters)
+    def forward(ctx: Any, schedule: LinearSchedule, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+        outputs, saved, ctx.specs = schedule.deferring.forward(x, parameters, ctx.needs_input_grad)
+        ctx.schedule = schedule
+        ctx.save_for_backward(*saved)
+        return outputs
 
     @staticmethod
     @first_order
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x, *weights), schedule, needs = ctx.saved_tensors, ctx.schedule, list(ctx.needs_input_grad[1:-1])
-        without_weights = [needs[0], *[False] * len(weights), *needs[1 + len(weights) :]]
-        turn, defers = (), False
-        if not torch.compiler.is_compiling() and _compat.orders_backward():
-            turn, ticket_runs = C.take_turn(schedule.everyone, LAG, ctx.ticket is not None, _compat.gradient_readers)
-            queue, key, position, due, _ = turn
-            if ticket_runs:
-                ctx.ticket.queue, ctx.ticket.key, defers = queue, key, due != position
-            else:  # as in autograd.grad(loss, x)
-                needs = without_weights
-        results = ops.linear_backward.default(grads, x, weights, False, flags(needs), *schedule.arguments(), turn)
-        dx, *others = with_gaps(results, without_weights if defers else needs)
-        return None, dx, *_compat.wrap(others, ctx.specs), ctx.signal if defers else None
+        if torch.compiler.is_compiling() or not _compat.orders_backward():
+            return *_Linear.backward(ctx, *grads), None
+        barriers = _compat.gradient_readers
+        return ctx.schedule.deferring.backward(grads, ctx.saved_tensors, ctx.needs_input_grad, ctx.specs, LAG, barriers)
 
 
 class _Summa(torch.autograd.Function):
@@ -246,7 +238,8 @@ class _Norm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, eps: float, centred: bool, features: Partition) -> Tensor:
         affine, ctx.specs = _compat.unwrap((weight, bias))
         ctx.options = centred, features.group, features.sizes
-        y, statistics = ops.norm.default(x, *affine, eps, *ctx.options)
+        operator = ops.norm.default if torch.compiler.is_compiling() else C.norm  # see csrc/direct_call.h
+        y, statistics = operator(x, *affine, eps, *ctx.options)
         ctx.save_for_backward(x, *affine, statistics)
         return y
 
@@ -254,7 +247,8 @@ class _Norm(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[:3]
-        dx, *affine = with_gaps(ops.norm_backward.default(grad, *ctx.saved_tensors, flags(needs), *ctx.options), needs)
+        operator = ops.norm_backward.default if torch.compiler.is_compiling() else C.norm_backward
+        dx, *affine = with_gaps(operator(grad, *ctx.saved_tensors, flags(needs), *ctx.options), needs)
         return dx, *_compat.wrap(affine, ctx.specs), None, None, None
 
 

@@ -46,7 +46,7 @@ def install(mesh: DeviceMesh) -> None:
         # That takes seconds for a model on three axes. Ours is native, and knows our meshes by their groups' names.
         entry = _Entry(aten.detach.default, table.pop(aten.detach.default, None))
         by_torch = _compat.disable_compiler(entry.earlier or entry.decline)
-        table[entry] = functools.partial(C.detach_dtensor, DTensor, Tensor, _group_names, by_torch)
+        table[entry] = functools.partial(C.detach_dtensor, _group_names, by_torch)
     _axes.update(_axes_of(mesh))
     _group_names.update(mesh._dim_group_names)
 

@@ -20,6 +20,7 @@ from fusedtp._core.headers import Description, agree
 from fusedtp._core.layout import Layout
 from fusedtp._core.random import Tracker
 from fusedtp._core.sharding import Axes, Cut, Cuts, Ragged, Topology, chunk_sizes, unsplit
+from fusedtp.native import C
 
 
 class Product(NamedTuple):
@@ -151,9 +152,11 @@ class GatherScatter(Scheme):
             over_x = comm.partition("x", 1, comm.extent(product.in_cut, shape[-1]))
         (first, k), (second, n) = [(over_y, "z"), (over_z, "y")][:: 1 if product.column else -1]
         widths = max(shape[-1] // size(k), 1), max(product.out_features // size(n), 1)
+        schedule = LinearSchedule(first, second, over_x, product.regather, product.pieces, widths, comm.name)
         # On other grids a weight gradient has transfers of its own, and a layer that regathers is short of memory.
-        defers = comm.topology.names == ("y",) and not product.regather
-        return LinearSchedule(first, second, over_x, product.regather, product.pieces, widths, comm.name, defers)
+        if comm.topology.names != ("y",) or product.regather or torch.compiler.is_compiling():
+            return schedule
+        return LinearSchedule(*schedule[:-1], C.DeferringLinear(*schedule.arguments()))  # type: ignore[call-arg]
 
 
 class Summa(Scheme):

@@ -66,7 +66,7 @@ class GridModule(nn.Module):
             return None
         if not current.inputs_compared or current.in_hook:
             self._check_caller(layout)
-        parameters, key = C.call_key(x, layers, DTensor)
+        parameters, key = C.call_key(x, layers)
         if (found := self._schedules.get((layout, None, key, options))) is None:
             return None
         if scheme.comm.sources != current.earlier_sources:
@@ -89,7 +89,7 @@ class GridModule(nn.Module):
         if cached := self._cached(layout, layers, x, options):
             return cached[1]
         self._check_caller(layout)
-        shape, (parameters, key) = enter(), C.call_key(x, layers, DTensor)
+        shape, (parameters, key) = enter(), C.call_key(x, layers)
         key = layout, None if self.scheme.current.even else tuple(shape), key, options
         if key not in self._schedules:
             if len(self._schedules) >= _MOST_SCHEDULES:
