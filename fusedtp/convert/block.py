@@ -14,8 +14,8 @@ from fusedtp._core.buckets import fsdp_unit
 from fusedtp._core.libraries import adapted
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.wrappers import Arguments, Call, Wrapper
+from fusedtp.convert.regions import samples
 from fusedtp.convert.seeds import EndOfSeeds, Seeds
-from fusedtp.convert.split_gather import samples
 from fusedtp.nn.linear import ColumnLinear, RowLinear, project
 
 

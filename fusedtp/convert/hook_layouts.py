@@ -21,8 +21,7 @@ from fusedtp._core.libraries import adapted
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Cut, Ragged, Span
 from fusedtp._core.wrappers import unwrapped, wrappers_of
-from fusedtp.convert.regions import GatherInput, PadRows, WholeForward
-from fusedtp.convert.split_gather import GatherOutput, SplitInput
+from fusedtp.convert.regions import GatherInput, GatherOutput, PadRows, SplitInput, WholeForward
 from fusedtp.nn.classifier import Classifier, WholeHead
 from fusedtp.nn.dropout import Dropout
 from fusedtp.nn.embedding import Embedding

@@ -1,16 +1,28 @@
-"""Wrappers for modules whose own code needs all tokens. They gather the input, and split the output again."""
+"""Wrappers that change the layout of a module's first argument or first output: the plan's `Split`, `Gather` and
+`Whole`, and those for blocks whose own code needs all tokens. They run inside the module's hooks."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedtp._core import autograd
+from fusedtp import _compat
+from fusedtp._core import autograd, checks, forward_pass, lazy
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
-from fusedtp._core.wrappers import Arguments, Wrapper
+from fusedtp._core.wrappers import Arguments, Call, Wrapper
+
+
+def samples(tensor: Tensor, start: int, count: int) -> Tensor:
+    """`count` samples from `start` on. Past the end of the batch the last sample repeats, which keeps the padding's
+    masks valid."""
+    if start + count <= tensor.shape[0]:
+        return tensor.narrow(0, start, count)
+    return tensor[torch.arange(start, start + count, device=tensor.device).clamp_(max=tensor.shape[0] - 1)]
 
 
 def rows_by_rank(scheme: Scheme, op: str, x: Tensor) -> list[int]:
@@ -28,16 +40,57 @@ class _Region(Wrapper):
         super().__init__(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        name = self.arguments.names[0]
-        x = self.arguments.get((args, kwargs), name)
-        output = self.proceed(*self.arguments.put((args, kwargs), name, self.before(x)))
-        return (self.after(output[0], x), *output[1:]) if isinstance(output, tuple) else self.after(output, x)
+        return self.run((args, kwargs), self.before, self.after)
+
+    def run(self, call: Call, before: Callable[[Any], Tensor], after: Callable[[Tensor, Any], Tensor]) -> Any:
+        name = self.arguments.names[0] if self.arguments.names else ""
+        x = self.arguments.get(call, name)
+        changed = before(x)
+        output = self.proceed(*(call if changed is x else self.arguments.put(call, name, changed)))
+        return (after(output[0], x), *output[1:]) if isinstance(output, tuple) else after(output, x)
 
     def before(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
+        return x
 
     def after(self, y: Tensor, x: Tensor) -> Tensor:
         return y
+
+
+class SplitInput(_Region):
+    """Splits a whole input into the outer layout, with its batch padded to a size that divides."""
+
+    def before(self, x: Any) -> Tensor:
+        scheme, current = self.scheme, self.scheme.current
+        checks.tensor("Split", f"the first argument of {self.op}", x, least_dims=2)
+        current.batch = x.shape[0]
+        if torch.compiler.is_compiling() or not _compat.in_backward():
+            current.is_split = bool(scheme.outer.axes)
+        if lazy.unread(x) and scheme.padded(current.batch) == current.batch:
+            return scheme.outer.receive("Split", x.part, scheme.whole.enter("outer.split", x), x.sharding, x.partial)
+        return scheme.outer.split(samples(x, 0, scheme.padded(current.batch)))
+
+
+class GatherOutput(_Region):
+    """Gathers the output from the outer layout, and drops the batch's padding."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        scheme, outer, current = self.scheme, self.scheme.outer, self.scheme.current
+        knows = scheme.trusted and outer.axes and not torch.compiler.is_compiling()
+        if not (knows and (current.in_hook or not (current.is_split or _compat.in_backward()))):
+            return super().__call__(*args, **kwargs)
+        # A user has called the last norm on a whole hidden state, as to read a layer's prediction.
+        with forward_pass.changed(scheme, in_hook=None, even=False, is_split=True):
+            return self.run((args, kwargs), outer.split, lambda y, x: outer.gather(y))
+
+    def after(self, y: Tensor, x: Tensor) -> Tensor:
+        scheme, outer, current = self.scheme, self.scheme.outer, self.scheme.current
+        width, current.is_split = getattr(self.module, "normalized_shape", None), False
+        shape = outer.enter("Gather", y, width and (width[0], outer.features))
+        if self.module in current.lazy:
+            whole = lazy.lazy_whole(scheme.whole, y, shape, outer.sharding(y.dim()))
+        else:
+            whole = outer.to_whole(y, shape)
+        return whole if scheme.padded(current.batch) == current.batch else whole[: current.batch]
 
 
 class WholeForward(_Region):

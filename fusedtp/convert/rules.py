@@ -19,8 +19,8 @@ from fusedtp._core.schemes import Scheme
 from fusedtp._core.wrappers import unwrapped
 from fusedtp.convert import regions
 from fusedtp.convert.block import BlockForward
+from fusedtp.convert.regions import GatherOutput, SplitInput
 from fusedtp.convert.replicated_parameters import Part
-from fusedtp.convert.split_gather import GatherOutput, SplitInput
 from fusedtp.derive.shares import HeadShare, feature_spans
 from fusedtp.grid import Grid
 from fusedtp.nn import dense, dropout

@@ -16,7 +16,7 @@ from fusedtp.grid import Grid
 from fusedtp.native import ops
 from fusedtp.nn import dense
 from fusedtp.nn.batch_of_one import BatchOfOne
-from fusedtp.nn.lookup import Options, look_up
+from fusedtp.nn.lookup import Options, look_up, padding_row
 from fusedtp.nn.module import Device, GridModule, Initializer, local
 
 
@@ -44,8 +44,8 @@ class Embedding(GridModule):
     ) -> None:
         super().__init__(grid)
         op, shape = type(self).__name__, (num_embeddings, embedding_dim)
-        checked = Options.checked(op, num_embeddings, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
-        self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, checked.padding_idx
+        self.num_embeddings, self.embedding_dim = shape
+        self.padding_idx = padding_row(op, num_embeddings, padding_idx, sparse)
         self.max_norm, self.norm_type, self.scale_grad_by_freq = max_norm, norm_type, scale_grad_by_freq
         self._initializer, self.target = weight_init, self.scheme.outer
         self._stored = self.scheme.column_weight if self._splits_rows else self.scheme.feature_table

@@ -16,7 +16,7 @@ from fusedtp._core.communicator import Communicator
 from fusedtp._core.headers import Describe, Description
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.sharding import Topology, unsplit
-from fusedtp.nn.lookup import Options, look_up
+from fusedtp.nn.lookup import Options, look_up, padding_row
 
 _AXIS = ("axis",)
 
@@ -78,7 +78,7 @@ def _embedding(
         return {"the shape of ids": list(ids.shape)}, []
 
     by_rows, by_columns = _splits(op, weight, describe)
-    options = Options.checked(op, weight.shape[0], padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+    options = Options(padding_row(op, weight.shape[0], padding_idx, sparse), max_norm, norm_type, scale_grad_by_freq)
 
     def stack_features(part: Tensor) -> Tensor:
         for comm, _ in reversed(by_columns):

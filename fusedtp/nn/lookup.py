@@ -24,22 +24,14 @@ class Options:
     norm_type: float
     scale_grad_by_freq: bool
 
-    @classmethod
-    def checked(
-        cls,
-        op: str,
-        rows: int,
-        padding_idx: int | None,
-        max_norm: float | None,
-        norm_type: float,
-        by_freq: bool,
-        sparse: bool,
-    ) -> Options:
-        if sparse:
-            raise ValueError(f"{op}: expected sparse=False: a sharded table has dense gradients")
-        if padding_idx is not None and not -rows <= padding_idx < rows:
-            raise ValueError(f"{op}: expected padding_idx from {-rows} to {rows - 1}, got {padding_idx}")
-        return cls(None if padding_idx is None else padding_idx % rows, max_norm, norm_type, by_freq)
+
+def padding_row(op: str, rows: int, padding_idx: int | None, sparse: bool) -> int | None:
+    """Checks these two options of an embedding, and returns `padding_idx` counted from 0."""
+    if sparse:
+        raise ValueError(f"{op}: expected sparse=False: a sharded table has dense gradients")
+    if padding_idx is not None and not -rows <= padding_idx < rows:
+        raise ValueError(f"{op}: expected padding_idx from {-rows} to {rows - 1}, got {padding_idx}")
+    return None if padding_idx is None else padding_idx % rows
 
 
 class _ScaleGradient(torch.autograd.Function):
