@@ -104,7 +104,7 @@ class Finder:
         runs_whole = any(type(each) is WholeForward for ancestor in ancestors for each in wrappers_of(ancestor))
         outside = scheme.trusted and module not in on_shards and self.block is None
         self.is_whole = runs_whole or outside or isinstance(module, WholeHead)
-        ends = {SplitInput: "input", GatherOutput: "output"}
+        ends: dict[type, str] = {SplitInput: "input", GatherOutput: "output"}
         self.whole_sides = {ends.get(type(each)) for each in wrappers_of(module)}
         # Which dimension held the heads in earlier calls, for a call whose shapes do not tell.
         self.head_dims: dict[tuple[str, str], int] = {}
