@@ -16,7 +16,8 @@ py::handle dtensor_class() {
 
 // This skips DTensor.__init__, which does nothing and is slow.
 py::object new_dtensor(const at::Tensor& local, py::handle spec) {
-  static const py::handle keywords = py::make_tuple(interned<"requires_grad">()).release();
+  static py::handle keywords;
+  if (!keywords) keywords = py::make_tuple(interned<"requires_grad">()).release();
   const py::object make = dtensor_class().attr(interned<"__new__">()), tensor = py::cast(local);
   PyObject* arguments[] = {dtensor_class().ptr(), tensor.ptr(), spec.ptr(), Py_False};
   PyObject* result = PyObject_Vectorcall(make.ptr(), arguments, 3, keywords.ptr());

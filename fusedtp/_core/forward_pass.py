@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -31,11 +32,10 @@ class ForwardPass:
     even: bool  # every rank has as many tokens, so the layers need not exchange their shapes
     batch: int = 0  # the number of samples, before `Split` padded them
     tokens: tuple[int, ...] = ()  # the whole batch and sequence sizes of the tensor that was split last
-    hooked: dict[int, Any] = dataclasses.field(default_factory=dict)  # see convert/user_hooks.py
     # `comm.sources` when the pass began. While that count is unchanged, the graph walk of partial.py is skipped.
     earlier_sources: int = 0
     will_backward: bool = False
-    counted_as_uneven: bool = False  # in `scheme.uneven_graphs`
+    is_counted: bool = False  # in `UnevenGraphs.count`
 
     # These describe a pass that is running, and are cleared when it ends.
     running: bool = False
@@ -50,16 +50,23 @@ class ForwardPass:
     projected: dict[nn.Module, tuple[Tensor | None, Tensor]] = dataclasses.field(default_factory=dict)
 
 
+@dataclasses.dataclass
+class UnevenGraphs:
+    """Whether backward may yet recompute a pass whose tokens did not divide evenly. It may do so at any later time, and
+    may enter that pass by a tensor that is no output. So until that pass's graph is freed, the layers of all passes
+    exchange their shapes."""
+
+    count: float = 0  # such passes on this rank. It is infinite if nothing will tell when one is freed
+    exist: bool = False  # all ranks agree on this. A pass's header clears it once every rank's count is 0
+
+
 def begin(scheme: Scheme) -> ForwardPass:
     """Makes a new pass the current one."""
-    before, even = scheme.current, scheme.even and not scheme.uneven_graphs
-    scheme.current = new = ForwardPass(even, will_backward=torch.is_grad_enabled())
+    before = scheme.current
+    scheme.current = new = ForwardPass(scheme.even and not scheme.uneven.exist, will_backward=torch.is_grad_enabled())
     if not torch.compiler.is_compiling():
-        new.will_backward = new.will_backward and not _compat.in_backward()
         new.earlier_sources = scheme.comm.sources if scheme.trusted else 0
         new.tokens = () if scheme.in_model else before.tokens  # a model without a `Split` is given shards
-        # Several models may share the scheme, and any of them may be recomputed while this pass is current.
-        new.hooked = dict(before.hooked)
     return new
 
 
@@ -89,31 +96,35 @@ def changed(scheme: Scheme, **changes: Any) -> Iterator[None]:
 
 
 def note_uneven(scheme: Scheme) -> None:
-    """Records that the tokens of the current pass do not divide evenly over the ranks.
-
-    Backward may recompute this pass's layers at any later time, and may enter them by a tensor that is no output. So
-    all passes exchange their shapes until a backward pass has freed this one's graph."""
-    current = scheme.current
+    """Records that the tokens of the current pass do not divide evenly over the ranks."""
+    current, graphs = scheme.current, scheme.uneven
     current.even = False
-    if current.will_backward and not current.counted_as_uneven:
-        current.counted_as_uneven = True
-        # A compiled graph would be compiled again for each new count, so there the count becomes infinite.
-        scheme.uneven_graphs = math.inf if torch.compiler.is_compiling() else scheme.uneven_graphs + 1
+    if torch.compiler.is_compiling():
+        if current.will_backward:  # a finite count would have the graph compiled again for each of its values
+            graphs.count, graphs.exist = math.inf, True
+    elif not current.running:
+        if not _compat.in_backward():  # the user has called a part of the model by itself
+            graphs.count, graphs.exist = math.inf, True
+    elif current.will_backward and not current.is_counted:
+        current.is_counted = graphs.exist = True
+        graphs.count += 1
+        if _compat.in_backward():  # a checkpoint is recomputing the whole model, and will free what it builds
+            _compat.after_backward(functools.partial(_uncount, graphs, current))
 
 
-def restore(scheme: Scheme, earlier: ForwardPass, gradients: Any) -> None:
-    """A hook for the autograd nodes of a pass's outputs. It makes that pass current for its recomputation."""
-
-    def graph_is_freed() -> None:
-        scheme.uneven_graphs -= earlier.counted_as_uneven
-        earlier.will_backward = earlier.counted_as_uneven = False
-
+def restore(scheme: Scheme, earlier: ForwardPass) -> None:
+    """Call this when backward reaches an output of the pass `earlier`. It makes that pass current for recomputation."""
     if not scheme.current.running:
         _make_current(scheme, earlier)
-    if earlier.counted_as_uneven and _compat.frees_whole_graph():
-        _compat.after_backward(graph_is_freed)
+    if earlier.is_counted and _compat.frees_whole_graph():
+        _compat.after_backward(functools.partial(_uncount, scheme.uneven, earlier))
+
+
+def _uncount(graphs: UnevenGraphs, freed: ForwardPass) -> None:
+    graphs.count -= freed.is_counted
+    freed.is_counted = False
 
 
 def _make_current(scheme: Scheme, forward: ForwardPass) -> None:
-    forward.even = forward.even and not scheme.uneven_graphs
+    forward.even = forward.even and not scheme.uneven.exist
     scheme.current = forward

@@ -72,7 +72,7 @@ class Scheme:
     def lay_out(self) -> None:
         self.whole = Layout(self, "whole", (), (), ())
         self.current = forward_pass.ForwardPass(self.even)
-        self.uneven_graphs: float = 0  # the passes with uneven tokens that backward may yet recompute
+        self.uneven = forward_pass.UnevenGraphs()
 
     def schedule(self, product: Product) -> Schedule:
         raise NotImplementedError

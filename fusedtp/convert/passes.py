@@ -23,7 +23,7 @@ from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Axes
 from fusedtp._core.wrappers import Arguments, Wrapper, wrappers_of
 from fusedtp.convert.structure import Structure
-from fusedtp.convert.user_hooks import UserHooks, against_compiling, only_records
+from fusedtp.convert.user_hooks import Hooked, UserHooks, against_compiling, only_records
 
 _SPELLED_INPUTS = 5  # a header lists the shapes of this many inputs, and carries a digest of the rest
 
@@ -107,7 +107,7 @@ class BaseForward(Wrapper):
             call = outer[1] if continues and outer and outer[0] is self.options.outer else None
             with forward_pass.running(scheme) if call is None else contextlib.nullcontext():
                 scheme.current.outer_call = None
-                scheme.current.will_backward |= torch.is_grad_enabled() and not _compat.in_backward()
+                scheme.current.will_backward |= torch.is_grad_enabled()
                 with scheme.comparisons.one_call():
                     self._agree(named, call and self.outer_arguments.named(call), compiled=False)
                     with self.hooks.showing_whole_tensors():
@@ -155,9 +155,14 @@ class BaseForward(Wrapper):
             modes = [self.module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(scheme.device.type)]
             shared |= {"[training, gradients, autocast]": modes, "output_hidden_states": records}
             generators = scheme.random.digest() if scheme.trusted else 0
-            return shared, [generators, self.hooks.digest(), int(structure.replicas_changed()), *unwatched]
+            flags = structure.replicas_changed(), scheme.uneven.count > 0
+            return shared, [generators, self.hooks.digest(), *map(int, flags), *unwatched]
 
-        generators, hooks, changed, *by_module = zip(*headers.agree(scheme.comm.group, op, describe), strict=True)
+        generators, hooks, changed, uneven, *by_module = zip(
+            *headers.agree(scheme.comm.group, op, describe), strict=True
+        )
+        scheme.uneven.exist = any(uneven)
+        scheme.current.even = scheme.even and not scheme.uneven.exist
         scheme.current.lazy = tuple(module for module, flags in zip(options.lazy, by_module, strict=True) if all(flags))
         structure.confirm(op, compare_replicas=any(changed))
         scheme.comparisons.compare(op, BATCH, inputs)
@@ -180,11 +185,17 @@ class BaseForward(Wrapper):
             values = output.items() if isinstance(output, Mapping) else [("output", output)]
             for name, tensor in [(name, each) for name, value in values for each in _flat(value)]:
                 if tensor.grad_fn is not None:
-                    tensor.grad_fn.register_prehook(functools.partial(forward_pass.restore, scheme, scheme.current))
+                    tensor.grad_fn.register_prehook(
+                        functools.partial(self._restore, scheme.current, self.hooks.current)
+                    )
                 if scheme.trusted and comparable(tensor):  # in any other model, `gather` compares them
                     gathered = tensor.dim() == 0 or whole_results.is_whole(tensor)
                     scheme.comparisons.compare_gradient(self.op, f"its {name}", tensor, gathered)
         return output
+
+    def _restore(self, earlier: forward_pass.ForwardPass, hooked: Hooked, gradients: Any) -> None:
+        forward_pass.restore(self.scheme, earlier)
+        self.hooks.current = hooked
 
 
 @_compat.disable_compiler

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import weakref
 import zlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -73,13 +73,15 @@ def _is_shard_safe(hook: Any) -> bool:
 
 
 @dataclass
-class _Hooked:
-    """What one pass does for one model's hooks, and what its recomputation must repeat. It has the modules by their
-    ids, since the grid keeps the latest pass and must not keep a model alive."""
+class Hooked:
+    """What a pass does for the model's hooks, and what its recomputation must repeat. It is kept apart from the
+    `ForwardPass`, because several models may share a scheme, and backward may move between them at any point."""
 
-    sides: dict[int, tuple[str, ...]] = field(default_factory=dict)  # "input", "output" or both: what to gather
-    parts: dict[tuple[int, str, str, Shapes], Part | None] = field(default_factory=dict)
-    running: bool = False
+    sides: dict[nn.Module, tuple[str, ...]] = field(default_factory=dict)  # "input", "output" or both: what to gather
+    parts: dict[tuple[nn.Module, str, str, Shapes], Part | None] = field(default_factory=dict)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Hooked:
+        return Hooked()
 
 
 class UserHooks:
@@ -94,6 +96,7 @@ class UserHooks:
         # All ranks' digests, and the two lists of `own` joined over the ranks.
         self.agreed: tuple[Any, list[str], set[str]] = None, [], set()
         self.calls: dict[nn.Module, _DenseCall] = {}
+        self.current, self.depth = Hooked(), 0
         _by_id[id(self)] = self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -128,13 +131,13 @@ class UserHooks:
             wanted_whole = [layer for layer in each.children() if self.structure.names[layer] not in self.agreed[2]]
             sides |= dict.fromkeys(wanted_whole, ("output",))
         sides |= dict.fromkeys(map(self.structure.model.get_submodule, self.agreed[1]), ("input", "output"))
-        self.scheme.current.hooked[id(self)] = _Hooked()
+        self.current = Hooked()
         for module, wanted in sides.items():
             ancestors = self._ancestors(module)
             if module not in self.calls or self.calls[module].ancestors != ancestors:
                 self.calls[module] = _DenseCall(self, module, ancestors)
             if not (compiled or any(map(_compat.is_compiled, (module, *ancestors)))):
-                self.current.sides[id(module)] = wanted
+                self.current.sides[module] = wanted
             elif "input" in wanted and self.calls[module].may_be_split:
                 raise ValueError(
                     f"{op}: expected no hook on {self.structure.names[module]}, since a compiled graph cannot show it "
@@ -147,13 +150,14 @@ class UserHooks:
             found.append(_compat.tables(found[-1])[2][name])
         return found[::-1]
 
-    @property
-    def current(self) -> _Hooked:
-        return self.scheme.current.hooked.get(id(self)) or _Hooked()
-
-    def showing_whole_tensors(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def showing_whole_tensors(self) -> Iterator[None]:
         """Enter this for the base model's forward. Outside it and outside backward, hooks are left alone."""
-        return replaced(self.current, "running", True)
+        self.depth += 1
+        try:
+            yield
+        finally:
+            self.depth -= 1
 
 
 _by_id: weakref.WeakValueDictionary[int, UserHooks] = weakref.WeakValueDictionary()
@@ -189,7 +193,7 @@ class _DenseCall:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, hooks = self.module, self.hooks
         left_alone = torch.compiler.is_compiling() or hooks.scheme.current.in_hook
-        if left_alone or not (hooks.current.running or _compat.in_backward()) or id(module) not in hooks.current.sides:
+        if left_alone or not (hooks.depth or _compat.in_backward()) or module not in hooks.current.sides:
             return _compat.call_with_hooks(module, args, kwargs)
         for hook in _compat.call_hooks(module):  # a Block shows its first projections a placeholder
             if getattr(hook, "__func__", None) is BlockForward.unmask:
@@ -205,7 +209,7 @@ class _DenseCall:
             return visits[0].values
 
         try:
-            if "input" in hooks.current.sides[id(module)]:
+            if "input" in hooks.current.sides[module]:
                 visits.append(_Visit(self, "input", (args, kwargs)))
                 args, kwargs = visits[0].values
             until_forward.enter_context(replaced(module, "forward", on_parts))
@@ -234,7 +238,7 @@ class _Visit:
         tensors, known = _named(values), call.hooks.current.parts
         shapes, generators, _ = self._header(tensors, self.scheme.random.rewound_digest())
         for name, x in tensors.items():
-            key, first = (id(call.module), side, name, shapes[name]), next(iter(shapes.values()))
+            key, first = (call.module, side, name, shapes[name]), next(iter(shapes.values()))
             if not (_compat.in_backward() and key in known):
                 try:
                     with _compat.no_dispatch_modes(), torch.no_grad():

@@ -90,7 +90,7 @@ class GridModule(nn.Module):
             return cached[1]
         self._check_caller(layout)
         shape, (parameters, key) = enter(), C.call_key(x, layers)
-        key = layout, None if self.scheme.current.even else tuple(shape), key, options
+        key = layout, None if self.scheme.current.even and not self.scheme.debug else tuple(shape), key, options
         if key not in self._schedules:
             if len(self._schedules) >= _MOST_SCHEDULES:
                 self._schedules.clear()

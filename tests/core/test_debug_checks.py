@@ -48,6 +48,8 @@ def test_layers_on_their_own(group):
     raises_everywhere(ValueError, "the input differs", lambda: tp.Embedding(4, 4, grid=grid)(ids))
     raises_everywhere(ValueError, "the input differs", lambda: grid.outer.split(randn(2, 4) + rank))
     raises_everywhere(ValueError, "target differs", lambda: tp.CrossEntropyLoss(grid=grid)(randn(1, 2, 2), ids))
+    column = tp.ColumnLinear(4, 4, dtype=torch.float64, grid=grid)
+    assert [column(randn(2, 4 - short * rank, 4)).shape[1] for short in (0, 1)] == [8, 7]  # rank 0 has 4 both times
     layer = tp.RowLinear(4, 4, dtype=torch.float64, grid=grid)
     raises_everywhere(ValueError, "expected an input in the inner", lambda: layer(randn(2 + 2 * rank, 2)))
     nudge(layer.bias, 1)

@@ -1,16 +1,21 @@
 """Each forward pass has its own state, and recomputation finds the state of the pass that it repeats."""
 
+import copy
 import gc
 import weakref
 from unittest import mock
 
 import pytest
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fusedtp as tp
 from fusedtp._core import headers
 
-from support import on_grids, same, same_gradients
+from support import on_grids, randn, same, same_gradients
 from support.models import batch, tiny, twins
+from support.networks import Network
 
 
 def loss_of(model, inputs):
@@ -65,12 +70,70 @@ def test_backward_may_enter_an_uneven_pass_by_a_tensor_that_is_no_output(grid):
     model, dense = checkpointed(grid, reentrant=False)
     uneven, even = batch(2, 7), batch(2, 6)
     for each in (model, dense):
-        kept = []
-        each.model.layers[1].register_forward_hook(lambda module, args, output: kept.append(output))
+        kept = kept_output(each.model.layers[1])
         each(**uneven)
         loss_of(each, even).backward()
         kept[0].square().mean().backward()
     same_gradients(model, dense, 1e-6)
+
+
+def kept_output(module):
+    kept = []
+    module.register_forward_hook(lambda module, args, output: kept.append(output))
+    return kept
+
+
+@on_grids("1d-2")
+def test_one_rank_may_keep_an_uneven_graph(grid):
+    model, dense = checkpointed(grid, reentrant=False)
+    uneven, even = batch(2, 7), batch(2, 6)
+    for each in (model, dense):
+        loss_of(each, uneven).backward(retain_graph=dist.get_rank() == 0)
+        loss_of(each, even).backward()
+    same_gradients(model, dense, 1e-6)
+
+
+@on_grids("1d-2")
+def test_passes_inside_a_recomputation_may_be_uneven(grid):
+    model, dense = checkpointed(grid, reentrant=True)
+    uneven, even, weight = batch(2, 7), batch(2, 6), randn(1, grad=True)
+    for each in (model, dense):
+        kept = kept_output(each.model.layers[1])
+
+        def both(weight):
+            each(**uneven)
+            return weight * (kept[-1].square().mean() + loss_of(each, even))
+
+        checkpoint(both, weight, use_reentrant=True).backward()
+    same_gradients(model, dense, 1e-6)
+
+
+@on_grids("1d-2")
+def test_a_part_of_a_model_may_be_called_on_uneven_tokens(grid):
+    body = Network(lambda m, _, x: m.last(checkpoint(m.mlp, m.first(x), use_reentrant=True)))
+    body.first, body.last = nn.Identity(), nn.Identity()
+    dense = nn.Sequential(body)
+    plan = {"0.first": tp.plan.Split(), "0.up": tp.plan.Column(), "0.down": tp.plan.Row(), "0.last": tp.plan.Gather()}
+    model = tp.parallelize(copy.deepcopy(dense), grid, plan)
+    uneven, even = randn(2, 7, 8, grad=True), randn(2, 6, 8, grad=True)
+    for each in (model, dense):
+        each(uneven).square().sum().backward()
+        (each[0](uneven).square().sum() + each(even).square().sum()).backward()
+    same_gradients(model, dense)
+
+
+@on_grids("1d-2")
+def test_the_backward_of_a_model_leaves_the_hooks_of_its_copy_alone(grid):
+    inputs, copies = batch(2, 6), []
+    for first in checkpointed(grid, reentrant=True):
+        copies.append(second := copy.deepcopy(first))
+        second.model.layers[0].mlp.register_forward_hook(lambda module, args, output: output.cumsum(1))
+        kept = kept_output(second.model.layers[1])
+        loss = loss_of(first, inputs)
+        second(**inputs)
+        loss.backward()
+        kept[0].square().mean().backward()
+    same_gradients(*copies, 1e-6)
 
 
 @on_grids("1d-2")
@@ -93,4 +156,4 @@ def test_the_grid_keeps_no_model_alive(grid):
     scheme, weight = model.lm_head.scheme, weakref.ref(model.model.layers[0].mlp.up_proj.weight)
     del model
     gc.collect()
-    assert scheme.current.hooked and weight() is None
+    assert scheme.current.tokens == (2, 6) and weight() is None

@@ -278,7 +278,7 @@ def test_stock_dropouts_in_a_model_of_ones_own(grid, seeds, by_plan):
 
     extras = {"first": nn.Identity(), "last": nn.Identity(), "on_whole": nn.Dropout(), "on_shards": nn.Dropout()}
     model = converted(Network(function, **extras), grid, {"first": Split(), "last": Gather()} if by_plan else {})
-    x = (randn(2, 64, 8).abs() + 1).requires_grad_()
+    x = (randn(2, 256, 8).abs() + 1).requires_grad_()  # so many that chance stays 7 sigma inside the bounds
     torch.manual_seed(dist.get_rank() * (seeds == "different"))
     y = model(x)
     y.sum().backward()
