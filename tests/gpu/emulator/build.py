@@ -111,7 +111,7 @@ def ninja_file(cuda: Path, nccl: Path, extension: Path, real_objects: list[Path]
     folders = [f"-I{folder}" for folder in (HERE / "kernels/include", ON_HOST)]
     as_cuda = ["-fno-strict-aliasing", "-Wno-unknown-pragmas", "-Wno-maybe-uninitialized"]
     kernels = compiled([*HERE.glob("kernels/*.cpp"), ON_HOST / "fibers.cpp"], *folders, torch_headers, *as_cuda)
-    step("link", extension, [*real_objects, *kernels, aten_library], "-fopenmp", *torch_libraries)
+    step("link", extension, [*real_objects, *kernels, aten_library], "-fopenmp", *torch_libraries, "-ltorch_python")
 
     runtime = compiled(HERE.glob("runtime/*.cpp"), f"-isystem{cuda}", f"-idirafter{nccl}")
     exports = HERE / "runtime/exports.map"
