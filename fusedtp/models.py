@@ -14,9 +14,9 @@ from fusedtp.convert import patterns
 from fusedtp.convert.parallelize import Conversion, Family
 from fusedtp.grid import Grid, scheme_of
 from fusedtp.hf import compat, experts, families, lora
+from fusedtp.hf.calls import TransformersCalls
 from fusedtp.hf.lm.causal import Logits
 from fusedtp.hf.methods import install
-from fusedtp.hf.recorded_outputs import TransformersCalls
 from fusedtp.native.hardware import hardware
 from fusedtp.plan import Plan, Verify
 

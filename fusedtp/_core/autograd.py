@@ -111,14 +111,15 @@ def flags(needs: Sequence[bool]) -> list[int]:
     return list(map(int, needs))
 
 
-def with_gaps(values: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
-    """The operators return only the gradients that were asked for. This puts None in place of the others."""
+def gradients(values: Sequence[Tensor], needs: Sequence[bool], specs: Sequence[Any]) -> tuple[Tensor | None, ...]:
+    """The gradient of an operator's input, and those of its parameters as DTensors with these `specs`. The operator
+    returns only the `values` that were asked for, and None takes the place of the others."""
     results: list[Tensor | None] = []
     taken = 0
     for needed in needs:
         results += [values[taken] if needed else None]
         taken += needed
-    return results
+    return results[0], *_compat.wrap(results[1:], specs)
 
 
 class _Join(torch.autograd.Function):
@@ -168,8 +169,7 @@ class _Linear(torch.autograd.Function):
         (x, *weights), schedule = ctx.saved_tensors, ctx.schedule
         needs = ctx.needs_input_grad[1 : 2 + 2 * len(weights)]
         results = ops.linear_backward.default(grads, x, weights, schedule.regather, flags(needs), *schedule.arguments())
-        dx, *others = with_gaps(results, needs)
-        return None, dx, *_compat.wrap(others, ctx.specs)
+        return None, *gradients(results, needs, ctx.specs)
 
 
 class _Ticket(torch.autograd.Function):
@@ -226,9 +226,9 @@ class _Summa(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad[1:3]
-        da, db = with_gaps(ops.summa_backward.default(grad, *ctx.saved_tensors, flags(needs), *ctx.schedule), needs)
-        return None, da, *_compat.wrap([db, grad.sum(0) if ctx.needs_input_grad[3] else None], ctx.specs)
+        needs = ctx.needs_input_grad[1:4]
+        results = ops.summa_backward.default(grad, *ctx.saved_tensors, flags(needs[:2]), *ctx.schedule)
+        return None, *gradients([*results, grad.sum(0)] if needs[2] else results, needs, ctx.specs)
 
 
 class _Norm(torch.autograd.Function):
@@ -248,8 +248,8 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[:3]
         operator = ops.norm_backward.default if torch.compiler.is_compiling() else C.norm_backward
-        dx, *affine = with_gaps(operator(grad, *ctx.saved_tensors, flags(needs), *ctx.options), needs)
-        return dx, *_compat.wrap(affine, ctx.specs), None, None, None
+        results = operator(grad, *ctx.saved_tensors, flags(needs), *ctx.options)
+        return *gradients(results, needs, ctx.specs), None, None, None
 
 
 def norm(x: Tensor, weight: Any, bias: Any, eps: float | None, centred: bool, features: Partition) -> Tensor:

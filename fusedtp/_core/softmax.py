@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedtp import _compat
-from fusedtp._core.autograd import first_order, flags, in_dtype, with_gaps
+from fusedtp._core.autograd import first_order, flags, gradients, in_dtype
 from fusedtp.native import ops
 
 # The statistics' columns. Only the first three are differentiable. Columns 1 to 4 are computed only with `detailed`.
@@ -65,8 +64,7 @@ class HeadStatistics(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[3:]
         results = ops.head_backward.default(*ctx.saved_tensors, grad[:, :DIFFERENTIABLE], flags(needs), *ctx.plan)
-        dx, *others = with_gaps(results, needs)
-        return None, None, None, dx, *_compat.wrap(others, ctx.specs)
+        return None, None, None, *gradients(results, needs, ctx.specs)
 
 
 def weighted(statistics: Tensor, factors: Tensor, detailed: bool) -> Tensor:
@@ -86,16 +84,14 @@ class HeadTotal(torch.autograd.Function):
     ) -> Tensor:
         tensors, ctx.specs = in_dtype(x.dtype, parameters)
         needs = ctx.needs_input_grad[4:]
-        statistics, *gradients = ops.head.default(x, *tensors, targets, detailed, factors, flags(needs), *plan)
+        statistics, *unscaled = ops.head.default(x, *tensors, targets, detailed, factors, flags(needs), *plan)
         ctx.dtypes = [each.dtype for each, needed in zip((x, *parameters), needs, strict=True) if needed]
-        ctx.save_for_backward(*gradients)
+        ctx.save_for_backward(*unscaled)
         return weighted(statistics, factors, detailed).sum()
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
-        dx, *others = with_gaps(
-            [ops.scaled.default(each, grad, dtype) for each, dtype in pairs], ctx.needs_input_grad[4:]
-        )
-        return None, None, None, None, dx, *_compat.wrap(others, ctx.specs)
+        results = [ops.scaled.default(each, grad, dtype) for each, dtype in pairs]
+        return None, None, None, None, *gradients(results, ctx.needs_input_grad[4:], ctx.specs)

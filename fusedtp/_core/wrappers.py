@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from fusedtp import _compat
+from fusedtp._core.schemes import Scheme
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -66,6 +67,12 @@ class Wrapper:
         if self.inner is not None:
             return self.inner(*args, **kwargs)
         return getattr(type(self.module), self.name)(self.module, *args, **kwargs)
+
+
+class GridWrapper(Wrapper):
+    def __init__(self, scheme: Scheme, module: nn.Module, name: str = "forward") -> None:
+        self.scheme, self.arguments, self.op = scheme, Arguments(module), type(module).__name__
+        super().__init__(module, name)
 
 
 @contextlib.contextmanager

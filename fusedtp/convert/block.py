@@ -13,13 +13,13 @@ from fusedtp import _compat
 from fusedtp._core.buckets import fsdp_unit
 from fusedtp._core.libraries import adapted
 from fusedtp._core.schemes import Scheme
-from fusedtp._core.wrappers import Arguments, Call, Wrapper
+from fusedtp._core.wrappers import Call, GridWrapper
 from fusedtp.convert.regions import samples
 from fusedtp.convert.seeds import EndOfSeeds, Seeds
 from fusedtp.nn.linear import ColumnLinear, RowLinear, project
 
 
-class BlockForward(Wrapper):
+class BlockForward(GridWrapper):
     """Computes the block's first projections on one all-gather, cuts its masks to this rank's samples, and gives each
     rank a seed of its own. With equal seeds all ranks' heads would get one dropout mask, and ranks with different
     numbers of heads would put their generators out of step.
@@ -29,7 +29,6 @@ class BlockForward(Wrapper):
     """
 
     def __init__(self, scheme: Scheme, module: nn.Module, reads: Sequence[str], per_sample: Sequence[str]) -> None:
-        self.scheme, self.arguments = scheme, Arguments(module)
         self.per_sample = per_sample if scheme.inner.batch else ()
         children = [module.get_submodule(name) for name in reads]
         self.layers = [cast(ColumnLinear, adapted(child)) for child in children]
@@ -41,7 +40,7 @@ class BlockForward(Wrapper):
         if not scheme.outer.axes:  # what follows the last row linear is whole, so all ranks must draw it alike
             for row in [row for row in map(adapted, module.children()) if isinstance(row, RowLinear)][-1:]:
                 EndOfSeeds(self.seeds, row)
-        super().__init__(module)
+        super().__init__(scheme, module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call: Call = args, kwargs

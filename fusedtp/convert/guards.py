@@ -14,6 +14,7 @@ from fusedtp._core import partial, random
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Axes
 from fusedtp._core.wrappers import Wrapper
+from fusedtp.convert.seeds import Seeds
 
 _DROPOUTS = (nn.Dropout, nn.AlphaDropout)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -58,11 +59,7 @@ class _StockDropout(_Guard):
 
     def drop(self, x: Tensor) -> Tensor:
         random.refuse_capture(self.path, self.scheme.device)
-        join = self.scheme.random.fork(self.split_axes(x), always=True)
-        try:
-            return self.proceed((x,), {})
-        finally:
-            join()
+        return Seeds(self.scheme, self.split_axes(x), always=True).call(self.__wrapped__, (x,), {})
 
 
 _drop_outside_graph = _compat.disable_compiler(_StockDropout.drop)

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat, plan
 from fusedtp._core import dtensors
+from fusedtp._core.buckets import Buckets
 from fusedtp._core.communicator import ALIKE
 from fusedtp._core.sharding import Axes
 from fusedtp._core.wrappers import unwrapped, wrappers_of
@@ -159,7 +160,7 @@ class Conversion:
             lazy |= {lasts[0]: [lasts[0], base, head]} if head else {}
         whole_inputs = scheme.in_model or bool(tables)
         options = passes.PassOptions(outer, base, calls, whole_inputs, self.even, self.family.draws_first, lazy)
-        passes.install(scheme, self.structure, options, replicated)
+        passes.OuterForward(passes.BaseForward(scheme, self.structure, options), Buckets(outer, replicated))
 
 
 def _layer_lists(module: nn.Module) -> list[nn.Module]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -20,8 +20,7 @@ from fusedtp._core import dtensors, forward_pass, headers, whole_results
 from fusedtp._core.buckets import Buckets
 from fusedtp._core.comparisons import BATCH, comparable
 from fusedtp._core.schemes import Scheme
-from fusedtp._core.sharding import Axes
-from fusedtp._core.wrappers import Arguments, Wrapper, wrappers_of
+from fusedtp._core.wrappers import Arguments, GridWrapper, Wrapper, wrappers_of
 from fusedtp.convert.structure import Structure
 from fusedtp.convert.user_hooks import Hooked, UserHooks, against_compiling, only_records
 
@@ -61,12 +60,6 @@ def converted_earlier(model: nn.Module) -> set[nn.Module]:
     return {module for top in tops for module in top.modules()}
 
 
-def install(scheme: Scheme, structure: Structure, options: PassOptions, replicated: Mapping[nn.Module, Axes]) -> None:
-    """`replicated` has the modules whose gradients may share buckets, as for `Buckets`."""
-    base = BaseForward(scheme, structure, options, converted_earlier(structure.model))
-    OuterForward(base, Buckets(options.outer, replicated))
-
-
 class OuterForward(Wrapper):
     """The forward of the outer module. It opens the pass, with the buckets for the replicated parameters' gradients."""
 
@@ -88,16 +81,13 @@ class OuterForward(Wrapper):
             return output if self.module is self.base.module else self.base.prepare_backward(output)
 
 
-class BaseForward(Wrapper):
+class BaseForward(GridWrapper):
     """The forward of the base model. Its one header settles all that the ranks must have in common for the pass."""
 
-    def __init__(
-        self, scheme: Scheme, structure: Structure, options: PassOptions, converted: Collection[nn.Module]
-    ) -> None:
-        self.scheme, self.structure, self.options, self.op = scheme, structure, options, type(options.base).__name__
-        self.arguments, self.outer_arguments = Arguments(options.base), Arguments(options.outer)
-        self.hooks = UserHooks(scheme, structure, options.base, converted)
-        super().__init__(options.base)
+    def __init__(self, scheme: Scheme, structure: Structure, options: PassOptions) -> None:
+        self.structure, self.options, self.outer_arguments = structure, options, Arguments(options.outer)
+        self.hooks = UserHooks(scheme, structure, options.base, converted_earlier(structure.model))
+        super().__init__(scheme, options.base)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         scheme, named = self.scheme, self.arguments.named((args, kwargs))

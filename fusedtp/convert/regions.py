@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from fusedtp import _compat
 from fusedtp._core import autograd, checks, forward_pass, lazy
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
-from fusedtp._core.wrappers import Arguments, Call, Wrapper
+from fusedtp._core.wrappers import Call, GridWrapper
 
 
 def samples(tensor: Tensor, start: int, count: int) -> Tensor:
@@ -32,12 +32,8 @@ def rows_by_rank(scheme: Scheme, op: str, x: Tensor) -> list[int]:
     return [rows for (rows,) in agree(scheme.comm.group, op, lambda: ({"dtype": x.dtype}, x.shape[:1]))]
 
 
-class _Region(Wrapper):
+class _Region(GridWrapper):
     """Changes a module's first argument, and its first output."""
-
-    def __init__(self, scheme: Scheme, module: nn.Module) -> None:
-        self.scheme, self.arguments, self.op = scheme, Arguments(module), type(module).__name__
-        super().__init__(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.run((args, kwargs), self.before, self.after)

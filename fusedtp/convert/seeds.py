@@ -42,6 +42,13 @@ class Seeds:
     def fork(self) -> Callable[[], bool]:
         return self.scheme.random.fork(self.axes, self.always)
 
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        join = self.fork()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            join()
+
     def run(self, around: Wrapper, call: Call) -> Any:
         if not (around.module.training and self.scheme.comm.name):
             return around.proceed(*call)
@@ -102,14 +109,8 @@ class _SeededDropout(TorchFunctionMode):
         elif function is F.dropout or function is torch.dropout:
             rate = args[1] if len(args) > 1 else kwargs.get("p", 0.5)
         if (rate or function in _DRAWING) and self.seeds.joins:
-            return _outside_graph(self.seeds, function, args, kwargs)
+            return _call_outside_graph(self.seeds, function, args, kwargs)
         return function(*args, **kwargs)
 
 
-@_compat.disable_compiler
-def _outside_graph(seeds: Seeds, function: Any, args: Any, kwargs: Any) -> Any:
-    join = seeds.fork()
-    try:
-        return function(*args, **kwargs)
-    finally:
-        join()
+_call_outside_graph = _compat.disable_compiler(Seeds.call)

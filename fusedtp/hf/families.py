@@ -8,19 +8,17 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert import patterns
 from fusedtp.convert.parallelize import Family
 from fusedtp.derive.search import Entries
-from fusedtp.hf import compat, flash, hints
-from fusedtp.nn.linear import RowLinear
+from fusedtp.hf import compat, hints
 from fusedtp.plan import Block, Column, Copied, Dropout, Embed, Experts, Gather, Head, Norm, Plan, Row, Split, Verify
 
 _PER_SAMPLE = ("attention_mask", "position_embeddings", "position_ids")
@@ -64,61 +62,19 @@ def _vit(base: Any) -> Plan:
     }
 
 
-_FIXED_PLANS: dict[str, Callable[[Any], Plan]] = {"GPT2Model": _gpt2, "ViTModel": _vit}
-
-
 def _stock_class(module: nn.Module) -> str:
     """Names the class of Transformers whose forward this module runs. Returns "" for a forward from elsewhere."""
     kind = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
     return kind.__name__ if kind.__module__.startswith("transformers.") else ""
 
 
+def fixed_plan(module: nn.Module) -> Callable[[Any], Plan] | None:
+    return {"GPT2Model": _gpt2, "ViTModel": _vit}.get(_stock_class(module))
+
+
 def has_stock_forward(module: nn.Module) -> bool:
     own = vars(module).get("forward")
     return bool(_stock_class(module)) and (own is None or compat.only_moves(own))
-
-
-def asks_for(base: nn.Module, arguments: dict[str, Any], key: str) -> bool:
-    wanted = arguments.get(f"output_{key}")
-    return bool(getattr(getattr(base, "config", None), f"output_{key}", None) if wanted is None else wanted)
-
-
-def _unseen_arguments(base: nn.Module, arguments: dict[str, Any]) -> list[str]:
-    """Names the arguments of this call that no trial supplies: those that the model's forward names, and features or
-    masks that its `**kwargs` pass to a layer that names them."""
-    found = [name for name in hints.unseen_inputs(type(base).forward) if arguments.get(name) is not None]
-    for name, x in arguments.items():
-        is_features = isinstance(x, Tensor) and x.dim() > 1 and (x.is_floating_point() or x.dtype == torch.bool)
-        if is_features and name not in found and not hints.SUPPLIED.fullmatch(name):
-            layers = [module for module in base.modules() if isinstance(module, compat.decoder_layer())]
-            found += [name] if any(name in hints.unseen_inputs(type(layer).forward) for layer in layers) else []
-    return found
-
-
-def check_call(op: str, base: nn.Module, arguments: dict[str, Any], outputs: Container[str]) -> None:
-    """Refuses a call that the plan would get wrong. It reads no tensor's values, so it does not wait for the device."""
-    for key in ("hidden_states", "attentions"):
-        if key not in outputs and asks_for(base, arguments, key):
-            raise ValueError(f"{op}: expected output_{key}=False: inside this model, each rank has only a part")
-    if torch.compiler.is_compiling():
-        return
-    untried = _unseen_arguments(base, arguments)
-    learned = getattr(arguments.get("attention_mask"), "requires_grad", False) and torch.is_grad_enabled()
-    if not (untried or learned or compat.uses_flash(base)):
-        return
-    if (scheme := next((each.scheme for each in base.modules() if isinstance(each, RowLinear)), None)) is None:
-        return
-    if compat.uses_flash(base):
-        flash.check_call(op, scheme, arguments)
-    if learned and scheme.trusted:
-        raise ValueError(
-            f"{op}: expected an attention_mask with no gradient: a rank would have that of its heads alone"
-        )
-    if untried and scheme.trusted and scheme.outer.axes and _stock_class(base) not in _FIXED_PLANS:
-        raise ValueError(
-            f"{op}: expected {untried[0]} to be None on this grid, since the plan's trial could not supply it. Use "
-            "Grid('1d', sequence_parallel=False)."
-        )
 
 
 def _reads_tokens(module: nn.Module) -> bool:
@@ -127,7 +83,7 @@ def _reads_tokens(module: nn.Module) -> bool:
 
 def _base_name(model: nn.Module) -> str:
     """Names the innermost Transformers model, which holds the layers."""
-    found = [name for name, m in model.named_modules() if _stock_class(m) in _FIXED_PLANS or _reads_tokens(m)]
+    found = [name for name, m in model.named_modules() if fixed_plan(m) or _reads_tokens(m)]
     planned = [
         name for name in found if not any(other.startswith(f"{name}.".lstrip(".")) for other in set(found) - {name})
     ]
@@ -159,7 +115,7 @@ def derive(model: nn.Module, scheme: Scheme, given: patterns.Matches | None) -> 
     head = outer.get_output_embeddings() if isinstance(outer, compat.pretrained_model()) else None
     heads = {key: m for key, m in outer.named_children() if name and (m is head or key in ("lm_head", "classifier"))}
     family = Family(base, outer, [(names[()], Verify())])
-    if fixed := _FIXED_PLANS.get(_stock_class(base)):
+    if fixed := fixed_plan(base):
         family.matches += patterns.match(names, {f"{name}.{key}": each for key, each in fixed(base).items()})
         family.findings.outputs = ["hidden_states"]
     else:

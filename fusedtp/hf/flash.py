@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fusedtp._core.libraries import adapted
 from fusedtp._core.schemes import Scheme
-from fusedtp._core.wrappers import Arguments, Wrapper
+from fusedtp._core.wrappers import GridWrapper, Wrapper
 from fusedtp.hf import compat
 from fusedtp.nn.linear import ColumnLinear, RowLinear
 
@@ -42,13 +42,9 @@ def _one_sample_each(scheme: Scheme, batch: int) -> bool:
     return 1 < batch <= scheme.comm.topology.size(*scheme.inner.batch)
 
 
-class _UnpackedRows(Wrapper):
+class _UnpackedRows(GridWrapper):
     """Hides `position_ids` from a rank that has one sample of a larger batch. Flash attention reads positions that
     start again as packed sequences, but only in a batch of one, so the dense model would ignore them here."""
-
-    def __init__(self, scheme: Scheme, module: nn.Module) -> None:
-        self.scheme, self.arguments = scheme, Arguments(module)
-        super().__init__(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if compat.uses_flash(self.module):
@@ -58,7 +54,7 @@ class _UnpackedRows(Wrapper):
             if length > 1 and _one_sample_each(self.scheme, batch):
                 if "position_ids" in self.arguments.names:  # its own code may need them
                     raise ValueError(
-                        f"{type(self.module).__name__}: with flash attention and position_ids, expected one sample, or "
+                        f"{self.op}: with flash attention and position_ids, expected one sample, or "
                         f"more than one for each rank, got {batch}. Use attn_implementation='sdpa' or Grid('1d')."
                     )
                 del kwargs["position_ids"]

@@ -15,15 +15,13 @@ from fusedtp._core import checks, lazy, whole_results
 from fusedtp._core.claims import claims_grid
 from fusedtp.grid import Grid
 from fusedtp.nn import dense
-from fusedtp.nn.linear import ColumnLinear, check_and_project, enter
+from fusedtp.nn.linear import ColumnLinear, WeightAndBias, check_and_project, enter
 from fusedtp.nn.logits import as_dtensor
-from fusedtp.nn.module import Device, GridModule, Initializer, local, uniform
+from fusedtp.nn.module import Device, Initializer, local
 
 
-class Classifier(GridModule):
+class Classifier(WeightAndBias):
     """`nn.Linear` from the outer layout to whole logits on every rank, for few classes. It ties to `Embedding`."""
-
-    bias: nn.Parameter | None
 
     def __init__(
         self,
@@ -38,14 +36,9 @@ class Classifier(GridModule):
         bias_init: Initializer | None = None,
     ) -> None:
         super().__init__(grid)
-        self.in_features, self.out_features, self._initializers = in_features, out_features, (weight_init, bias_init)
-        self.weight = self._empty((out_features, in_features), self.scheme.feature_table, device, dtype)
-        self.register_parameter("bias", self._empty((out_features,), ((),), device, dtype) if bias else None)
+        self._initializers, self._stored = (weight_init, bias_init), self.scheme.feature_table
+        self._allocate(in_features, out_features, bias, device, dtype)
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        for parameter, initializer in zip((self.weight, self.bias), self._initializers, strict=True):
-            self._fill(parameter, initializer, uniform(self.in_features))
 
     @classmethod
     def from_dense(cls, module: nn.Linear, grid: Grid, **options: Any) -> Self:
@@ -56,27 +49,15 @@ class Classifier(GridModule):
     @claims_grid
     def forward(self, x: Tensor) -> Tensor:
         comm, outer, x = self.scheme.comm, self.scheme.outer, checks.autocast(x)
-        size = (self.out_features, self.in_features)
-
-        def check() -> dict[str, Any]:
-            self._check_stored("weight", size, self.scheme.feature_table)
-            self._check_stored("bias", size[:1], ((),))
-            self._check_input(x)
-            return {"the layer": [*size, checks.gradients([self.weight, self.bias])]}
-
-        shape = outer.enter("Classifier", x, (self.in_features, outer.features), check=check, least_dims=2)
-        weight = comm.redistribute(
-            local(self.weight), size, self.scheme.feature_table, ((), outer.features), diverges=outer.tokens
-        )
+        size, features = (self.out_features, self.in_features), (self.in_features, outer.features)
+        shape = outer.enter("Classifier", x, features, lambda: {"the layer": self._checked(x)}, least_dims=2)
+        weight = comm.redistribute(local(self.weight), size, self._stored, ((), outer.features), diverges=outer.tokens)
         source, whole = outer.sharding(x.dim(), ()), ((),) * x.dim()
         logits = comm.redistribute(
             F.linear(x, weight), [*shape[:-1], self.out_features], source, whole, partial=outer.features
         )
         logits = logits if self.bias is None else logits + checks.autocast(local(self.bias))
         return whole_results.note_whole(self.scheme.whole.leave(logits))
-
-    def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, grid={self.grid}"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from fusedtp._core.claims import claiming
 from fusedtp._core.layout import Layout
 from fusedtp._core.libraries import transposed_class
 from fusedtp._core.schemes import Product
-from fusedtp._core.sharding import Cut, Ragged, Span
+from fusedtp._core.sharding import Axes, Cut, Ragged, Span
 from fusedtp.grid import Grid
 from fusedtp.nn import dense
 from fusedtp.nn.batch_of_one import BatchOfOne
@@ -29,16 +29,45 @@ def features_of(op: str, module: Any) -> tuple[int, int]:
     return module.weight.shape[:: -1 if transposed else 1]
 
 
-class _Linear(GridModule):
+class WeightAndBias(GridModule):
+    """The parameters of an `nn.Linear`. The weight is split as `_stored` says, and the bias as the weight's rows."""
+
+    _is_table = False  # too large to hold whole, even while it is initialised
+    _transposed = False  # the parameter is [in, out], as in a Conv1D
+    _initializers: tuple[Initializer | None, Initializer | None]
+    _stored: tuple[Axes, ...]
+    weight: Any
+    bias: Any
+
+    def _allocate(self, inputs: int, outputs: int, bias: bool, device: Device, dtype: torch.dtype | None) -> None:
+        self.in_features, self.out_features = inputs, outputs
+        self.weight = self._empty((outputs, inputs), self._stored, device, dtype)
+        self.register_parameter("bias", self._empty((outputs,), self._stored[:1], device, dtype) if bias else None)
+
+    def reset_parameters(self) -> None:
+        default = uniform(self.in_features)
+        self._fill(self.weight, self._initializers[0], default, in_blocks=self._is_table)
+        self._fill(self.bias, self._initializers[1], default)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, grid={self.grid}"
+
+    def _checked(self, x: Tensor) -> list[Any]:
+        """Checks the parameters and `x`, and returns the facts about this layer that all ranks must share."""
+        shape, order = (self.out_features, self.in_features), -1 if self._transposed else 1
+        self._check_stored("weight", shape[::order], self._stored[::order])
+        self._check_stored("bias", shape[:1], self._stored[:1])
+        self._check_input(x)
+        return [*shape[::order], checks.gradients([self.weight, self.bias])]
+
+
+class _Linear(WeightAndBias):
     """The weight is stored in `torch.chunk`'s blocks, as DTensor needs. A layer that computes on another split, such
     as whole heads or sections, fetches the rows that it lacks on every call. It cannot keep them, because optimizers
     and FSDP change a weight without leaving a trace."""
 
     _is_column: bool
-    _is_table = False  # too large to hold whole, even while it is initialised
     _repeats: tuple[int, ...] = (1,)  # how often the output repeats each of this rank's heads: see grouped.py
-    weight: Any
-    bias: Any
     in_cut: Cut
     out_cut: Cut
 
@@ -62,23 +91,15 @@ class _Linear(GridModule):
         super().__init__(grid)
         name, scheme, column = type(self).__name__, self.scheme, self._is_column
         checks.pieces(name, pieces)
-        self.in_features, self.out_features = in_features, out_features
         self.regather, self.skip_bias_add, self.pieces = regather, skip_bias_add, pieces
         self._initializers, self.head_dim = (weight_init, bias_init), head_dim
         self._source, self._target = (scheme.outer, scheme.inner) if column else (scheme.inner, scheme.outer)
         self._stored = scheme.column_weight if column else scheme.row_weight
-        self._transposed = False  # the parameter is [in, out], as in a Conv1D
 
-        self.weight = self._empty((out_features, in_features), self._stored, device, dtype)
-        self.register_parameter("bias", self._empty((out_features,), self._stored[:1], device, dtype) if bias else None)
+        self._allocate(in_features, out_features, bias, device, dtype)
         cut = scheme.inner.cut(name, out_features if column else in_features, sections, head_dim)
         self.in_cut, self.out_cut = (scheme.outer.features, cut) if column else (cut, scheme.outer.features)
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        default = uniform(self.in_features)
-        self._fill(self.weight, self._initializers[0], default, in_blocks=self._is_table)
-        self._fill(self.bias, self._initializers[1], default)
 
     @classmethod
     def from_dense(cls, module: nn.Module, grid: Grid, **options: Any) -> Self:
@@ -104,17 +125,6 @@ class _Linear(GridModule):
         """The features that this rank has on the layer's inner side, in their order."""
         cut, size = (self.out_cut, self.out_features) if self._is_column else (self.in_cut, self.in_features)
         return self.scheme.comm.topology.spans(cut, size, rank)
-
-    def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, grid={self.grid}"
-
-    def _checked(self, x: Tensor) -> list[Any]:
-        """Checks the parameters and `x`, and returns the facts about this layer that all ranks must share."""
-        shape, order = (self.out_features, self.in_features), -1 if self._transposed else 1
-        self._check_stored("weight", shape[::order], self._stored[::order])
-        self._check_stored("bias", shape[:1], self._stored[:1])
-        self._check_input(x)
-        return [*shape[::order], checks.gradients([self.weight, self.bias]), self.regather, self.pieces]
 
     def _recut(self) -> tuple[Tensor, Tensor | None]:
         """This rank's weight as [out, in], and its bias, split as the layer computes on them and not as stored."""
@@ -177,9 +187,11 @@ def enter(layers: Sequence[_Linear], x: Tensor, layout: Layout) -> list[int]:
     """Checks `x` as the input of these layers in this layout, and returns its whole shape."""
     first = layers[0]
     features = first.in_features, first.in_cut if layout is first._source else layout.features
-    return layout.enter(
-        type(first).__name__, x, features, lambda: {"the layer": [each._checked(x) for each in layers]}, least_dims=2
-    )
+
+    def check() -> dict[str, Any]:
+        return {"the layer": [[*each._checked(x), each.regather, each.pieces] for each in layers]}
+
+    return layout.enter(type(first).__name__, x, features, check, least_dims=2)
 
 
 class _Projection(NamedTuple):

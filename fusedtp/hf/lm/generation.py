@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 from fusedtp._core.schemes import Scheme
-from fusedtp._core.wrappers import Wrapper
+from fusedtp._core.wrappers import GridWrapper
 from fusedtp.hf import compat
 from fusedtp.nn.classifier import in_mode
 
@@ -31,13 +31,9 @@ def _drop_early_allocation(cache: Any) -> None:
     cache.fusedtp_served = True
 
 
-class _Criteria(Wrapper):
+class _Criteria(GridWrapper):
     """Makes a sequence end when it is done on any rank. The ranks might otherwise disagree, since a criterion may read
     a clock, or be on one rank alone."""
-
-    def __init__(self, model: Any, scheme: Scheme) -> None:
-        self.scheme = scheme
-        super().__init__(model, compat.STOPPING_CRITERIA)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         from transformers import StoppingCriteriaList
@@ -52,15 +48,14 @@ class _Criteria(Wrapper):
         return criteria
 
 
-class Generate(Wrapper):
+class Generate(GridWrapper):
     """`generate` with whole logits and with rank 0's generators, so that every rank samples the same tokens."""
 
     def __init__(self, model: Any, scheme: Scheme) -> None:
-        super().__init__(model, "generate")
-        self.scheme = scheme
+        super().__init__(scheme, model, "generate")
         setattr(model, compat.STATIC_CACHE_SHAPE, _no_cache_shape)
         if scheme.comm.name and hasattr(model, compat.STOPPING_CRITERIA):
-            _Criteria(model, scheme)
+            _Criteria(scheme, model, compat.STOPPING_CRITERIA)
         if scheme.inner.batch:
             setattr(model, compat.REORDER_CACHE, _refuse_beams)
 

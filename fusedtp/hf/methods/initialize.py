@@ -13,12 +13,12 @@ from torch.overrides import TorchFunctionMode
 
 from fusedtp import _compat
 from fusedtp._core.schemes import Scheme
-from fusedtp._core.wrappers import Wrapper
+from fusedtp._core.wrappers import GridWrapper
 from fusedtp.checkpoint.model_state import gathered, keep_block
 from fusedtp.hf import compat
 
 
-class Initialize(Wrapper):
+class Initialize(GridWrapper):
     """Wraps the method that initializes one module. Transformers chooses the values by the module's class, so it is
     given a module of the dense class with whole tensors, and each rank then keeps its shards of rank 0's result.
 
@@ -26,8 +26,7 @@ class Initialize(Wrapper):
 
     def __init__(self, model: nn.Module, scheme: Scheme, originals: Mapping[nn.Module, nn.Module]) -> None:
         earlier = getattr(model, compat.INIT_WEIGHTS)  # one of this class, if the model was parallelized before
-        super().__init__(model, compat.INIT_WEIGHTS)
-        self.scheme = scheme
+        super().__init__(scheme, model, compat.INIT_WEIGHTS)
         self.shells = dict(getattr(earlier, "shells", {}))  # the originals without their parameters and hooks
         for layer, original in originals.items():
             self.shells[layer] = shell = copy.copy(original)

@@ -8,12 +8,31 @@ import weakref
 from collections.abc import Container
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert.passes import CallRules
-from fusedtp.hf import families
+from fusedtp.hf import compat, families, flash, hints
+from fusedtp.nn.linear import RowLinear
+
+
+def _asks_for(base: nn.Module, arguments: dict[str, Any], key: str) -> bool:
+    wanted = arguments.get(f"output_{key}")
+    return bool(getattr(getattr(base, "config", None), f"output_{key}", None) if wanted is None else wanted)
+
+
+def _unseen_arguments(base: nn.Module, arguments: dict[str, Any]) -> list[str]:
+    """Names the arguments of this call that no trial supplies: those that the model's forward names, and features or
+    masks that its `**kwargs` pass to a layer that names them."""
+    found = [name for name in hints.unseen_inputs(type(base).forward) if arguments.get(name) is not None]
+    for name, x in arguments.items():
+        is_features = isinstance(x, Tensor) and x.dim() > 1 and (x.is_floating_point() or x.dtype == torch.bool)
+        if is_features and name not in found and not hints.SUPPLIED.fullmatch(name):
+            layers = [module for module in base.modules() if isinstance(module, compat.decoder_layer())]
+            found += [name] if any(name in hints.unseen_inputs(type(layer).forward) for layer in layers) else []
+    return found
 
 
 class TransformersCalls(CallRules):
@@ -23,10 +42,32 @@ class TransformersCalls(CallRules):
         self.recordable = recordable
 
     def check(self, op: str, base: nn.Module, arguments: dict[str, Any]) -> None:
-        families.check_call(op, base, arguments, self.recordable)
+        """Refuses a call that the plan would get wrong. It reads no values, so it does not wait for the device."""
+        for key in ("hidden_states", "attentions"):
+            if key not in self.recordable and _asks_for(base, arguments, key):
+                raise ValueError(f"{op}: expected output_{key}=False: inside this model, each rank has only a part")
+        if torch.compiler.is_compiling():
+            return
+        untried = _unseen_arguments(base, arguments)
+        learned = getattr(arguments.get("attention_mask"), "requires_grad", False) and torch.is_grad_enabled()
+        if not (untried or learned or compat.uses_flash(base)):
+            return
+        if (scheme := next((each.scheme for each in base.modules() if isinstance(each, RowLinear)), None)) is None:
+            return
+        if compat.uses_flash(base):
+            flash.check_call(op, scheme, arguments)
+        if learned and scheme.trusted:
+            raise ValueError(
+                f"{op}: expected an attention_mask with no gradient: a rank would have that of its heads alone"
+            )
+        if untried and scheme.trusted and scheme.outer.axes and families.fixed_plan(base) is None:
+            raise ValueError(
+                f"{op}: expected {untried[0]} to be None on this grid, since the plan's trial could not supply it. Use "
+                "Grid('1d', sequence_parallel=False)."
+            )
 
     def records_layers(self, base: nn.Module, arguments: dict[str, Any]) -> bool:
-        return families.asks_for(base, arguments, "hidden_states")
+        return _asks_for(base, arguments, "hidden_states")
 
     def gather_records(self, scheme: Scheme, op: str, output: Any) -> Any:
         if not self.recordable:
