@@ -209,6 +209,7 @@ def call_hooks(module: nn.Module) -> list[Any]:
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+tables = operator.attrgetter(*MEMBER_TABLES)  # returns a module's dicts of parameters, buffers and children
 _hook_tables = operator.attrgetter(*HOOK_TABLES)
 _GLOBAL_HOOKS = [getattr(_modules, f"_global_{a}_{b}hooks") for a in ("forward", "backward") for b in ("pre_", "")]
 
@@ -245,11 +246,6 @@ def output_hooks(module: nn.Module) -> list[Any]:
 def is_compiled(module: nn.Module) -> bool:
     """Whether its `compile()` was called, or it is the wrapper that torch.compile returns."""
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
-
-
-def tables(module: nn.Module) -> tuple[Any, Any, Any]:
-    """The dicts of its parameters, buffers and children."""
-    return module._parameters, module._buffers, module._modules
 
 
 def share_buffers(source: nn.Module, target: nn.Module) -> None:

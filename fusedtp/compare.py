@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
 import functools
 import math
-import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -19,12 +16,11 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
 from fusedtp._core.headers import Description, agree
-from fusedtp._core.random import Tracker, default_generator
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Sharding
 from fusedtp.convert.user_hooks import local_hook
-from fusedtp.grid import Grid, scheme_of
-from fusedtp.models import parallelize
+from fusedtp.grid import Grid
+from fusedtp.models import parallelize, scheme_for
 from fusedtp.nn.grouped import GroupedColumnLinear
 from fusedtp.nn.linear import ColumnLinear, RowLinear
 from fusedtp.nn.probe import without_tf32
@@ -72,9 +68,7 @@ def compare_with_dense(model: nn.Module, grid: Grid, batch: Any, plan: Plan | No
         batch: a tensor, a tuple of arguments, or a mapping of keyword arguments.
         plan: as for `parallelize`.
     """
-    if not isinstance(model, nn.Module) or not isinstance(grid, Grid):
-        raise TypeError(f"{_OP}: expected a module and a Grid, got {type(model).__name__} and {type(grid).__name__}")
-    scheme = scheme_of(grid)
+    scheme = scheme_for(_OP, model, grid)
 
     def describe() -> Description:
         if any(isinstance(p, DTensor) or p.is_meta for p in model.parameters()):
@@ -87,7 +81,7 @@ def compare_with_dense(model: nn.Module, grid: Grid, batch: Any, plan: Plan | No
         tensor.grad = None
         tensor.data = scheme.comm.from_rank_0(_wide(tensor, scheme), [()] * tensor.dim(), scheme.device)
     inputs = _Batch(batch, scheme)
-    noisy = _noisy(copy.deepcopy(dense), inputs, scheme.random)
+    noisy = _noisy(copy.deepcopy(dense), inputs)
     pair = _Pair(parallelize(copy.deepcopy(dense), grid, plan), dense, scheme, inputs)
     for name, module in (*pair.ours.named_modules(), *dense.named_modules()):
         module.training = module.training and name not in noisy
@@ -125,21 +119,6 @@ def _error(actual: Tensor, expected: Tensor, floor: float = 0) -> float:
     return _rms(difference) / max(_rms(expected), floor, 1e-30)
 
 
-@contextlib.contextmanager
-def _seeded(device: torch.device) -> Iterator[None]:
-    """Seeds every generator for one run, so that the noise that remains is the same in both copies and on all ranks."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            seed(0)
-        default_generator(device).manual_seed(0)
-        try:
-            yield
-        finally:
-            random.setstate(of_python)
-            np.random.set_state(of_numpy)
-
-
 class _Batch:
     def __init__(self, batch: Any, scheme: Scheme) -> None:
         def widen(tensor: Tensor) -> Tensor:
@@ -147,19 +126,19 @@ class _Batch:
 
         args = () if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else (batch,)
         kwargs = dict(batch) if isinstance(batch, Mapping) else {}
-        self.call, self.device = _compat.map_tensors(widen, (list(args), kwargs)), scheme.device
+        self.call, self.random = _compat.map_tensors(widen, (list(args), kwargs)), scheme.random
 
     def run(self, model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Runs `model` on a copy of the batch. Returns the outputs, and the copied inputs that require gradients."""
         args, kwargs = copy.deepcopy(self.call)
         inputs = {name: x for each in (args, kwargs) for name, x in _tensors(each, "input") if x.requires_grad}
         args, kwargs = _compat.map_tensors(Tensor.clone, (args, kwargs))  # the model may change them in place
-        with _seeded(self.device):
+        with self.random.seeded():  # so that the noise that remains is the same in both copies and on all ranks
             return dict(_tensors(model(*args, **kwargs))), inputs
 
 
 @torch.no_grad()
-def _noisy(model: nn.Module, batch: _Batch, tracker: Tracker) -> set[str]:
+def _noisy(model: nn.Module, batch: _Batch) -> set[str]:
     """The names of the modules whose own code draws random numbers in training. This leaves hooks on `model`."""
     names = {module: name for name, module in model.named_modules()}
     running: list[nn.Module] = []
@@ -169,7 +148,7 @@ def _noisy(model: nn.Module, batch: _Batch, tracker: Tracker) -> set[str]:
     def note() -> None:
         """Attributes a change of the random state since the last hook to the innermost running module."""
         nonlocal state
-        before, state = state, tracker.digest()
+        before, state = state, batch.random.digest()
         if running and state != before:
             found.add(running[-1])
 

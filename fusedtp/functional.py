@@ -248,7 +248,7 @@ def linear_cross_entropy(
     first: int | Tensor = sum(classes[: group.rank()])
     count: int | Tensor = sum(classes)
     if even and ranks.group:  # no header has told the other ranks' numbers of classes, so gather them on the device
-        counts = autograd.AllGather.apply(target.new_full((1,), classes[0]), ranks)
+        counts = autograd.Collective.apply("all_gather", target.new_full((1,), classes[0]), ranks)
         first, count = counts[: group.rank()].sum(), counts.sum()
     checks.indices(op, "target", target, count, ignore_index)
     return SplitHead(x, weight, bias, first, ranks.group, dim, sizes).cross_entropy(target, options)
@@ -354,7 +354,7 @@ def all_gather(x: Tensor, dim: int, *, group: Group, even: bool = False) -> Tens
         return _fields(op, group, [checks.dimension(op, dim, x)], x), [x.shape[dim]]
 
     (sizes,) = _sizes(op, group, even, describe)
-    return autograd.AllGather.apply(x, _partition(group, dim % x.dim(), sizes))
+    return autograd.Collective.apply("all_gather", x, _partition(group, dim % x.dim(), sizes))
 
 
 @_claims_group
@@ -368,4 +368,5 @@ def reduce_scatter(x: Tensor, dim: int, *, group: Group, even: bool = False) -> 
         return _fields(op, group, [], x) | {"dim": checks.dimension(op, dim, x)}, []
 
     _sizes(op, group, even, describe)
-    return autograd.ReduceScatter.apply(x, _partition(group, dim % x.dim(), chunk_sizes(x.shape[dim], group.size())))
+    sizes = chunk_sizes(x.shape[dim], group.size())
+    return autograd.Collective.apply("reduce_scatter", x, _partition(group, dim % x.dim(), sizes))

@@ -42,7 +42,7 @@ def parallelize(
         fused_loss: a causal language model that is given `labels` computes its head and its loss together, and returns
             `logits=None`. It is refused unless all that the model does to its logits is to scale and cap them.
     """
-    scheme = _scheme_for("parallelize", model, grid)
+    scheme = scheme_for("parallelize", model, grid)
     checked: list[tuple[Conversion, Logits]] = []
 
     def check() -> tuple[dict[str, Any], list[int]]:  # `agree` raises any rank's error on all ranks
@@ -88,7 +88,7 @@ def derive_plan(model: nn.Module, grid: Grid, example: Any = None) -> patterns.D
     The model may be on the meta device, and one rank may call this alone. Before you pass the plan to `parallelize`,
     you may delete entries and set `regather`. Its `Verify` entry makes `parallelize` refuse an edit that is wrong.
     """
-    scheme = _scheme_for("derive_plan", model, grid)
+    scheme = scheme_for("derive_plan", model, grid)
     if example is not None:
         raise NotImplementedError(
             "derive_plan: expected example=None. Only a Transformers model's plan can be derived."
@@ -100,7 +100,7 @@ def derive_plan(model: nn.Module, grid: Grid, example: Any = None) -> patterns.D
     return patterns.DerivedPlan(model, family.matches, shards, cause)
 
 
-def _scheme_for(op: str, model: object, grid: object) -> Scheme:
+def scheme_for(op: str, model: object, grid: object) -> Scheme:
     if not isinstance(model, nn.Module) or not isinstance(grid, Grid):
         raise TypeError(f"{op}: expected a module and a Grid, got {type(model).__name__} and {type(grid).__name__}")
     return scheme_of(grid)

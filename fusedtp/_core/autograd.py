@@ -259,23 +259,14 @@ def norm(x: Tensor, weight: Any, bias: Any, eps: float | None, centred: bool, fe
     return _Norm.apply(x, weight, bias, eps, centred, features)
 
 
-class AllGather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, partition: Partition) -> Tensor:
-        ctx.partition = partition
-        return ops.all_gather.default(x, *partition)
+class Collective(torch.autograd.Function):
+    """The operator "all_gather" or "reduce_scatter". Each is the other's backward."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ReduceScatter.apply(grad, ctx.partition), None
-
-
-class ReduceScatter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, partition: Partition) -> Tensor:
-        ctx.partition = partition
-        return ops.reduce_scatter.default(x, *partition)
+    def forward(ctx: Any, name: str, x: Tensor, partition: Partition) -> Tensor:
+        ctx.partition, ctx.other = partition, "reduce_scatter" if name == "all_gather" else "all_gather"
+        return getattr(ops, name).default(x, *partition)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return AllGather.apply(grad, ctx.partition), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        return None, Collective.apply(ctx.other, grad, ctx.partition), None

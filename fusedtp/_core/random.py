@@ -6,9 +6,10 @@ Both kinds of state live in torch's default generators, because those are what a
 
 from __future__ import annotations
 
+import contextlib
 import random
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,23 @@ class Tracker:
     def _state(self) -> tuple[Any, ...]:
         return random.getstate(), np.random.get_state(legacy=False), *map(_bytes_of, self._generators())
 
+    def _set_state(self, state: tuple[Any, ...]) -> None:
+        random.setstate(state[0])
+        np.random.set_state(state[1])
+        for generator, data in zip(self._generators(), state[2:], strict=True):
+            generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+
+    @contextlib.contextmanager
+    def seeded(self) -> Iterator[None]:
+        """Seeds every generator with 0, and restores its state afterwards."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._set_state, self._state())
+            random.seed(0)
+            np.random.seed(0)
+            for generator in self._generators():
+                generator.manual_seed(0)
+            yield
+
     def digest(self) -> int:
         """A checksum of this rank's state, by which a header shows whether the ranks' generators agree."""
         if capturing(self.device):
@@ -70,11 +88,7 @@ class Tracker:
             digests = [digest for (digest,) in agree(self.comm.group, op, lambda: ({}, [self.digest()]))]
         if len(set(digests)) > 1:
             with _compat.no_dispatch_modes():
-                of_python, of_numpy, *of_torch = Hosts(self.comm.group).broadcast(op, self._state())
-                for generator, state in zip(self._generators(), of_torch, strict=True):
-                    generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-            random.setstate(of_python)
-            np.random.set_state(of_numpy)
+                self._set_state(Hosts(self.comm.group).broadcast(op, self._state()))
 
     def _shard(self, axes: Axes) -> tuple[int, str]:
         """The index of this rank's shard of a tensor that `axes` split. It comes with the name of the grid's group if

@@ -55,9 +55,6 @@ class Wrapper:
             self.inner = inner.inner
         vars(module)[name] = self
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.proceed(args, kwargs)
-
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         return self.inner or MethodType(getattr(type(self.module), self.name), self.module)

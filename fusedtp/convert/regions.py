@@ -108,7 +108,8 @@ class GatherInput(_Region):
         if not outer.axes:
             return comm.replicated([x], self.scheme.inner.axes)[0]
         dim = int(x.dim() > 2)
-        return autograd.AllGather.apply(x, comm.partition(outer.axes[0], dim, outer.enter(self.op, x)[dim]))
+        tokens = comm.partition(outer.axes[0], dim, outer.enter(self.op, x)[dim])
+        return autograd.Collective.apply("all_gather", x, tokens)
 
 
 class PadRows(_Region):

@@ -154,7 +154,7 @@ class ExpertsForward(Wrapper):
         inputs = [self.arguments.get(call, name) for name in names]  # the tokens, the router's choices, their weights
         if split := bool(self.scheme.outer.axes):
             rows = Partition(comm.name, 0, rows_by_rank(self.scheme, type(self.module).__name__, inputs[0]))
-            inputs = [autograd.AllGather.apply(each, rows) for each in inputs]
+            inputs = [autograd.Collective.apply("all_gather", each, rows) for each in inputs]
         else:
             inputs = list(comm.replicated(inputs, axes))
         for name, value in zip(names, inputs, strict=True):
@@ -175,7 +175,7 @@ class ExpertsForward(Wrapper):
             for name in shown:
                 self.module.__dict__.pop(name)
             self.module.__dict__.update(before)
-        return autograd.ReduceScatter.apply(y, rows) if split else comm.all_reduce(y, axes)
+        return autograd.Collective.apply("reduce_scatter", y, rows) if split else comm.all_reduce(y, axes)
 
     def _kernel(self, shown: dict[str, Any], inputs: list[Tensor]) -> str:
         """Kernels order the rows of the first matmul's result differently, so ranks that exchange it need one kernel.

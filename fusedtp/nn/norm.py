@@ -104,7 +104,11 @@ class _Norm(GridModule):
 
     def _affine(self, parameters: Sequence[Any]) -> Sequence[Any]:
         axes = self.replicated_over
-        return self.scheme.replicated(self, parameters, axes) if axes else autograd.operands(parameters)
+        if not self._offset:
+            return self.scheme.replicated(self, parameters, axes) if axes else autograd.operands(parameters)
+        weight, bias = self.scheme.replicated(self, parameters, axes)
+        wide = torch.promote_types(weight.dtype, torch.float32)  # a half type would round 1 + weight coarsely
+        return weight.to(wide) + self._offset, bias if bias is None else bias.to(wide)
 
     def extra_repr(self) -> str:
         return (
@@ -150,13 +154,6 @@ def form_of(op: str, module: nn.Module, width: int | None = None) -> NormForm:
 
 class ProbedNorm(_Norm):
     """Replaces a norm that torch has no class for, such as Gemma's, which scales by `1 + weight`."""
-
-    def _affine(self, parameters: Sequence[Any]) -> Sequence[Any]:
-        if not self._offset:
-            return super()._affine(parameters)
-        weight, bias = self.scheme.replicated(self, parameters, self.replicated_over)
-        wide = torch.promote_types(weight.dtype, torch.float32)  # a half type would round 1 + weight coarsely
-        return weight.to(wide) + self._offset, bias if bias is None else bias.to(wide)
 
 
 class HeadsNorm(ProbedNorm):
