@@ -42,7 +42,8 @@ struct Cluster {
 
   int64_t hosts(Line line) const;
   bool two_level(Line line) const { return 1 < hosts(line) && hosts(line) < line.ranks; }
-  // Returns `machine` with the link rates that this mix of traffic gets on average.
+  // Returns `machine` with the link rates of these transfers, averaged over their elements. A transfer
+  // between hosts has another rate than one inside a host.
   Machine carrying(std::initializer_list<Traffic> mix) const;
   // The Cost of work that takes `seconds` and sends this mix of traffic.
   Cost cost(double seconds, std::initializer_list<Traffic> mix) const;

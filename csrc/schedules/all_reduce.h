@@ -13,7 +13,8 @@ class AllReduce final : public Reduction {
   static constexpr int64_t kSmallBytes = 128 << 10;
   static bool is_small(const Transport& transport, const Box& whole, const at::TensorOptions& options);
 
-  // `how` is the sliced or the whole form. `whole` must have one sample. `bias` has all the features.
+  // `how.form` is Form::kWhole or Form::kSliced (see pipelining.h). `whole` is the result's shape, with the
+  // batch flattened into the tokens of one sample. `bias` is not sharded.
   AllReduce(Transport& transport, const Box& whole, const at::TensorOptions& options, const Pipelining& how,
             const at::Tensor& bias);
 

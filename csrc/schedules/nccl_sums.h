@@ -29,7 +29,7 @@ class NcclScatter final : public Reduction {
 // Each step is one GEMM for some rows, and then an all-reduce in place.
 class NcclAllReduce final : public Reduction {
  public:
-  // `whole` must have one sample.
+  // `whole` is the result's shape, with the batch flattened into the tokens of one sample.
   NcclAllReduce(Transport& transport, const Box& whole, const at::TensorOptions& options,
                 const Pipelining& how, const at::Tensor& bias);
 

@@ -30,8 +30,8 @@ def claim(group: dist.ProcessGroup) -> Any:
 
 
 def claiming(names: Callable[..., list[str]]) -> Callable[[Function], Function]:
-    """Makes a function claim the groups that `names` returns for its arguments. The function must not run a backward
-    pass, since on a GPU that runs on another thread."""
+    """Makes a function reserve, for its thread, the groups that `names` returns for its arguments. It must not run a
+    backward pass: on a GPU that runs on another thread, which would be refused."""
 
     def decorate(function: Function) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -167,7 +167,7 @@ class _Replicated(torch.autograd.Function):
         tensors, ctx.specs = _compat.unwrap(parameters)
         ctx.comm, ctx.axes = comm, axes
         if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)  # a bucket's unused parameters get no gradient
+            ctx.set_materialize_grads(False)  # an unused parameter's gradient stays None
         return tuple([tensor.detach() for tensor in tensors])
 
     @staticmethod

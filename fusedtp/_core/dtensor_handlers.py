@@ -111,7 +111,8 @@ def _reduce(op: Any, args: Any, kwargs: Any, by_torch: Callable[[], Any]) -> Any
     if x.requires_grad and torch.is_grad_enabled():
         return rewrapped(result, _Penalty) if _is_ours(x) else result
     if op is aten.linalg_vector_norm.default and _is_partial(x) and _is_partial(result) and _is_ours(x):
-        # This is the total of `clip_grad_norm_`, which torch would leave partial for the infinity norm.
+        # A norm of partial norms is the total gradient norm of `clip_grad_norm_`. For the infinity norm torch would
+        # leave it partial, and each rank would then show a different value.
         return _replicated(result)
     return result
 

@@ -56,8 +56,8 @@ def lazy_whole(whole: Layout, part: Tensor, shape: Sequence[int], sharding: Shar
 
 
 def unread(x: Any) -> bool:
-    """Whether `x` is a lazy tensor whose part can still be used. Once it has been gathered, it may have been written
-    to."""
+    """Whether `x` is a lazy tensor that has not been gathered. After a gather, a write may have changed the whole
+    tensor, and its shard `part` would be out of date."""
     return type(x) is LazyWhole and x.value is None
 
 

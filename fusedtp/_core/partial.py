@@ -161,7 +161,7 @@ def _check_arrivals(record: _Record, grads: tuple[Any, ...]) -> None:
 
 
 def consumed(comm: Communicator, x: Tensor, axes: Axes) -> None:
-    """Records that one of our operations has used `x` as a tensor that varies along these axes."""
+    """Records that one of our operations took `x` to differ between the ranks along these axes of the grid."""
     if x.grad_fn is not None and (record := _record(comm, x.grad_fn, x.output_nr)).open:
         if not record.labelled:
             record.varying, record.evidence = frozenset(axes), _SURE

@@ -1,7 +1,7 @@
 """Shows a user's hooks the tensors that they would see in the dense model.
 
-A hooked module's inputs are gathered in front of its hooks, and are split again in front of its forward. Its outputs go
-the same way. A hook may be on one rank alone, so the ranks agree on the hooked modules in each pass's header.
+A hooked module's inputs are gathered before its hooks run, and split again before its forward. So are its outputs. All
+ranks must gather even if only one has the hook, so they tell each other their hooked modules at the start of a pass.
 """
 
 from __future__ import annotations

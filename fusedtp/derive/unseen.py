@@ -37,7 +37,8 @@ class Unseen:
         return not used and any(True for _ in module.parameters())
 
     def reaches(self, block: nn.Module) -> bool:
-        """Whether this attention, MLP or stack of experts may do what the trial did not see."""
+        """Whether code or inputs that the traced forward pass did not cover may reach this attention, MLP or stack of
+        experts. If so, the trace does not prove that it can be split."""
         if not self.in_patched.isdisjoint(block.modules()):
             return True
         # An argument that was None in the trial may carry one of the model's unseen inputs in a real call.

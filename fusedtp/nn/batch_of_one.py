@@ -78,7 +78,7 @@ class BatchOfOne(Tensor):
             return False
         if marked or set(theirs) != {1} or (self.fresh and name.endswith("add")):
             return True
-        # `other` has one sample on every rank. It is a split batch if the ranks' values differ, and else replicated.
+        # `other` has one sample on every rank. If their values differ, it is a split batch and not a shared sample.
         return bool(partial.varying_axes(comm, other) & set(self.spec.batch))
 
     def _on_every_rank(self) -> Tensor:

@@ -64,7 +64,7 @@ class Reader:
 
     @claiming(lambda self, *_, **__: [self.head.scheme.comm.name])
     def __call__(self, x: Any, layout: Layout, part: Tensor | None = None) -> Tensor:
-        """If `x` is a lazy tensor that only looks whole, `part` is this rank's shard of it."""
+        """Runs in place of the head. `part` is this rank's shard if `x` is a `LazyWhole`, and otherwise None."""
         head = self.head
         # Recomputation would call the head after this context has ended.
         if self.modes is not None and self.modes != _compat.saving_modes():

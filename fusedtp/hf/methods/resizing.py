@@ -24,7 +24,7 @@ OP = "resize_token_embeddings"
 
 
 class Resize(Wrapper):
-    """Wraps the method on `model`. `root` is the parallelized module around it, which may hold further tied layers."""
+    """Wraps `resize_token_embeddings`. `root` is the parallelized module around `model`, and may hold tied layers."""
 
     def __init__(self, model: nn.Module, root: nn.Module, scheme: Scheme) -> None:
         super().__init__(model, OP)
