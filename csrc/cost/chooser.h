@@ -29,7 +29,8 @@ struct Chooser {
   std::optional<Form> form;
   std::optional<int64_t> pieces;
 
-  // `machine` has the rates of the team's own transport, and `other` those of the alternative one.
+  // Chooses a schedule for each transport. `machine` has the rates of the one that these ranks use by
+  // default, NCCL or peer memory, and `other` has those of the other one.
   Options options(const Machine& machine, const Machine& other) const;
 
  private:

@@ -39,11 +39,8 @@ class Seeds:
         self.joins: list[Callable[[], bool] | None] = []  # for each running call, what ends its seed; None if compiled
         self.drew = False  # whether the module drew anything when it last ran in training
 
-    def fork(self) -> Callable[[], bool]:
-        return self.scheme.random.fork(self.axes, self.always)
-
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        join = self.fork()
+        join = self.scheme.random.fork(self.axes, self.always)
         try:
             return function(*args, **kwargs)
         finally:
@@ -62,7 +59,7 @@ class Seeds:
             if self.drew:
                 random.refuse_capture("Block", self.scheme.device)
             return around.proceed(*call)
-        self.joins.append(self.fork())
+        self.joins.append(self.scheme.random.fork(self.axes, self.always))
         try:
             return around.proceed(*call)
         finally:

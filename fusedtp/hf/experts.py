@@ -17,7 +17,7 @@ from fusedtp._core import autograd
 from fusedtp._core.autograd import Partition
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Ragged, Sharding, Span, chunk, share
-from fusedtp._core.wrappers import Arguments, Wrapper
+from fusedtp._core.wrappers import GridWrapper
 from fusedtp.convert.regions import rows_by_rank
 from fusedtp.convert.replicated_parameters import Part
 from fusedtp.convert.rules import Rule
@@ -131,12 +131,12 @@ def storage(scheme: Scheme, module: Any) -> dict[str, Sharding]:
     }
 
 
-class ExpertsForward(Wrapper):
+class ExpertsForward(GridWrapper):
     """Where gates and values are stored one after the other, a stored chunk does not hold matching parts of both.
     The ranks then exchange the first matmul's result, or the weights if the module's code has no hook for that."""
 
     def __init__(self, scheme: Scheme, module: Any, cards_differ: bool) -> None:
-        self.scheme, self.arguments, self.stored = scheme, Arguments(module), storage(scheme, module)
+        self.stored, self.cards_differ = storage(scheme, module), cards_differ
         self.dims, self.axis, parts = dimensions(module), scheme.inner.features[0], scheme.comm.group.size()
         self.width = width = module.down_proj.shape[self.dims["down_proj"]]
         self.cuts: dict[str, Ragged] = {}  # the parts that the ranks use, where they differ from the stored chunks
@@ -145,15 +145,14 @@ class ExpertsForward(Wrapper):
             if dim and used != tuple((chunk(getattr(module, name).shape[dim], parts, at),) for at in range(parts)):
                 self.cuts[name] = Ragged(self.axis, used)
         self.may_swap = routes(module) and "gate_up_proj" in self.cuts and 2 * width % (ALIGNMENT * parts) == 0
-        self.cards_differ = cards_differ
-        super().__init__(module)
+        super().__init__(scheme, module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         comm, axes, call = self.scheme.comm, (self.axis,), (args, kwargs)
         names = self.arguments.names[:3]
         inputs = [self.arguments.get(call, name) for name in names]  # the tokens, the router's choices, their weights
         if split := bool(self.scheme.outer.axes):
-            rows = Partition(comm.name, 0, rows_by_rank(self.scheme, type(self.module).__name__, inputs[0]))
+            rows = Partition(comm.name, 0, rows_by_rank(self.scheme, self.op, inputs[0]))
             inputs = [autograd.Collective.apply("all_gather", each, rows) for each in inputs]
         else:
             inputs = list(comm.replicated(inputs, axes))
