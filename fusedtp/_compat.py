@@ -21,6 +21,7 @@ import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch._C._distributed_c10d import _register_process_group, _resolve_process_group
+from torch._library.utils import lookup_op
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -38,6 +39,10 @@ no_autocast = torch._C._DisableAutocast  # on every kind of device, and cheaper 
 no_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_storage: Any = Tensor._make_wrapper_subclass
+
+
+def aten_operators() -> list[Any]:
+    return [lookup_op(name) for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
 
 
 def tensors_in(values: Any) -> list[Tensor]:

@@ -22,6 +22,7 @@ from fusedtp import _compat
 from fusedtp.native import C
 
 aten = torch.ops.aten
+_table: Any = DTensor._op_dispatcher._custom_op_handlers
 _is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 _axes: set[tuple[str | None, tuple[int, ...]]] = set()  # the name and the ranks of each dimension of our meshes
@@ -37,16 +38,14 @@ _thread = _Thread()
 
 def install(mesh: DeviceMesh) -> None:
     """Makes the handlers serve `mesh`. The first call adds them to DTensor's table, so importing changes nothing."""
-    table: Any = DTensor._op_dispatcher._custom_op_handlers
     if not _axes:
         for op in _HANDLERS:
-            entry = _Entry(op, table.pop(op, None))
-            table[entry] = entry
+            _Entry(op)
         # To learn that `detach` keeps a placement, torch 2.14 prices every placement on the mesh, once for each shape.
         # That takes seconds for a model on three axes. Ours is native, and knows our meshes by their groups' names.
-        entry = _Entry(aten.detach.default, table.pop(aten.detach.default, None))
+        entry = _Entry(aten.detach.default)
         by_torch = _compat.disable_compiler(entry.earlier or entry.decline)
-        table[entry] = functools.partial(C.detach_dtensor, _group_names, by_torch)
+        _table[entry] = functools.partial(C.detach_dtensor, _group_names, by_torch)
     _axes.update(_axes_of(mesh))
     _group_names.update(mesh._dim_group_names)
 
@@ -170,6 +169,13 @@ def _view(op: Any, args: Any, kwargs: Any, by_torch: Callable[[], Any]) -> Any:
     first = result[0] if isinstance(result, list | tuple) else result
     if not _is_eager(x) or _is_alias(x._local_tensor, first._local_tensor) or not _is_ours(x):
         return result
+    # torch 2.11 never calls a DTensor subclass's `__torch_dispatch__`, and the alias is then a plain DTensor. In that
+    # case every view and every write gets a handler that calls it.
+    if type(aten.alias.default(_Gathered.mark(first, x, op))) is not _Gathered:
+        for each in [op for op in _compat.aten_operators() if op.is_view or op._schema.is_mutable]:
+            if each not in _HANDLERS:
+                _Entry(each)
+            _HANDLERS[each] = functools.partial(_gathered_or, _HANDLERS.get(each))
     return _Gathered.mark(result, rewrapped(x), lambda whole: op(whole, *others, **kwargs))
 
 
@@ -223,6 +229,12 @@ class _Gathered(DTensor):
         return rewrapped(self).__reduce_ex__(protocol)
 
 
+def _gathered_or(other: Any, op: Any, args: Any, kwargs: Any, by_torch: Callable[[], Any]) -> Any:
+    if _Gathered in map(type, _compat.tensors_in((args, kwargs))):
+        return _Gathered.__torch_dispatch__(op, (), args, kwargs)
+    return other(op, args, kwargs, by_torch) if other else by_torch()
+
+
 def _fill(op: Any, args: Any, kwargs: Any, by_torch: Callable[[], Any]) -> Any:
     """Fills a DTensor with a tensor's value, as `table.data[:2] = 0` does. torch has no rule for that."""
     x, value = args
@@ -247,14 +259,15 @@ _HANDLERS = {
 
 
 class _Entry:
-    """Is both an operator's key in DTensor's table and the handler under that key. `earlier` is the handler that torch
-    had for the operator, if any.
+    """Enters itself in DTensor's table, as both an operator's key and the handler under that key. `earlier` is the
+    handler that torch had for the operator, if any.
 
     The table gives a handler no way to pass a call on to torch. So `decline` calls the operator again, and meanwhile
     the key stops comparing equal to the operator, on this thread alone."""
 
-    def __init__(self, op: Any, earlier: Any) -> None:
-        self.op, self.earlier = op, earlier
+    def __init__(self, op: Any) -> None:
+        self.op, self.earlier = op, _table.pop(op, None)
+        _table[self] = self
 
     def __hash__(self) -> int:
         return hash(self.op)

@@ -9,16 +9,9 @@ import torch
 
 from fusedtp.native import builder
 
-
-def _load() -> Any:
-    spec = importlib.util.spec_from_file_location("fusedtp._C", builder.find_or_build())
-    assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-C = _load()
+_spec: Any = importlib.util.spec_from_file_location("fusedtp._C", builder.find_or_build())
+C: Any = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(C)
 ops = torch.ops.fusedtp
 
 # These two modules need the loaded extension, so they cannot be imported at the top.

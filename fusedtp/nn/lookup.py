@@ -34,19 +34,6 @@ def padding_row(op: str, rows: int, padding_idx: int | None, sparse: bool) -> in
     return None if padding_idx is None else padding_idx % rows
 
 
-class _ScaleGradient(torch.autograd.Function):
-    """Returns `value` unchanged, and divides its gradient by `counts`."""
-
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, counts: Tensor) -> Tensor:
-        ctx.save_for_backward(counts)
-        return value.view_as(value)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad / ctx.saved_tensors[0], None
-
-
 def look_up(
     weight: DTensor, first_row: int, ids: Tensor, options: Options, stack_features: Callable[[Tensor], Tensor]
 ) -> Tensor:
@@ -69,8 +56,8 @@ def look_up(
 
     padding = None if options.padding_idx is None else options.padding_idx - first_row
     result = F.embedding(index, weight.to_local(), padding if padding is not None and 0 <= padding < rows else None)
-    if options.scale_grad_by_freq:
-        result = _ScaleGradient.apply(result, uses.clamp(min=1))
+    if options.scale_grad_by_freq:  # the second term is 0, and divides the gradient by the number of uses
+        result = result.detach() + (result - result.detach()) / uses.clamp(min=1)
     return result.masked_fill(absent, 0)
 
 

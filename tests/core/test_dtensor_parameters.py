@@ -250,6 +250,7 @@ def check_views(model, dense):
     same_gradients(model, dense, 1e-9)
 
 
+@pytest.mark.smoke
 @on_grids("1d-2", "1d-3", "2d-4")
 def test_a_write_through_a_slice_reaches_the_shards(grid):
     model, dense = twins(tiny("llama", num_hidden_layers=1), grid)
