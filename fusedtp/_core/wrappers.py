@@ -67,6 +67,8 @@ class Wrapper:
 
 
 class GridWrapper(Wrapper):
+    """A wrapper on a grid. `arguments` are those of the module's `forward`, and `op` names the module in errors."""
+
     def __init__(self, scheme: Scheme, module: nn.Module, name: str = "forward") -> None:
         self.scheme, self.arguments, self.op = scheme, Arguments(module), type(module).__name__
         super().__init__(module, name)

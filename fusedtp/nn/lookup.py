@@ -48,16 +48,16 @@ def look_up(
     index = ids.long() - first_row
     absent = ((index < 0) | (index >= rows)).unsqueeze(-1)
     index = index.clamp(0, rows - 1)
-    # `uses` counts the lookups of each id's row. It leaves out absent ids, which were clamped to the first or last row.
-    if options.max_norm is not None or options.scale_grad_by_freq:
-        uses = index.new_zeros(rows).index_add_(0, index.flatten(), (~absent).flatten().long())[index].unsqueeze(-1)
     if options.max_norm is not None:
+        # `uses` counts the lookups of each id's row, without the absent ids that were clamped to the first or last row.
+        uses = index.new_zeros(rows).index_add_(0, index.flatten(), (~absent).flatten().long())[index].unsqueeze(-1)
         _renorm(table, index, uses > 0, options, stack_features)
 
-    padding = None if options.padding_idx is None else options.padding_idx - first_row
-    result = F.embedding(index, weight.to_local(), padding if padding is not None and 0 <= padding < rows else None)
-    if options.scale_grad_by_freq:  # the second term is 0, and divides the gradient by the number of uses
-        result = result.detach() + (result - result.detach()) / uses.clamp(min=1)
+    table, padding = weight.to_local(), None if options.padding_idx is None else options.padding_idx - first_row
+    padding = padding if padding is not None and 0 <= padding < rows else None
+    if options.scale_grad_by_freq:  # absent ids go to an extra row, so that torch does not count them for a real one
+        table, index = F.pad(table, (0, 0, 0, 1)), index.masked_fill(absent.squeeze(-1), rows)
+    result = F.embedding(index, table, padding, scale_grad_by_freq=options.scale_grad_by_freq)
     return result.masked_fill(absent, 0)
 
 

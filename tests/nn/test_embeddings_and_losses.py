@@ -61,6 +61,15 @@ def test_embeddings(grid, kind):
         same(ours.weight, dense.weight)  # max_norm changes it
 
 
+@on_grids("1d-2")
+def test_scaling_by_frequency_keeps_an_infinite_value(grid):
+    dense, tokens = nn.Embedding(6, 4, scale_grad_by_freq=True, **F64), torch.tensor([[1, 1, 2, 5]], device=DEVICE)
+    dense.weight.data[1, 0] = math.inf
+    ours = tp.VocabEmbedding.from_dense(dense, grid)
+    backward_both(grid.outer.gather(ours(tokens)), dense(tokens))
+    same_gradients(ours, dense)
+
+
 @on_grids("1d-3", soak("2.5d-2x2x2"), soak("3d-2x2x2"))
 def test_stock_embedding_calls_under_intercept(grid):
     for kind, options in itertools.product((tp.Embedding, tp.VocabEmbedding), EMBEDDING_OPTIONS):
