@@ -17,7 +17,19 @@ from torch.distributed.fsdp import fully_shard
 import fusedtp as tp
 from fusedtp.native import C
 
-from support import DEVICE, families, leaf, on_grids, on_ranks, raises_everywhere, randn, same, same_gradients, soak
+from support import (
+    DEVICE,
+    backward_both,
+    families,
+    leaf,
+    on_grids,
+    on_ranks,
+    raises_everywhere,
+    randn,
+    same,
+    same_gradients,
+    soak,
+)
 from support.losses import OPTIONS, dense_loss, targets
 from support.models import VOCABULARY, batch, in_full_precision, tiny, transformers, twins
 
@@ -28,10 +40,7 @@ def compare_layer(grid, shape, classes, bias=True, **options):
     target = targets(shape[:-1], classes, options.get("ignore_index", -100))
     actual = tp.LinearCrossEntropyLoss(grid=grid, **options)(grid.outer.split(mine), head, target)
     expected = dense_loss(x, dense.weight, target, dense.bias, **options)
-    same(actual, expected)
-    upstream = randn(*expected.shape)
-    actual.backward(upstream)
-    expected.backward(upstream)
+    backward_both(actual, expected)
     same(mine.grad, x.grad)
     same_gradients(head, dense)
 

@@ -17,6 +17,7 @@ import fusedtp as tp
 from support import (
     DEVICE,
     SMALLER_GRIDS,
+    backward_both,
     from_all,
     leaf,
     on_grids,
@@ -39,13 +40,6 @@ EMBEDDING_OPTIONS = [
 
 def ids(limit, *shape):
     return torch.randint(limit, shape).to(DEVICE)
-
-
-def backward_both(actual, expected):
-    same(actual, expected)
-    upstream = randn(*expected.shape)
-    actual.backward(upstream)
-    expected.backward(upstream)
 
 
 @on_grids()

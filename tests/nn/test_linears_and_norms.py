@@ -14,6 +14,7 @@ import fusedtp as tp
 from support import (
     DEVICE,
     LARGER_GRIDS,
+    backward_both,
     from_all,
     leaf,
     on_both_transports,
@@ -36,10 +37,7 @@ def against_dense(ours, dense, source, target, shape, into=None, out_of=None):
     x = randn(*shape, grad=True)
     mine = leaf(x)
     expected, actual = dense(x), target.gather(ours(source.split(mine, **into or {})), **out_of or {})
-    same(actual, expected)
-    upstream = randn(*expected.shape)
-    expected.backward(upstream)
-    actual.backward(upstream)
+    backward_both(actual, expected)
     same(mine.grad, x.grad)
     same_gradients(ours, dense)
 

@@ -101,6 +101,14 @@ def same(actual, expected, tolerance=1e-11):
     torch.testing.assert_close(whole(actual), expected, rtol=tolerance, atol=tolerance, check_device=False)
 
 
+def backward_both(actual, expected):
+    """Compares two results, and runs backward from both with one random gradient."""
+    same(actual, expected)
+    upstream = randn(*expected.shape)
+    actual.backward(upstream)
+    expected.backward(upstream)
+
+
 def same_gradients(model, dense, tolerance=1e-11):
     ours, theirs = dict(model.named_parameters()), dict(dense.named_parameters())
     assert list(ours) == list(theirs)
