@@ -1,5 +1,5 @@
 """The private names and the classes of Transformers, PEFT, TRL and Accelerate that we rely on, in one place. Only the
-private steps of Trainer are elsewhere: `trainer/mixin.py` overrides them. No library is imported until it is needed."""
+private steps of Trainer are elsewhere: the mixins in `trainer/` override them. No library is imported until needed."""
 
 from __future__ import annotations
 

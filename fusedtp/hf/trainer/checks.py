@@ -15,7 +15,6 @@ from fusedtp._core.schemes import Scheme
 from fusedtp.hf.lm.log_probs import probed_head
 from fusedtp.nn.module import GridModule
 
-_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
 _OF_TRL = ("SFTTrainer", "DPOTrainer")
 _USE_FULLY_SHARD = "For data parallelism, call fully_shard on the parallelized model."
 _TURNED_OFF = {
@@ -105,12 +104,6 @@ def check_options(args: Any, model: nn.Module) -> None:
         return shared | {"output_dir": str(args.output_dir)[-200:], "the grid's size": scheme.comm.group.size()}, []
 
     job.agree("Trainer", describe)
-
-
-def check_optimizer(optim: Any) -> None:
-    """Trainer's other optimizers do not work on shards: they factor or quantize their state, or step in backward."""
-    if (name := getattr(optim, "value", optim)) not in _OPTIMIZERS:
-        raise ValueError(f"Trainer: expected optim to be one of {_OPTIMIZERS}, got {name!r}")
 
 
 def check_parameters(model: nn.Module, grid_size: int, grids: int) -> None:
