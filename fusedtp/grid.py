@@ -60,6 +60,25 @@ def axis_sizes(scheme: str, ranks: int, depth: int = 1, shape: Sequence[int] | N
     return sizes
 
 
+def _own_part_of_job(ranks: int | None, replicas: int) -> DeviceMesh:
+    """Divides the job into grids of `ranks` neighbouring ranks, and returns the mesh of this rank's grid."""
+    world = meshes.world_mesh()
+    size = world.size() if ranks is None else ranks
+
+    def describe() -> Description:
+        if type(size) is not int or size < 1 or world.size() % size:
+            raise ValueError(f"Grid: expected ranks to divide the job's {world.size()} ranks, got {ranks!r}")
+        if type(replicas) is not int or replicas < 1 or (world.size() // size) % replicas:
+            raise ValueError(f"Grid: expected replicas to divide the {world.size() // size} grids, got {replicas!r}")
+        return {"ranks": size, "replicas": replicas}, []
+
+    agree(world.get_group(), "Grid", describe)
+    if (count := world.size() // size) == 1:
+        return world
+    data = {"dp": count} if replicas == 1 else {"replicate": replicas, "shard": count // replicas}
+    return meshes.divide(world, data | {"tp": size})["tp"]
+
+
 class Grid:
     """Arranges ranks for one scheme of tensor parallelism. Every rank of the job constructs it.
 
@@ -67,8 +86,11 @@ class Grid:
 
     Args:
         scheme: "1d", "2d", "2.5d" or "3d".
-        mesh: a 1-D DeviceMesh, such as the "tp" slice of your own. By default all ranks; the default
-            process group is started if there is none.
+        ranks: how many neighbouring ranks form one grid. By default all ranks of the job do. A larger job has several
+            grids, for data parallelism. The default process group is started if there is none.
+        replicas: how many complete copies of the parameters those grids keep under `fully_shard`. With 1 they share one
+            copy, and with as many as there are grids, each has its own.
+        mesh: instead of `ranks`, a 1-D DeviceMesh, such as the "tp" slice of your own.
         depth: the number of q x q layers in "2.5d".
         shape: (x, y, z) for "3d". By default a cube.
         sequence_parallel: in "1d", whether the sequence is split between blocks.
@@ -79,25 +101,33 @@ class Grid:
         inner: their layout inside attention or an MLP.
         mesh: the parameters' DeviceMesh.
         device: this rank's device.
+        index, count: which of the grids this is, and how many there are. Each grid needs batches of its own.
+        data_mesh: the mesh across the grids, for `fully_shard`, or None if there is one grid. With `mesh`, it has the
+            other dimensions of the mesh that you sliced.
     """
 
     def __init__(
         self,
         scheme: str = "1d",
         *,
+        ranks: int | None = None,
+        replicas: int = 1,
         mesh: DeviceMesh | None = None,
         depth: int = 1,
         shape: Sequence[int] | None = None,
         sequence_parallel: bool = True,
         even: bool = False,
     ) -> None:
+        conflict = mesh is not None and (ranks, replicas) != (None, 1)
         if mesh is None:
-            mesh = meshes.world_mesh()
+            mesh = _own_part_of_job(ranks, replicas)
         if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1 or mesh.get_coordinate() is None:
             raise ValueError(f"Grid: expected mesh to be a 1-D DeviceMesh that holds this rank, got {mesh!r}")
         ranks, self.device = mesh.size(), meshes.device_of(mesh.get_group(), mesh.device_type)
 
         def describe() -> Description:
+            if conflict:
+                raise ValueError("Grid: expected either mesh, or ranks and replicas, got both")
             if not sequence_parallel and scheme != "1d":
                 raise ValueError(f"Grid: sequence_parallel=False expects scheme '1d', got {scheme!r}")
             sizes = axis_sizes(scheme, ranks, depth, shape)
@@ -110,6 +140,9 @@ class Grid:
         sizes = axis_sizes(scheme, ranks, depth, shape)
         self._scheme = kind(mesh, sizes, sequence_parallel, even, replicated.debugging() and ranks > 1)
         self.mesh, self.outer, self.inner = self._scheme.mesh, self._scheme.outer, self._scheme.inner
+        self.data_mesh = data = meshes.across(mesh)
+        self.count = 1 if data is None else data.size()
+        self.index = 0 if data is None else data.mesh.flatten().tolist().index(data.get_rank())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Grid:
         return self  # a copy of a module lives on the same ranks

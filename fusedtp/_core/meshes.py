@@ -62,6 +62,26 @@ def world_mesh() -> DeviceMesh:
     return init_device_mesh("cuda", (world.size(),), mesh_dim_names=("tp",))
 
 
+def divide(world: DeviceMesh, sizes: dict[str, int]) -> DeviceMesh:
+    """A mesh of these dimensions over all ranks of the job. Its groups are made once, and have the job's timeout."""
+    job, shape, names = world.get_group(), tuple(sizes.values()), tuple(sizes)
+    made, purpose = _made.setdefault(job, []), (world.device_type, shape, timeout_of(job))
+    groups: Any = next(([group() for group in each.groups] for each in made if each.serve(purpose)), None)
+    if groups is None:
+        groups = init_device_mesh(world.device_type, shape, mesh_dim_names=names).get_all_groups()
+        made.append(_AxisGroups(purpose, list(map(weakref.ref, groups))))
+        for group in groups:
+            group.set_timeout(timeout_of(job))
+    return DeviceMesh.from_group(groups, world.device_type, world.mesh.view(shape), mesh_dim_names=names)
+
+
+def across(mesh: DeviceMesh) -> DeviceMesh | None:
+    """The other dimensions of the mesh that `mesh` is a slice of, or None if they hold only this rank."""
+    root = _compat.root_of(mesh)
+    names, own = root.mesh_dim_names or (), (mesh.mesh_dim_names or ("",))[0]
+    return root[tuple(name for name in names if name != own)] if own in names and root.size() > mesh.size() else None
+
+
 def device_of(group: dist.ProcessGroup, device_type: str) -> torch.device:
     """This rank's device. If the group is bound to a GPU, that GPU is first made the current one, as DTensor needs."""
     if device_type != "cuda":
