@@ -511,7 +511,7 @@ def test_refusals(grid, tmp_path):
     trainer = trainer_for(model, tmp_path, max_steps=1, save_strategy="steps", save_only_model=True)
     trainer.train()
     raises_everywhere(ValueError, "lacks fusedtp.json", lambda: trainer.train(resume_from_checkpoint=True))
-    raises_everywhere(ValueError, "TrainerMixin", lambda: accelerate.Accelerator(cpu=DEVICE == "cpu").prepare(model))
+    raises_everywhere(ValueError, "no prepare", lambda: accelerate.Accelerator(cpu=DEVICE == "cpu").prepare(model))
     model.value = torch.nn.Linear(2, 1, device=DEVICE)
     refused(r"got the plain value.weight.*plan={}", model)
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import NoReturn
 
 from torch import nn
 
@@ -15,21 +13,7 @@ from fusedtp.hf.methods.initialize import Initialize
 from fusedtp.hf.methods.merging import Merge, Unload
 from fusedtp.hf.methods.resizing import Resize
 from fusedtp.hf.methods.saving import Save
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """Replaces the flag by which Accelerate marks a model as prepared, and raises when Accelerate tests that flag.
-    A stock Trainer or Accelerator would give each rank of a grid a different batch."""
-
-    prepared: bool = False  # the flag's real value
-
-    def __bool__(self) -> NoReturn:
-        raise ValueError(
-            "Accelerator.prepare: expected a dense model, got one from fusedtp.parallelize, whose ranks all need the "
-            "same batch. Use fusedtp.hf.Trainer, or put fusedtp.hf.TrainerMixin first among your trainer's bases: "
-            "class MyTrainer(fusedtp.hf.TrainerMixin, trl.SFTTrainer). A loop of your own needs no prepare()."
-        )
+from fusedtp.hf.refusal import Refusal
 
 
 @contextlib.contextmanager

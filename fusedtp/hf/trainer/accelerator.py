@@ -11,7 +11,7 @@ from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 
 from fusedtp.hf.compat import PREPARED
-from fusedtp.hf.methods.install import Refusal
+from fusedtp.hf.refusal import Refusal
 from fusedtp.hf.trainer.batches import SharedLoader
 from fusedtp.hf.trainer.replicas import Replicas
 from fusedtp.nn.module import GridModule

@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.schemes import Scheme
 from fusedtp.hf.lm.log_probs import probed_head
+from fusedtp.hf.refusal import of_trl, unsupported
 from fusedtp.nn.module import GridModule
 
-_OF_TRL = ("SFTTrainer", "DPOTrainer")
 _USE_FULLY_SHARD = "For data parallelism, call fully_shard on the parallelized model."
 _TURNED_OFF = {
     "deepspeed": _USE_FULLY_SHARD,
@@ -43,21 +43,12 @@ def scheme_in(model: Any) -> Scheme:
     return layers[0].scheme
 
 
-def of_trl(trainer: Any) -> list[str]:
-    """Returns the names of TRL's public trainer classes among the bases of `trainer`."""
-    kinds = [kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")]
-    return [name for name in kinds if not name.startswith("_")]
-
-
 def check_arguments(trainer: Any, model: Any, ref_model: Any, peft_config: Any) -> None:
     """Checks the arguments of a trainer's constructor. It runs before TRL's constructor has changed the model."""
     scheme_in(model)
     kinds = of_trl(trainer)
-    if kinds and kinds[0] not in _OF_TRL:
-        raise ValueError(
-            f"TrainerMixin: of TRL's trainers, expected {' or '.join(_OF_TRL)}, got {kinds[0]}, which may take a "
-            "grid's ranks for data-parallel ones"
-        )
+    if reason := unsupported(trainer):
+        raise ValueError(f"TrainerMixin: expected a supported trainer, got {kinds[0]}. {reason}")
     if peft_config is not None:
         raise ValueError(
             "Trainer: expected peft_config=None, since adapters added now would not be sharded. Call "

@@ -14,6 +14,7 @@ from fusedtp._core.sharded_logits import plain
 from fusedtp._core.wrappers import replaced
 from fusedtp.hf.compat import LAST_LOGGED_STEP, naming_untested
 from fusedtp.hf.lm.log_probs import serve_trl
+from fusedtp.hf.refusal import of_trl
 from fusedtp.hf.trainer import checks
 from fusedtp.hf.trainer.accelerator import GridAccelerator
 from fusedtp.hf.trainer.batches import SharedLoader
@@ -38,7 +39,7 @@ class TrainerMixin(SavingMixin, OptimizerMixin):
     """
 
     def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
-        is_dpo = "DPOTrainer" in checks.of_trl(self)
+        is_dpo = "DPOTrainer" in of_trl(self)
         ref_model = args[0] if is_dpo and args else kwargs.get("ref_model")
         checks.check_arguments(self, model, ref_model, kwargs.get("peft_config"))
         # DPOTrainer adds the adapter "ref" and fills it. A new one would be dense, so it must fill the existing one.
@@ -46,7 +47,7 @@ class TrainerMixin(SavingMixin, OptimizerMixin):
         with naming_untested(), adapters_kept if is_dpo else contextlib.nullcontext():
             super().__init__(model, *args, **kwargs)
         models = [each for each in (model, getattr(self, "ref_model", None)) if each is not None]
-        for each in models if checks.of_trl(self) else ():
+        for each in models if of_trl(self) else ():
             serve_trl(each)
         if getattr(self.args, "sync_ref_model", False):
             checks.check_synchronized(model, self.ref_model)
