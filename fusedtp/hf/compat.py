@@ -86,6 +86,11 @@ def uses_flash(module: Any) -> bool:
     return "flash" in (getattr(getattr(module, "config", None), "_attn_implementation", None) or "")
 
 
+def fuses_attention(model: Any) -> bool:
+    """Whether the model's attention runs in a kernel that keeps no scores."""
+    return model.config._attn_implementation != "eager"
+
+
 def only_moves(forward: Any) -> bool:
     """Whether `forward` is Accelerate's wrapper, which only moves tensors between devices around the module's own."""
     return getattr(getattr(forward, "func", None), "__globals__", {}).get("__name__") == "accelerate.hooks"

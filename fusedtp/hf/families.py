@@ -81,7 +81,7 @@ def _reads_tokens(module: nn.Module) -> bool:
     return isinstance(module, compat.pretrained_model()) and "input_ids" in inspect.signature(module.forward).parameters
 
 
-def _base_name(model: nn.Module) -> str:
+def base_name(model: nn.Module) -> str:
     """Names the innermost Transformers model, which holds the layers."""
     found = [name for name, m in model.named_modules() if fixed_plan(m) or _reads_tokens(m)]
     planned = [
@@ -107,7 +107,7 @@ def _outer_name(model: nn.Module, base: str) -> str:
 
 def derive(model: nn.Module, scheme: Scheme, given: patterns.Matches | None) -> Family:
     """Makes the model's plan. If the user has `given` one, this returns it once confirmed, or raises."""
-    name, names = _base_name(model), patterns.names_of(model)
+    name, names = base_name(model), patterns.names_of(model)
     outer_name = _outer_name(model, name)
     base, outer = model.get_submodule(name), model.get_submodule(outer_name)
     if any(isinstance(parameter, DTensor) for parameter in base.parameters()):
