@@ -16,6 +16,7 @@ from fusedtp.nn.linear import ColumnLinear, RowLinear
 from fusedtp.nn.loss import CrossEntropyLoss
 from fusedtp.nn.norm import LayerNorm, RMSNorm
 from fusedtp.nn.patches import PatchEmbedding
+from fusedtp.pretrained import from_pretrained
 from fusedtp.storage import full_state_dict, load, load_full_state_dict, save
 
 __version__ = "0.1.0"
@@ -37,6 +38,7 @@ __all__ = [
     "VocabEmbedding",
     "compare_with_dense",
     "derive_plan",
+    "from_pretrained",
     "full_state_dict",
     "functional",
     "intercept",

@@ -39,6 +39,12 @@ no_autocast = torch._C._DisableAutocast  # on every kind of device, and cheaper 
 no_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_storage: Any = Tensor._make_wrapper_subclass
+cast_operator = torch.ops.aten._to_copy.default
+
+
+def arguments_of(operator: Any) -> list[Any]:
+    """The arguments in an operator's schema. Each has a `name`, and `is_write` if the operator changes it."""
+    return operator._schema.arguments
 
 
 def aten_operators() -> list[Any]:

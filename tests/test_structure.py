@@ -32,7 +32,7 @@ ROWS = [
     ["derive"],
     ["convert", "checkpoint"],
     ["hf"],
-    ["models", "storage", "compare"],
+    ["models", "pretrained", "storage", "compare"],
     ["__init__"],
     ["tools", "__main__"],
 ]

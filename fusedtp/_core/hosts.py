@@ -111,13 +111,17 @@ class Hosts:
         action: Callable[[], T],
         undo: Callable[[], Any] | None = None,
         at_once: tuple[type[Exception], ...] = (),
+        patience: timedelta | None = None,
     ) -> T:
         """Every rank runs `action` and gets its own result. If it raises on any rank, all run `undo`, wait for each
         other, and raise the same error.
 
         An exception of a kind in `at_once` is raised on its own rank straight away. Such an error can occur between
-        two collectives of `action`, where the other ranks would never come to hear of it."""
+        two collectives of `action`, where the other ranks would never come to hear of it.
+
+        A rank waits for the slowest for as long as `patience`, if that is longer than the group's timeout."""
         result, own = _attempt(action, at_once)
+        self._wait_for_all(patience)
         outcomes = self.by_job_rank(op, None if own is None else encoded(op, own))
         if undo and any(outcomes.values()):
             with contextlib.suppress(OSError):  # the first error is the one to report
@@ -136,14 +140,17 @@ class Hosts:
         if not self.groups:
             return action()
         result, own = _attempt(action if self.rank == 0 else lambda: None)
-        if patience is not None:
-            for group in self.groups:
-                options = dist.BroadcastOptions()
-                options.rootRank, options.timeout = 0, max(patience, timeout_of(group))
-                host_group(group).broadcast([torch.zeros(1, device="cpu")], options).wait()
+        self._wait_for_all(patience)
         result, first, failure = self.broadcast(op, (result, _job_rank(), None if own is None else encoded(op, own)))
         raise_first({first: failure}, own)
         return result
+
+    def _wait_for_all(self, patience: timedelta | None) -> None:
+        if patience is not None:
+            for group in self.groups:
+                options = dist.AllreduceOptions()
+                options.timeout = max(patience, timeout_of(group))
+                host_group(group).allreduce([torch.zeros(self.size, device="cpu")], options).wait()
 
 
 def _job_rank() -> int:

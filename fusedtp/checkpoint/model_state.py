@@ -4,21 +4,13 @@ tensor. `state` is always a result of `own_state`, or a part of one."""
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
-
-
-class StoredTensor(Protocol):
-    """A whole tensor in a file, such as a slice from safetensors. Indexing it reads only the indexed part."""
-
-    def get_shape(self) -> list[int]: ...
-
-    def __getitem__(self, index: Any, /) -> Tensor: ...
 
 
 def own_state(model: nn.Module) -> dict[str, Any]:
@@ -53,7 +45,7 @@ def own_block(tensor: Tensor) -> tuple[Tensor, Any]:
 
 
 @torch.no_grad()
-def keep_block(tensor: Tensor, whole: Tensor | StoredTensor, bump_version: bool = False) -> None:
+def keep_block(tensor: Tensor, whole: Tensor, bump_version: bool = False) -> None:
     """Overwrites this rank's block with its part of `whole`. Autograd notices the change only with `bump_version`."""
     block, index = own_block(tensor)
     if block.numel() and not block.is_meta:
@@ -72,7 +64,7 @@ def check_has_values(op: str, state: Mapping[str, Any]) -> None:
         raise ValueError(f"{op}: expected a model with values, got {unfilled[0]} on the meta device")
 
 
-def _first_five(keys: Sequence[str]) -> str:
+def first_five(keys: Sequence[str]) -> str:
     return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
 
 
@@ -91,7 +83,7 @@ def match_keys(op: str, state: Mapping[str, Any], shapes: Mapping[str, Sequence[
             if tuple(shapes[key]) != tensor.shape
         ],
     }
-    if found := [f"It {problem} {_first_five(keys)}." for problem, keys in problems.items() if keys]:
+    if found := [f"It {problem} {first_five(keys)}." for problem, keys in problems.items() if keys]:
         raise ValueError(f"{op} does not fit the model. {' '.join(found)}")
     return stored
 
@@ -117,7 +109,7 @@ def materialize(state: Mapping[str, Any]) -> None:
             torch.utils.swap_tensors(tensor, stored)
 
 
-def fill(state: Mapping[str, Any], wholes: Mapping[str, Tensor | StoredTensor]) -> None:
+def fill(state: Mapping[str, Any], wholes: Mapping[str, Tensor]) -> None:
     """Copies each rank's blocks from `wholes`, which have passed `match_keys`. The ranks do not communicate."""
     materialize(state)
     for tensor, keys in keys_by_tensor(state).items():

@@ -20,7 +20,7 @@ from fusedtp._core.hosts import Hosts
 from fusedtp.checkpoint import extra_state, model_state, optimizer_state
 from fusedtp.checkpoint.files import read_pickle
 from fusedtp.checkpoint.manifest import NewData, StoredData
-from fusedtp.checkpoint.model_state import StoredTensor, keys_by_tensor
+from fusedtp.checkpoint.model_state import keys_by_tensor
 from fusedtp.checkpoint.staging import MANIFEST
 
 T = TypeVar("T")
@@ -107,7 +107,7 @@ def prepare_load(
     optimizer: Optimizer | None,
     extra: MutableMapping[str, Any] | None = None,
     generators: bool = False,
-    open_export: Callable[[], Mapping[str, StoredTensor]] = dict,
+    open_export: Callable[[], Mapping[str, Tensor]] = dict,
 ) -> PreparedLoad:
     """Checks all that this rank will read. `open_export` returns the tensors of the safetensors beside the checkpoint,
     under the model's keys. It is called if they may be newer, and their values must then be those of the checkpoint."""
@@ -174,10 +174,10 @@ def _export_may_be_newer(folder: Path, recorded: Mapping[str, list[int]] | None)
     return any(recorded.get(name) != stamp for name, stamp in _stamps(folder).items())
 
 
-def _is_stored(exported: StoredTensor, key: str, like: Tensor, read: Callable[[dict[str, Tensor]], None]) -> bool:
+def _is_stored(exported: Tensor, key: str, like: Tensor, read: Callable[[dict[str, Tensor]], None]) -> bool:
     """Whether this rank's block of the model's tensor `like` is equal in the export and in the checkpoint, from which
     `read` takes it under `key`. The model does not change."""
-    if tuple(exported.get_shape()) != like.shape:
+    if exported.shape != like.shape:
         return False
     read({key: (saved := model_state.with_storage(like, "cpu"))})
     block, index = model_state.own_block(saved)

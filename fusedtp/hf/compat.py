@@ -14,6 +14,8 @@ TESTED = {"transformers": (5, 27), "peft": (0, 22), "trl": (1, 20), "accelerate"
 # Private attributes of a model
 INIT_WEIGHTS = "_init_weights"  # the method that initializes one of its modules
 IGNORED_KEYS = "_keys_to_ignore_on_load_unexpected"  # patterns of keys that its files may hold although it lacks them
+LOAD_WEIGHTS = "_load_pretrained_model"  # the step of `from_pretrained` that moves the files' tensors into the model
+DROP_IGNORED_KEYS = "_adjust_missing_and_unexpected_keys"  # the step that drops the keys that it does not report
 PREPARED = "_is_accelerate_prepared"  # `Accelerator.prepare_model` tests this flag before it changes the model
 RECORDABLE = "_can_record_outputs"  # has each X for which its forward takes `output_X=True`
 HAS_RECORDING_HOOKS = "_output_capturing_hooks_installed"  # it has hooked the layers whose outputs it can return
@@ -60,6 +62,7 @@ decoder_layer = _loaded("transformers.modeling_layers", "GradientCheckpointingLa
 pretrained_config = _loaded("transformers.configuration_utils", "PreTrainedConfig")
 pretrained_model = _loaded("transformers.modeling_utils", "PreTrainedModel")
 lora_layer = _loaded("peft.tuners.lora.layer", "LoraLayer")
+peft_config = _loaded("peft.config", "PeftConfig")
 peft_model = _loaded("peft.peft_model", "PeftModel")
 tuner = _loaded("peft.tuners.tuners_utils", "BaseTuner")  # lies between a PeftModel and the model that it adapts
 tuner_layer = _loaded("peft.tuners.tuners_utils", "BaseTunerLayer")

@@ -17,12 +17,21 @@ from fusedtp.hf import compat, families
 from fusedtp.nn.norm import ProbedNorm
 
 from support import DEVICE, combinations, emulator, from_all, on_grids, on_ranks, raises_everywhere, whole
-from support.families import matmul_flops, near, same_step, small, tokens, transformers, twin, two_steps
+from support.families import (
+    DENSE,
+    MIXTURES,
+    matmul_flops,
+    near,
+    same_step,
+    small,
+    tokens,
+    transformers,
+    twin,
+    two_steps,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:parallelize")
 may_warn = pytest.mark.filterwarnings("ignore:parallelize")
-DENSE = ("gemma2", "gemma3_text", "phi3", "olmo2", "granite", "cohere", "glm4", "starcoder2", "smollm3", "gpt_neox")
-MIXTURES = ("mixtral", "qwen3_moe")
 
 
 def routed(family):

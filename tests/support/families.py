@@ -15,6 +15,10 @@ from support import DEVICE, whole
 
 transformers = pytest.importorskip("transformers")
 
+# The families that CI tests.
+DENSE = ("gemma2", "gemma3_text", "phi3", "olmo2", "granite", "cohere", "glm4", "starcoder2", "smollm3", "gpt_neox")
+MIXTURES = ("mixtral", "qwen3_moe")
+
 # Values for the sizes that a family's default config lacks, or sets to something that cannot be shrunk.
 SETTINGS = {
     "bailing_hybrid": {"n_group": 1, "linear_num_heads": 4},

@@ -46,12 +46,12 @@ def write(model: nn.Module, folder: Path) -> None:
             (folder / FILE).unlink(missing_ok=True)
 
 
-def prepare(model: nn.Module, file: Path) -> Callable[[], None]:
+def prepare(model: nn.Module, file: Path, op: str = "load") -> Callable[[], None]:
     """Reads `file`, if it exists, and returns a function that gives the model its settings. Settings that were changed
     on the model take precedence over the file's."""
     if not file.is_file() or (owner := _owner_in(model)) is None:
         return lambda: None
-    with parsing("load", file, OSError):
+    with parsing(op, file, OSError):
         config = type(owner.generation_config).from_pretrained(file.parent)
     vars(config).update(_changed_settings(owner))
     return lambda: setattr(owner, "generation_config", config)

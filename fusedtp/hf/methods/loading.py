@@ -8,18 +8,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fusedtp.checkpoint import model_state
 from fusedtp.checkpoint.files import parsing
-from fusedtp.checkpoint.model_state import StoredTensor
+from fusedtp.checkpoint.stored_tensors import StoredTensor
 from fusedtp.hf import compat
 
 _ADAPTER_FILE = "adapter_model.safetensors"
 _OBSOLETE_BUFFERS = [r"attn\.(masked_)?bias$", r"rotary_emb\.inv_freq$"]  # older releases of Transformers saved them
-# The operations, with their dimensions, by which Transformers stacks experts of one section and of two.
-_STACKING = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 
 
 def safetensors_at(path: Path) -> list[Path]:
@@ -35,87 +32,35 @@ def safetensors_at(path: Path) -> list[Path]:
         return [path.parent / name for name in sorted(set(json.loads(path.read_text())["weight_map"].values()))]
 
 
-class _StackedExperts:
-    """Presents matrices that a file holds for each expert as the model's one tensor of [experts, rows, columns].
-
-    `parts` has them by expert and section. An expert's rows may join two sections: the gate and the up projection."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.parts: dict[tuple[int, int], StoredTensor] = {}
-
-    def get_shape(self) -> list[int]:
-        experts, sections = (1 + max(each) for each in zip(*self.parts, strict=True))
-        shapes = {tuple(part.get_shape()) for part in self.parts.values()}
-        if len(self.parts) != experts * sections or len(shapes) != 1:
-            raise ValueError(
-                f"load: expected {experts * sections} parts of one shape for {self.name}, "
-                f"got {len(self.parts)} of {shapes}"
-            )
-        rows, *others = shapes.pop()
-        return [experts, sections * rows, *others]
-
-    def __getitem__(self, index: tuple[slice, ...]) -> Tensor:
-        (experts, rows, *others), size = index, self.parts[0, 0].get_shape()[0]
-        sections = range(rows.start // size, -(-rows.stop // size))
-        spans = {at: slice(max(rows.start - at * size, 0), min(rows.stop - at * size, size)) for at in sections}
-        return torch.stack(
-            [
-                torch.cat([self.parts[expert, at][span, *others] for at, span in spans.items()])
-                for expert in range(experts.start, experts.stop)
-            ]
-        )
-
-
-def _open(file: Path) -> dict[str, StoredTensor]:
+def _open(file: Path) -> dict[str, Tensor]:
     """Returns the file's tensors without reading their values. Each keeps the file mapped for as long as it lives."""
-    import safetensors
+    import safetensors.torch
 
     with parsing("load", file, safetensors.SafetensorError):
-        reader = safetensors.safe_open(file, "pt")
-    return {key: reader.get_slice(key) for key in reader.keys()}  # noqa: SIM118
+        return {key: StoredTensor.of(tensor) for key, tensor in safetensors.torch.load_file(file).items()}
 
 
-def _open_renamed(
-    files: list[Path], model: nn.Module, state: Mapping[str, Any], strict: bool
-) -> dict[str, StoredTensor]:
-    """Returns the files' tensors under the model's keys. A file may spell its keys as an older Transformers did, or
-    without the base model's prefix. A tensor that Transformers rearranges in another way than by stacking experts
-    raises if `strict`, and is left out otherwise."""
+def _open_renamed(files: list[Path], model: nn.Module, state: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Returns the files' tensors under the model's keys. A file may spell its keys as an older Transformers did, leave
+    out the base model's prefix, or hold a matrix for each expert."""
     stored = {key: tensor for file in files for key, tensor in _open(file).items()}
     if not hasattr(model, "base_model_prefix"):
         return stored
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming, rename_source_key
+    from fusedtp.hf.pretrained.conversions import converted
 
-    steps = get_model_conversion_mapping(model)
-    renamings, converters = ([s for s in steps if isinstance(s, WeightRenaming) == kind] for kind in (True, False))
-    by_pattern = {pattern: step for step in reversed(converters) for pattern in step.source_patterns}
-    tensors: dict[str, Any] = {}
-    for key, tensor in stored.items():
-        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-        if pattern is None or name not in state:
-            tensors[key if key in state else name] = tensor
-        elif [(type(op).__name__, getattr(op, "dim", None)) for op in by_pattern[pattern].operations] in _STACKING:
-            expert, section = int(re.findall(r"\.(\d+)\.", key)[-1]), by_pattern[pattern].source_patterns.index(pattern)
-            tensors.setdefault(name, _StackedExperts(name)).parts[expert, section] = tensor
-        elif strict:
-            raise ValueError(
-                f"load: Transformers rearranges {key} as it reads it. Expected from_pretrained, and then parallelize."
-            )
-    return tensors
+    return converted(stored, model, state)
 
 
-def open_checked(files: list[Path], model: nn.Module, state: Mapping[str, Any]) -> dict[str, StoredTensor]:
+def open_checked(files: list[Path], model: nn.Module, state: Mapping[str, Any]) -> dict[str, Tensor]:
     """Returns the files' tensors under the model's keys, after checking that they fit the model and its ties."""
     op = f"load: {files[0].parent}"
     ignored = [*_OBSOLETE_BUFFERS, *(getattr(model, compat.IGNORED_KEYS, None) or ())]
     tensors = {
         key: tensor
-        for key, tensor in _open_renamed(files, model, state, strict=True).items()
+        for key, tensor in _open_renamed(files, model, state).items()
         if key in state or not any(re.search(pattern, key) for pattern in ignored)
     }
-    for tied, keys in model_state.match_keys(op, state, {key: tensors[key].get_shape() for key in tensors}).items():
+    for tied, keys in model_state.match_keys(op, state, {key: tensors[key].shape for key in tensors}).items():
         if len(keys) > 1:
             block, index = model_state.own_block(tied)  # each rank compares its own block
             parts = [tensors[key][index] for key in keys] if block.numel() else []
@@ -127,10 +72,10 @@ def open_checked(files: list[Path], model: nn.Module, state: Mapping[str, Any]) 
     return tensors
 
 
-def open_export(folder: Path, model: nn.Module, state: Mapping[str, Any]) -> dict[str, StoredTensor]:
+def open_export(folder: Path, model: nn.Module, state: Mapping[str, Any]) -> dict[str, Tensor]:
     """Returns the weights and the adapter that `save_pretrained` left in `folder`, under the model's keys."""
     files = safetensors_at(folder)
-    tensors = _open_renamed(files, model, state, strict=False) if files else {}
+    tensors = _open_renamed(files, model, state) if files else {}
     if (folder / _ADAPTER_FILE).is_file():  # PEFT leaves the adapter's name out of the file's keys
         names = {key.replace(".modules_to_save.default", "").replace(".default", ""): key for key in state}
         tensors |= {names[key]: tensor for key, tensor in _open(folder / _ADAPTER_FILE).items() if key in names}

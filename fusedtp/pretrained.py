@@ -1,0 +1,98 @@
+"""`from_pretrained`. It opens a model with `hf/pretrained/`, parallelizes it, and then reads each rank's blocks."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Literal, TypeVar
+
+from torch import nn
+
+from fusedtp._core.hosts import Hosts
+from fusedtp.checkpoint.stored_tensors import ChangesStoredTensor
+from fusedtp.grid import Grid
+from fusedtp.hf import compat
+from fusedtp.models import parallelize
+from fusedtp.plan import Plan
+
+T = TypeVar("T")
+OP = "from_pretrained"
+PATIENCE = timedelta(hours=6)  # a download, or a read from a slow disk, outlasts the process group's timeout
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    grid: Grid,
+    model_class: type | None = None,
+    peft_config: Any = None,
+    gather_logits: Literal[True, "dtensor"] = True,
+    fused_loss: bool = False,
+    *,
+    plan: Plan | None = None,
+    mp_policy: Any = None,
+    strict: bool = True,
+    **options: Any,
+) -> Any:
+    """Returns the model that Transformers' `from_pretrained` would, parallelized over `grid`, and under `fully_shard`
+    if the job has several grids. Every rank of the job calls it, and reads only its own blocks.
+
+    Args:
+        model_class: a model class or an auto class of Transformers. By default `AutoModelForCausalLM`.
+        peft_config: adds this adapter, as `peft.get_peft_model` does. New weights are drawn from rank 0's seed.
+        gather_logits, fused_loss, plan: as for `parallelize`.
+        mp_policy: the `MixedPrecisionPolicy` for `fully_shard`.
+        strict: refuses files that lack any weight other than a new head's.
+        options: for Transformers' `from_pretrained`, such as `dtype`, `revision` or `num_labels`.
+    """
+    from fusedtp.hf.pretrained import data_parallel, opening, values  # they import Transformers
+
+    job = Hosts.of_job()
+
+    def together(action: Callable[[], T]) -> T:
+        return job.on_all(OP, action, patience=PATIENCE)
+
+    def check() -> None:
+        if not isinstance(name_or_folder, str | os.PathLike) or not isinstance(grid, Grid):
+            given = f"{type(name_or_folder).__name__} and {type(grid).__name__}"
+            raise TypeError(f"{OP}: expected a name or a folder, and a Grid, got {given}")
+        if peft_config is not None and not isinstance(peft_config, compat.peft_config()):
+            raise TypeError(f"{OP}: expected peft_config to be a PeftConfig or None, got {peft_config!r:.80}")
+        data_parallel.check_grid(OP, grid, mp_policy)
+
+    def open_model(**changes: Any) -> opening.Opened:
+        return opening.open_model(os.fspath(name_or_folder), model_class, strict, options | changes, job.rank == 0)
+
+    together(check)
+    with compat.naming_untested():
+        # Opening downloads the files. So the first rank of each host opens them first, and the others find them cached.
+        first_of_host = job.all_gather(OP, socket.gethostname()).index(socket.gethostname()) == job.rank
+        early = together(lambda: open_model() if first_of_host else None)
+        opened = together(lambda: early or open_model(force_download=False))
+        model = together(lambda: _with_adapter(opened.model, peft_config))
+        trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        job.agree(OP, lambda: ({"the digest of the files": opened.digest, "the trainable elements": trained}, []))
+
+        taken = values.take_out(model)
+        parallelize(model, grid, plan, gather_logits=gather_logits, fused_loss=fused_loss)
+        if grid.data_mesh is not None:
+            data_parallel.shard(OP, model, grid, mp_policy)
+        together(lambda: values.allocate(model))
+        values.put_back(OP, model, taken, job)
+        together(lambda: values.read(model, taken, job.rank == 0))
+    return (model, opened.info) if options.get("output_loading_info") else model
+
+
+def _with_adapter(model: nn.Module, config: Any) -> nn.Module:
+    if config is None:
+        return model
+    import peft
+
+    try:
+        return peft.get_peft_model(model, config)
+    except ChangesStoredTensor:
+        raise ValueError(
+            f"{OP}: expected a peft_config that leaves the base model's weights as they are, got init_lora_weights="
+            f"{getattr(config, 'init_lora_weights', None)!r}. Add it to the dense model, and call parallelize."
+        ) from None
