@@ -270,6 +270,15 @@ def parameter_table(module: nn.Module, replacement: Any = None) -> Any:
     return module._parameters
 
 
+def fully_shard_options(unit: Any) -> dict[str, Any] | None:
+    """The mesh and the policies that `fully_shard` was given for this unit. None if the unit has no parameters."""
+    state = unit._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)  # older versions have one group at most
+    if (group := state._fsdp_param_group if groups is None else next(iter(groups), None)) is None:
+        return None
+    return {"mesh": group.mesh_info.mesh, "mp_policy": group.mp_policy, "offload_policy": group.offload_policy}
+
+
 # Process groups and meshes
 
 resolve_group: Callable[[Any], dist.ProcessGroup] = _resolve_process_group

@@ -13,7 +13,9 @@ from fusedtp._core.schemes import Scheme
 from fusedtp.convert import patterns
 from fusedtp.convert.parallelize import Conversion, Family
 from fusedtp.grid import Grid, scheme_of
-from fusedtp.hf import compat, experts, families, lora
+from fusedtp.hf import compat, experts, families
+from fusedtp.hf.adapters import install as adapters
+from fusedtp.hf.adapters import rules, support
 from fusedtp.hf.calls import TransformersCalls
 from fusedtp.hf.lm.causal import Logits
 from fusedtp.hf.methods import install
@@ -52,10 +54,11 @@ def parallelize(
             )
         given = None if plan is None else patterns.match(patterns.names_of(model), plan)
         if given is None or any(isinstance(entry, Verify) for _, entry in given):
+            support.check_model("parallelize", model)
             family = families.derive(model, scheme, given)
         else:
             family = Family(model, model, given)
-        conversion = Conversion(model, grid, family, lora.expand)
+        conversion = Conversion(model, grid, family, rules.expand)
         checked.append((conversion, logits := Logits(conversion, gather_logits == "dtensor", fused_loss)))
         shared = {
             "how many modules the plan names": len(conversion.rules),
@@ -78,6 +81,7 @@ def parallelize(
     conversion.apply(TransformersCalls(conversion.family.findings.outputs), logits.needs_head)
     logits.adapt()
     install.adapt(model, conversion.scheme, {conversion.layers[r.name]: r.module for r in conversion.replacements})
+    adapters.adapt(conversion)
     conversion.finish()
     return model
 
@@ -94,6 +98,7 @@ def derive_plan(model: nn.Module, grid: Grid, example: Any = None) -> patterns.D
             "derive_plan: expected example=None. Only a Transformers model's plan can be derived."
         )
     with compat.naming_untested(), install.without_hub_kernels(model, restore=True):
+        support.check_model("derive_plan", model)
         family = families.derive(model, scheme, None)
     shards = scheme.comm.topology.size(*scheme.column_weight[0], *scheme.column_weight[1])
     cause = family.findings.cause if scheme.outer.axes else "the grid does not split them"

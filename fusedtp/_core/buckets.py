@@ -41,6 +41,11 @@ class Buckets:
         self.units: dict[nn.Module, list[nn.Module]] = {}  # for each member, all the members of its FSDP unit
         self.expected: set[nn.Module] = set()  # the members that the previous pass with gradients used
 
+    def reset(self, members: Mapping[nn.Module, Axes]) -> None:
+        """Call this after modules were added to the model or removed from it."""
+        self.members, self.modules, self.classes, self.units = members, list(self.model.modules()), (), {}
+        self.expected = self.expected.intersection(members)
+
     def open(self, comm: Communicator) -> OpenBuckets:
         if self.classes != (classes := tuple(map(type, self.modules))):  # fully_shard changes a module's class
             self.classes, self.units = classes, {}

@@ -16,6 +16,7 @@ from fusedtp._core.schemes import Scheme
 from fusedtp._core.wrappers import Call, GridWrapper
 from fusedtp.convert.regions import samples
 from fusedtp.convert.seeds import EndOfSeeds, Seeds
+from fusedtp.derive.shares import HeadShare
 from fusedtp.nn.linear import ColumnLinear, RowLinear, project
 
 
@@ -28,19 +29,26 @@ class BlockForward(GridWrapper):
     layout, and the projections get the real input back from `unmask`.
     """
 
-    def __init__(self, scheme: Scheme, module: nn.Module, reads: Sequence[str], per_sample: Sequence[str]) -> None:
-        self.per_sample = per_sample if scheme.inner.batch else ()
-        children = [module.get_submodule(name) for name in reads]
-        self.layers = [cast(ColumnLinear, adapted(child)) for child in children]
-        self.readers = list(dict.fromkeys([*children, *self.layers]))  # unloading an adapter leaves its layer there
+    def __init__(
+        self, scheme: Scheme, module: nn.Module, reads: Sequence[str], per_sample: Sequence[str], heads: HeadShare
+    ) -> None:
+        self.per_sample, self.reads, self.heads = per_sample if scheme.inner.batch else (), reads, heads
+        self.layers = [cast(ColumnLinear, adapted(module.get_submodule(name))) for name in reads]
+        self.readers: list[nn.Module] = []
         self.placeholder: Tensor | None = None
         self.seeds = Seeds(scheme, scheme.comm.topology.names)
-        for child in self.readers:
-            child.register_forward_pre_hook(self.unmask, prepend=True)
         if not scheme.outer.axes:  # what follows the last row linear is whole, so all ranks must draw it alike
             for row in [row for row in map(adapted, module.children()) if isinstance(row, RowLinear)][-1:]:
                 EndOfSeeds(self.seeds, row)
         super().__init__(scheme, module)
+        self.hook_readers()
+
+    def hook_readers(self) -> None:
+        """Gives the real input to the projections, and to the adapters around them. Call it again for new adapters."""
+        readers = list(dict.fromkeys([*map(self.module.get_submodule, self.reads), *self.layers]))
+        for reader in [reader for reader in readers if reader not in self.readers]:
+            reader.register_forward_pre_hook(self.unmask, prepend=True)
+        self.readers = readers
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call: Call = args, kwargs

@@ -106,8 +106,9 @@ def shadow(scheme: Scheme, model: nn.Module, items: Sequence[ReplicatedParameter
     if not scheme.trusted:
         by_caller[model] = list(items)
         for owner in {item.owner for item in items}:
-            table = _Recomputing(_compat.parameter_table(owner))
-            table.scheme, table.replicated = scheme, {item.attribute: item for item in items if item.owner is owner}
+            table = _Recomputing(earlier := _compat.parameter_table(owner))
+            own = {item.attribute: item for item in items if item.owner is owner}
+            table.scheme, table.replicated = scheme, getattr(earlier, "replicated", {}) | own
             _compat.parameter_table(owner, table)
     running: list[list[Any]] = []
     for caller, read in by_caller.items():

@@ -57,6 +57,10 @@ class Rule:
         """Returns the parameters, by owner and name, that stay in their modules and of which a rank uses a part."""
         return {}
 
+    def readers(self) -> list[tuple[nn.Module, nn.Module]]:
+        """Returns pairs of a module and another whose forward reads the first one's parameters."""
+        return []
+
     def apply(self, module: nn.Module) -> None:
         """`module` is the one that has this name once all replacements are in the model."""
 
@@ -200,7 +204,7 @@ class Block(Rule, entries=[plan.Block]):
 
     def apply(self, module: nn.Module) -> None:
         block, scheme = self.entry, self.scheme
-        BlockForward(scheme, module, block.reads, block.per_sample)
+        BlockForward(scheme, module, block.reads, block.per_sample, self.heads)
         if block.gather_input:
             regions.GatherInput(scheme, module)
         if block.flat and scheme.outer.axes:

@@ -25,7 +25,9 @@ class HeadShare:
     def __init__(self, linears: Iterable[tuple[Column | Row, int]], parts: int, rank: int) -> None:
         self.parts, self.rank = parts, rank
         self.keys, self.group = 0, 1  # in grouped-query attention: the key heads, and the query heads for each
+        self.has_heads = False  # whether it is an attention module
         for entry, width in linears:
+            self.has_heads |= bool(entry.head_dim)
             if isinstance(entry, Column) and entry.head_dim and entry.queries_per_head > 1:
                 self.group = entry.queries_per_head
                 self.keys = width // entry.head_dim // (self.group + 2 if entry.sections else 1)

@@ -121,8 +121,8 @@ def _rebound(function: Any, module: nn.Module, twin: nn.Module) -> Any:
 class Skeleton:
     """`root` is the copy of the model, and each module's copy is called its twin.
 
-    Override `thin`, `patch_of` and `copy_attribute` for a library's own classes. A linear with a forward of its own
-    keeps that forward, unless it is among `converted`.
+    Override `core`, `thin`, `patch_of` and `copy_attribute` for a library's own classes. A linear with a forward of
+    its own keeps that forward, unless it is among `converted`.
     """
 
     def __init__(self, model: nn.Module, device: torch.device, converted: Container[nn.Module]) -> None:
@@ -136,6 +136,10 @@ class Skeleton:
         self.stack: list[nn.Module] = []  # the running modules
         self.entering: nn.Module | None = None  # the module whose pre-hooks have just run
         self.root = self._copy(model, "")
+
+    def core(self, module: nn.Module) -> nn.Module:
+        """Returns the module without the wrappers that the skeleton leaves out."""
+        return unwrapped(module)
 
     def thin(self, module: nn.Module) -> nn.Module | None:
         """Returns what replaces this module in the skeleton, or None if the module's own code is to run."""
@@ -198,7 +202,7 @@ class Skeleton:
             self.readers.add((owner, self.stack[-1]))
 
     def _copy(self, module: nn.Module, name: str) -> Any:
-        module = unwrapped(module)
+        module = self.core(module)
         if id(module) in self.copies:
             return self.copies[id(module)]
         twin = self.thin(module) or self._same_code(module, name)

@@ -26,6 +26,7 @@ STATIC_CACHE_SHAPE = "_get_static_cache_init_shape"  # the method that reads a s
 EXPERTS_KERNEL = "_experts_implementation"  # of a config. With "auto", Transformers chooses anew at each call
 APPLY_GATE = "_apply_gate"  # the experts' activation, which some kernels call on the result of their first matmul
 MIXED_BATCH_FORWARD = "_mixed_batch_forward"  # the method of a LoRA layer that serves `adapter_names=`
+CHECK_TOKENS = "_check_overlapping_tokens"  # of a layer with trainable tokens. It refuses adapters that share one
 RUN_FOLDER = "_get_output_dir"  # a trainer's method. It returns `output_dir`, or the subfolder for one trial
 LAST_LOGGED_STEP = "_globalstep_last_logged"  # of a trainer
 
@@ -63,6 +64,10 @@ pretrained_config = _loaded("transformers.configuration_utils", "PreTrainedConfi
 pretrained_model = _loaded("transformers.modeling_utils", "PreTrainedModel")
 lora_layer = _loaded("peft.tuners.lora.layer", "LoraLayer")
 peft_config = _loaded("peft.config", "PeftConfig")
+lora_linear = _loaded("peft.tuners.lora.layer", "Linear")
+saved_copies = _loaded("peft.utils.other", "ModulesToSaveWrapper")  # holds the copies for `modules_to_save`
+tokens_layer = _loaded("peft.tuners.trainable_tokens.layer", "TrainableTokensLayer")
+tokens_wrapper = _loaded("peft.utils.other", "TrainableTokensWrapper")  # holds one of those for another method
 peft_model = _loaded("peft.peft_model", "PeftModel")
 tuner = _loaded("peft.tuners.tuners_utils", "BaseTuner")  # lies between a PeftModel and the model that it adapts
 tuner_layer = _loaded("peft.tuners.tuners_utils", "BaseTunerLayer")

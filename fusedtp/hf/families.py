@@ -19,6 +19,7 @@ from fusedtp.convert import patterns
 from fusedtp.convert.parallelize import Family
 from fusedtp.derive.search import Entries
 from fusedtp.hf import compat, hints
+from fusedtp.hf.adapters import tokens
 from fusedtp.plan import Block, Column, Copied, Dropout, Embed, Experts, Gather, Head, Norm, Plan, Row, Split, Verify
 
 _PER_SAMPLE = ("attention_mask", "position_embeddings", "position_ids")
@@ -114,14 +115,16 @@ def derive(model: nn.Module, scheme: Scheme, given: patterns.Matches | None) -> 
         raise ValueError("parallelize: the model is distributed already. Convert it once, before fully_shard.")
     head = outer.get_output_embeddings() if isinstance(outer, compat.pretrained_model()) else None
     heads = {key: m for key, m in outer.named_children() if name and (m is head or key in ("lm_head", "classifier"))}
+    heads = {key: tokens.table_in(m) for key, m in heads.items()}
     family = Family(base, outer, [(names[()], Verify())])
     if fixed := fixed_plan(base):
-        family.matches += patterns.match(names, {f"{name}.{key}": each for key, each in fixed(base).items()})
+        family.matches += _by_name(model, patterns.match(names, {f"{name}.{k}": v for k, v in fixed(base).items()}))
         family.findings.outputs = ["hidden_states"]
     else:
         odd = [key for key, m in heads.items() if isinstance(m, nn.Linear) and type(m) is not nn.Linear]
         _search(model, family, scheme, given, odd)
     plain = patterns.match(names, {f"{outer_name}.{key}": Head() for key, m in heads.items() if type(m) is nn.Linear})
+    plain = _by_name(model, plain)
     ends = [each for each in family.matches if isinstance(each[1], Embed)] + plain
     if _can_shard({model.get_submodule(path) for path, _ in ends}, model, base, list(heads.values())):
         family.matches += plain
@@ -145,6 +148,7 @@ def _search(model: nn.Module, family: Family, scheme: Scheme, given: patterns.Ma
     family.findings = found = hints.search(op, base, scheme, None if given is None else wanted)
     found.readers += [(part, tower) for tower in towers.values() for part in tower.modules()]
     family.matches += [(name, entry) for name, m in model.named_modules() for entry in found.entries.get(m, ())]
+    family.matches = _by_name(model, family.matches)
     splits = any(isinstance(entry, Block | Experts) for _, entry in family.matches)
     if not (splits or given or getattr(base.config, "base_model_tp_plan", None)):
         raise ValueError(f"{op}: there is no built-in plan for it. Pass plan= (see fusedtp.plan).")
@@ -152,6 +156,19 @@ def _search(model: nn.Module, family: Family, scheme: Scheme, given: patterns.Ma
     notes = [f"these modules are not split, and run whole on every rank: {whole}."] if whole else []
     notes += [f"it runs without sequence parallelism, since {found.cause}."] if found.cause else []
     family.warning = f"{op}: {' And '.join(notes)}" if notes and scheme.inner.features else ""
+
+
+def _by_name(model: nn.Module, matches: patterns.Matches) -> patterns.Matches:
+    """Moves each entry of a table to all the names of that table. PEFT puts it inside a wrapper for trainable tokens,
+    and gives it a second name for prompts."""
+    names: dict[nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        names.setdefault(module, []).append(name)
+    found: patterns.Matches = []
+    for name, entry in matches:
+        is_table = isinstance(entry, Embed | Head)
+        found += [(each, entry) for each in (names[tokens.table_in(model.get_submodule(name))] if is_table else [name])]
+    return found
 
 
 def _confirm(given: patterns.Matches, family: Family) -> None:
@@ -169,8 +186,8 @@ def _confirm(given: patterns.Matches, family: Family) -> None:
 
 
 def _can_shard(ends: set[nn.Module], model: nn.Module, base: nn.Module, heads: list[nn.Module]) -> bool:
-    """The embeddings and the head may be tied. So if one cannot be sharded, as when PEFT has wrapped it, none is."""
-    tables = [m for m in base.children() if any(isinstance(each, nn.Embedding) for each in m.modules())]
+    """The embeddings and the head may be tied. So if one cannot be sharded, as when it has LoRA, none is."""
+    tables = [tokens.table_in(m) for m in base.children() if any(isinstance(t, nn.Embedding) for t in m.modules())]
     if any(type(module).__module__.startswith("peft.") for module in tables + heads):
         return False
     kept = {p for module in model.modules() if module not in ends for p in module.parameters(recurse=False)}

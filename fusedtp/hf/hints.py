@@ -21,6 +21,7 @@ from fusedtp.derive.search import Entries, Findings, Hints, Search
 from fusedtp.derive.skeleton import Skeleton, ThinExperts, ThinLinear, isolated
 from fusedtp.derive.trace import BATCH, LENGTH
 from fusedtp.hf import compat, experts
+from fusedtp.hf.adapters import tokens
 
 # The arguments that a trial covers: those that it passes, embeddings in place of its tokens, the cache, and switches.
 SUPPLIED = re.compile(
@@ -43,7 +44,7 @@ def unseen_inputs(forward: Any) -> tuple[str, ...]:
 
 
 class TransformersSkeleton(Skeleton):
-    """Runs plain attention without checkpointing, on configs of its own. LoRA's adapters are left out."""
+    """Runs plain attention without checkpointing, on configs of its own. LoRA and trainable tokens are left out."""
 
     root: Any
 
@@ -57,6 +58,9 @@ class TransformersSkeleton(Skeleton):
         types = getattr(config, "layer_types", None)
         if getattr(config, "num_hidden_layers", layers) < layers and (not types or len(types) == layers):
             config.num_hidden_layers = layers
+
+    def core(self, module: nn.Module) -> nn.Module:
+        return tokens.table_in(super().core(module))
 
     def thin(self, module: nn.Module) -> nn.Module | None:
         core = module.get_base_layer() if isinstance(module, compat.lora_layer()) else module

@@ -10,7 +10,6 @@ from torch import nn
 from fusedtp._core.schemes import Scheme
 from fusedtp.hf import compat, flash
 from fusedtp.hf.methods.initialize import Initialize
-from fusedtp.hf.methods.merging import Merge, Unload
 from fusedtp.hf.methods.resizing import Resize
 from fusedtp.hf.methods.saving import Save
 from fusedtp.hf.refusal import Refusal
@@ -34,7 +33,7 @@ def adapt(model: nn.Module, scheme: Scheme, originals: Mapping[nn.Module, nn.Mod
     """Wraps the methods of `model` and its parts. `originals` maps each of our layers to the module it replaced."""
     setattr(model, compat.PREPARED, Refusal())
     flash.adapt(model, scheme)
-    for path, module in model.named_modules():
+    for module in model.modules():
         if isinstance(module, compat.pretrained_model()):
             setattr(module, compat.PREPARED, Refusal())
             Initialize(module, scheme, originals)
@@ -42,8 +41,3 @@ def adapt(model: nn.Module, scheme: Scheme, originals: Mapping[nn.Module, nn.Mod
             Resize(module, model, scheme)
         elif isinstance(module, compat.peft_model()):
             Save(module, compat.peft_model())
-        elif isinstance(module, compat.tuner()):
-            Unload(module, "merge_and_unload")
-        elif isinstance(module, compat.tuner_layer()):
-            Merge(module, "merge", model, path)
-            Merge(module, "unmerge", model, path)

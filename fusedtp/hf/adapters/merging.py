@@ -13,7 +13,17 @@ from torch.distributed.tensor import DTensor
 from fusedtp._core.buckets import fsdp_unit
 from fusedtp._core.wrappers import Wrapper, replaced
 from fusedtp.checkpoint.model_state import gathered, keep_block
+from fusedtp.hf import compat
 from fusedtp.nn.linear import ColumnLinear
+
+
+def install(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if isinstance(module, compat.tuner()):
+            Unload(module, "merge_and_unload")
+        elif isinstance(module, compat.tuner_layer()):
+            Merge(module, "merge", model, path)
+            Merge(module, "unmerge", model, path)
 
 
 class Merge(Wrapper):

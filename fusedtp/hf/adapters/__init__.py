@@ -1,0 +1,1 @@
+"""Makes PEFT's adapters work on a parallelized model."""

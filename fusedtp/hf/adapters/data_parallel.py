@@ -1,0 +1,66 @@
+"""Puts the new adapters of a model under `fully_shard`, if the model is. A unit cannot take more parameters, so each
+new module becomes a unit of its own, with the mesh and the policies of the model's."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from fusedtp import _compat
+from fusedtp._core.buckets import fsdp_unit
+from fusedtp.convert.additions import Addition
+
+
+class DataParallel:
+    """Making one has the model's units show their shards as the parameters."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        units: list[Any] = [module for module in model.modules() if isinstance(module, fsdp_unit())]
+        for unit in units:
+            unit.reshard()
+        self.options: Any = next(filter(None, map(_compat.fully_shard_options, units)), None)
+        self.groups: list[dist.ProcessGroup] = self.options["mesh"].get_all_groups() if self.options else []
+
+    def check(self, op: str, addition: Addition) -> None:
+        """Refuses new parameters that are read outside the call of their module, where a unit has only shards."""
+        if not self.options:
+            return
+        unfit = [item.name for item in addition.replicated if isinstance(item.owner, nn.ParameterDict)]
+        unfit += [rule.name for rule in addition.rules if any(part in addition.new for part, _ in rule.readers())]
+        if unfit:
+            raise ValueError(
+                f"{op}: under fully_shard, expected no trainable tokens, no LoRA on an embedding, and DoRA only on "
+                f"linears that are split, got {unfit[0]}. Add this adapter before fully_shard."
+            )
+
+    @torch.no_grad()
+    def equalize(self, addition: Addition) -> None:
+        """Gives the new parameters of every grid the values that they have on the first."""
+        for parameter in addition.successors.values():
+            for group in () if parameter.is_meta else self.groups:
+                if (block := _compat.unwrap([parameter])[0][0]).numel():
+                    dist.broadcast(block, group=group, group_src=0)
+
+    def shard(self, addition: Addition) -> None:
+        if not self.options:
+            return
+        from torch.distributed.fsdp import fully_shard
+
+        policy = dataclasses.replace(self.options["mp_policy"], output_dtype=None, cast_forward_inputs=True)
+        new = set(addition.successors.values())
+
+        def visit(module: nn.Module) -> None:
+            """Shards the outermost modules that are called and have only new parameters."""
+            own = set(module.parameters())
+            if own and own <= new and not isinstance(module, nn.ModuleDict):
+                fully_shard(module, **self.options | {"mp_policy": policy}, reshard_after_forward=True)
+            elif not own.isdisjoint(new):
+                for child in module.children():
+                    visit(child)
+
+        visit(self.model)
