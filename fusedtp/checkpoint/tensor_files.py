@@ -20,6 +20,23 @@ from fusedtp._core.hosts import Hosts
 from fusedtp.checkpoint.files import Records, records_of
 from fusedtp.checkpoint.manifest import StoredData
 
+FILE_BYTES = 1 << 30  # torch keeps its host copy of each shard from a GPU until the shard's file is closed
+
+
+def _by_file(plan: dcp.SavePlan) -> list[dcp.SavePlan]:
+    """Divides a rank's plan into plans of at most `FILE_BYTES`. A larger shard gets a plan to itself."""
+    files: list[list[Any]] = [[]]
+    room = FILE_BYTES
+    for item in plan.items:
+        shard: Any = item.tensor_data
+        size = shard.chunk.sizes.numel() * shard.properties.dtype.itemsize
+        if size > room and files[-1]:
+            files.append([])
+            room = FILE_BYTES
+        files[-1].append(item)
+        room -= size
+    return [dataclasses.replace(plan, items=items) for items in files]
+
 
 def write(data: Path, tensors: dict[str, Tensor], step: Callable[[Callable[[], Any]], Any]) -> dict[str, Records]:
     """Every rank of the job calls it, and rank 0 gets the files' records. `step` runs an action and shares its failure.
@@ -33,13 +50,15 @@ def write(data: Path, tensors: dict[str, Tensor], step: Callable[[Callable[[], A
         writer.set_up_storage_writer(first)
         return writer.prepare_local_plan(planner.create_local_plan())
 
-    def divide() -> tuple[list[dcp.SavePlan], dcp.Metadata]:
+    def divide() -> tuple[list[list[dcp.SavePlan]], dcp.Metadata]:
         plans, metadata = planner.create_global_plan(proposals)
-        return writer.prepare_global_plan(plans), metadata
+        files = list(map(_by_file, plans))
+        named = iter(writer.prepare_global_plan([plan for each in files for plan in each]))
+        return [[next(named) for _ in each] for each in files], metadata
 
     def write_own() -> tuple[list[Any], dict[str, Records]]:
         try:
-            results = writer.write_data(planner.finish_plan(plan), planner).wait()
+            results = [each for plan in own for each in writer.write_data(planner.finish_plan(plan), planner).wait()]
         except RuntimeError as error:  # torch.save hides a failed write behind its failure to close the archive
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
@@ -51,7 +70,7 @@ def write(data: Path, tensors: dict[str, Tensor], step: Callable[[Callable[[], A
 
     proposals = job.gather("save", step(propose))
     plans, metadata = step(lambda: divide() if first else ([], None))
-    plan = job.scatter("save", plans)
+    own = job.scatter("save", plans)
     written = job.gather("save", step(write_own))
     step(lambda: writer.finish(metadata, [results for results, _ in written]) if first else None)
     return {name: each for _, records in written for name, each in records.items()}
