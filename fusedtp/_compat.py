@@ -51,6 +51,12 @@ def aten_operators() -> list[Any]:
     return [lookup_op(name) for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
 
 
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that an operator writes to."""
+    given = dict(zip([each.name for each in op._schema.arguments], args, strict=False)) | kwargs
+    return tensors_in([given.get(each.name) for each in op._schema.arguments if each.is_write])
+
+
 def tensors_in(values: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 

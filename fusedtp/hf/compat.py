@@ -6,7 +6,7 @@ from __future__ import annotations
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 TESTED = {"transformers": (5, 27), "peft": (0, 22), "trl": (1, 20), "accelerate": (1, 16)}
@@ -71,18 +71,6 @@ tokens_wrapper = _loaded("peft.utils.other", "TrainableTokensWrapper")  # holds 
 peft_model = _loaded("peft.peft_model", "PeftModel")
 tuner = _loaded("peft.tuners.tuners_utils", "BaseTuner")  # lies between a PeftModel and the model that it adapts
 tuner_layer = _loaded("peft.tuners.tuners_utils", "BaseTunerLayer")
-
-
-def adapter_tensors(model: Any, state: dict[str, Any], options: Mapping[str, Any]) -> list[Any] | None:
-    """Returns the tensors that `save_pretrained(**options)` takes from `state`, or None if it saves the whole model."""
-    if not isinstance(model, peft_model()):
-        adapted = getattr(model, "_hf_peft_config_loaded", False)
-        return list(model.get_adapter_state_dict(state_dict=state).values()) if adapted else None
-    from peft import get_peft_model_state_dict
-
-    tables = options.get("save_embedding_layers", "auto")
-    parts = [get_peft_model_state_dict(model, state, name, save_embedding_layers=tables) for name in model.peft_config]
-    return [tensor for part in parts for tensor in part.values()]
 
 
 def use_plain_code(config: Any) -> None:

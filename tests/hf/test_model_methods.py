@@ -4,7 +4,6 @@ import copy
 import json
 import time
 import warnings
-import weakref
 from unittest import mock
 
 import pytest
@@ -12,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 
 import fusedtp as tp
+from fusedtp.checkpoint.collecting import Collector
 from fusedtp.hf.methods import saving
 
 from support import DEVICE, on_grids, on_ranks, raises_everywhere, randn, same, same_gradients, soak
@@ -138,7 +137,7 @@ def test_adapters_are_saved_alone(grid, kind, tmp_path):
     dense = ADAPTED[kind]()
     dense.add_adapter("other", peft.LoraConfig(r=2, target_modules=["c_fc", "o_proj"], init_lora_weights=False))
     model, dense = twins(dense, grid)
-    with mock.patch.object(DTensor, "full_tensor", autospec=True, side_effect=DTensor.full_tensor) as gather:
+    with mock.patch.object(Collector, "collect", autospec=True, side_effect=Collector.collect) as gather:
         files = saves_as_dense(model, dense, tmp_path)
     assert len(files) == 2
     assert 0 < gather.call_count <= sum(len(load_file(tmp_path / "ours" / file)) for file in files)
@@ -150,24 +149,6 @@ def test_an_adapter_that_transformers_added_is_saved(grid, tmp_path):
     dense = tiny("llama")
     dense.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
     assert [file.name for file in saves_as_dense(*twins(dense, grid), tmp_path)] == ["adapter_model.safetensors"]
-
-
-@on_grids("1d-2")
-def test_only_the_writer_holds_more_than_one_whole_tensor(grid, tmp_path):
-    model, made, counts = twins(tiny("llama"), grid)[0], [], []
-
-    class Watch(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            if type(result) is torch.Tensor and result.shape in shapes and not result.is_meta:
-                made.append(weakref.ref(result))
-                counts.append(len({each().data_ptr() for each in made if each() is not None}))
-            return result
-
-    shapes = {model.model.layers[0].mlp.up_proj.weight.shape}  # four tensors have it
-    with Watch():
-        model.save_pretrained(tmp_path)
-    assert max(counts) >= 4 if dist.get_rank() == 0 else max(counts) <= 2
 
 
 @on_grids("1d-2")
@@ -196,7 +177,7 @@ def test_a_writer_that_is_left_waiting_says_so(grid, tmp_path):
 
 class OutOfHostMemory(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is torch.Tensor.to and args[1:] == ("cpu",) and args[0].is_floating_point():
+        if function is torch.empty and kwargs.get("device") == "cpu" and args[0] == (22, 24):  # of the first MLP
             raise MemoryError
         return function(*args, **kwargs or {})
 
@@ -212,6 +193,11 @@ def test_a_failed_save_is_an_error_on_every_rank(grid, tmp_path):
         raises_everywhere(RuntimeError, "could not write.*MemoryError", lambda: model.save_pretrained(tmp_path))
     main = dist.get_rank() == 1
     raises_everywhere(ValueError, "True on rank 0", lambda: model.save_pretrained(tmp_path, is_main_process=main))
+    raises_everywhere(
+        ValueError, "fusedtp.save writes", lambda: model.save_pretrained(tmp_path, distributed_checkpoint=True)
+    )
+    shuffled = dict(sorted(model.state_dict().items(), reverse=main))
+    raises_everywhere(ValueError, "keys and shapes", lambda: model.save_pretrained(tmp_path, state_dict=shuffled))
     empty = tp.parallelize(copy.deepcopy(dense).to("meta"), grid, {})
     raises_everywhere(ValueError, "on the meta device", lambda: empty.save_pretrained(tmp_path))
     saves_as_dense(model, dense, tmp_path)

@@ -1,12 +1,14 @@
-"""Makes `save_pretrained` work on a parallelized model. Rank 0 of the job collects the whole tensors in host memory and
-runs the library's own method. The other ranks hold one whole tensor at a time."""
+"""Makes `save_pretrained` work on a parallelized model. Rank 0 of the job runs the library's own method on deferred
+tensors, and so holds one file's weights at a time. The other ranks send it their shards whenever it asks."""
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 import threading
 import warnings
+import zlib
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -14,18 +16,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from fusedtp import _compat
 from fusedtp._core.comparisons import settle_all
 from fusedtp._core.headers import name_ranks
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.wrappers import Wrapper
+from fusedtp.checkpoint.collecting import Collector
+from fusedtp.checkpoint.deferred import deferred
 from fusedtp.checkpoint.export import write_export
 from fusedtp.checkpoint.model_state import check_has_values, own_state
-from fusedtp.hf import compat
 
 OP = "save_pretrained"
+MAX_SHARD_SIZE = "5GB"  # with Transformers' default of 50GB, rank 0 would hold all of most models
 PATIENCE_SECONDS = 30
 WRITE_TIMEOUT = timedelta(hours=6)  # a large model on a slow disk takes longer than NCCL's 10 minutes
 _ALL_RANKS = (
@@ -43,6 +47,8 @@ class Save(Wrapper):
 
     def __call__(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         options = dict(zip(self.names, args, strict=False)) | kwargs
+        if "max_shard_size" in self.names:  # PEFT writes an adapter in one file
+            options.setdefault("max_shard_size", MAX_SHARD_SIZE)
         state = own_state(self.module) if options.get("state_dict") is None else options["state_dict"]
 
         def write(whole: Mapping[str, Any] | None) -> None:
@@ -53,7 +59,7 @@ class Save(Wrapper):
                 write_export(save_directory, self.__wrapped__, **each | {"state_dict": whole and dict(whole)})
 
         if _distinct(state):
-            write_whole(OP, self.module, state, save_directory, write, options)
+            write_whole(OP, state, save_directory, write, options)
         elif Hosts.of_job().rank == 0 and options.get("is_main_process", True) and not os.path.isfile(save_directory):
             write(options.get("state_dict"))
         else:
@@ -62,53 +68,53 @@ class Save(Wrapper):
 
 def write_whole(
     op: str,
-    model: Any,
     state: Mapping[str, Any],
     folder: Any,
     write: Callable[[dict[str, Any]], None],
     options: Mapping[str, Any],
 ) -> None:
-    """Every rank calls this, and rank 0 calls `write` with a copy of `state` that has whole tensors. Tensors that
-    `save_pretrained(**options)` will not write are not gathered, and are on the meta device in that copy."""
-    tensors, collected = _distinct(state), dict(state)
-    if not _will_write(op, tensors, options):
+    """Every rank calls this, and rank 0 calls `write` with a copy of `state` that has whole tensors. Each is collected
+    only when `write` reads it. `options` are those of `save_pretrained`."""
+    found = _distinct(state)
+    if not _will_write(op, found, options):
         return
+    job, tensors = Hosts.of_job(), [_summed(tensor) for tensor, _ in found]
+    collector = job.on_all(op, lambda: Collector(tensors))
+    if job.rank:
+        # The wait is on the host, so no collective is pending on a GPU while rank 0 writes a file.
+        while (number := job.on_first(op, lambda: None, WRITE_TIMEOUT)) is not None:
+            collector.collect(number)
+        return
+    finished = False
+    latest: list[Tensor] = []  # a conversion may read one tensor for several keys in a row
 
-    def prepare() -> list[int]:
+    def fetch(number: int) -> Tensor:
+        if finished:
+            raise RuntimeError(f"{op}: expected {found[number][1][0]} to be read during the save, got a later read")
+        latest.clear()
+        latest.append(torch.empty(tensors[number].shape, dtype=tensors[number].dtype, device="cpu"))
+        collector.collect(job.on_first(op, lambda: number, WRITE_TIMEOUT), latest[0])
+        return latest[0]
+
+    def write_all() -> None:
         if os.path.isfile(folder):  # Transformers would only log this error
             raise FileExistsError("a file is in the way")
-        for tensor, keys in tensors:
-            collected.update(dict.fromkeys(keys, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")))
-        return _needed(model, collected, [keys[0] for _, keys in tensors], options)
+        whole = dict(state)
+        for number, (tensor, keys) in enumerate(found):
+            whole.update(dict.fromkeys(keys, deferred(tensor, functools.partial(fetch, number))))
+        write(whole)
 
-    job, failures = Hosts.of_job(), list[Exception]()
-    for index in job.on_first(op, lambda: _naming(op, folder, prepare), WRITE_TIMEOUT):
-        tensor, keys = tensors[index]
-        whole = tensor.detach().full_tensor()
-        if job.rank == 0 and not failures:
-            try:
-                collected.update(dict.fromkeys(keys, whole.to("cpu", copy=True).contiguous()))
-            except (RuntimeError, MemoryError) as error:  # raised later, because the others wait in the next all-gather
-                failures.append(error)
-        del whole
-
-    def finish() -> None:
-        if failures:
-            raise failures[0]
-        write(collected)
-
-    job.on_first(op, lambda: _naming(op, folder, finish), WRITE_TIMEOUT)
+    try:
+        job.on_first(op, lambda: _naming(op, folder, write_all), WRITE_TIMEOUT)  # ends the other ranks' loop
+    finally:
+        finished = True
+        latest.clear()
 
 
-def _needed(model: Any, state: Mapping[str, Any], keys: list[str], options: Mapping[str, Any]) -> list[int]:
-    """Returns the indices of the `keys` that will be written. For a model with adapters, those are only a few."""
-    with warnings.catch_warnings(action="ignore"):  # the save itself will give the same warnings
-        saved = compat.adapter_tensors(model, dict(state), options)
-    given = {id(value) for value in state.values()}
-    if saved is None or any(each.is_meta and id(each) not in given for each in saved):  # PEFT derived a new tensor
-        return list(range(len(keys)))
-    wanted = set(map(id, saved))
-    return [index for index, key in enumerate(keys) if id(state[key]) in wanted]
+def _summed(tensor: DTensor) -> DTensor:
+    """A parameter is never partial, but a tensor in the caller's `state_dict` may be."""
+    placements = tuple(Replicate() if each.is_partial() else each for each in tensor.placements)
+    return tensor if placements == tensor.placements else tensor.redistribute(placements=placements)
 
 
 def _distinct(state: Mapping[str, Any]) -> list[tuple[DTensor, list[str]]]:
@@ -133,7 +139,11 @@ def _will_write(op: str, tensors: list[tuple[DTensor, list[str]]], options: Mapp
                 f"{op}: expected path_initial_model_for_weight_conversion=None, since it loads an adapter into the "
                 "model. Save without it, and convert the adapter on the dense model."
             )
-        return {"the number of tensors": len(tensors)}, [int(options.get("is_main_process", True))]
+        if options.get("distributed_checkpoint"):
+            raise ValueError(f"{op}: expected distributed_checkpoint=False. fusedtp.save writes a sharded checkpoint.")
+        listed = repr([(keys, tensor.shape, tensor.dtype) for tensor, keys in tensors]).encode()
+        shared = {"the number of tensors": len(tensors), "the checksum of their keys and shapes": zlib.crc32(listed)}
+        return shared, [int(options.get("is_main_process", True))]
 
     job = Hosts.of_job()
     # This only warns, because the other ranks may just be late.

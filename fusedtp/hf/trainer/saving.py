@@ -3,6 +3,7 @@ place of optimizer.pt."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -15,11 +16,11 @@ from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from fusedtp._core.hosts import Hosts
-from fusedtp._core.wrappers import replaced
+from fusedtp._core.wrappers import replaced, unwrapped
 from fusedtp.checkpoint.export import write_export
 from fusedtp.checkpoint.model_state import own_state
-from fusedtp.hf.compat import RUN_FOLDER
-from fusedtp.hf.methods.saving import write_whole
+from fusedtp.hf.compat import RUN_FOLDER, pretrained_model
+from fusedtp.hf.methods.saving import MAX_SHARD_SIZE, write_whole
 from fusedtp.hf.trainer import checkpoints, trained_state
 from fusedtp.hf.trainer.trained_state import reshard
 
@@ -31,12 +32,21 @@ else:
 
 class SavingMixin(_Stock):
     hosts: Hosts
+    max_shard_size: int | str = MAX_SHARD_SIZE  # of the model's files, of which rank 0 holds one at a time
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         reshard(self.model)
         folder = self.args.output_dir if output_dir is None else output_dir
-        write = functools.partial(write_export, folder, super()._save)
-        write_whole("save_model", self.model, own_state(self.model), folder, lambda whole: write(state_dict=whole), {})
+        model, save = unwrapped(self.model), super()._save
+
+        def write(whole: dict[str, Any]) -> None:
+            with contextlib.ExitStack() as stack:
+                if isinstance(model, pretrained_model()):  # Trainer has no argument for the size of the files
+                    sized = functools.partial(model.save_pretrained, max_shard_size=self.max_shard_size)
+                    stack.enter_context(replaced(model, "save_pretrained", sized))
+                write_export(folder, save, state_dict=whole)
+
+        write_whole("save_model", own_state(self.model), folder, write, {})
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         """Trainer's last step deletes older checkpoints. So each step before raises on all ranks if it fails on one."""
