@@ -21,6 +21,8 @@ from support import DEVICE, GRIDS, emulator
 
 TEST_SECONDS = 300
 PRELOADED = ["fusedtp", "pytest", "torch._dynamo", "transformers.modeling_utils", "peft"]
+if emulator.ACTIVE:
+    PRELOADED.insert(PRELOADED.index("transformers.modeling_utils"), "_torchao_without_cuda")
 
 
 def context():
