@@ -2,7 +2,7 @@
 
 import contextlib
 import faulthandler
-import importlib.util
+import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -20,10 +20,7 @@ from fusedtp.tools.launch import die_with_parent, join_local
 from support import DEVICE, GRIDS, emulator
 
 TEST_SECONDS = 300
-PRELOADED = ["fusedtp", "pytest", "torch._dynamo"]
-# If torchao is installed, Transformers' models import it, and that starts CUDA, which no child could then use.
-if not (emulator.ACTIVE and importlib.util.find_spec("torchao")):
-    PRELOADED += ["transformers.modeling_utils", "peft"]
+PRELOADED = ["fusedtp", "pytest", "torch._dynamo", "transformers.modeling_utils", "peft"]
 if emulator.ACTIVE:
     PRELOADED.insert(PRELOADED.index("transformers.modeling_utils"), "_torchao_without_cuda")
 
