@@ -1,51 +1,63 @@
-"""Builds a loss from each token's log-probability: group-relative policy gradients, with an entropy bonus.
+"""Reinforcement learning with TRL's GRPOTrainer. It teaches a model to answer small sums with just the right number.
 
-The reward is the share of a sampled answer's tokens that are digits.
+The script prints the mean reward on sums that it does not train on, before and after training.
 
-torchrun --nproc-per-node 2 examples/grpo.py --model HuggingFaceTB/SmolLM2-135M-Instruct
+torchrun --nproc-per-node 2 examples/grpo.py --model HuggingFaceTB/SmolLM2-135M-Instruct --output run
+torchrun --nproc-per-node 4 examples/grpo.py --ranks 2 --lora 8 --lr 1e-3
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
+import re
+from typing import Any
 
+import datasets
 import questions
-import torch
-import torch.distributed as dist
+import trl
 
 import fusedtp as tp
 
-NEW_TOKENS, TEMPERATURE, ENTROPY_BONUS = 12, 1.2, 0.01
+DEFAULTS = {"steps": 8, "batch": 16, "lr": 2e-5}  # --batch counts completions, of which each prompt has 8
 
 
-def train(options: argparse.Namespace) -> None:
-    grid = tp.Grid(options.grid, depth=options.depth)
-    model, tokenizer = questions.load(options)
-    tp.parallelize(model, grid)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], options.lr)
-    prompt = tokenizer("The answer is", return_tensors="pt").to(grid.device)
-    sampling = {"do_sample": True, "temperature": TEMPERATURE, "top_k": 0, "num_return_sequences": 4 * options.batch}
+class GRPOTrainer(tp.hf.TrainerMixin, trl.GRPOTrainer):
+    pass
 
-    for step in range(options.steps):
-        # Every rank samples the same answers.
-        ids = model.generate(**prompt, **sampling, max_new_tokens=NEW_TOKENS, eos_token_id=[])
-        answers = ids[:, -NEW_TOKENS:]
-        digits = [[tokenizer.decode(token).strip().isdigit() for token in row] for row in answers.tolist()]
-        rewards = torch.tensor(digits, device=grid.device).float().mean(1, keepdim=True)
-        advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
 
-        with torch.autocast(grid.device.type, torch.bfloat16, enabled=options.dtype == "bfloat16"):
-            scores = tp.token_log_probs(
-                model, ids[:, :-1], shift_labels=answers, logits_to_keep=NEW_TOKENS, temperature=TEMPERATURE
-            )
-        (-advantages * scores.log_probs - ENTROPY_BONUS * scores.entropy).mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        if dist.get_rank() == 0:
-            print(f"step {step + 1}  reward {rewards.mean():.3f}  entropy {scores.entropy.mean():.3f}", flush=True)
+def reward(completions: list[str], total: list[int], **others: Any) -> list[float]:
+    """Gives 1 to an answer that begins with the right number, and 0.1 to one that begins with another.
+
+    It runs once for a grid, on its first rank. So a reward function may be random, or call a service."""
+    numbers = [re.match(r"\s*(\d+)", completion) for completion in completions]
+    return [
+        0 if not found else 1 if int(found[1]) == right else 0.1 for found, right in zip(numbers, total, strict=True)
+    ]
+
+
+def train(options: argparse.Namespace) -> tuple[float, float]:
+    grid, model, tokenizer = questions.load(options)  # calls tp.from_pretrained
+    pairs = itertools.product(range(1, 9), repeat=2)
+    sums = [{"prompt": f"Question: What is {a} + {b}?\nAnswer:", "total": a + b} for a, b in pairs]
+    data = datasets.Dataset.from_list(sums).train_test_split(16, seed=0)
+    arguments = trl.GRPOConfig(
+        **questions.arguments(options, grid),
+        per_device_eval_batch_size=32,
+        num_generations=8,
+        num_generations_eval=4,
+        max_completion_length=3,
+    )
+    trainer = GRPOTrainer(model, reward, arguments, data["train"], data["test"], processing_class=tokenizer)
+    before = trainer.evaluate()["eval_reward"]
+    trainer.train()
+    after = trainer.evaluate()["eval_reward"]
+    if trainer.is_world_process_zero():
+        print(f"The mean reward went from {before:.3f} to {after:.3f}.")
     if options.output:
-        model.save_pretrained(options.output)  # every rank must call this
+        trainer.save_model()  # every rank must call this
+    return before, after
 
 
 if __name__ == "__main__":
-    questions.main(__doc__, train)
+    questions.main(__doc__, train, **DEFAULTS)

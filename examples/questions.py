@@ -1,4 +1,4 @@
-"""The options, the model and the tiny data set that sft.py, dpo.py and grpo.py share."""
+"""The options and the model that sft.py, dpo.py and grpo.py share, and the tiny data set of the first two."""
 
 from __future__ import annotations
 
@@ -41,16 +41,15 @@ def dataset(tokenizer: Any, right: str, wrong: str | None = None) -> Any:
     return datasets.Dataset.from_dict(columns)
 
 
-def load(options: argparse.Namespace) -> tuple[Any, Any]:
-    """Returns the dense model, with LoRA adapters if --lora asks for them, and its tokenizer."""
+def load(options: argparse.Namespace) -> tuple[tp.Grid, Any, Any]:
+    """Returns the grid, the parallelized model, with LoRA adapters if --lora asks for them, and its tokenizer."""
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    if options.lora:
-        config = peft.LoraConfig(r=options.lora, target_modules="all-linear", task_type="CAUSAL_LM")
-        model = peft.get_peft_model(model, config)
-    return model, transformers.AutoTokenizer.from_pretrained(options.model)
+    grid = tp.Grid(options.grid, ranks=options.ranks, depth=options.depth)
+    lora = peft.LoraConfig(r=options.lora, target_modules="all-linear", task_type="CAUSAL_LM") if options.lora else None
+    model = tp.from_pretrained(options.model, grid, peft_config=lora, dtype=torch.float32)
+    return grid, model, transformers.AutoTokenizer.from_pretrained(options.model)
 
 
 def arguments(options: argparse.Namespace, grid: tp.Grid) -> dict[str, Any]:
@@ -68,17 +67,19 @@ def arguments(options: argparse.Namespace, grid: tp.Grid) -> dict[str, Any]:
     }
 
 
-def main(description: str | None, train: Callable[[argparse.Namespace], None]) -> None:
+def main(description: str | None, train: Callable[[argparse.Namespace], Any], **defaults: Any) -> None:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     parser.add_argument("--output", help="a folder for the trained model (default: it is not saved)")
     parser.add_argument("--grid", default="1d", choices=("1d", "2d", "2.5d", "3d"))
+    parser.add_argument("--ranks", type=int, help="of one grid (default: all). A larger job has several grids")
     parser.add_argument("--depth", type=int, default=1, help="for --grid 2.5d")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="train only LoRA adapters of this rank")
     parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"), help="bfloat16 uses autocast")
+    parser.set_defaults(**defaults)
     options = parser.parse_args()
     if min(options.steps, options.batch, options.lora + 1) < 1:
         parser.error("expected --steps and --batch of 1 or more, and --lora of 0 or more")

@@ -19,9 +19,7 @@ class SFTTrainer(tp.hf.TrainerMixin, trl.SFTTrainer):
 
 
 def train(options: argparse.Namespace) -> None:
-    grid = tp.Grid(options.grid, depth=options.depth)
-    model, tokenizer = questions.load(options)
-    tp.parallelize(model, grid, fused_loss=True)
+    grid, model, tokenizer = questions.load(options)  # calls tp.from_pretrained
     data = questions.dataset(tokenizer, right="completion")
     arguments = trl.SFTConfig(**questions.arguments(options, grid))
     trainer = SFTTrainer(model, args=arguments, train_dataset=data, processing_class=tokenizer)

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from torch import nn
 
+from fusedtp._core import libraries
 from fusedtp._core.hosts import Hosts
 from fusedtp.checkpoint.stored_tensors import ChangesStoredTensor
 from fusedtp.grid import Grid
@@ -82,6 +83,9 @@ def from_pretrained(
         values.put_back(OP, model, taken, job)
         together(lambda: values.read(model, taken, job.rank == 0))
     return (model, opened.info) if options.get("output_loading_info") else model
+
+
+libraries.FROM_PRETRAINED.append(from_pretrained)
 
 
 def _with_adapter(model: nn.Module, config: Any) -> nn.Module:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 
 from torch import nn
 
@@ -14,6 +15,8 @@ ADAPTED_CHILDREN: list[str] = []
 SHARD_SAFE_HOOKS = ["fusedtp.", "torch.distributed.", "torch.utils."]
 # The Python modules whose hooks only record outputs, and only in the passes that ask for them.
 RECORDING_HOOKS: list[str] = []
+# Holds `fusedtp.from_pretrained`, with which a trainer loads the models that TRL knows only by name.
+FROM_PRETRAINED: list[Callable[..., nn.Module]] = []
 
 
 def transposed_class(module: object) -> type[nn.Module] | None:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-TESTED = {"transformers": (5, 27), "peft": (0, 22), "trl": (1, 20), "accelerate": (1, 16)}
+TESTED = {"transformers": (5, 27), "peft": (0, 22), "trl": (1, 21), "accelerate": (1, 16)}
 
 # Private attributes of a model
 INIT_WEIGHTS = "_init_weights"  # the method that initializes one of its modules
@@ -29,6 +29,12 @@ MIXED_BATCH_FORWARD = "_mixed_batch_forward"  # the method of a LoRA layer that 
 CHECK_TOKENS = "_check_overlapping_tokens"  # of a layer with trainable tokens. It refuses adapters that share one
 RUN_FOLDER = "_get_output_dir"  # a trainer's method. It returns `output_dir`, or the subfolder for one trial
 LAST_LOGGED_STEP = "_globalstep_last_logged"  # of a trainer
+# Of TRL
+PENDING_LOGS = ("_pending_extra_logs", "_pending_metrics")  # of a trainer: what its reward functions have logged
+ENTROPY_FILE = "entropy_ctrl_state.json"  # in a checkpoint of GRPO. It has these attributes, less the underscore
+ENTROPY_STATE = ("entropy_coef", "_last_world_entropy")
+DIVERGENCE_LOSS = "_chunked_divergence_loss"  # the function that computes DistillationTrainer's loss from both heads
+GATHERING_BACKEND = "_dist"  # of VLLMGeneration. Its `gather_params` surrounds the reading of each weight
 
 
 def untested() -> str:

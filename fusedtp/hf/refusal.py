@@ -8,13 +8,21 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 # The trainers of TRL that TrainerMixin serves.
-OF_TRL = ("SFTTrainer", "DPOTrainer")
+OF_TRL = (
+    "SFTTrainer",
+    "DPOTrainer",
+    "KTOTrainer",
+    "RewardTrainer",
+    "GRPOTrainer",
+    "RLOOTrainer",
+    "DistillationTrainer",
+)
 
 
 def of_trl(trainer: Any) -> list[str]:
     """Returns the names of TRL's public trainer classes among the bases of `trainer`, the nearest first."""
-    kinds = [kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")]
-    return [name for name in kinds if not name.startswith("_")]
+    kinds = [kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")]
+    return [kind.__name__ for kind in kinds if not kind.__name__.startswith("_")]
 
 
 def unsupported(trainer: Any) -> str | None:

@@ -336,10 +336,7 @@ def test_two_grids_refuse_to_drift_apart(group, tmp_path):
 def check_trl(method, model, convert, folder, reference=None, dense_options=None, **options):
     def run(convert, options, mixed):
         arguments = {"ref_model": convert(copy.deepcopy(reference))} if reference else {}
-        policy = copy.deepcopy(model)
-        if mixed and method == "DPO" and not reference:
-            policy.add_adapter("ref", policy.peft_config["default"])
-        return outcome(trl_trainer(method, convert(policy), folder, options, mixed, **arguments))
+        return outcome(trl_trainer(method, convert(copy.deepcopy(model)), folder, options, mixed, **arguments))
 
     dense_options = options | {"use_cpu": True, "save_strategy": "no"} | (dense_options or {})
     expected = in_one_process(lambda: run(torch.nn.Module.cpu, dense_options, False))
@@ -477,14 +474,36 @@ def test_the_manuals_trainer_and_plain_loader(group, tmp_path):
 def test_examples(group, name, lora, tmp_path):
     import questions
 
-    words = sorted({word for row in questions.QUESTIONS for text in row for word in text.split()})
+    words = sorted({word for row in questions.QUESTIONS for text in row for word in text.split()} | set("3456789"))
     model = models.tiny("llama", vocab_size=len(words) + 2, max_position_embeddings=128).float()
     in_one_process(lambda: [bool(each.save_pretrained(tmp_path / "tiny")) for each in (model, tokenizer(words))])
-    options = {"grid": "1d", "depth": 1, "steps": 2, "batch": 2, "lr": 1e-2, "dtype": "float32", "lora": lora}
+    options = {
+        "grid": "1d",
+        "ranks": None,
+        "depth": 1,
+        "steps": 2,
+        "batch": 8,
+        "lr": 1e-2,
+        "dtype": "float32",
+        "lora": lora,
+    }
     folders = {"model": str(tmp_path / "tiny"), "output": str(tmp_path / "trained")}
     importlib.import_module(name).train(argparse.Namespace(**options, **folders))
     trained, inputs = transformers.AutoModelForCausalLM.from_pretrained(folders["output"]).to(DEVICE), models.batch()
     assert 1e-3 < (trained(**inputs).logits - model(**inputs).logits).abs().mean() < 1
+
+
+@pytest.mark.soak
+@pytest.mark.cpu
+@on_ranks(2)
+@isolated
+def test_the_grpo_example_raises_a_pretrained_models_reward(group, tmp_path):
+    import grpo
+
+    options = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "grid": "1d", "ranks": None, "depth": 1, "lora": 0}
+    with contextlib.chdir(tmp_path):
+        before, after = grpo.train(argparse.Namespace(**options, **grpo.DEFAULTS, dtype="float32", output=None))
+    assert after > before + 0.2
 
 
 # Refusals
@@ -520,7 +539,6 @@ def test_refusals(grid, tmp_path):
 @isolated
 def test_refusals_with_trl(grid, tmp_path):
     import peft
-    import trl
 
     def refused(match, method, model, options=None, **arguments):
         raises_everywhere(ValueError, match, lambda: trl_trainer(method, model, tmp_path, options or {}, **arguments))
@@ -528,11 +546,9 @@ def test_refusals_with_trl(grid, tmp_path):
     model = tp.parallelize(models.tiny("llama"), grid)
     stock = trl_trainer("SFT", model, tmp_path, {}, mixed=False)
     raises_everywhere(ValueError, "fusedtp.hf.TrainerMixin", stock.train)
-    refused("get_peft_model before fusedtp.parallelize", "SFT", model, peft_config=peft.LoraConfig())
-    refused("add_adapter", "DPO", tp.parallelize(with_lora(models.tiny("llama")), grid))
+    refused("Pass it to fusedtp.from_pretrained", "SFT", model, peft_config=peft.LoraConfig())
     refused("precompute_ref_log_probs to be off", "DPO", model, {"precompute_ref_log_probs": True})
     refused("got a dense tensor", "DPO", model, {"sync_ref_model": True}, ref_model=models.tiny("llama"))
-    raises_everywhere(ValueError, "got KTOTrainer", lambda: type("T", (tp.hf.TrainerMixin, trl.KTOTrainer), {})(model))
 
 
 @pytest.mark.cpu

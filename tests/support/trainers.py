@@ -18,7 +18,7 @@ OPTIONS = {
     **{"gradient_accumulation_steps": 2, "learning_rate": 1e-2, "adam_epsilon": 1e-4, "weight_decay": 0.1},
     **{"save_strategy": "no", "disable_tqdm": True, "bf16": False, "use_cpu": DEVICE == "cpu"},
 }
-TIMES = ("_runtime", "_per_second", "_preparation_time")
+TIMES = ("_runtime", "_per_second", "_preparation_time", "step_time")
 
 
 def isolated(test):
@@ -109,23 +109,38 @@ def tokenizer(words=None):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", eos_token="<eos>")
 
 
-def trl_trainer(method, model, folder, options, mixed=True, **arguments):
+COLUMNS = {"SFT": ("prompt", "completion"), "KTO": ("prompt", "completion")}
+COLUMNS |= dict.fromkeys(["DPO", "Reward"], ("prompt", "chosen", "rejected"))
+# Small groups of short completions, which some end early.
+SAMPLING = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "max_completion_length": 9}
+
+
+def trl_trainer(method, model, folder, options, mixed=True, kind=None, **arguments):
     import datasets
     import trl
 
     def rows(count, length=None):
         words = ["".join(f"{word} " for word in row["input_ids"]) for row in texts(3 * count, length)]
-        names = ("prompt", "completion") if method == "SFT" else ("prompt", "chosen", "rejected")
-        return datasets.Dataset.from_dict({name: words[index::3] for index, name in enumerate(names)})
+        columns = {name: words[index::3] for index, name in enumerate(COLUMNS.get(method, ["prompt"]))}
+        labels = {"label": [index % 3 > 0 for index in range(count)]} if method == "KTO" else {}
+        return datasets.Dataset.from_dict(columns | labels)
 
-    kind = getattr(trl, f"{method}Trainer")
+    kind, usual = kind or getattr(trl, f"{method}Trainer"), OPTIONS | {"max_steps": 3, "pad_to_multiple_of": None}
+    if method not in COLUMNS:
+        usual |= SAMPLING | ({} if method == "Distillation" else {"num_generations": 4})
+    evaluated = rows(6, 4) if method in COLUMNS else rows(2, 4)
     return (type("Mixed", (tp.hf.TrainerMixin, kind), {}) if mixed else kind)(
         model,
-        args=getattr(trl, f"{method}Config")(
-            folder, **OPTIONS | {"max_steps": 3, "pad_to_multiple_of": None} | options
-        ),
-        **{"train_dataset": rows(24), "eval_dataset": rows(6, 4), "processing_class": tokenizer(), **arguments},
+        args=getattr(trl, f"{method}Config")(folder, **usual | options),
+        **{"train_dataset": rows(24), "eval_dataset": evaluated, "processing_class": tokenizer(), **arguments},
     )
+
+
+def noisy_reward(completion_ids, log_metric, log_extra, **others):
+    """A reward function that draws from Python's and torch's generators, and logs."""
+    log_metric("first_token", completion_ids[0][0])
+    log_extra("tokens", [len(ids) for ids in completion_ids])
+    return [sum(ids) / 100 + random.random() + torch.rand(()).item() for ids in completion_ids]
 
 
 def fixtures_trainer(grid, folder, **options):

@@ -17,7 +17,6 @@ from fusedtp._core.comparisons import BATCH
 from fusedtp._core.head import GridHead, Options
 from fusedtp._core.headers import agree
 from fusedtp._core.wrappers import Wrapper
-from fusedtp.hf import compat
 from fusedtp.hf.lm.fused_loss import LabelReader, options_of
 from fusedtp.nn.classifier import WholeHead
 from fusedtp.nn.fused_loss import is_bare
@@ -104,8 +103,8 @@ class ForTrl(Wrapper):
 
     module: Any
 
-    def __init__(self, model: Any, head: WholeHead) -> None:
-        self.head, self.config = head, model.config.get_text_config()
+    def __init__(self, model: Any, head: WholeHead, temperature: float) -> None:
+        self.head, self.config, self.temperature = head, model.config.get_text_config(), temperature
         super().__init__(model)
 
     def _leaves_it_to_trl(self, kwargs: dict[str, Any]) -> bool:
@@ -128,7 +127,7 @@ class ForTrl(Wrapper):
         names = ("labels", "shift_labels", "num_items_in_batch", "router_aux_loss_coef")
         labels, shifted, items, coefficient = (kwargs.pop(name, None) for name in names)
         kwargs |= {"use_cache": False, "return_dict": True}
-        given, options = labels if shifted is None else shifted, options_of(self.head, -100)
+        given, options = labels if shifted is None else shifted, options_of(self.head, -100, self.temperature)
         op, forward = type(self.module).__name__, functools.partial(self.proceed, args, kwargs)
         rows, mask, output = _statistics(op, self.head, forward, given, shifted is not None, options)
         rows, constant = rows.float(), rows.detach().float()
@@ -140,8 +139,8 @@ class ForTrl(Wrapper):
             loss = loss + aux_loss * coefficient
         return FusedCausalLMOutput(
             loss=loss,
-            log_probs=rows[..., softmax.LOG_PROB],
-            entropy=rows[..., softmax.ENTROPY],
+            log_probs=rows[..., softmax.LOG_PROB].clone(),  # fully_shard warns of outputs that are views
+            entropy=rows[..., softmax.ENTROPY].clone(),
             log_sum_sq_probs=constant[..., softmax.LOG_SUM_SQUARES],
             mean_logits=constant[..., softmax.MEAN_LOG_PROB]
             + constant[..., softmax.LOG_TOTAL]
@@ -161,11 +160,10 @@ def _balancing_loss(logits: Any, config: Any, attention_mask: Any, like: Tensor)
     return load_balancing_loss_func(logits, logits[0].shape[-1], config.num_experts_per_tok, attention_mask)
 
 
-def serve_trl(model: Any) -> None:
+def serve_trl(model: Any, temperature: float) -> None:
     """Call this after TRL has put its own forward on the model."""
-    model = model.get_base_model() if isinstance(model, compat.peft_model()) else model
     if isinstance(head := probed_head(model), WholeHead):
-        ForTrl(model, head)
+        ForTrl(model, head, temperature)
     elif any(isinstance(module, WholeHead) for module in model.modules()):
         warnings.warn(
             f"TRL will gather the head's weight on every rank, since {type(model).__name__} {head}.", stacklevel=3

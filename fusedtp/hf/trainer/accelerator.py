@@ -21,7 +21,7 @@ class GridAccelerator(accelerate.Accelerator):
     def __init__(self, made: accelerate.Accelerator, replicas: Replicas) -> None:
         """Takes over the state of `made`, the Accelerator that a trainer has made for itself."""
         self.__dict__.update(vars(made))
-        self.replicas = replicas
+        self.replicas, self.of_ranks = replicas, made
 
     @property
     def num_processes(self) -> int:

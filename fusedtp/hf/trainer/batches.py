@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -57,7 +57,9 @@ class SharedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         inner, hosts, reads = self.inner, Hosts(self.group), self.group.rank() == 0
-        if self.replicas.count > 1 and hasattr(self.sampler, "generator"):  # all grids must shuffle alike
+        if hasattr(self.sampler, "seed") and hasattr(self.sampler, "set_epoch"):  # as TRL's RepeatSampler has
+            self.sampler.set_epoch(inner.iteration)  # after a resume, Accelerate's wrappers do not pass the epoch on
+        elif self.replicas.count > 1 and hasattr(self.sampler, "generator"):  # all grids must shuffle alike
             self.sampler.generator = torch.Generator().manual_seed(self.seed + inner.iteration)
         source = iter(inner)
         batches: list[Any] = []
@@ -70,7 +72,7 @@ class SharedLoader:
                 if len(batches) == self.round or inner.end_of_dataloader:
                     break
             stream_ends = self.streams and inner.end_of_dataloader
-            samples = sum(map(find_batch_size, batches)) if stream_ends else inner.remainder
+            samples = sum(map(_samples_in, batches)) if stream_ends else inner.remainder
             return recursively_apply(lambda tensor: tensor.to("meta"), batches), inner.end_of_dataloader, samples
 
         if not reads:
@@ -94,3 +96,8 @@ class SharedLoader:
         if self.group.size() > 1 and tensor.numel():
             dist.broadcast(tensor.view(-1).view(torch.uint8), dist.get_global_rank(self.group, 0), self.group)
         return tensor
+
+
+def _samples_in(batch: Any) -> int:
+    """The trainers that sample completions have no collator, and their batch is a list of the data set's rows."""
+    return len(batch) if isinstance(batch, list) and isinstance(batch[0], Mapping) else find_batch_size(batch)

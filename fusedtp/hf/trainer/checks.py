@@ -7,12 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from fusedtp._core.hosts import Hosts
-from fusedtp._core.schemes import Scheme
-from fusedtp.hf.lm.log_probs import probed_head
 from fusedtp.hf.refusal import of_trl, unsupported
 from fusedtp.nn.module import GridModule
 
@@ -27,7 +24,9 @@ _TURNED_OFF = {
     "torch_compile": "The ranks might compile different graphs.",
     "use_liger_kernel": "Its kernels would replace the parallelized layers.",
     "activation_offloading": "It does not wait for the parallelized layers' transfers.",
-    "precompute_ref_log_probs": "TRL cannot hash a sharded model. Pass a parallelized ref_model.",
+    "use_transformers_continuous_batching": "Its paged cache has the dense model's heads.",
+    "cast_lm_head_to_fp32": "It would replace the split head's forward. Load the model in float32 instead.",
+    "precompute_ref_log_probs": "TRL cannot hash a sharded model. A reference model is sharded too.",
 }
 _EQUAL_ON_ALL_RANKS = (
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "learning_rate"),
@@ -35,40 +34,24 @@ _EQUAL_ON_ALL_RANKS = (
 )
 
 
-def scheme_in(model: Any) -> Scheme:
+def layer_in(model: Any) -> GridModule:
+    """Returns one of our layers in the model, which knows its grid."""
     layers = [m for m in model.modules() if isinstance(m, GridModule)] if isinstance(model, nn.Module) else []
     if not layers:
         given = repr(model) if model is None or isinstance(model, str) else f"a dense {type(model).__name__}"
         raise ValueError(f"Trainer: expected model to have been through fusedtp.parallelize, got {given}")
-    return layers[0].scheme
+    return layers[0]
 
 
-def check_arguments(trainer: Any, model: Any, ref_model: Any, peft_config: Any) -> None:
-    """Checks the arguments of a trainer's constructor. It runs before TRL's constructor has changed the model."""
-    scheme_in(model)
-    kinds = of_trl(trainer)
+def check_trainer(trainer: Any, model: Any) -> None:
+    layer_in(model)
     if reason := unsupported(trainer):
-        raise ValueError(f"TrainerMixin: expected a supported trainer, got {kinds[0]}. {reason}")
-    if peft_config is not None:
-        raise ValueError(
-            "Trainer: expected peft_config=None, since adapters added now would not be sharded. Call "
-            "peft.get_peft_model before fusedtp.parallelize, and pass that model."
-        )
-    if kinds and isinstance(model.get_output_embeddings(), FSDPModule) and isinstance(probed_head(model), str):
-        raise ValueError(
-            f"{kinds[0]}: expected the head to belong to the whole model's fully_shard unit, got a unit of its own. "
-            "TRL reads its weight without calling it, so its gradient would not be averaged."
-        )
-    if "DPOTrainer" in kinds and ref_model is None and "ref" not in getattr(model, "peft_config", ["ref"]):
-        raise ValueError(
-            f"DPOTrainer: expected a ref_model or an adapter named 'ref', got the adapters {list(model.peft_config)}. "
-            "Call model.add_adapter('ref', model.peft_config['default']) before fusedtp.parallelize."
-        )
+        raise ValueError(f"TrainerMixin: expected a supported trainer, got {of_trl(trainer)[0]}. {reason}")
 
 
 def check_options(args: Any, model: nn.Module) -> None:
     """Checks the TrainingArguments, and compares them between the ranks. A refusal on one rank raises on all."""
-    scheme, job = scheme_in(model), Hosts.of_job()
+    scheme, job = layer_in(model).scheme, Hosts.of_job()
 
     def describe() -> tuple[dict[str, Any], list[int]]:
         for name, reason in _TURNED_OFF.items():
@@ -110,14 +93,4 @@ def check_parameters(model: nn.Module, grid_size: int, grids: int) -> None:
             raise ValueError(
                 f"Trainer: with {grids} grids, expected {name} to be spread over all {dist.get_world_size()} ranks, "
                 f"got {ranks}, so each grid would train a model of its own. {_USE_FULLY_SHARD}"
-            )
-
-
-def check_synchronized(model: nn.Module, ref_model: nn.Module) -> None:
-    for (name, ours), theirs in zip(model.named_parameters(), ref_model.parameters(), strict=False):
-        expected, actual = (getattr(parameter, "placements", "a dense tensor") for parameter in (ours, theirs))
-        if expected != actual:
-            raise ValueError(
-                f"DPOTrainer: sync_ref_model expects a ref_model that is sharded as the model is: {name} as "
-                f"{expected}, got {actual}"
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -13,17 +14,16 @@ from fusedtp._core.hosts import Hosts
 from fusedtp._core.sharded_logits import plain
 from fusedtp._core.wrappers import replaced
 from fusedtp.hf.compat import LAST_LOGGED_STEP, naming_untested
-from fusedtp.hf.lm.log_probs import serve_trl
-from fusedtp.hf.refusal import of_trl
 from fusedtp.hf.trainer import checks
 from fusedtp.hf.trainer.accelerator import GridAccelerator
 from fusedtp.hf.trainer.batches import SharedLoader
+from fusedtp.hf.trainer.for_trl.rewards import Rewarding
+from fusedtp.hf.trainer.for_trl.subclasses import bases_on_grid
 from fusedtp.hf.trainer.optimizers import OptimizerMixin
 from fusedtp.hf.trainer.replicas import Replicas
 from fusedtp.hf.trainer.saving import SavingMixin
 from fusedtp.hf.trainer.trained_state import reshard
 from fusedtp.nn.classifier import in_mode
-from fusedtp.nn.dropout import Dropout
 from fusedtp.nn.embedding import Embedding
 
 _DECISIONS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
@@ -38,29 +38,19 @@ class TrainerMixin(SavingMixin, OptimizerMixin):
     the job makes the trainer and calls each of its methods, `save_model` too.
     """
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.__bases__ = bases_on_grid(cls)
+
     def __init__(self, model: Any = None, *args: Any, **kwargs: Any) -> None:
-        is_dpo = "DPOTrainer" in of_trl(self)
-        ref_model = args[0] if is_dpo and args else kwargs.get("ref_model")
-        checks.check_arguments(self, model, ref_model, kwargs.get("peft_config"))
-        # DPOTrainer adds the adapter "ref" and fills it. A new one would be dense, so it must fill the existing one.
-        adapters_kept = replaced(model, "add_adapter", lambda *args, **kwargs: None)
-        with naming_untested(), adapters_kept if is_dpo else contextlib.nullcontext():
+        checks.check_trainer(self, model)
+        with naming_untested():
             super().__init__(model, *args, **kwargs)
-        models = [each for each in (model, getattr(self, "ref_model", None)) if each is not None]
-        for each in models if of_trl(self) else ():
-            serve_trl(each)
-        if getattr(self.args, "sync_ref_model", False):
-            checks.check_synchronized(model, self.ref_model)
-        if getattr(self.args, "disable_dropout", False):  # TRL turns off only torch's own dropout modules
-            for each in models:
-                for module in each.modules():
-                    if isinstance(module, Dropout):
-                        module.p = 0
 
     def create_accelerator_and_postprocess(self) -> None:
         checks.check_options(self.args, self.model)
         super().create_accelerator_and_postprocess()
-        self.replicas = Replicas(checks.scheme_in(self.model))
+        self.replicas = Replicas(checks.layer_in(self.model).scheme)
         self.hosts = Hosts(self.replicas.job)
         self.accelerator: Any = GridAccelerator(self.accelerator, self.replicas)
         gather = self.accelerator.gather_for_metrics
@@ -87,6 +77,11 @@ class TrainerMixin(SavingMixin, OptimizerMixin):
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
         result = super().compute_loss(*args, **kwargs)
         return (plain(result[0]), *result[1:]) if isinstance(result, tuple) else plain(result)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if isinstance(self, Rewarding):
+            self.resume_from(Path(checkpoint))
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if isinstance(dataloader, SharedLoader):
