@@ -1,6 +1,7 @@
 """An export holds one file's weights at a time, and its files equal the dense model's byte for byte."""
 
 import copy
+import functools
 import gc
 import json
 import os
@@ -20,13 +21,15 @@ import fusedtp as tp
 from fusedtp import _compat
 from fusedtp._core.headers import host_group
 from fusedtp.checkpoint import collecting, tensor_files
+from fusedtp.checkpoint.deferred import deferred
 from fusedtp.hf.methods import saving
 
-from support import DEVICE, ROOT, commands, from_all, on_grids, on_ranks, raises_everywhere, soak
+from support import DEVICE, ROOT, commands, families, from_all, on_grids, on_ranks, raises_everywhere, soak
 from support.checkpoints import adamw, contents, identical, on_first_rank
 from support.models import batch, configuration, tiny, transformers
 from support.trainers import isolated, trainer_for, with_lora
 
+load_file = pytest.importorskip("safetensors.torch").load_file
 FILE, PIECE = 30_000, 1_000
 
 
@@ -112,6 +115,27 @@ def test_an_export_holds_one_file_at_a_time(grid, name, tmp_path):
     assert name not in KEYS or KEYS[name] in index["weight_map"]
 
 
+@pytest.mark.soak
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    "family",  # between them, they have nearly every kind of conversion that Transformers reverts
+    ["bailing_hybrid", "ergo", "inkling2_loop_text", "inkling_mm_model", "kimi_k25", "mistral_large4", "param2moe"],
+)
+def test_no_conversion_reads_a_weight_before_its_file_is_written(family, tmp_path):
+    def read(tensor):
+        files_written.append(len(list(tmp_path.glob("ours/*.safetensors"))))
+        return tensor.detach().clone()
+
+    dense, files_written = families.small(family), []
+    state = dense.state_dict(keep_vars=True)
+    lazy = {tensor: deferred(tensor, functools.partial(read, tensor)) for tensor in state.values()}
+    dense.save_pretrained(tmp_path / "dense", max_shard_size=FILE)
+    dense.save_pretrained(tmp_path / "ours", max_shard_size=FILE, state_dict={key: lazy[state[key]] for key in state})
+    assert contents(tmp_path / "ours") == contents(tmp_path / "dense")
+    first = load_file(min(tmp_path.glob("ours/*.safetensors")))
+    assert 0 < files_written.count(0) <= len(first) + len(state) - len(lazy)  # Transformers compares the tied ones
+
+
 @on_ranks(4)
 def test_a_merged_model_under_fully_shard_holds_one_file_at_a_time(group, tmp_path):
     grid, dense = tp.Grid("1d", ranks=2), with_lora(MODELS["llama"]())
@@ -189,9 +213,7 @@ def test_other_ways_to_save_get_the_values(grid, tmp_path):
 
     term = DTensor.from_local(torch.full((3,), 1.5, device=DEVICE), model.lm_head.weight.device_mesh, [Partial()])
     model.get_base_model().save_pretrained(tmp_path / "sum", state_dict={"sum": term})
-    assert (
-        transformers.modeling_utils.load_state_dict(tmp_path / "sum" / "model.safetensors")["sum"].tolist() == [3] * 3
-    )
+    assert load_file(tmp_path / "sum" / "model.safetensors")["sum"].tolist() == [3] * 3
 
 
 @on_grids("1d-2")
