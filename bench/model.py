@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
 
-from fusedtp.tools.planner import model_sizes
+from fusedtp.tools.planner.reader import plain_sizes
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,19 @@ TINY = Model("tiny", 64, 64, 64, 128, 256, length=64, head_dim=8)
 
 
 def read(source: str) -> Model:
-    sizes = model_sizes.read(source)
-    queries, keys = sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
-    name = f"{sizes.hidden} x {sizes.inner}"
-    widths = sizes.hidden, queries, keys, sizes.inner, sizes.vocabulary
-    return Model(name, *widths, gated=sizes.gated, head_dim=sizes.head_dim, layers=sizes.layers)
+    """Takes the widths of the model's first attention and of its first MLP, or of an expert if it has no MLP."""
+    sizes = plain_sizes(source)
+    layers = [layer for _, layer in sizes.kinds]
+    pairs = [pair for layer in layers for pair in itertools.pairwise(layer.linears)]
+    mlps = [(b.k, a.n > b.k) for a, b in pairs if (a.kind, b.kind) == ("column", "row") and a.n in (b.k, 2 * b.k)]
+    attention = [each for layer in layers for each in layer.attention]
+    mlps = [each for each in mlps if attention and each[0] != attention[0].heads * attention[0].value_dim] or mlps[1:]
+    mlps += [(each.inner, each.gated) for layer in layers for each in layer.experts]
+    if not (attention and mlps):
+        raise ValueError(f"expected a model with attention and an MLP in {source}")
+    (heads, key_heads, _, head_dim, *_), (inner, gated) = attention[0], mlps[0]
+    widths = sizes.hidden, heads * head_dim, key_heads * head_dim, inner, sizes.head.classes if sizes.head else 0
+    return Model(f"{sizes.hidden} x {inner}", *widths, gated=gated, head_dim=head_dim, layers=sizes.layers)
 
 
 def share(size: int, ranks: int) -> int:

@@ -86,7 +86,7 @@ def splits(op: str, module: Any, parts: int) -> bool:
         shape = list(getattr(module, name).shape)
         if dim:
             shape[dim] = sum(count for _, count in spans(module, name, width, 1, 0))
-        wholes[name] = (cpu_noise(draw, 1, *shape[1:]) / 4).expand(shape)
+        wholes[name] = cpu_noise(draw, 1, *shape[1:]) / 4  # all experts get this one's weights
     count, hidden = len(module.down_proj), module.down_proj.shape[1 if dims["down_proj"] == 2 else 2]
     probe, inputs = copy.copy(module), [cpu_noise(draw, 3 if routes(module) else count, hidden)]
     if routes(module):
@@ -98,7 +98,8 @@ def splits(op: str, module: Any, parts: int) -> bool:
         weights = {}
         for name, dim in dims.items():
             own = [wholes[name].narrow(dim, *span) for span in spans(module, name, width, parts, rank)] if dim else []
-            weights[name] = torch.cat(own, dim) if dim else wholes[name] * (rank == 0)
+            one = torch.cat(own, dim) if dim else wholes[name] * (rank == 0)
+            weights[name] = one.expand(count, *one.shape[1:])
         return run_with(probe, weights, *inputs)
 
     try:

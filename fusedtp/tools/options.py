@@ -29,7 +29,8 @@ def amount(text: str) -> float:
 
 def add_workload(parser: argparse.ArgumentParser, *, needs_config: bool, dtype_help: str) -> None:
     length = functools.partial(count, most=MOST_TOKENS)
-    parser.add_argument("--config", required=needs_config, help="a Transformers config.json, its folder, or a name")
+    names = "a Transformers model: its name on the Hub, its folder, or its config.json"
+    parser.add_argument("--config", "--model", required=needs_config, help=names)
     parser.add_argument("--batch", type=count, default=1, help="samples in a step of one grid (default: 1)")
     parser.add_argument("--length", type=length, default=2048, help="tokens in a sample (default: 2048)")
     parser.add_argument("--dtype", choices=DTYPES, help=f"of the matmuls (default: {dtype_help})")

@@ -1,27 +1,30 @@
-"""The planner's memory against the peak of torch's CUDA allocator, in a real training step."""
+"""The planner's memory against the peak of torch's CUDA allocator, in a training step that its own Python sets up."""
 
-import contextlib
+import functools
 import gc
+import types
 
 import pytest
 import torch
-import torch.distributed as dist
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import fusedtp as tp
 from bench.memory import peak_bytes
-from fusedtp.grid import scheme_of
-from fusedtp.tools.planner import memory, model_sizes
-from fusedtp.tools.planner.job import Job, batch_parts, head_parts
+from fusedtp.grid import axis_sizes, spell
+from fusedtp.tools.planner import memory, recipe
+from fusedtp.tools.planner.job import batch_parts, head_parts
+from fusedtp.tools.planner.reader import Lora, Reader
 
 from support import DEVICE, from_all
-from support.models import auto_class, transformers
+from support.models import transformers
 
 pytestmark = [pytest.mark.gpu, pytest.mark.soak]
 WITHIN, LENGTH = 0.15, 4
 SIZES = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 4}
 GATED = {"intermediate_size": 448, "num_key_value_heads": 4, "head_dim": 32, "vocab_size": 1024}
 QWEN_EXPERTS = GATED | {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
+LATENT = {"q_lora_rank": 64, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
+LATENT |= {"num_key_value_heads": 4, "n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+LATENT |= {"n_group": 2, "topk_group": 1}
 FAMILIES = {
     "llama": GATED,
     "qwen3": GATED | {"tie_word_embeddings": True},
@@ -30,7 +33,15 @@ FAMILIES = {
     "qwen2_moe": QWEN_EXPERTS | {"shared_expert_intermediate_size": 256, "mlp_only_layers": [0]},
     "qwen3_moe": QWEN_EXPERTS,
     "olmoe": GATED | {"num_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 64},
+    "gemma3": GATED | {"sliding_window": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "gpt_oss": GATED | {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 128},
+    "deepseek_v3": LATENT | {"intermediate_size": 448, "vocab_size": 1024, "first_k_dense_replace": 1},
+    "lfm2": GATED | {"layer_types": ["conv", "conv", "full_attention", "conv"], "block_auto_adjust_ff_dim": False},
+    "gemma4_text": GATED
+    | {"global_head_dim": 32, "vocab_size_per_layer_input": 1024, "hidden_size_per_layer_input": 16},
 }
+TOWER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+TOWER |= {"image_size": 16, "patch_size": 4}
 CASES = {}
 
 
@@ -64,6 +75,27 @@ case("experts-recompute", 2, "qwen3_moe", batch=512, recompute=True, fused_loss=
 case("experts-shared", 2, "qwen2_moe", fused_loss=True)
 case("experts-shards", 2, "olmoe", shards=2, fused_loss=True)
 case("experts-padded", 1, "mixtral", batch=4, sizes={"num_local_experts": 2}, shards=4, fused_loss=True)
+case("gemma3", 2, "gemma3", fused_loss=True)
+case("gemma3-shards", 2, "gemma3", shards=2, fused_loss=True)
+case("gemma3-lora", 2, "gemma3", batch=64, lora=8, fused_loss=True)
+case("gpt-oss", 2, "gpt_oss", fused_loss=True)
+case("gpt-oss-shards", 2, "gpt_oss", shards=2, fused_loss=True)
+case("gpt-oss-scores", 2, "gpt_oss", batch=4, length=256, fused_loss=True)
+case("gpt-oss-lora", 2, "gpt_oss", lora=8, fused_loss=True)
+case("deepseek", 2, "deepseek_v3", fused_loss=True)
+case("deepseek-shards", 2, "deepseek_v3", batch=512, shards=2, recompute=True, fused_loss=True)
+case("deepseek-lora", 2, "deepseek_v3", shards=2, lora=8, fused_loss=True)
+case("lora-activations", 2, lora=8, fused_loss=True)
+case("lora-weights", 2, batch=4, lora=2, sizes={"hidden_size": 256}, fused_loss=True)
+case("lora-recompute", 2, batch=1024, sizes=DEEP, lora=8, recompute=True, fused_loss=True)
+case("lora-shards", 2, shards=2, lora=8, fused_loss=True)
+case("lora-shards-weights", 1, batch=4, shards=4, lora=2, sizes={"hidden_size": 256}, fused_loss=True)
+case("lora-replicas", 1, batch=4, replicas=2, lora=2, sizes={"hidden_size": 256}, fused_loss=True)
+case("lora-split-logits", 2, sizes=LARGE_VOCABULARY, lora=8, targets=("q_proj", "v_proj"))
+case("lora-whole-logits", 2, sizes=LARGE_VOCABULARY, lora=8, targets=("q_proj", "lm_head"))
+case("lora-2d", 4, grid={"scheme": "2d"}, batch=512, lora=8)
+case("whole-modules", 2, "lfm2", fused_loss=True)
+case("no-sequence-parallelism", 2, "gemma4_text", fused_loss=True)
 
 
 def held():
@@ -75,31 +107,32 @@ def held():
 
 @pytest.mark.parametrize(("group", "name"), [(each[0], name) for name, each in CASES.items()], ids=list(CASES))
 def test_predicted_memory_is_the_allocators_peak(group, name, tmp_path):
-    ranks, family, batch, arguments, dtype, sizes, options = CASES[name]
-    replicas, shards = options.get("replicas", 1), options.get("shards", 1)
-    shape = replicas, shards, ranks // (replicas * shards)
-    mesh = dist.device_mesh.init_device_mesh(DEVICE, shape, mesh_dim_names=("replicate", "shard", "tp"))
-    grid, file = tp.Grid(mesh=mesh["tp"], **arguments), tmp_path / f"{group.rank()}.json"
-    settings = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family] | sizes)
-    settings.to_json_file(file)
-    job = Job(model_sizes.read(str(file)), scheme_of(grid).sizes, batch, LENGTH, dtype.itemsize, **options)
+    ranks, family, batch, grid, dtype, sizes, options = CASES[name]
+    options, grid, folder = dict(options), dict(grid), tmp_path
+    length, lora, targets = options.pop("length", LENGTH), options.pop("lora", 0), options.pop("targets", ())
+    text = SIZES | FAMILIES[family] | sizes
+    settings = {"text_config": text, "vision_config": TOWER, "mm_tokens_per_image": 4} if family == "gemma3" else text
+    dense = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    dense.save_pretrained(folder)  # only rank 0 writes
+    torch.distributed.barrier()
+    reader = Reader(str(folder)).with_lora(Lora(lora, targets)) if lora else Reader(str(folder))
+    scheme, grids = grid.pop("scheme", "1d"), options.get("replicas", 1) * options.get("shards", 1)
+    job = reader.job(axis_sizes(scheme, ranks // grids, **grid), batch, length, dtype.itemsize, **options)
 
-    before = held()
+    before, names = held(), {}
+    *imports, make_grid, make_model = recipe.python(reader, spell(scheme, grid), job, str(dtype).removeprefix("torch."))
+    exec("\n".join([*imports, make_grid]), names)
     # Plain attention saves what a fused kernel does, and its scores.
-    model = auto_class(family).from_config(settings, attn_implementation="eager").to(DEVICE)
-    tp.parallelize(model, grid, gather_logits="dtensor", fused_loss=job.fused_loss)
-    if job.recompute:
-        model.gradient_checkpointing_enable()
-    if job.fully_shard:
-        policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
-        for module in (*model.model.layers, model):
-            fully_shard(module, mesh=mesh["replicate", "shard"], mp_policy=policy)
-    casts = torch.autocast(DEVICE, dtype) if job.element_size < 4 and not job.fully_shard else contextlib.nullcontext()
+    names["tp"] = types.SimpleNamespace(
+        from_pretrained=functools.partial(tp.from_pretrained, attn_implementation="eager")
+    )
+    exec(make_model, names)
+    model = names.pop("model").train()
     optimizer = torch.optim.AdamW(model.parameters())
-    ids = torch.randint(settings.vocab_size, (batch, LENGTH)).to(DEVICE)
+    ids = torch.randint(text["vocab_size"], (batch, length)).to(DEVICE)
 
     def step():
-        with casts:
+        with torch.autocast(DEVICE, dtype, enabled=job.autocast):
             loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         optimizer.step()
@@ -107,10 +140,10 @@ def test_predicted_memory_is_the_allocators_peak(group, name, tmp_path):
 
     step()  # it makes the optimizer's moments
     measured = max(from_all(held() - before + peak_bytes(step, DEVICE)[0]))
-    heads = batch / batch_parts(job.axes) * job.model.heads / head_parts(job.axes)
-    scores = heads * LENGTH**2 * (4 + job.element_size) * (1 if job.recompute else job.model.layers)
+    heads = batch / batch_parts(job.axes) * text["num_attention_heads"] / head_parts(job.axes)
+    scores = heads * length**2 * (4 + job.element_size) * (1 if job.recompute else job.model.layers)
     ratio = memory.peak_bytes(job) / measured
     if group.rank() == 0:
         print(f"\n{name}: {measured / 2**20:.1f} MiB measured, predicted {ratio:.3f}x, scores {scores / measured:.1%}")
-    assert scores < 0.02 * measured
+    assert scores < 0.02 * measured or not job.model.fused_attention
     assert abs(ratio - 1) <= WITHIN

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,17 +12,12 @@ from fusedtp.hf import compat
 from fusedtp.native.hardware import hardware
 from fusedtp.tools import launch
 from fusedtp.tools.check import sample_inputs, small_models
-from fusedtp.tools.planner import model_sizes
+from fusedtp.tools.planner import configs
 
 
 def _model(source: str) -> tuple[Any, list[str]]:
     """Returns the small model, and the names of the image or audio towers that had to be left out of it."""
-    small_models.check_depth(values := model_sizes.load(source))
-    import transformers
-
-    with tempfile.TemporaryDirectory() as folder:  # the config is rewritten, as Transformers reads only plain UTF-8
-        Path(folder, "config.json").write_text(json.dumps(values))
-        whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    whole = configs.parse(configs.load(source))
     try:
         return small_models.small_model(whole), []
     except Exception:  # a tower may need another library, or may not work at a smaller size

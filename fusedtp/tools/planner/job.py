@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fusedtp.tools.planner.model_sizes import Layer, Sizes
+from fusedtp.tools.planner.sizes import Sizes, Weight
 
 AxisSizes = dict[str, int]  # the size of each axis of a grid; ranks along the last axis have consecutive numbers
 
@@ -36,6 +37,8 @@ class Job:
     shards: int = 1  # the number of grids over which `fully_shard` shards one replica
     recompute: bool = False  # whether every layer is checkpointed
     fused_loss: bool = False
+    whole_logits: bool = False  # without the fused loss, whether every rank gets all the logits
+    lora: bool = False
 
     @property
     def grids(self) -> int:
@@ -60,32 +63,39 @@ class Job:
         return self.samples * self.length
 
     @property
+    def own_tokens(self) -> float:
+        """A rank's share of the tokens between attention and MLP modules."""
+        return self.tokens / self.ranks if self.model.sequence_parallel else self.tokens
+
+    @property
     def master_size(self) -> int:
-        """The bytes of an element of the stored weights, their gradients and the optimizer's moments."""
+        """The bytes of an element of the weights that train, their gradients and the optimizer's moments. Frozen
+        weights are stored in the matmuls' dtype."""
         return max(self.element_size, 4)
 
     @property
     def fully_shard(self) -> bool:
-        """Whether `fully_shard` casts the weights in place of autocast. Transformers' experts ignore autocast."""
-        return self.grids > 1 or (self.model.experts is not None and self.element_size < self.master_size)
-
-    def _share(self, weights: float) -> float:
-        return weights * self.axes.get("depth", 1) / self.ranks
-
-    def weights(self, layer: Layer) -> float:
-        """A layer's weight elements on one rank of a grid. `fully_shard` pads the experts to a multiple of `shards`."""
-        hidden, split = self.model.hidden, sum(k * n for _, k, n in layer.linears)
-        if experts := layer.experts:
-            count = ceil(experts.count, self.shards) * self.shards
-            return self._share(split + count * 3 * hidden * experts.inner) + count * hidden
-        return self._share(split)
+        return self.grids > 1
 
     @property
-    def table(self) -> float:
-        """The elements of one vocabulary table (the embedding or the output head) on one rank of a grid."""
-        return self._share(self.model.vocabulary * self.model.hidden)
+    def autocast(self) -> bool:
+        """Whether autocast casts the weights that train. With several grids, `fully_shard` does."""
+        return self.element_size < self.master_size and not self.fully_shard
 
     @property
-    def both_tables(self) -> float:
-        """The elements of both vocabulary tables on one rank of a grid, with a tied table counted once."""
-        return self.table * (1 if self.model.tied else 2)
+    def stream_size(self) -> int:
+        """The bytes of an element of the residual stream. Transformers' experts ignore autocast, and use this size."""
+        return self.master_size if self.autocast and not self.lora else self.element_size
+
+    def share(self, elements: float) -> float:
+        """The part of a sharded weight that one rank of a grid has."""
+        return elements * self.axes.get("depth", 1) / self.ranks
+
+    def elements(self, weights: Iterable[Weight]) -> tuple[float, float]:
+        """The elements of these weights on one rank of a grid: all of them, and those that train."""
+        every = trained = 0.0
+        for elements, split, trains, stack in weights:
+            padding = ceil(stack, self.shards) * self.shards / stack if stack > 1 else 1
+            own = (self.share(elements) if split else elements) * padding
+            every, trained = every + own, trained + own * trains
+        return every, trained

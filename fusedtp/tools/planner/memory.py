@@ -1,10 +1,10 @@
-"""Predicts the peak bytes of a rank's tensors in a training step with AdamW and fused attention."""
+"""Predicts the peak bytes of a rank's tensors in a training step with AdamW."""
 
 from __future__ import annotations
 
 from fusedtp.native import C
 from fusedtp.tools.planner.job import Job, batch_parts, ceil, head_parts
-from fusedtp.tools.planner.model_sizes import Experts, Layer
+from fusedtp.tools.planner.sizes import Attention, Experts, Layer, Linear, Saved
 
 
 class _Bytes:
@@ -13,97 +13,123 @@ class _Bytes:
     def __init__(self, job: Job) -> None:
         self.job, self.model, self.size, self.master = job, job.model, job.element_size, job.master_size
         self.tokens, self.parts = job.tokens / batch_parts(job.axes), head_parts(job.axes)  # inside attention or an MLP
-        self.stream = self.size if job.fully_shard else self.master  # autocast keeps residuals in float32
-        self.residual = job.tokens * job.model.hidden / job.ranks * self.stream
-        self.cast = self.size if self.stream != self.size else 0  # bytes in autocast's copy of one weight element
+        self.stream = job.stream_size
+        self.residual = job.own_tokens * job.model.hidden * self.stream
+        self.cast = self.size if job.autocast else 0  # bytes in autocast's copy of one element of a weight that trains
 
-    def _input(self, column: bool, features: int) -> float:
-        """A linear saves its input after the all-gather. SUMMA's grids have no axis y or z, and save only a shard."""
-        gathering = self.job.axes.get("y" if column else "z", 1)
-        return gathering * self.job.tokens * features / self.job.ranks * self.size
+    def _tensors(self, saved: Saved) -> float:
+        if saved.place == "inner":
+            tokens = self.tokens * ceil(saved.units, self.parts) / saved.units
+        else:
+            tokens = self.job.own_tokens if saved.place == "outer" else self.tokens
+        return tokens * saved.bytes * (self.job.length if saved.scores else 1)
 
-    def _attention(self) -> float:
-        model = self.model
-        queries, keys = ceil(model.heads, self.parts), ceil(model.kv_heads, self.parts)
-        heads = queries + 2 * keys + (queries + keys) * model.head_norms
-        heads += queries if self.job.axes.get("z", 1) > 1 else 0  # in 3D the next linear saves a copy of the output
-        return self.tokens * heads * model.head_dim * self.size
+    def _input(self, linear: Linear) -> float:
+        """The input as the matmul reads it, after any all-gather. SUMMA's grids have no axis y or z to gather."""
+        job = self.job
+        if linear.kind in ("column", "row"):
+            tokens = job.axes.get("y" if linear.kind == "column" else "z", 1) * job.tokens / job.ranks
+        else:
+            tokens = job.own_tokens if linear.kind == "outer" else self.tokens
+        return tokens * linear.rows * linear.k * self.size
 
-    def _activation(self, inner: int) -> float:
-        each = 3 * self.size if self.model.gated else self.size + 3 * self.stream * self.model.composite_gelu
-        return self.tokens * ceil(inner, self.parts) * each
+    def _output(self, linear: Linear) -> float:
+        """The output as the matmul writes it, before any reduce-scatter."""
+        tokens = self.job.own_tokens if linear.kind == "outer" else self.tokens
+        split = linear.kind in ("column", "local") or (linear.kind == "row" and "col" in self.job.axes)
+        return tokens * linear.rows * ceil(linear.n, self.parts if split else 1) * self.size
+
+    def _linear(self, linear: Linear) -> float:
+        gathers = self.job.axes.get({"column": "y", "row": "z"}.get(linear.kind, ""), 1) > 1
+        narrow = sum(rank for rank, _ in linear.adapters) * self.tokens * self.size
+        return narrow + self._input(linear) * (linear.trains and (gathers or not linear.input_is_saved))
+
+    def _attention(self, attention: Attention) -> float:
+        """A fused kernel saves the queries, the keys, the values and its output."""
+        heads = sum(ceil(each, self.parts if attention.split else 1) for each in attention[:2])
+        return self.tokens * heads * (attention.key_dim + attention.value_dim) * self.size
 
     def _routed(self, experts: Experts) -> tuple[float, float]:
         """Every rank has a row for each token and chosen expert. Returns their bytes outside and inside an expert."""
-        rows = self.job.tokens * experts.chosen * self.size
-        return rows * self.model.hidden, rows * ceil(experts.inner, self.parts)
+        rows = self.job.tokens * experts.chosen * self.stream
+        return rows * experts.hidden, rows * ceil(experts.inner, self.parts if experts.split else 1)
 
     def saved(self, layer: Layer) -> float:
         """The bytes that one layer saves for backward."""
-        total = 2 * self.residual + self._attention() + self._activation(layer.inner)
-        total += sum(self._input(column, k) for column, k, _ in layer.linears)
-        total += self.job.weights(layer) * self.cast
-        if layer.experts:
-            outer, inner = self._routed(layer.experts)
-            total += 2 * outer + 4 * inner + self.residual
+        total = sum(map(self._tensors, layer.saved)) + sum(map(self._linear, layer.linears))
+        total += sum(map(self._attention, layer.attention)) * self.model.fused_attention
+        total += self.job.elements(each for each in layer.weights if each.stack == 1)[1] * self.cast
+        for experts in layer.experts:
+            outer, inner = self._routed(experts)
+            total += outer + experts.activation * inner + (outer + inner) * experts.trains
         return total
 
     def scratch(self, layer: Layer) -> float:
         """The peak of the temporary tensors in one layer's backward pass."""
-        hidden, inner = self.model.hidden, ceil(layer.inner, self.parts)
-        most = max(2 * self._input(True, hidden), 2 * self.tokens * inner * self.size)
-        if layer.experts:
-            most = max(most, 4 * self._routed(layer.experts)[0])
-        # A deferred weight gradient keeps its operands alive: a row linear's gathered output gradient, and its input.
-        deferred = self.tokens * (hidden + inner) * self.size if self.job.defers else 0
-        return most + self.residual + deferred
+        peaks, deferred = [0.0], 0.0
+        for linear in layer.linears:
+            peaks.append(2 * self._input(linear) if linear.kind != "row" else 2 * self._input(linear) + self.residual)
+            if linear.kind == "row" and linear.trains and self.job.defers:
+                # A deferred weight gradient keeps its operands alive: the gathered output gradient, and the input.
+                deferred = max(deferred, self._input(linear) + self._output(linear))
+        peaks += [4 * self._routed(experts)[0] for experts in layer.experts]
+        peaks += [2 * self._tensors(each) for each in layer.saved if each.scores]
+        return max(peaks) + self.residual + deferred
 
     def head(self) -> tuple[float, float]:
         """Returns the peak bytes of the output head and the loss, and the bytes of the head's weight gradient."""
-        job, hidden, classes = self.job, self.model.hidden, self.model.vocabulary
-        if not classes:
+        job, head = self.job, self.model.head
+        if not head:
             return 0, 0
-        own, gradient = ceil(classes, self.parts), job.table * self.stream
+        linear = Linear("column" if head.split else "whole", head.features, head.classes)
+        table = job.share(head.features * head.classes) if head.split else head.features * head.classes
+        gradient, cast, x = table * self.stream * head.trains, self.cast * head.trains, self._input(linear)
         if not job.fused_loss:
-            held = self._input(True, hidden) + 2 * self.tokens * own * self.size
-            backward = self._input(True, hidden) * 2 + self.tokens * own * self.size + job.table * self.size
-            return self.residual + job.table * self.cast + max(held, backward), gradient
-        tokens = int(self.tokens)
-        chunks = ceil(tokens, C.tokens_in_a_chunk(tokens, hidden, False))
-        rows, weight = ceil(tokens, chunks), own * hidden
-        copy = weight * (self.cast if self.parts == job.ranks else self.size)
-        forward = copy + weight * self.master + rows * (min(chunks, 2) * own + 4 * hidden) * self.size
-        return 3 * self.residual + max(forward, weight * (self.master + self.stream)), gradient
+            logits = self._output(linear)
+            held, backward = x * head.trains + 2 * logits, 2 * x + logits + table * self.size * head.trains
+            if job.whole_logits:  # the logits, and in float32 their log-softmax and the gradients of both
+                held = x * head.trains + job.tokens * head.classes * (self.size + 3 * self.master)
+            return self.residual + table * cast + max(held, backward), gradient
+        tokens, own = int(self.tokens), ceil(head.classes, self.parts)
+        chunks = ceil(tokens, C.tokens_in_a_chunk(tokens, head.features, False))
+        rows, weight = ceil(tokens, chunks), own * head.features
+        copy = weight * (cast if self.parts == job.ranks else self.size)
+        forward = copy + rows * (min(chunks, 2) * own + 4 * head.features) * self.size
+        return 3 * self.residual + weight * self.master * head.trains + max(forward, gradient), gradient
 
 
 def peak_bytes(job: Job) -> float:
     """The largest of the peaks in forward and backward, and of the peak in the optimizer's step."""
-    sizes, shards, master, size = _Bytes(job), job.shards, job.master_size, job.element_size
-    kinds = job.model.kinds()
-    layers = sum(count * job.weights(layer) for count, layer in kinds) * master / shards
-    stored = layers + job.both_tables * master / shards
-    widest = max(job.weights(layer) for _, layer in kinds)
+    sizes, shards, master, size, kinds = _Bytes(job), job.shards, job.master_size, job.element_size, job.model.kinds
+    weights = [(count, *job.elements(layer.weights)) for count, layer in kinds]
+    rest, rest_trained = job.elements(job.model.rest)
+    in_layers = sum(count * trained for count, _, trained in weights) * master / shards  # the weights that train
+    stored = in_layers + rest_trained * master / shards
+    frozen = (sum(count * (every - trained) for count, every, trained in weights) + rest - rest_trained) * size / shards
+    widest, widest_trained = (max(each[index] for each in weights) for index in (1, 2))
 
-    one, scratch = (max(part(layer) for _, layer in kinds) for part in (sizes.saved, sizes.scratch))
-    saved = sum(count * sizes.saved(layer) for count, layer in kinds)
+    each_saves = [sizes.saved(layer) for _, layer in kinds]
+    one, scratch = max(each_saves), max(sizes.scratch(layer) for _, layer in kinds)
+    saved = sum(count * each for (count, _), each in zip(kinds, each_saves, strict=True))
     kept = job.model.layers * sizes.residual if job.recompute else saved
     head, head_gradient = sizes.head()
     last = kept + (one - sizes.residual if job.recompute else 0) + scratch
 
-    state = 3 * stored  # the weights, and AdamW's two moments
+    state = frozen + 3 * stored  # the weights, and AdamW's two moments
     if job.fully_shard:
         copied = size if shards > 1 or size < master else 0
-        state += job.both_tables * copied
+        state += rest * copied
         head += widest * copied * (shards > 1)  # the last layer's weights are being prefetched
         # One layer's weights and gradients, the next layer's weights, and the previous one's gradients being reduced.
-        unsharded = widest * (copied * (1 + (shards > 1)) + size + master * (shards > 1))
-        tail = job.both_tables * (size - copied + master)  # the tables' gradients, and their reduction buffer
-    else:
-        unsharded, tail = 0, job.table * master * 2 * job.model.tied + job.both_tables * master * (not job.model.tied)
+        unsharded = widest * copied * (1 + (shards > 1)) + widest_trained * (size + master * (shards > 1))
+        tail = rest_trained * (size - copied + master)  # the other weights' gradients, and their reduction buffer
+    else:  # a tied table has two gradients before they are summed
+        tied = job.model.head is not None and job.model.head.tied
+        unsharded, tail = 0, rest_trained * master + head_gradient * tied
     peaks = [
         kept + head,  # in the loss
         last + head_gradient + unsharded,  # in the last layer's backward
-        one + scratch + head_gradient + unsharded + layers - widest * master / shards,  # in the first layer's backward
-        layers + tail,  # at the end of backward
+        one + scratch + head_gradient + unsharded + in_layers - widest_trained * master / shards,  # in the first's
+        in_layers + tail,  # at the end of backward
     ]
-    return max(state + max(peaks), 5 * stored)  # foreach AdamW makes a fifth tensor for each weight
+    return max(state + max(peaks), frozen + 5 * stored)  # foreach AdamW makes a fifth tensor for each weight

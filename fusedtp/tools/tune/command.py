@@ -15,7 +15,8 @@ from fusedtp.grid import SCHEMES, Grid
 from fusedtp.native import tuning_file
 from fusedtp.tools import launch
 from fusedtp.tools.options import add_workload, count
-from fusedtp.tools.planner import model_sizes
+from fusedtp.tools.planner.reader import plain_sizes
+from fusedtp.tools.planner.sizes import LinearShape
 from fusedtp.tools.tune import nccl_settings, peer, rates, store, timing, tuner
 
 
@@ -50,7 +51,7 @@ def set_up(parser: argparse.ArgumentParser) -> None:
 def _start(options: argparse.Namespace) -> None:
     linears = [(True, hidden, inner) for hidden, inner in options.linear]
     try:
-        linears += model_sizes.read(options.config).linears() if options.config else []
+        linears += plain_sizes(options.config).linears() if options.config else []
     except ValueError as error:
         raise SystemExit(f"tune: {error}") from None
     linears, path = tuner.with_transposes(linears), options.out or tuning_file.default_path()
@@ -79,7 +80,7 @@ def _grid(options: argparse.Namespace) -> Grid:
         launch.stop(f"tune: {error}")
 
 
-def _tune(options: argparse.Namespace, linears: list[model_sizes.Linear], path: Path | None) -> None:
+def _tune(options: argparse.Namespace, linears: list[LinearShape], path: Path | None) -> None:
     if path is None:
         launch.stop("tune: FUSEDTP_TUNING is off, so name the file with --out")
     if dist.get_world_size() == 1:

@@ -22,7 +22,7 @@ from fusedtp.native import C, tuning_file
 from fusedtp.native.tuning_file import Choice, PeerResult, Problem, Setup
 from fusedtp.tools import launch
 from fusedtp.tools.check import operations
-from fusedtp.tools.planner.model_sizes import Linear
+from fusedtp.tools.planner.sizes import LinearShape
 from fusedtp.tools.tune import store, timing, tuner
 
 WAIT_SECONDS = 60  # how long a rank waits for another rank
@@ -96,7 +96,7 @@ class PeerTrial(tuner.Trial):
         return [name for name in winners if name != NCCL] or [Choice(problem, 0, "whole")], seconds
 
 
-def tune(options: argparse.Namespace, linears: list[Linear], path: Path) -> None:
+def tune(options: argparse.Namespace, linears: list[LinearShape], path: Path) -> None:
     """Tries peer memory for the setup that was stored last. One process calls this, after the ranks have finished."""
     setup = tuning_file.read(path)[-1]
     if not setup.transport.startswith("nccl"):

@@ -19,7 +19,7 @@ from fusedtp.native import C, tuning_file
 from fusedtp.native.tuning_file import Choice, Problem, Setup
 from fusedtp.nn.linear import ColumnLinear, RowLinear
 from fusedtp.tools.check.operations import TOLERANCES
-from fusedtp.tools.planner.model_sizes import Linear
+from fusedtp.tools.planner.sizes import LinearShape
 from fusedtp.tools.tune import timing
 
 # Slow candidates are dropped in stages. Each stage has its timed rounds for each repeat, and the candidates it keeps.
@@ -122,6 +122,6 @@ class Trial:
         return winner, seconds
 
 
-def with_transposes(linears: Sequence[Linear]) -> list[Linear]:
+def with_transposes(linears: Sequence[LinearShape]) -> list[LinearShape]:
     """Adds each linear's transpose, whose forward pass has the same problem as that linear's backward pass."""
     return list(dict.fromkeys(way for column, k, n in linears for way in ((column, k, n), (not column, n, k))))
