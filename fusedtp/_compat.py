@@ -285,6 +285,23 @@ def fully_shard_options(unit: Any) -> dict[str, Any] | None:
     return {"mesh": group.mesh_info.mesh, "mp_policy": group.mp_policy, "offload_policy": group.offload_policy}
 
 
+# torchao's optimizers with quantized moments, as of torchao 0.18
+
+
+def quantizes_moments(optimizer: Any) -> bool:
+    return isinstance(optimizer, getattr(sys.modules.get("torchao.optim.adam"), "_AdamBase", ()))
+
+
+def new_moment(optimizer: Any, parameter: Tensor, signed: bool) -> Tensor:
+    """Zeros in the form in which the optimizer would keep a moment of this parameter."""
+    with torch.no_grad():
+        return optimizer._new_buffer(parameter, signed)
+
+
+def quantized_like(optimizer: Any, block: Tensor, signed: bool, block_size: int) -> Tensor:
+    return optimizer._subclass_zeros(block, signed, block_size)
+
+
 # Process groups and meshes
 
 resolve_group: Callable[[Any], dist.ProcessGroup] = _resolve_process_group

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from fusedtp import _compat
+from fusedtp.checkpoint import quantized_state
 from fusedtp.checkpoint.model_state import keys_by_tensor
 
 
@@ -30,7 +31,9 @@ def flatten(optimizer: Optimizer, state: Mapping[str, Any], tensors: dict[str, T
     others: dict[str, dict[str, Any]] = {}
     for name in (name for group in groups for name in group["params"]):
         for key, value in optimizer.state.get(state[name], {}).items():
-            if isinstance(value, Tensor):
+            if key != "step" and _compat.quantizes_moments(optimizer):
+                tensors |= quantized_state.flatten(name, key, state[name], value)
+            elif isinstance(value, Tensor):
                 tensors[f"optimizer/{name}/{key}"] = value
             else:
                 others.setdefault(name, {})[key] = value

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from fusedtp._core.comparisons import settle_all
 from fusedtp._core.headers import name_ranks
 from fusedtp._core.hosts import Hosts
-from fusedtp.checkpoint import extra_state, model_state, optimizer_state
+from fusedtp.checkpoint import extra_state, model_state, optimizer_state, quantized_state
 from fusedtp.checkpoint.files import read_pickle
 from fusedtp.checkpoint.manifest import NewData, StoredData
 from fusedtp.checkpoint.model_state import keys_by_tensor
@@ -125,13 +125,15 @@ def prepare_load(
         if len(keys) > 1 and not any(set(keys) <= set(tie) for tie in extras["ties"]):
             raise ValueError(f"{op} has separate values for {keys}, which the model ties")
         stored_keys[tensor] = f"model/{keys[0]}"
-    templates = {}
+    templates, quantized = {}, []
     if optimizer is not None:
         optimizer_state.check(op, optimizer, state, extras["optimizer"])
         keys = [key for key in items if key.startswith("optimizer/")]
         templates = {key: optimizer_state.template(key, items[key], state) for key in keys}
+        quantized = quantized_state.stored_moments(op, items, state)
     restorer = extra_state.Restorer(op, extras, {} if extra is None else extra, generators)
-    tensor_files.check(data, metadata, {key: tensor for tensor, key in stored_keys.items()} | templates)
+    blocks = {key: like for moment in quantized for key, like in moment.templates().items()}
+    tensor_files.check(data, metadata, {key: tensor for tensor, key in stored_keys.items()} | templates | blocks)
     read = functools.partial(tensor_files.read, op, data, metadata)
     export = open_export() if _export_may_be_newer(folder, extras.get("safetensors")) else {}
     for name, exported in export.items():
@@ -151,6 +153,8 @@ def prepare_load(
         model_state.set_extra_states(model, extras["model"])
         if optimizer is not None:
             optimizer_state.restore(optimizer, state, extras["optimizer"], moments)
+            for moment in quantized:
+                optimizer.state[moment.parameter][moment.field] = moment.load(optimizer, read)
         restorer.restore_rest(state.values())
 
     return PreparedLoad(data.path.name, [finish], restorer)
