@@ -52,9 +52,9 @@ def parallelize(
             raise ValueError(
                 f"parallelize: expected gather_logits to be True, or 'dtensor' for split logits, got {gather_logits!r}"
             )
+        support.check_model("parallelize", model, scheme)
         given = None if plan is None else patterns.match(patterns.names_of(model), plan)
         if given is None or any(isinstance(entry, Verify) for _, entry in given):
-            support.check_model("parallelize", model)
             family = families.derive(model, scheme, given)
         else:
             family = Family(model, model, given)
@@ -80,8 +80,8 @@ def parallelize(
             rule.cards_differ = any(card != cards[0] for card in cards)
     conversion.apply(TransformersCalls(conversion.family.findings.outputs), logits.needs_head)
     logits.adapt()
-    install.adapt(model, conversion.scheme, {conversion.layers[r.name]: r.module for r in conversion.replacements})
     adapters.adapt(conversion)
+    install.adapt(model, conversion.scheme, {conversion.layers[r.name]: r.module for r in conversion.replacements})
     conversion.finish()
     return model
 
@@ -98,7 +98,7 @@ def derive_plan(model: nn.Module, grid: Grid, example: Any = None) -> patterns.D
             "derive_plan: expected example=None. Only a Transformers model's plan can be derived."
         )
     with compat.naming_untested(), install.without_hub_kernels(model, restore=True):
-        support.check_model("derive_plan", model)
+        support.check_model("derive_plan", model, scheme)
         family = families.derive(model, scheme, None)
     shards = scheme.comm.topology.size(*scheme.column_weight[0], *scheme.column_weight[1])
     cause = family.findings.cause if scheme.outer.axes else "the grid does not split them"

@@ -32,6 +32,7 @@ class Record:
     def __init__(self, conversion: Conversion) -> None:
         self.model, self.grid, self.scheme = conversion.model, conversion.grid, conversion.scheme
         self.structure, self.buckets, self.by_hand = conversion.structure, conversion.buckets, conversion.by_hand
+        self.towers = conversion.family.towers
         self.origins: dict[nn.Module, Origin] = {}
         self.replicated: list[replicated_parameters.ReplicatedParameter] = []
         self.note(conversion)

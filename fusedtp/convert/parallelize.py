@@ -35,6 +35,7 @@ class Family:
     outer: nn.Module  # holds the base model and its head
     matches: Matches
     findings: Findings = field(default_factory=Findings)
+    towers: list[nn.Module] = field(default_factory=list)  # the modules beside `base` that only some inputs reach
     warning: str = ""
     draws_first: bool = False  # `outer` may draw random numbers before it calls `base`
     stock_ends: bool = False  # no code of the user's reads the embeddings or the last hidden state

@@ -79,6 +79,23 @@ tuner = _loaded("peft.tuners.tuners_utils", "BaseTuner")  # lies between a PeftM
 tuner_layer = _loaded("peft.tuners.tuners_utils", "BaseTunerLayer")
 
 
+# The functions that iterate over a model's modules to replace some, each with its library.
+_REWRITERS = {
+    ("peft", "inject_adapter"),
+    ("peft", "_setup_prompt_encoder"),
+    ("torchao", "quantize_"),
+    ("torchao", "_replace_with_custom_fn_if_matches_filter"),
+    ("torchao", "post_order_traversal"),
+}
+
+
+def rewriting_library() -> str:
+    """Returns "peft" or "torchao" if the caller was called by such a function of theirs, and otherwise ""."""
+    frame = sys._getframe(2)
+    library = frame.f_globals.get("__name__", "").partition(".")[0]
+    return library if (library, frame.f_code.co_name) in _REWRITERS else ""
+
+
 def use_plain_code(config: Any) -> None:
     """Selects eager attention and eager experts, which run on any device in any dtype. Sub-configs do not change."""
     vars(config).update(_attn_implementation_internal="eager", _experts_implementation_internal="eager")

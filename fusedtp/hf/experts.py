@@ -71,10 +71,8 @@ def spans(module: Any, name: str, width: int, parts: int, rank: int) -> tuple[Sp
     return ((start, count), (width + start, count)) if _form(module).is_concatenated else ((2 * start, 2 * count),)
 
 
-def splits(op: str, module: Any, parts: int) -> bool:
+def splits(module: Any, parts: int) -> bool:
     """Whether the experts' results for two halves of the width add up to the whole result, on small random weights."""
-    if isinstance(module, compat.lora_layer()):
-        raise ValueError(f"{op}: expected LoRA on linears, got it on the experts. Leave them out of its targets.")
     dims, width, draw = dimensions(module), 6, torch.Generator().manual_seed(0)
     if {name for name, _ in module.named_parameters()} != set(dims):
         return False

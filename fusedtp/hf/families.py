@@ -145,6 +145,7 @@ def _search(model: nn.Module, family: Family, scheme: Scheme, given: patterns.Ma
     op, wanted = f"parallelize ({type(base).__name__})", Entries()
     for name, entry in given or ():
         wanted.setdefault(model.get_submodule(name), []).append(entry)
+    family.towers = _beside(family.outer, base) if towers else []
     family.findings = found = hints.search(op, base, scheme, None if given is None else wanted)
     found.readers += [(part, tower) for tower in towers.values() for part in tower.modules()]
     family.matches += [(name, entry) for name, m in model.named_modules() for entry in found.entries.get(m, ())]
@@ -192,6 +193,13 @@ def _can_shard(ends: set[nn.Module], model: nn.Module, base: nn.Module, heads: l
         return False
     kept = {p for module in model.modules() if module not in ends for p in module.parameters(recurse=False)}
     return not any(module.weight in kept for module in ends)
+
+
+def _beside(module: nn.Module, base: nn.Module) -> list[nn.Module]:
+    """Returns the outermost modules that neither hold the base model nor are a head: encoders and their projectors."""
+    head = module.get_output_embeddings() if isinstance(module, compat.pretrained_model()) else None
+    children = [child for child in module.children() if child is not head and child is not base]
+    return [each for child in children for each in (_beside(child, base) if base in child.modules() else [child])]
 
 
 def _towers(outer: nn.Module, base: nn.Module) -> dict[str, nn.Module]:

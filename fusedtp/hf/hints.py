@@ -113,5 +113,5 @@ def search(op: str, base: Any, scheme: Scheme, given: Entries | None) -> Finding
         inputs = skeleton.tokens() | {f"output_{key}": True for key in recorded} | {"output_attentions": False}
         if skeleton.takes("token_type_ids"):
             inputs["token_type_ids"] = inputs["input_ids"] % min(getattr(base.config, "type_vocab_size", None) or 2, 2)
-        hints = Hints(inputs, unseen, SUPPLIED.fullmatch, recorded, styles, lambda m: experts.splits(op, m, parts))
+        hints = Hints(inputs, unseen, SUPPLIED.fullmatch, recorded, styles, lambda m: experts.splits(m, parts))
         return Search(op, skeleton, scheme, hints, given).run()

@@ -1,6 +1,7 @@
 """Adapters that are added to a parallelized model, loaded into it, or deleted from it."""
 
 import copy
+import functools
 import gc
 import weakref
 
@@ -12,20 +13,30 @@ from torch.distributed.tensor import DTensor
 
 import fusedtp as tp
 
-from support import combinations, from_all, on_grids, on_ranks, raises_everywhere, same, soak, whole
+from support import DEVICE, combinations, from_all, on_grids, on_ranks, raises_everywhere, randn, same, soak, whole
 from support.adapters import (
     EVEN,
     UNEVEN,
     adapted,
     lora,
     on_both,
+    peft,
     perturbed,
     same_logits,
     same_state,
     same_steps,
     sharded_twins,
 )
-from support.models import batch, tiny, train_together, twins
+from support.models import (
+    batch,
+    compare_step,
+    configuration,
+    in_full_precision,
+    tiny,
+    train_together,
+    transformers,
+    twins,
+)
 
 # The first adapter, and the one that is added later.
 PAIRS = {
@@ -233,3 +244,50 @@ def test_on_the_meta_device(grid):
     with torch.device("meta"):
         model.add_adapter("other", lora(use_dora=True, trainable_token_indices=[2]))
     assert all(isinstance(parameter, DTensor) and parameter.is_meta for parameter in model.parameters())
+
+
+@pytest.mark.soak
+@on_grids("1d-2")
+@pytest.mark.parametrize("how", ["linear", "cat"])
+def test_combining_adapters(grid, how):
+    models = twins(adapted(lora()), grid)
+    on_both(models, lambda model: model.add_adapter("other", lora(["q_proj", "down_proj"])))
+    on_both(models, lambda model: model.add_weighted_adapter(["default", "other"], [0.3, 0.6], "both", how))
+    on_both(models, lambda model: model.set_adapter("both"))
+    same_state(*models)
+    same_steps(*models)
+
+
+@pytest.mark.soak
+@on_ranks(4)
+def test_an_encoder_of_images(group):
+    """Only the grids whose batch has an image would call a new unit inside the encoder."""
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(**vision, image_size=8, patch_size=4)
+    config = transformers.LlavaConfig(vision, configuration("llama", **EVEN), 39, vision_feature_layer=-1)
+    dense = in_full_precision(transformers.LlavaForConditionalGeneration(config).double().to(DEVICE))
+    dense, inputs = peft.get_peft_model(dense, lora(["down_proj"])), batch(2, 6)
+    inputs["input_ids"][:, :4] = 39
+    models = twins(dense, tp.Grid("1d"))
+    sharded = sharded_twins(group, dense)[0]
+    on_both(models, lambda model: (model.add_adapter("other", lora(use_dora=True)), model.set_adapter("other")))
+    compare_step(*models, inputs | {"pixel_values": randn(2, 3, 8, 8)})
+    for targets in (["fc1"], ["linear_1"]):
+        raises_everywhere(ValueError, "encoders beside", functools.partial(sharded.add_adapter, "x", lora(targets)))
+    sharded.add_adapter("x", lora(["up_proj"], modules_to_save=["lm_head"]))
+
+
+@pytest.mark.soak
+@on_grids("1d-2", "1d-2-whole")
+def test_with_a_plan_that_no_trial_verifies(grid):
+    dense = adapted(lora(["q_proj", "embed_tokens"]))
+    plan = {
+        pattern: entry for pattern, entry in tp.derive_plan(dense, grid).items() if pattern and ".mlp" not in pattern
+    }
+    models = twins(dense, grid, plan=plan)
+    on_both(
+        models, lambda model: model.add_adapter("other", lora(["embed_tokens", "k_proj", "up_proj"], use_dora=True))
+    )
+    same_steps(*models)
+    on_both(models, lambda model: model.set_adapter("other"))
+    same_steps(*models)

@@ -32,11 +32,12 @@ from fusedtp.nn.embedding import Embedding
 from fusedtp.nn.module import GridModule
 
 METHODS = ("add_adapter", "load_adapter", "delete_adapter")
+COMBINE = "add_weighted_adapter"
 Fill = Callable[[], None]
 
 
 class ChangeAdapters(Wrapper):
-    """Wraps one of `METHODS`, of a PEFT model or a Transformers model."""
+    """Wraps one of `METHODS` of a PEFT model or a Transformers model, or a tuner's `COMBINE`."""
 
     def __init__(self, module: nn.Module, name: str, record: Record) -> None:
         super().__init__(module, name)
@@ -45,7 +46,7 @@ class ChangeAdapters(Wrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         op, record, model = self.name, self.record, self.record.model
         data_parallel = DataParallel(model)
-        snapshot, view = Snapshot(model), DenseView(model, record.origins)
+        snapshot, view = Snapshot(model), DenseView(model, record.origins, {p: gathered(p) for p in self._read()})
         earlier, known = {*model.modules(), *model.buffers()}, set(map(id, support.configs_in(model)))
         error, digest = None, 0
         try:
@@ -60,9 +61,9 @@ class ChangeAdapters(Wrapper):
                     result = self.__wrapped__(*call.args, **call.kwargs)
                 finally:  # a config from a file shows only now, and may be the cause of an error
                     support.check_added(op, [each for each in support.configs_in(model) if id(each) not in known])
-            support.check_model(op, model)
+            support.check_model(op, model, record.scheme)
             addition, fills = _addition(op, record, earlier), _fills(model, earlier)
-            data_parallel.check(op, addition)
+            data_parallel.check(op, addition, record.towers)
             digest = _digest(model, view, fills)
         except Exception as caught:
             error = caught
@@ -83,6 +84,14 @@ class ChangeAdapters(Wrapper):
             head.transform = "has an adapter around its head"
         data_parallel.shard(addition)
         return result
+
+    def _read(self) -> list[Tensor]:
+        """Returns the parameters whose values the method needs: the adapters that it may combine, or the embeddings
+        from which a prompt may start."""
+        if self.name == COMBINE:
+            return [parameter for name, parameter in self.module.named_parameters() if self.module.prefix in name]
+        has_prompts = self.name != "delete_adapter" and hasattr(self.module, "prompt_encoder")
+        return list(self.module.word_embeddings.parameters()) if has_prompts else []
 
     def _bound(self, args: Sequence[Any], kwargs: dict[str, Any]) -> inspect.BoundArguments:
         signature = inspect.signature(self.__wrapped__)

@@ -26,12 +26,21 @@ class DataParallel:
         self.options: Any = next(filter(None, map(_compat.fully_shard_options, units)), None)
         self.groups: list[dist.ProcessGroup] = self.options["mesh"].get_all_groups() if self.options else []
 
-    def check(self, op: str, addition: Addition) -> None:
-        """Refuses new parameters that are read outside the call of their module, where a unit has only shards."""
+    def check(self, op: str, addition: Addition, towers: list[nn.Module]) -> None:
+        """Refuses new parameters that cannot be in a unit of their own. A unit has only shards outside its call, and
+        all grids must call it alike, which they do not for an encoder of images if only some batches have images."""
         if not self.options:
             return
+        optional = {part for tower in towers for part in tower.modules()}.intersection(addition.new)
+        for name, module in self.model.named_modules():
+            if module in optional:
+                raise ValueError(
+                    f"{op}: under fully_shard, expected an adapter that leaves the encoders beside the decoder alone, "
+                    f"got one on {name}. Add this adapter before fully_shard."
+                )
         unfit = [item.name for item in addition.replicated if isinstance(item.owner, nn.ParameterDict)]
-        unfit += [rule.name for rule in addition.rules if any(part in addition.new for part, _ in rule.readers())]
+        new = set(addition.new)
+        unfit += [rule.name for rule in addition.rules if any(part in new for part, _ in rule.readers())]
         if unfit:
             raise ValueError(
                 f"{op}: under fully_shard, expected no trainable tokens, no LoRA on an embedding, and DoRA only on "

@@ -50,13 +50,15 @@ def _foreign_hooks(module: nn.Module) -> dict[str, Any]:
 
 
 class DenseView:
-    """A context. Afterwards, `written` has the whole values that were loaded for the model's DTensors."""
+    """A context. Afterwards, `written` has the whole values that were loaded for the model's DTensors.
 
-    def __init__(self, model: nn.Module, origins: Mapping[nn.Module, Origin]) -> None:
-        self.model, self.origins = model, origins
+    The DTensors in `wholes` show those values in place of NaN."""
+
+    def __init__(self, model: nn.Module, origins: Mapping[nn.Module, Origin], wholes: Mapping[Tensor, Tensor]) -> None:
+        self.model, self.origins, self.wholes = model, origins, wholes
         self.written: dict[Tensor, Tensor] = {}
         self.stand_ins: dict[Tensor, nn.Parameter] = {}
-        self.unwritten: set[Tensor] = set()  # the stand-ins that still have no memory
+        self.unwritten: set[Tensor] = set()  # the stand-ins into which nothing was loaded
         # For each module: its class, the attributes that are out of sight, and its parameters.
         self.hidden: dict[nn.Module, tuple[type, dict[str, Any], dict[str, Any]]] = {}
 
@@ -85,7 +87,8 @@ class DenseView:
         if parameter not in self.stand_ins:
             value = torch.nan if parameter.is_floating_point() else 0
             one = torch.full((), value, dtype=parameter.dtype, device=parameter.device)
-            self.stand_ins[parameter] = nn.Parameter(one.expand(parameter.shape), parameter.requires_grad)
+            shown = self.wholes.get(parameter, one.expand(parameter.shape))
+            self.stand_ins[parameter] = nn.Parameter(shown, parameter.requires_grad)
             self.unwritten.add(self.stand_ins[parameter])
         return self.stand_ins[parameter]
 

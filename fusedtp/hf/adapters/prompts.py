@@ -7,7 +7,8 @@ its own heads and samples.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,27 +16,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
-from fusedtp._core.buckets import fsdp_unit
 from fusedtp._core.communicator import ALIKE
 from fusedtp._core.schemes import Scheme
-from fusedtp._core.wrappers import GridWrapper, replaced, wrappers_of
+from fusedtp._core.wrappers import GridWrapper, Wrapper, replaced, wrappers_of
 from fusedtp.checkpoint.model_state import gathered
 from fusedtp.convert.block import BlockForward
 from fusedtp.convert.regions import samples
-
-
-@contextlib.contextmanager
-def _unsharded(scheme: Scheme, encoder: nn.Module) -> Iterator[None]:
-    """Shows the encoder whole copies of the parameters that `fully_shard` holds as shards. That is so outside the
-    model's forward, as in `generate` and `save_pretrained`."""
-    with contextlib.ExitStack() as undo:
-        for module in () if torch.is_grad_enabled() else encoder.modules():
-            table = {} if isinstance(module, fsdp_unit()) else _compat.parameter_table(module)
-            for name, parameter in table.items():
-                if isinstance(parameter, DTensor) and parameter.device_mesh.ndim > scheme.mesh.ndim:
-                    undo.callback(table.__setitem__, name, parameter)
-                    table[name] = gathered(parameter).to(scheme.device)
-        yield
 
 
 class Prompt(GridWrapper):
@@ -54,11 +40,11 @@ class Prompt(GridWrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         scheme, encoder = self.scheme, self.module.prompt_encoder[self.module.active_adapter]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_unsharded(scheme, encoder))
             weight = encoder.embedding.weight
-            if self.module.active_peft_config.inference_mode and isinstance(weight, DTensor):  # PEFT reads it itself
+            if self.module.active_peft_config.inference_mode and isinstance(weight, DTensor):
+                # PEFT reads this weight outside its module's call, where a unit of `fully_shard` has only a shard.
                 on_grid = weight.device_mesh.ndim == scheme.mesh.ndim
-                local = scheme.comm.replicated([weight], ALIKE)[0] if on_grid else gathered(weight)
+                local = scheme.comm.replicated([weight], ALIKE)[0] if on_grid else gathered(weight.to(scheme.device))
                 stack.enter_context(replaced(encoder.embedding, "weight", local))
             prompt = self.proceed(args, kwargs)
         if isinstance(prompt, Tensor) or not scheme.comm.name:
@@ -79,23 +65,26 @@ class Prompt(GridWrapper):
             setattr(layer, name, own[:, self.heads[at].among(whole.shape[1])])
 
 
-class SavePrompts(GridWrapper):
-    """Wraps `save_pretrained`. PEFT runs each encoder to save its result, and only the rank that writes runs PEFT's
-    code. So all ranks compute those results first."""
-
-    def __init__(self, scheme: Scheme, model: nn.Module) -> None:
-        super().__init__(scheme, model, "save_pretrained")
+class SavePrompts(Wrapper):
+    """Wraps PEFT's own `save_pretrained`, which rank 0 runs alone on a state dict of whole tensors. PEFT takes a prompt
+    from its encoder and not from that state dict, so it is shown dense encoders that have those tensors."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with ready_to_save(self.scheme, self.module):
+        state = kwargs.get("state_dict") or {}
+        with replaced(self.module, "prompt_encoder", _dense(self.module.prompt_encoder, state, "prompt_encoder.")):
             return self.proceed(args, kwargs)
 
 
-@contextlib.contextmanager
-def ready_to_save(scheme: Scheme, model: Any) -> Iterator[None]:
-    prompts = {}
-    for name, encoder in model.prompt_encoder.items():
-        with torch.no_grad(), _unsharded(scheme, encoder):
-            prompts[name] = model.get_prompt_embedding_to_save(name)
-    with replaced(model, "get_prompt_embedding_to_save", prompts.__getitem__):
-        yield
+def _dense(module: nn.Module, state: Mapping[str, Any], prefix: str) -> nn.Module:
+    """Returns a copy of the module that has no hooks, and its parameters from `state`."""
+    twin, (parameters, _, children) = copy.copy(module), _compat.tables(module)
+    vars(twin).update({name: {} for name, table in _compat.hook_state(twin).items() if isinstance(table, dict)})
+    own = {name: p for name, p in parameters.items() if p is not None}
+    if missing := [prefix + name for name in own if prefix + name not in state]:
+        raise ValueError(f"expected the state_dict to hold {missing[0]}, from which PEFT computes the prompt")
+    wholes = {
+        name: torch.empty(p.shape, dtype=p.dtype, device="cpu").copy_(state[prefix + name]) for name, p in own.items()
+    }
+    twins = {name: _dense(child, state, f"{prefix}{name}.") for name, child in children.items()}
+    vars(twin).update(zip(_compat.MEMBER_TABLES, (parameters | wholes, _compat.tables(module)[1], twins), strict=True))
+    return twin

@@ -8,9 +8,20 @@ from typing import Any
 
 from torch import nn
 
+from fusedtp._core.schemes import Scheme
 from fusedtp.hf import compat
 
-METHODS = ("LORA", "TRAINABLE_TOKENS", "PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING")
+# With these methods a model is split as it is without them.
+SPLIT_METHODS = (
+    *("LORA", "TRAINABLE_TOKENS"),
+    *("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "CARTRIDGE"),
+)
+# PEFT's own code for these runs on whole weights, so each module that they adapt stays whole, and so does its block.
+WHOLE_METHODS = (
+    *("BEFT", "BOFT", "C3A", "DELORA", "FOURIERFT", "FROD", "GLORA", "GRALORA", "HIRA", "HRA", "IA3", "LILY"),
+    *("LN_TUNING", "LOHA", "LOKR", "MISS", "OFT", "PEANUT", "RANDLORA", "ROAD", "SHIRA", "SUPERTUNING"),
+    *("TINYLORA", "UNILORA", "VBLORA", "VERA", "WAVEFT"),
+)
 # The values of `init_lora_weights` that neither read nor change the weight of the linear.
 _OWN_STARTS = (True, False, "gaussian", "orthogonal", "eva", "nora")
 
@@ -21,10 +32,17 @@ def configs_in(model: nn.Module) -> list[Any]:
     return list({id(config): config for config in found}.values())
 
 
-def check_configs(op: str, configs: Iterable[Any]) -> None:
+def _check_configs(op: str, configs: Iterable[Any], against_whole: str) -> None:
+    """`against_whole` is a phrase that says why `WHOLE_METHODS` are refused, or is empty."""
     for config in configs:
-        if (method := config.peft_type.value) not in METHODS:
-            raise ValueError(f"{op}: expected one of PEFT's methods {', '.join(METHODS)}, got {method}")
+        if (method := config.peft_type.value) not in SPLIT_METHODS and (against_whole or method not in WHOLE_METHODS):
+            reason = against_whole if method in WHOLE_METHODS else "which does not work on a parallelized model"
+            raise ValueError(f"{op}: expected a method of PEFT such as LORA or PREFIX_TUNING, got {method}, {reason}")
+        if targets := getattr(config, "target_parameters", None):
+            raise ValueError(
+                f"{op}: expected LoRA on linears, got it on the experts or other bare parameters, as "
+                f"target_parameters={sorted(targets)}. Leave them out of its targets."
+            )
         variants = [field.name for field in dataclasses.fields(config) if field.metadata.get("is_lora_variant")]
         if found := [name for name in variants if name != "use_dora" and getattr(config, name)]:
             raise ValueError(f"{op}: expected plain LoRA or DoRA, got the variant of LoRA that {found[0]} selects")
@@ -38,7 +56,7 @@ def check_configs(op: str, configs: Iterable[Any]) -> None:
 def check_added(op: str, configs: Iterable[Any]) -> None:
     """Checks the configs of adapters for a model that is parallelized already."""
     for config in configs:
-        check_configs(op, [config])
+        _check_configs(op, [config], "which must be added before parallelize")
         start = getattr(config, "init_lora_weights", True)
         if start not in _OWN_STARTS or getattr(config, "layer_replication", None):
             option = "layer_replication" if start in _OWN_STARTS else f"init_lora_weights={start!r}"
@@ -48,8 +66,9 @@ def check_added(op: str, configs: Iterable[Any]) -> None:
             )
 
 
-def check_model(op: str, model: nn.Module) -> None:
-    check_configs(op, configs_in(model))
+def check_model(op: str, model: nn.Module, scheme: Scheme) -> None:
+    one_axis = scheme.comm.topology.names in ((), ("y",))
+    _check_configs(op, configs_in(model), "" if one_axis else "which needs Grid('1d')")
     layers = {name: m for name, m in model.named_modules() if isinstance(m, compat.tokens_layer())}
     holders = [m for m in model.modules() if isinstance(m, compat.pretrained_model())] if layers else []
     in_heads = {part for m in holders if (head := m.get_output_embeddings()) is not None for part in head.modules()}

@@ -9,6 +9,7 @@ from torch import nn
 
 from fusedtp._core.schemes import Scheme
 from fusedtp.hf import compat, flash
+from fusedtp.hf.methods import rewriting
 from fusedtp.hf.methods.initialize import Initialize
 from fusedtp.hf.methods.resizing import Resize
 from fusedtp.hf.methods.saving import Save
@@ -33,11 +34,13 @@ def adapt(model: nn.Module, scheme: Scheme, originals: Mapping[nn.Module, nn.Mod
     """Wraps the methods of `model` and its parts. `originals` maps each of our layers to the module it replaced."""
     setattr(model, compat.PREPARED, Refusal())
     flash.adapt(model, scheme)
+    rewriting.refuse(model)
     for module in model.modules():
         if isinstance(module, compat.pretrained_model()):
             setattr(module, compat.PREPARED, Refusal())
             Initialize(module, scheme, originals)
             Save(module, compat.pretrained_model())
             Resize(module, model, scheme)
+            rewriting.refuse(module)
         elif isinstance(module, compat.peft_model()):
             Save(module, compat.peft_model())
