@@ -11,7 +11,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import transformers
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import fusedtp as tp
@@ -24,22 +23,19 @@ def main() -> None:
     parser.add_argument("--checkpoint", type=Path)
     options = parser.parse_args()
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    dist.init_process_group("nccl" if device == "cuda" else "gloo")
-    mesh = init_device_mesh(device, (dist.get_world_size() // options.tp, options.tp), mesh_dim_names=("dp", "tp"))
-    grid = tp.Grid("1d", mesh=mesh["tp"])
-
+    grid = tp.Grid("1d", ranks=options.tp)
     torch.manual_seed(0)  # fully_shard expects all its ranks to start from the same weights
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 16, "num_hidden_layers": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes))
     tp.parallelize(model, grid, fused_loss=True)
-    for module in (*model.model.layers, model):
-        fully_shard(module, mesh=mesh["dp"])
+    if grid.data_mesh is not None:
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=grid.data_mesh)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
     if options.checkpoint and options.checkpoint.exists():
         tp.load(options.checkpoint, model, optimizer)
 
-    data = torch.Generator().manual_seed(mesh["dp"].get_local_rank())  # the ranks of a grid share their batches
+    data = torch.Generator().manual_seed(grid.index)  # the ranks of a grid share their batches
     for step in range(options.steps):
         ids = ((torch.randint(256, (4, 1), generator=data) + torch.arange(64)) % 256).to(grid.device)
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss

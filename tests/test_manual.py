@@ -22,7 +22,7 @@ from support import from_all, on_grids, on_ranks, same
 ROOT = Path(__file__).parents[1]
 README, DOCS = ROOT / "README.md", ROOT / "docs"
 PAGES = [README, ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
-RUN_ELSEWHERE = ("own-model.md", "trainer.md")  # below, and in tests/hf/test_trainer.py
+RUN_ELSEWHERE = ("own-model.md", "trainer.md", "large-models.md")  # below, and in tests/hf/
 
 
 def blocks(page, language):
@@ -46,13 +46,17 @@ def test_python_examples(group, tmp_path):
         pretrained.save_pretrained(folder / "tiny")
     torch.distributed.barrier()
     auto = models.transformers.AutoModelForCausalLM
-    load = auto.from_pretrained
+    load, load_sharded, tiny = auto.from_pretrained, tp.from_pretrained, folder / "tiny"
     # The names that a page may use without defining them.
     given = {"torch": torch, "tp": tp, "AutoModelForCausalLM": auto, "name": "any", "config": pretrained.config}
     given["folder_with_safetensors"] = folder / "tiny"
     pages = [page for page in PAGES if blocks(page, "python") and page.name not in RUN_ELSEWHERE]
     assert len(pages) >= 5
-    with contextlib.chdir(folder), mock.patch.object(auto, "from_pretrained", lambda _: load(folder / "tiny")):
+    with (
+        contextlib.chdir(folder),
+        mock.patch.object(auto, "from_pretrained", lambda _: load(tiny)),
+        mock.patch.object(tp, "from_pretrained", lambda _, *args, **kwargs: load_sharded(tiny, *args, **kwargs)),
+    ):
         for page in pages:
             run(page, {} if page == README else dict(given))
     torch.distributed.barrier()
@@ -89,7 +93,7 @@ def test_the_other_examples_parse():
 def test_commands_parse():
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
     commands = [shlex.split(line.partition("-m fusedtp ")[2], comments=True) for line in lines if "-m fusedtp " in line]
-    assert {command[0] for command in commands} == {"check", "tune", "plan", "bench"}
+    assert {command[0] for command in commands} == {"check", "tune", "plan", "bench", "build"}
     for command in commands:
         make_parser().parse_args(command)
 
