@@ -53,8 +53,11 @@ class StoredTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        """A vector may get plain values, which then stay in memory. Transformers pads a tied head's bias that way."""
         if not isinstance(value, StoredTensor):
-            raise ChangesStoredTensor
+            if value.dim() > 1:
+                raise ChangesStoredTensor("a weight was replaced before it had been read from its file")
+            value = StoredTensor.of(value)
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self.read = value.read
 
@@ -71,7 +74,7 @@ class StoredTensor(Tensor):
         given = dict(zip((each.name for each in _compat.arguments_of(op)), args, strict=False)) | kwargs
         written = [given.get(each.name) for each in _compat.arguments_of(op) if each.is_write]
         if any(isinstance(tensor, StoredTensor) for tensor in _compat.tensors_in(written)):
-            raise ChangesStoredTensor
+            raise ChangesStoredTensor(f"{op} changed a weight before it had been read from its file")
         if op in _RULES and (result := _RULES[op](*args, **kwargs)) is not None:
             return result
         args, kwargs = _compat.map_tensors(_plain, (args, kwargs))

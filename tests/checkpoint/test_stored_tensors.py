@@ -57,6 +57,10 @@ def test_a_module_can_be_copied_and_cast_but_not_changed():
     module.weight = nn.Parameter(StoredTensor.of(plain))
     assert torch.equal(copy.deepcopy(module).bfloat16().double().weight.whole(), plain.bfloat16().double())
     assert torch.equal(module.weight.whole(), plain)
-    for change in (lambda p: p.data.zero_(), lambda p: setattr(p, "data", plain), lambda p: p.data[:1].copy_(plain[:1])):
+    for change in (
+        lambda p: p.data.zero_(),
+        lambda p: setattr(p, "data", plain),
+        lambda p: p.data[:1].copy_(plain[:1]),
+    ):
         with pytest.raises(ChangesStoredTensor):
             change(module.weight)

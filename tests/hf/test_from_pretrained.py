@@ -173,6 +173,30 @@ def test_the_folder_of_an_adapter(grid, tmp_path):
     near(model(**(inputs := tokens())).logits, adapted.to(DEVICE)(**inputs).logits, "logits")
 
 
+REMOTE_CODE = """
+import transformers
+class OwnConfig(transformers.LlamaConfig):
+    model_type = "own"
+class OwnModel(transformers.LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+@on_grids("1d-2")
+@pytest.mark.soak
+def test_remote_code(grid, tmp_path):
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    edit(stored(tmp_path) / "config.json", lambda config: config.update(model_type="own", auto_map=classes))
+    on_rank_0(lambda: (tmp_path / "own.py").write_text(REMOTE_CODE))
+    with mock.patch.object(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules")):
+        raises_everywhere(
+            ValueError, "custom code", lambda: tp.from_pretrained(tmp_path, grid, trust_remote_code=False)
+        )
+        model, dense = both(tmp_path, grid, trust_remote_code=True)
+    assert type(model).__name__ == "OwnModel"
+    same_step(model, dense, tokens())
+
+
 def as_fp8(tensors):
     for key in [key for key in tensors if key.endswith("proj.weight")]:
         scales = torch.rand(*(size // 8 for size in tensors[key].shape))
@@ -214,8 +238,9 @@ def test_the_export_has_the_keys_of_the_files(grid, tmp_path):
 
 @on_grids("1d-3")
 @pytest.mark.soak
-def test_smollm2_loads_by_its_name(grid):
-    model, dense = both("HuggingFaceTB/SmolLM2-135M-Instruct", grid, dtype=torch.float32)
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+def test_a_real_model_loads_by_its_name(grid, name):
+    model, dense = both(name, grid, dtype=torch.float32)
     same_step(model, dense, tokens())
 
 

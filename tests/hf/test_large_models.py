@@ -39,7 +39,9 @@ def test_the_recipe_trains_resumes_and_exports(group, lora, ranks, tmp_path):
         (tmp_path / "train.jsonl").write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
 
     def exported():
-        names = run(DOCS / "large-models.md", {"name": "base", "ranks": ranks, "lora": lora, "steps": 4, "save_steps": 2})
+        names = run(
+            DOCS / "large-models.md", {"name": "base", "ranks": ranks, "lora": lora, "steps": 4, "save_steps": 2}
+        )
         dist.barrier()
         weights = CAUSAL.from_pretrained("export").state_dict()
         torch.testing.assert_close(weights, tp.full_state_dict(names["model"]), rtol=0, atol=0)
