@@ -9,9 +9,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from test_manual import DOCS, run
 
 import fusedtp as tp
-from test_manual import DOCS, run
 
 from support import DEVICE, models, on_grids, on_ranks, soak
 from support.memory import peak_growth
