@@ -67,6 +67,8 @@ EMULATED_SLICE = \
 	'tests/nn/test_linears_and_norms.py::test_linears_on_many_ranks[c10d-pieces-regather-2.5d-2x2x2]' \
 	tests/native/test_norm_functions.py::test_equal_to_dense \
 	tests/nn/test_fused_loss.py::test_the_function_equals_dense_with_every_option \
+	tests/checkpoint/test_streaming_export.py::test_an_export_holds_one_file_at_a_time \
+	tests/hf/test_from_pretrained.py::test_a_new_head_starts_as_in_dense \
 	'tests/hf/test_trainer.py::test_trainer_logs_what_one_dense_process_does[c10d-1d-2-llama]'
 
 test-emulated-slice: build

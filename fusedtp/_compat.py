@@ -42,11 +42,6 @@ without_storage: Any = Tensor._make_wrapper_subclass
 cast_operator = torch.ops.aten._to_copy.default
 
 
-def arguments_of(operator: Any) -> list[Any]:
-    """The arguments in an operator's schema. Each has a `name`, and `is_write` if the operator changes it."""
-    return operator._schema.arguments
-
-
 def aten_operators() -> list[Any]:
     return [lookup_op(name) for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
 

@@ -71,9 +71,7 @@ class StoredTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        given = dict(zip((each.name for each in _compat.arguments_of(op)), args, strict=False)) | kwargs
-        written = [given.get(each.name) for each in _compat.arguments_of(op) if each.is_write]
-        if any(isinstance(tensor, StoredTensor) for tensor in _compat.tensors_in(written)):
+        if any(isinstance(tensor, StoredTensor) for tensor in _compat.written_arguments(op, args, kwargs)):
             raise ChangesStoredTensor(f"{op} changed a weight before it had been read from its file")
         if op in _RULES and (result := _RULES[op](*args, **kwargs)) is not None:
             return result
