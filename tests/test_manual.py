@@ -7,7 +7,6 @@ import ast
 import contextlib
 import re
 import shlex
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,23 +16,12 @@ from torch import nn
 import fusedtp as tp
 from fusedtp.tools import make_parser
 
-from support import from_all, on_grids, on_ranks, same
+from support import ROOT, from_all, on_grids, on_ranks, same
+from support.manual import DOCS, blocks, run
 
-ROOT = Path(__file__).parents[1]
-README, DOCS = ROOT / "README.md", ROOT / "docs"
+README = ROOT / "README.md"
 PAGES = [README, ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 RUN_ELSEWHERE = ("own-model.md", "trainer.md", "large-models.md")  # below, and in tests/hf/
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
-
-
-def run(page, names):
-    """Runs the page's programs in order. As a reader would expect, each sees the names that the earlier ones made."""
-    for source in blocks(page, "python"):
-        exec(compile(source, page.name, "exec"), names)
-    return names
 
 
 @on_ranks(2)

@@ -19,6 +19,10 @@ from fusedtp.tools.check import sample_inputs, small_models
 
 from support import ROOT, from_all, on_grids
 from support.families import (
+    AUTO,
+    MOST_PARAMETERS,
+    TYPES,
+    classes,
     configured,
     loss_of,
     matmul_flops,
@@ -33,27 +37,12 @@ from support.families import (
 
 pytestmark = [pytest.mark.soak, pytest.mark.cpu]
 RESULTS = ROOT / "results" / "sweep.json"
-AUTO = transformers.models.auto.modeling_auto
-TYPES = sorted(
-    {family for name, table in vars(AUTO).items() if re.fullmatch("MODEL.*_NAMES", name) for family in table}
-)
-MOST_PARAMETERS = 30_000_000
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """A folder with one JSON file of outcomes for each type of model."""
     return tmp_path_factory.mktemp("sweep")
-
-
-def classes(family):
-    """The class of the whole model, followed by its decoder's class if the decoder is a model of its own."""
-    try:
-        whole = small_models.model_class(type("Config", (), {"model_type": family}))
-    except (ValueError, ImportError):
-        return []
-    decoder = getattr(transformers, AUTO.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family, ""), whole)
-    return [whole, decoder] if decoder is not whole and decoder.config_class is whole.config_class else [whole]
 
 
 def is_planned_decoder(family):

@@ -15,18 +15,12 @@ import fusedtp as tp
 from fusedtp.checkpoint.stored_tensors import StoredTensor
 from fusedtp.hf.pretrained import opening
 
-from support import DEVICE, from_all, on_grids, on_ranks, raises_everywhere, soak, whole
+from support import DEVICE, from_all, on_grids, on_rank_0, on_ranks, raises_everywhere, soak, whole
 from support.families import DENSE, MIXTURES, near, same_step, sampled, small, tokens, transformers
 
 peft = pytest.importorskip("peft")
 safetensors = pytest.importorskip("safetensors.torch")
 CAUSAL, WITH_IMAGES = transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText
-
-
-def on_rank_0(action):
-    if dist.get_rank() == 0:
-        action()
-    dist.barrier()
 
 
 def stored(folder, family="llama", dtype=torch.float32, shard="20KB", **sizes):

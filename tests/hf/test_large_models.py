@@ -9,23 +9,16 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from test_manual import DOCS, run
 
 import fusedtp as tp
 
-from support import DEVICE, models, on_grids, on_ranks, soak
+from support import DEVICE, models, on_grids, on_rank_0, on_ranks, soak
+from support.manual import DOCS, run
 from support.memory import peak_growth
 from support.trainers import isolated, texts, tokenizer, transformers
 
 datasets = pytest.importorskip("datasets")
 CAUSAL = transformers.AutoModelForCausalLM
-
-
-def on_rank_0(action):
-    dist.barrier()
-    if dist.get_rank() == 0:
-        action()
-    dist.barrier()
 
 
 @on_ranks(4)

@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from derive.test_sweep import MOST_PARAMETERS, TYPES, classes
 
 from fusedtp.checkpoint.stored_tensors import StoredTensor
 from fusedtp.hf.pretrained import opening
 from fusedtp.tools.check import small_models
 
-from support.families import configured
+from support.families import MOST_PARAMETERS, TYPES, classes, configured
 
 pytestmark = [pytest.mark.soak, pytest.mark.cpu]
 

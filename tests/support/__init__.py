@@ -128,6 +128,14 @@ def from_all(value):
     return values
 
 
+def on_rank_0(action):
+    """Runs `action` on rank 0, while the others wait."""
+    dist.barrier()
+    if dist.get_rank() == 0:
+        action()
+    dist.barrier()
+
+
 def raises_everywhere(kind, match, call):
     """Asserts that `call` raises on every rank, with the same message on all."""
     with pytest.raises(kind, match=match) as caught:

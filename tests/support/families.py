@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,12 @@ from fusedtp.tools.check import sample_inputs, small_models
 from support import DEVICE, whole
 
 transformers = pytest.importorskip("transformers")
+
+AUTO = transformers.models.auto.modeling_auto
+TYPES = sorted(
+    {family for name, table in vars(AUTO).items() if re.fullmatch("MODEL.*_NAMES", name) for family in table}
+)
+MOST_PARAMETERS = 30_000_000
 
 # The families that CI tests.
 DENSE = ("gemma2", "gemma3_text", "phi3", "olmo2", "granite", "cohere", "glm4", "starcoder2", "smollm3", "gpt_neox")
@@ -53,6 +60,16 @@ SETTINGS = {
     "qwen2_5_omni_thinker": {"vision_start_token_id": 151652},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 151652, "text_config": {"head_dim": 128}},
 }
+
+
+def classes(family):
+    """The class of the whole model, followed by its decoder's class if the decoder is a model of its own."""
+    try:
+        whole = small_models.model_class(type("Config", (), {"model_type": family}))
+    except (ValueError, ImportError):
+        return []
+    decoder = getattr(transformers, AUTO.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family, ""), whole)
+    return [whole, decoder] if decoder is not whole and decoder.config_class is whole.config_class else [whole]
 
 
 def configured(family, **overrides):
