@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import zlib
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
@@ -72,16 +73,16 @@ def from_pretrained(
         early = together(lambda: open_model() if first_of_host else None)
         opened = together(lambda: early or open_model(force_download=False))
         model = together(lambda: _with_adapter(opened.model, peft_config))
-        trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-        job.agree(OP, lambda: ({"the digest of the files": opened.digest, "the trainable elements": trained}, []))
+        listed = repr([(name, p.shape, p.dtype, p.requires_grad) for name, p in model.named_parameters()]).encode()
+        digests = {"the digest of the files": opened.digest, "the digest of the parameters' shapes": zlib.crc32(listed)}
+        job.agree(OP, lambda: (digests, []))
 
-        taken = values.take_out(model)
+        taken = values.Values(model)
         parallelize(model, grid, plan, gather_logits=gather_logits, fused_loss=fused_loss)
         if grid.data_mesh is not None:
             data_parallel.shard(OP, model, grid, mp_policy)
-        together(lambda: values.allocate(model))
-        values.put_back(OP, model, taken, job)
-        together(lambda: values.read(model, taken, job.rank == 0))
+        together(lambda: taken.read_stored(shows_progress=job.rank == 0))
+        taken.share_new(OP, job)
     return (model, opened.info) if options.get("output_loading_info") else model
 
 

@@ -104,6 +104,26 @@ def test_lora_starts_as_in_dense(grid, dtype, tmp_path):
     same_step(model, dense, tokens())
 
 
+PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 4}
+ADAPTERS = {
+    "dora": lora(use_dora=True, init_lora_weights=False),
+    "tokens": lora(trainable_token_indices=[3, 90]),
+    "saved head": lora(modules_to_save=["lm_head"]),
+    "prompt": peft.PromptTuningConfig(**PROMPT, prompt_tuning_init="SAMPLE_VOCAB"),
+    "prefix": peft.PrefixTuningConfig(**PROMPT),
+    "vera": peft.VeraConfig(task_type="CAUSAL_LM", r=4, init_weights=False),
+}
+
+
+@on_ranks(soak(2), 4)
+@pytest.mark.parametrize("kind", ["dora", "prompt", *map(soak, ["tokens", "saved head", "prefix", "vera"])])
+@pytest.mark.filterwarnings("ignore:parallelize")
+def test_other_adapters_start_as_in_dense(group, kind, tmp_path):
+    grid, folder = tp.Grid(ranks=2), stored(tmp_path, dtype=torch.bfloat16, tie_word_embeddings=kind == "tokens")
+    model, dense = both(folder, grid, peft_config=copy.deepcopy(ADAPTERS[kind]), dtype=torch.float32)
+    same_step_on_own_batches(model, dense, grid, [tokens() for _ in range(grid.count)])
+
+
 @on_grids("1d-2")
 @pytest.mark.parametrize("adapter", [None, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)])
 def test_a_new_head_starts_as_in_dense(grid, adapter, tmp_path):
@@ -412,6 +432,8 @@ def test_weights_may_be_drawn_anew_on_request(grid, tmp_path):
 def test_ranks_that_see_different_files(grid, tmp_path):
     own = [stored(tmp_path / name) for name in "01"][dist.get_rank()]
     raises_everywhere(ValueError, "digest of the files", lambda: tp.from_pretrained(own, grid))
+    dtype = [torch.float32, torch.bfloat16][dist.get_rank()]
+    raises_everywhere(ValueError, "parameters' shapes", lambda: tp.from_pretrained(tmp_path / "0", grid, dtype=dtype))
     cut_short(second_shard(tmp_path / "1"))
     raises_everywhere(ValueError, r"model-00002.*\(on rank 1\)", lambda: tp.from_pretrained(own, grid))
 
