@@ -36,7 +36,7 @@ FAMILIES = {
     "gemma3": GATED | {"sliding_window": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
     "gpt_oss": GATED | {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 128},
     "deepseek_v3": LATENT | {"intermediate_size": 448, "vocab_size": 1024, "first_k_dense_replace": 1},
-    "lfm2": GATED | {"layer_types": ["conv", "conv", "full_attention", "conv"], "block_auto_adjust_ff_dim": False},
+    "diffllama": GATED,  # its attention runs whole
     "gemma4_text": GATED
     | {"global_head_dim": 32, "vocab_size_per_layer_input": 1024, "hidden_size_per_layer_input": 16},
 }
@@ -94,7 +94,7 @@ case("lora-replicas", 1, batch=4, replicas=2, lora=2, sizes={"hidden_size": 256}
 case("lora-split-logits", 2, sizes=LARGE_VOCABULARY, lora=8, targets=("q_proj", "v_proj"))
 case("lora-whole-logits", 2, sizes=LARGE_VOCABULARY, lora=8, targets=("q_proj", "lm_head"))
 case("lora-2d", 4, grid={"scheme": "2d"}, batch=512, lora=8)
-case("whole-modules", 2, "lfm2", fused_loss=True)
+case("whole-modules", 2, "diffllama", batch=128, fused_loss=True)
 case("no-sequence-parallelism", 2, "gemma4_text", fused_loss=True)
 
 

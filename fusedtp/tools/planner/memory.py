@@ -68,7 +68,9 @@ class _Bytes:
         """The peak of the temporary tensors in one layer's backward pass."""
         peaks, deferred = [0.0], 0.0
         for linear in layer.linears:
-            peaks.append(2 * self._input(linear) if linear.kind != "row" else 2 * self._input(linear) + self.residual)
+            # An adapter adds a gradient of the input. Under autocast, PEFT's cast makes a float32 copy of that.
+            copies = 2 + bool(linear.adapters) * (1 + self.job.autocast * self.master / self.size)
+            peaks.append(copies * self._input(linear) + self.residual * (linear.kind == "row"))
             if linear.kind == "row" and linear.trains and self.job.defers:
                 # A deferred weight gradient keeps its operands alive: the gathered output gradient, and the input.
                 deferred = max(deferred, self._input(linear) + self._output(linear))
@@ -87,8 +89,8 @@ class _Bytes:
         if not job.fused_loss:
             logits = self._output(linear)
             held, backward = x * head.trains + 2 * logits, 2 * x + logits + table * self.size * head.trains
-            if job.whole_logits:  # the logits, and in float32 their log-softmax and the gradients of both
-                held = x * head.trains + job.tokens * head.classes * (self.size + 3 * self.master)
+            if job.whole_logits:  # in float32, the logits' log-softmax and the gradients of both
+                held = x * head.trains + job.tokens * head.classes * 3 * self.master
             return self.residual + table * cast + max(held, backward), gradient
         tokens, own = int(self.tokens), ceil(head.classes, self.parts)
         chunks = ceil(tokens, C.tokens_in_a_chunk(tokens, head.features, False))
