@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate.utils import gather
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -16,8 +17,9 @@ from torch.utils._pytree import tree_leaves
 import fusedtp as tp
 
 from support import DEVICE, ROOT, from_all, models, on_grids, on_ranks, raises_everywhere, soak
-from support.post_training import check, dense, grids_of_two, on, sampling_on_the_cpu, stored
+from support.post_training import arguments_of, check, dense, grids_of_two, on, sampling_on_the_cpu, stored
 from support.trainers import (
+    in_one_process,
     isolated,
     noisy_reward,
     outcome,
@@ -162,12 +164,6 @@ def test_distillation(grid, student, teacher, options, tmp_path):
     assert is_sharded(next(iter(trainer.teacher_models.values()))) == (teacher != "dense")
 
 
-def arguments_of(method, folder):
-    if method == "Distillation":
-        return {"teacher_model": str(folder / "teacher")}
-    return {"reward_funcs": noisy_reward} if method in ("GRPO", "RLOO") else {}
-
-
 @pytest.mark.cpu
 @on_grids("1d-2")
 @pytest.mark.parametrize("method", ["GRPO", soak("RLOO"), soak("KTO"), "Distillation"])
@@ -192,6 +188,27 @@ def test_no_rank_holds_whole_logits_or_a_whole_head(grid, method, tmp_path):
     assert steps == ["compute_loss", "backward"] * 2
     with pytest.raises(AssertionError), NoWholeVocabulary():
         trainer.model(**models.batch())
+
+
+@pytest.mark.soak
+@on_grids("1d-2")
+@pytest.mark.parametrize("method", ["GRPO", "Distillation"])
+@isolated
+def test_mixed_precision_with_trl(grid, method, tmp_path):
+    """TRL's default is bf16. The completions are forced, since another rounding would sample other tokens."""
+    name, _ = stored(tmp_path / "model"), stored(tmp_path / "teacher")
+    options = {"bf16": True, "max_steps": 1, "beta": 0.5, "generation_kwargs": {"sequence_bias": [[[5], 99.0]]}}
+    options |= {"entropy_coef": 1.0} if method == "GRPO" else {}
+
+    def run(convert, mixed, **more):
+        arguments = arguments_of(method, tmp_path)
+        arguments |= {"teacher_model": convert(dense(tmp_path / "teacher").float())} if method != "GRPO" else {}
+        trainer = trl_trainer(method, convert(dense(name).float()), tmp_path, options | more, mixed, **arguments)
+        trainer.train()
+        return [trainer.state.log_history[0][key] for key in ("loss", "grad_norm", "entropy")]
+
+    expected = in_one_process(lambda: run(torch.nn.Module.cpu, False, use_cpu=True))
+    assert run(on(grid), True) == pytest.approx(expected, rel=4 * torch.finfo(torch.bfloat16).eps)
 
 
 # Resuming
@@ -237,28 +254,44 @@ def test_a_resumed_run_is_exact(grid, method, tmp_path):
 # Two grids
 
 
-def in_two_dense_processes(folder, options):
+def in_two_dense_processes(method, folder, options):
     torch.save(options, folder / "options.pt")
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("ACCELERATE", "MASTER", "TORCHELASTIC"))}
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests"), *sys.path])
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    subprocess.run([*command, "--nproc-per-node=2", "-m", "support.dense_grpo", folder], env=environment, check=True)
+    command += ["--nproc-per-node=2", "-m", "support.dense_processes", method, folder]
+    subprocess.run(command, env=environment, check=True)
     return torch.load(folder / "expected.pt")
 
 
 @pytest.mark.soak
 @on_ranks(4)
+@pytest.mark.parametrize("method", ["GRPO", "RLOO", "Distillation"])
 @isolated
-def test_grpo_on_two_grids_equals_two_dense_processes(group, tmp_path):
-    """Each grid has half of a prompt's completions, over two epochs."""
-    name = stored(tmp_path / "model")
-    options = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "num_generations": 4}
-    options |= {"gradient_accumulation_steps": 3, "max_steps": 10, "max_completion_length": 20, "beta": 0.1}
-    options |= {"sync_ref_model": True, "ref_model_sync_steps": 2, "top_entropy_quantile": 0.9, "learning_rate": 1e-3}
-    expected = from_all(in_two_dense_processes(tmp_path, options) if group.rank() == 0 else None)[0]
+def test_two_grids_equal_two_dense_processes(group, method, tmp_path):
+    """A prompt's completions lie on both grids. GRPO runs into a second epoch, and RLOO has a sharded reward model."""
+    name, _ = stored(tmp_path / "model"), stored(tmp_path / "teacher")
+    options = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "gradient_accumulation_steps": 3}
+    options |= {"max_steps": 2, "max_completion_length": 20, "beta": 0.1, "learning_rate": 1e-3}
+    if method == "GRPO":
+        options |= {"max_steps": 10, "sync_ref_model": True, "ref_model_sync_steps": 2, "top_entropy_quantile": 0.9}
+    elif method == "RLOO":
+        stored(tmp_path / "scorer", model_class=SCORER, num_labels=1)
+    expected = from_all(in_two_dense_processes(method, tmp_path, options) if group.rank() == 0 else None)[0]
     model = tp.from_pretrained(name, grids_of_two(group))
     with sampling_on_the_cpu():
-        same_outcome(outcome(trl_trainer("GRPO", model, tmp_path, options, reward_funcs=noisy_reward)), expected)
+        same_outcome(outcome(trl_trainer(method, model, tmp_path, options, **arguments_of(method, tmp_path))), expected)
+
+
+@pytest.mark.soak
+@on_ranks(4)
+@isolated
+def test_the_reference_model_computes_in_the_precision_of_the_model(group, tmp_path):
+    name, policy = stored(tmp_path / "model"), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    model = tp.from_pretrained(name, grids_of_two(group), mp_policy=policy, dtype=torch.float32)
+    trainer = trl_trainer("GRPO", model, tmp_path, {"max_steps": 1, "beta": 0.1}, reward_funcs=noisy_reward)
+    trainer.train()
+    assert trainer.state.log_history[0]["kl"] == 0 < trainer.state.log_history[0]["grad_norm"]
 
 
 @on_ranks(4)
@@ -354,7 +387,7 @@ def test_a_subclass_reaches_the_grids_methods_and_trl_is_unchanged(grid, tmp_pat
 
     class Shaped(trl.GRPOTrainer):
         def _calculate_rewards(self, *batch):
-            return super()._calculate_rewards(*batch).square()
+            return self.accelerator.gather(super()._calculate_rewards(*batch)).square()
 
     class Copied(trl.GRPOTrainer):
         def _calculate_rewards(self, inputs, *others):

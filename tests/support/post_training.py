@@ -10,7 +10,7 @@ import fusedtp as tp
 
 from support import DEVICE, models
 from support.models import transformers
-from support.trainers import in_one_process, outcome, same_outcome, tokenizer, trl_trainer
+from support.trainers import in_one_process, noisy_reward, outcome, same_outcome, tokenizer, trl_trainer
 
 PAD = {"pad_token_id": 0, "eos_token_id": 1}
 
@@ -49,6 +49,14 @@ def check(method, folder, make, sharded, **options):
         trainer = run(sharded, True)
         same_outcome(outcome(trainer), expected)
     return trainer
+
+
+def arguments_of(method, folder):
+    """The arguments that a trainer needs besides its data. The folder has any teacher or reward model."""
+    if method == "Distillation":
+        return {"teacher_model": str(folder / "teacher")}
+    scorers = [str(path) for path in folder.glob("scorer")]
+    return {"reward_funcs": [noisy_reward, *scorers]} if method in ("GRPO", "RLOO") else {}
 
 
 def on(grid):

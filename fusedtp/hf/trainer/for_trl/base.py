@@ -12,6 +12,7 @@ import transformers
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from fusedtp import _compat
 from fusedtp._core import libraries
 from fusedtp._core.hosts import Hosts
 from fusedtp.hf.lm.log_probs import probed_head, serve_trl
@@ -41,7 +42,10 @@ class OnGrid(_Stock):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(self.stock.__init__).bind(self, *args, **kwargs).arguments
-        self.grid = checks.layer_in(given["model"]).grid
+        model = given["model"]
+        self.grid = checks.layer_in(model).grid
+        sharding = _compat.fully_shard_options(model) if isinstance(model, FSDPModule) else None
+        self.mp_policy = sharding["mp_policy"] if sharding and self.grid.data_mesh is not None else None
         self.prepare_for_grid(given)
         super().__init__(*args, **kwargs)
         if getattr(self.args, "sync_ref_model", False):
@@ -88,8 +92,8 @@ class OnGrid(_Stock):
         return functools.partial(stock, architecture=self._sharding(None))
 
     def _sharding(self, model_class: Any) -> Any:
-        """Returns a stand-in for a class of models, whose `from_pretrained` shards the model over the grid. Without
-        a class it takes the one that the config names, as TRL does."""
+        """Returns a stand-in for a class of models, whose `from_pretrained` shards a model as the trained one is.
+        Without a class it takes the one that the config names, as TRL does."""
 
         def from_pretrained(name: str, device_map: Any = None, **options: Any) -> nn.Module:
             kind = model_class
@@ -98,7 +102,7 @@ class OnGrid(_Stock):
                 named = transformers.AutoConfig.from_pretrained(name, **source).architectures or [""]
                 kind = getattr(transformers, named[0], transformers.AutoModelForCausalLM)
             (load,) = libraries.FROM_PRETRAINED
-            return load(name, self.grid, model_class=kind, **options)
+            return load(name, self.grid, model_class=kind, mp_policy=self.mp_policy, **options)
 
         return SimpleNamespace(from_pretrained=from_pretrained)
 

@@ -6,6 +6,7 @@ them would reach every trainer of the process, and a copy of the calling method 
 
 from __future__ import annotations
 
+import dis
 import inspect
 from collections.abc import Callable, Mapping
 from types import CellType, CodeType, FunctionType
@@ -13,10 +14,11 @@ from typing import Any
 
 
 def names_in(function: Callable[..., Any]) -> set[str]:
-    """The global names and the attributes that a function reads, in its nested functions too."""
+    """The global names that a function reads, in its nested functions too."""
 
     def of_code(code: CodeType) -> set[str]:
-        return set(code.co_names).union(*(of_code(each) for each in code.co_consts if isinstance(each, CodeType)))
+        own = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
+        return own.union(*(of_code(each) for each in code.co_consts if isinstance(each, CodeType)))
 
     return of_code(inspect.unwrap(function).__code__)
 

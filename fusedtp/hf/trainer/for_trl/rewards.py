@@ -7,10 +7,10 @@ import functools
 import json
 import warnings
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -55,7 +55,8 @@ class Rewarding(Sampling):
                 if isinstance(function, nn.Module) and any(isinstance(p, DTensor) for p in function.parameters()):
                     with self._only_reward(index):
                         functions[index] = _returning(score()[:, 0].tolist())
-            result: Any = self.hosts.on_all(op, on_first if grid.rank == 0 else lambda: None, at_once=(dist.DistError,))
+            action, patience = on_first if grid.rank == 0 else lambda: None, timedelta(seconds=self.args.ddp_timeout)
+            result: Any = self.hosts.on_all(op, action, patience=patience)
         rewards, logs = grid.broadcast(op, result)
         for name, log in logs.items():
             setattr(self, name, log)

@@ -50,7 +50,7 @@ def _with_our_names(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def method(self: OnGrid, *args: Any, **kwargs: Any) -> Any:
-        ours = {name: way for name, way in self.REBOUND.items() if name in used and name in scope}
+        ours = {name: way for name, way in self.REBOUND.items() if name in used}
         names = {name: getattr(self, way)(scope[name]) for name, way in ours.items()}
         return rebound(function, names)(self, *args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Runs TRL's own GRPOTrainer in data-parallel processes on CPUs. torchrun starts it with the folder of a job."""
+"""Runs a stock trainer of TRL in data-parallel processes on CPUs. torchrun starts it with a method and a folder."""
 
 import sys
 from pathlib import Path
@@ -7,12 +7,13 @@ import torch
 import torch.distributed as dist
 
 from support.models import transformers
-from support.trainers import history, noisy_reward, trl_trainer
+from support.post_training import arguments_of
+from support.trainers import history, trl_trainer
 
-folder = Path(sys.argv[1])
+method, folder = sys.argv[1], Path(sys.argv[2])
 model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
 options = torch.load(folder / "options.pt") | {"use_cpu": True}
-trainer = trl_trainer("GRPO", model, folder / "dense", options, mixed=False, reward_funcs=noisy_reward)
+trainer = trl_trainer(method, model, folder / "dense", options, mixed=False, **arguments_of(method, folder))
 trainer.train()
 trainer.evaluate()
 if dist.get_rank() == 0:
