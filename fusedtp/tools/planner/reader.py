@@ -139,7 +139,6 @@ class Reader:
             twin.lora = Lora(adapters.rank, adapters.targets or self._default_targets())
             with torch.device("meta"):
                 twin.model = peft.get_peft_model(model, peft.LoraConfig(**twin.lora.arguments(self.generates)))
-            support.check_model("parallelize", twin.model)
             twin._start()
         return twin
 
@@ -197,6 +196,7 @@ class Reader:
 
     def _convert(self, x: int, y: int, z: int) -> Conversion:
         grid = PaperGrid(x, y, z)
+        support.check_model("parallelize", self.model, scheme_of(grid))
         with _short_chunks(self.model):
             return Conversion(self.model, grid, families.derive(self.model, scheme_of(grid), None), rules.expand)
 
