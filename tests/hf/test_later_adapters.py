@@ -264,7 +264,9 @@ def test_an_encoder_of_images(group):
     """Only the grids whose batch has an image would call a new unit inside the encoder."""
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision = transformers.CLIPVisionConfig(**vision, image_size=8, patch_size=4)
-    config = transformers.LlavaConfig(vision, configuration("llama", **EVEN), 39, vision_feature_layer=-1)
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=configuration("llama", **EVEN), image_token_index=39, vision_feature_layer=-1
+    )
     dense = in_full_precision(transformers.LlavaForConditionalGeneration(config).double().to(DEVICE))
     dense, inputs = peft.get_peft_model(dense, lora(["down_proj"])), batch(2, 6)
     inputs["input_ids"][:, :4] = 39

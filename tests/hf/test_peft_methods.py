@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import warnings
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ from support.adapters import (
     sharded_twins,
 )
 from support.models import batch, in_full_precision, tiny, train_together, twins
-from support.trainers import isolated, trainer_for
+from support.trainers import in_one_process, isolated, outcome, same_outcome, trainer_for, trl_trainer
 
 load_file = pytest.importorskip("safetensors.torch").load_file
 
@@ -370,3 +371,17 @@ def test_trainer_saves_what_it_has_trained(group, kind, tmp_path):
     stored = load_file(tmp_path / "checkpoint-2" / "adapter_model.safetensors")
     torch.testing.assert_close(stored, peft.get_peft_model_state_dict(dense), check_device=False)
     assert not any(value.equal(before[key].cpu()) for key, value in stored.items())
+
+
+@pytest.mark.soak
+@on_grids("1d-2")
+@isolated
+def test_trl_scores_trainable_tokens_on_the_shards(grid, tmp_path):
+    pytest.importorskip("trl")
+    model, dense = twins(perturbed(TABLES["tied"]()), grid)
+    dense.get_output_embeddings().bias = None  # TRL's own forward reads it, and PEFT's wrapper has none
+    options = {"use_cpu": True}
+    expected = in_one_process(lambda: outcome(trl_trainer("SFT", dense.cpu(), tmp_path / "dense", options, False)))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*gather.* the head's weight")
+        same_outcome(outcome(trl_trainer("SFT", model, tmp_path / "ours", {})), expected)

@@ -17,6 +17,7 @@ from fusedtp._core.comparisons import BATCH
 from fusedtp._core.head import GridHead, Options
 from fusedtp._core.headers import agree
 from fusedtp._core.wrappers import Wrapper
+from fusedtp.hf.adapters.tokens import table_in
 from fusedtp.hf.lm.fused_loss import LabelReader, options_of
 from fusedtp.nn.classifier import WholeHead
 from fusedtp.nn.fused_loss import is_bare
@@ -111,7 +112,7 @@ class ForTrl(Wrapper):
         """Whether any rank's call needs TRL's own forward. That never calls the head, so it also works if the head has
         hooks."""
         scoring = any(kwargs.get(name) is not None for name in ("support_ids", "score_ids"))
-        own = int(scoring or self.module.get_output_embeddings() is not self.head or not is_bare(self.head))
+        own = int(scoring or table_in(self.module.get_output_embeddings()) is not self.head or not is_bare(self.head))
         if not any(flag for (flag,) in agree(self.head.scheme.comm.group, "TRL's loss", lambda: ({}, [own]))):
             return False
         if isinstance(self.head, fsdp_unit()):
