@@ -68,6 +68,8 @@ EMULATED_SLICE = \
 	tests/native/test_norm_functions.py::test_equal_to_dense \
 	tests/nn/test_fused_loss.py::test_the_function_equals_dense_with_every_option \
 	tests/checkpoint/test_streaming_export.py::test_an_export_holds_one_file_at_a_time \
+	tests/core/test_divergence.py::test_half_precision_operands_give_float32_logits \
+	'tests/hf/test_trl.py::test_grpo_and_rloo[c10d-1d-2-GRPO-options0]' \
 	tests/hf/test_from_pretrained.py::test_a_new_head_starts_as_in_dense \
 	'tests/hf/test_trainer.py::test_trainer_logs_what_one_dense_process_does[c10d-1d-2-llama]'
 

@@ -397,6 +397,16 @@ def test_dpo(grid, lora, tmp_path):
     check_trl("DPO", model, lambda model: tp.parallelize(model, grid), tmp_path, **options)
 
 
+@on_grids("1d-2")
+@isolated
+def test_dpo_fills_a_reference_adapter_that_the_model_has_already(grid, tmp_path):
+    def convert(model):
+        model.add_adapter("ref", model.peft_config["default"])
+        return tp.parallelize(model, grid)
+
+    check_trl("DPO", with_lora(models.tiny("llama")), convert, tmp_path)
+
+
 @pytest.mark.soak
 @on_ranks(4)
 @pytest.mark.parametrize(("method", "lora"), [("SFT", False), ("SFT", True), ("DPO", False), ("DPO", True)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from fusedtp import _compat
 from fusedtp._core import libraries
 from fusedtp._core.hosts import Hosts
+from fusedtp._core.wrappers import replaced
 from fusedtp.hf.lm.log_probs import probed_head, serve_trl
 from fusedtp.hf.trainer import checks
 from fusedtp.hf.trainer.replicas import Replicas
@@ -47,7 +49,11 @@ class OnGrid(_Stock):
         sharding = _compat.fully_shard_options(model) if isinstance(model, FSDPModule) else None
         self.mp_policy = sharding["mp_policy"] if sharding and self.grid.data_mesh is not None else None
         self.prepare_for_grid(given)
-        super().__init__(*args, **kwargs)
+        # TRL adds an adapter named "ref" and fills it. If the model has one, it is only filled. Adding that adapter
+        # before `fully_shard` saves an all-gather for each of its layers.
+        has_ref = "ref" in getattr(model, "peft_config", ())
+        with replaced(model, "add_adapter", lambda *args, **kwargs: None) if has_ref else contextlib.nullcontext():
+            super().__init__(*args, **kwargs)
         if getattr(self.args, "sync_ref_model", False):
             _check_synchronized(self.stock.__name__, self.model, self.ref_model)
 
