@@ -124,6 +124,8 @@ def peak_bytes(job: Job) -> float:
         head += widest * copied * (shards > 1)  # the last layer's weights are being prefetched
         # One layer's weights and gradients, the next layer's weights, and the previous one's gradients being reduced.
         unsharded = widest * copied * (1 + (shards > 1)) + widest_trained * (size + master * (shards > 1))
+        # In forward, a layer's all-gather buffer lives until the next layer's is filled, beside one layer's weights.
+        unsharded = max(unsharded, 3 * widest * copied * (shards > 1))
         tail = rest_trained * (size - copied + master)  # the other weights' gradients, and their reduction buffer
     else:  # a tied table has two gradients before they are summed
         tied = job.model.head is not None and job.model.head.tied
