@@ -9,11 +9,11 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
-from torch import nn
+import torch
+import torch.distributed as dist
 
 from fusedtp._core import libraries
 from fusedtp._core.hosts import Hosts
-from fusedtp.checkpoint.stored_tensors import ChangesStoredTensor
 from fusedtp.grid import Grid
 from fusedtp.hf import compat
 from fusedtp.models import parallelize
@@ -24,6 +24,7 @@ OP = "from_pretrained"
 PATIENCE = timedelta(hours=6)  # a download, or a read from a slow disk, outlasts the process group's timeout
 
 
+@torch.inference_mode(False)
 def from_pretrained(
     name_or_folder: str | os.PathLike[str],
     grid: Grid,
@@ -34,6 +35,7 @@ def from_pretrained(
     *,
     plan: Plan | None = None,
     mp_policy: Any = None,
+    new_num_tokens: int | None = None,
     strict: bool = True,
     **options: Any,
 ) -> Any:
@@ -45,15 +47,17 @@ def from_pretrained(
         peft_config: adds this adapter, as `peft.get_peft_model` does. New weights are drawn from rank 0's seed.
         gather_logits, fused_loss, plan: as for `parallelize`.
         mp_policy: the `MixedPrecisionPolicy` for `fully_shard`.
+        new_num_tokens: resizes the embedding and the head, as `resize_token_embeddings` does.
         strict: refuses files that lack any weight other than a new head's.
         options: for Transformers' `from_pretrained`, such as `dtype`, `revision` or `num_labels`.
     """
-    from fusedtp.hf.pretrained import data_parallel, opening, values  # they import Transformers
+    from fusedtp.hf.pretrained import additions, data_parallel, opening, values  # they import Transformers
 
     job = Hosts.of_job()
 
     def together(action: Callable[[], T]) -> T:
-        return job.on_all(OP, action, patience=PATIENCE)
+        with torch.device("cpu"):  # under another default device, Transformers would read the whole model onto it
+            return job.on_all(OP, action, patience=PATIENCE)
 
     def check() -> None:
         if not isinstance(name_or_folder, str | os.PathLike) or not isinstance(grid, Grid):
@@ -61,6 +65,8 @@ def from_pretrained(
             raise TypeError(f"{OP}: expected a name or a folder, and a Grid, got {given}")
         if peft_config is not None and not isinstance(peft_config, compat.peft_config()):
             raise TypeError(f"{OP}: expected peft_config to be a PeftConfig or None, got {peft_config!r:.80}")
+        if new_num_tokens is not None and (type(new_num_tokens) is not int or new_num_tokens < 1):
+            raise ValueError(f"{OP}: expected new_num_tokens to be a positive int or None, got {new_num_tokens!r:.80}")
         data_parallel.check_grid(OP, grid, mp_policy)
 
     def open_model(**changes: Any) -> opening.Opened:
@@ -72,13 +78,17 @@ def from_pretrained(
         first_of_host = job.all_gather(OP, socket.gethostname()).index(socket.gethostname()) == job.rank
         early = together(lambda: open_model() if first_of_host else None)
         opened = together(lambda: early or open_model(force_download=False))
-        model = together(lambda: _with_adapter(opened.model, peft_config))
+        model = together(lambda: additions.with_adapter(additions.resized(opened.model, new_num_tokens), peft_config))
         listed = repr([(name, p.shape, p.dtype, p.requires_grad) for name, p in model.named_parameters()]).encode()
         digests = {"the digest of the files": opened.digest, "the digest of the parameters' shapes": zlib.crc32(listed)}
-        job.agree(OP, lambda: (digests, []))
+        job.agree(OP, lambda: (digests | {"gather_logits": gather_logits, "fused_loss": bool(fused_loss)}, []))
 
         taken = values.Values(model)
-        parallelize(model, grid, plan, gather_logits=gather_logits, fused_loss=fused_loss)
+        job.on_all(
+            OP,
+            lambda: parallelize(model, grid, plan, gather_logits=gather_logits, fused_loss=fused_loss),
+            at_once=(torch.OutOfMemoryError, dist.DistError),
+        )
         if grid.data_mesh is not None:
             data_parallel.shard(OP, model, grid, mp_policy)
         together(lambda: taken.read_stored(shows_progress=job.rank == 0))
@@ -87,17 +97,3 @@ def from_pretrained(
 
 
 libraries.FROM_PRETRAINED.append(from_pretrained)
-
-
-def _with_adapter(model: nn.Module, config: Any) -> nn.Module:
-    if config is None:
-        return model
-    import peft
-
-    try:
-        return peft.get_peft_model(model, config)
-    except ChangesStoredTensor:
-        raise ValueError(
-            f"{OP}: expected a peft_config that leaves the base model's weights as they are, got init_lora_weights="
-            f"{getattr(config, 'init_lora_weights', None)!r}. Add it to the dense model, and call parallelize."
-        ) from None

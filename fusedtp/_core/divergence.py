@@ -60,8 +60,8 @@ def divergence(
             return None if parameter is None else parameter[first : first + count].to(dtype)
         if parameter.device_mesh.size() != comm.group.size() or parameter.device_mesh.ndim != scheme.mesh.ndim:
             raise ValueError(
-                f"{op}: expected each head to belong to its whole model's fully_shard unit, with "
-                f"reshard_after_forward left at its default, got a head that is sharded as {parameter.placements}"
+                f"{op}: expected each head to belong to its whole model's fully_shard unit, "
+                f"got a head that is sharded as {parameter.placements}"
             )
         stored, wanted = scheme.column_weight[: parameter.dim()], (by_class, ())[: parameter.dim()]
         local = parameter.to_local().to(dtype)

@@ -42,9 +42,8 @@ class StoredTensor(Tensor):
     def of(mapped: Tensor) -> StoredTensor:
         """`mapped` is a plain tensor whose memory is a file's."""
         stored = StoredTensor(mapped.shape, mapped.dtype, lambda out, starts: None)
-        stored.read = lambda out, starts: out.copy_(
-            block_of(mapped, starts, out.shape)
-        )  # it casts with no copy between
+        # The file's values need no rounding, so this reader casts straight into `out`, with no block in between.
+        stored.read = lambda out, starts: out.copy_(block_of(mapped, starts, out.shape))
         return stored
 
     @property  # type: ignore[override]

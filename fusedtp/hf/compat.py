@@ -22,6 +22,8 @@ HAS_RECORDING_HOOKS = "_output_capturing_hooks_installed"  # it has hooked the l
 STOPPING_CRITERIA = "_get_stopping_criteria"  # the method that makes the list of criteria for one `generate`
 REORDER_CACHE = "_reorder_cache"  # the method by which beam search reorders the KV cache
 STATIC_CACHE_SHAPE = "_get_static_cache_init_shape"  # the method that reads a static cache's heads from the config
+# The functions from which an auto class gets the model's class, for local code and for remote code
+CLASS_CHOOSERS = ("_get_model_class", "add_generation_mixin_to_remote_model")
 # Of other objects
 EXPERTS_KERNEL = "_experts_implementation"  # of a config. With "auto", Transformers chooses anew at each call
 APPLY_GATE = "_apply_gate"  # the experts' activation, which some kernels call on the result of their first matmul

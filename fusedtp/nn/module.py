@@ -155,7 +155,8 @@ class GridModule(nn.Module):
         if p is not None and (p.shape != tuple(shape) or self.scheme.sharding_of(p) != sharding):
             raise ValueError(
                 f"{type(self).__name__}: expected a {name} of shape {list(shape)} split over {sharding}, got "
-                f"{list(p.shape)} with {p.placements}. It may be tied to the wrong kind of layer."
+                f"{list(p.shape)} with {p.placements}. It may be tied to the wrong kind of layer. Under "
+                "fully_shard, call a module only through the unit that holds its parameters."
             )
 
     def _check_input(self, x: Tensor) -> None:

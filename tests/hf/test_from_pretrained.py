@@ -1,6 +1,7 @@
 """`tp.from_pretrained` gives the model that Transformers gives, and each rank reads only its blocks."""
 
 import copy
+import functools
 import json
 import shutil
 import socket
@@ -185,6 +186,25 @@ def test_the_folder_of_an_adapter(grid, tmp_path):
     on_rank_0(lambda: adapted.save_pretrained(tmp_path / "adapter"))
     model, _ = both(tmp_path / "adapter", grid)
     near(model(**(inputs := tokens())).logits, adapted.to(DEVICE)(**inputs).logits, "logits")
+    edit(tmp_path / "adapter" / "adapter_model.safetensors", lambda tensors: tensors.popitem())
+    raises_everywhere(
+        ValueError, "the adapter .* lacks .*lora_", lambda: tp.from_pretrained(tmp_path / "adapter", grid)
+    )
+
+
+@on_grids("1d-2")
+@pytest.mark.filterwarnings("ignore:parallelize")
+def test_the_text_part_of_a_model_with_images(grid, tmp_path):
+    folder, text_only = stored(tmp_path, "llama4", shard="1GB"), transformers.Llama4ForCausalLM
+    edit(folder / "config.json", lambda config: config.update(attn_implementation="flash_attention_2"))
+    options = {"attn_implementation": "eager", "code_revision": "main"}
+    assert type(both(folder, grid, **options)[0]) is text_only
+    both(folder, grid, config=transformers.AutoConfig.from_pretrained(folder), **options)
+    edit(folder / "model.safetensors", lambda tensors: tensors.pop("language_model.lm_head.weight"))
+    raises_everywhere(ValueError, "lack lm_head.weight", lambda: tp.from_pretrained(folder, grid, **options))
+    edit(folder / "model.safetensors", as_fp8)
+    load = functools.partial(tp.from_pretrained, folder, grid, text_only, attn_implementation="eager")
+    raises_everywhere(ValueError, "not quantized", load)
 
 
 REMOTE_CODE = """
@@ -321,6 +341,43 @@ def test_mixed_precision_over_float32_shards(group, tmp_path):
     raises_everywhere(ValueError, "one grid", lambda: tp.from_pretrained(folder, tp.Grid(), mp_policy=policy))
 
 
+@on_ranks(4)
+@pytest.mark.parametrize("merged", [False, True])
+def test_an_optimizer_made_after_a_forward_pass_trains_every_parameter(group, merged, tmp_path):
+    grid = tp.Grid(ranks=2)
+    pair = both(stored(tmp_path), grid, peft_config=lora(init_lora_weights=False) if merged else None)
+    pair = [each.merge_and_unload().requires_grad_() for each in pair] if merged else pair
+    inputs = tokens()
+    assert torch.equal(*(each.generate(inputs["input_ids"], max_new_tokens=2, min_new_tokens=2) for each in pair))
+    for each in pair:
+        each(**inputs)
+        optimizer = torch.optim.SGD(each.parameters(), 0.1)
+        each(**inputs).loss.backward()
+        optimizer.step()
+    for (name, ours), theirs in zip(pair[0].named_parameters(), pair[1].parameters(), strict=True):
+        near(ours, theirs, name)
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("tied", [True, soak(False)])
+def test_new_tokens(group, tied, tmp_path):
+    folder, grid = stored(tmp_path, tie_word_embeddings=tied), tp.Grid(ranks=2)
+    torch.manual_seed(dist.get_rank())
+    model = tp.from_pretrained(folder, grid, new_num_tokens=131)
+    torch.manual_seed(0)
+    (dense := CAUSAL.from_pretrained(folder)).resize_token_embeddings(131)
+    same_model(model, dense.to(DEVICE))
+    same_step_on_own_batches(model, dense, grid, [tokens(), tokens()])
+
+
+@on_ranks(4)
+def test_an_error_on_one_grid_reaches_the_other(group, tmp_path):
+    folder, grid = stored(tmp_path), tp.Grid(ranks=2)
+    plan = {"no_such_module": tp.plan.Column()} if grid.index else None
+    raises_everywhere(ValueError, "no_such_module.*on ranks 2, 3", lambda: tp.from_pretrained(folder, grid, plan=plan))
+    raises_everywhere(ValueError, "fused_loss", lambda: tp.from_pretrained(folder, grid, fused_loss=grid.index))
+
+
 # What a rank reads, and when
 
 
@@ -333,7 +390,11 @@ def test_a_rank_reads_only_its_blocks(group, family, tmp_path):
         sizes.append((block := stock(*args)).numel())
         return block
 
-    with mock.patch.object(tp.checkpoint.stored_tensors, "block_of", counting):
+    with (
+        mock.patch.object(tp.checkpoint.stored_tensors, "block_of", counting),
+        torch.device(DEVICE),
+        torch.inference_mode(),
+    ):
         model = tp.from_pretrained(folder, tp.Grid(ranks=2), dtype=torch.float32)
     assert sum(sizes) == sum(parameter.to_local().numel() for parameter in model.parameters())
     assert sum(sizes) < 1.1 * model.num_parameters() / group.size()

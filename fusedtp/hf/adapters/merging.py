@@ -20,7 +20,7 @@ from fusedtp.nn.linear import ColumnLinear
 def install(model: nn.Module) -> None:
     for path, module in model.named_modules():
         if isinstance(module, compat.tuner()):
-            Unload(module, "merge_and_unload")
+            Unload(module, model)
         elif isinstance(module, compat.tuner_layer()):
             Merge(module, "merge", model, path)
             Merge(module, "unmerge", model, path)
@@ -64,10 +64,32 @@ class Unload(Wrapper):
     """Wraps `merge_and_unload`, and notes in the config if merging has untied the head from the embedding. PEFT's own
     test compares the weights' addresses, and a DTensor has none."""
 
+    def __init__(self, tuner: nn.Module, root: nn.Module) -> None:
+        super().__init__(tuner, "merge_and_unload")
+        self.root = root
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.__wrapped__(*args, **kwargs)
+        if isinstance(self.root, fsdp_unit()) and not isinstance(model, fsdp_unit()):
+            _InsideUnit(model, self.root)
         if getattr(getattr(model, "config", None), "tie_word_embeddings", False) and hasattr(model, "tie_weights"):
             head = getattr(model.get_output_embeddings(), "weight", None)
             if head is not None and head is not getattr(model.get_input_embeddings(), "weight", head):
                 model.config.tie_word_embeddings = False
         return model
+
+
+class _InsideUnit(Wrapper):
+    """Runs the merged model's `forward` inside the hooks of the PeftModel that it came from. That is the `fully_shard`
+    unit which still holds its embedding and its head."""
+
+    def __init__(self, model: nn.Module, unit: Any) -> None:
+        from torch.distributed.fsdp import register_fsdp_forward_method
+
+        super().__init__(model)
+        self.unit, unit.merged_forward = unit, self.__wrapped__
+        register_fsdp_forward_method(unit, "merged_forward")
+        unit.set_reshard_after_forward(True, recurse=False)  # the merged model has no method that would reshard it
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.unit.merged_forward(*args, **kwargs)

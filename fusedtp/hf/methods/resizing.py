@@ -39,7 +39,8 @@ class Resize(Wrapper):
             sharded = any(isinstance(module, fsdp_unit()) for module in root.modules())
             if sharded or any(p.device_mesh != self.scheme.mesh for p in parameters):
                 raise ValueError(
-                    f"{OP}: expected tables on the grid alone, got a sharded model. Resize before fully_shard."
+                    f"{OP}: expected tables on the grid alone, got a sharded model. Resize before fully_shard, "
+                    "or pass new_num_tokens to fusedtp.from_pretrained."
                 )
             return {"the arguments": [*args, *sorted(kwargs.items())]}, []
 

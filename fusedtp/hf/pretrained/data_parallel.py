@@ -34,7 +34,10 @@ def shard(op: str, model: Any, grid: Grid, mp_policy: MixedPrecisionPolicy | Non
     """Each layer of the decoder becomes a unit, and the rest of the model is one more.
 
     All grids must call each unit alike. A vision tower runs only for a batch with images, so its layers are no units,
-    and a grid that has not used it contributes zeros to its gradients."""
+    and a grid that has not used it contributes zeros to its gradients.
+
+    By default the outermost unit keeps its all-gathered copies until backward. After a forward pass with no backward,
+    `parameters()` would yield those copies, and an optimizer made then would never change the real parameters."""
     decoder = model.get_decoder()
     options: dict[str, Any] = {"mesh": grid.data_mesh, "mp_policy": mp_policy or MixedPrecisionPolicy()}
     if len(dtypes := {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}) > 1:
@@ -43,8 +46,9 @@ def shard(op: str, model: Any, grid: Grid, mp_policy: MixedPrecisionPolicy | Non
             "Pass dtype=torch.float32, and an mp_policy to compute in half precision."
         )
     for unit in (*_layers(decoder), model):
-        fully_shard(unit, **options)
+        fully_shard(unit, reshard_after_forward=True, **options)
     if len(set(_layers(model))) > len(set(_layers(decoder))) and hasattr(model, "set_reduce_scatter_unused_params"):
         model.set_reduce_scatter_unused_params(True, recurse=False)
     if isinstance(model, compat.peft_model()) and hasattr(model, "generate"):
-        register_fsdp_forward_method(model, "generate")  # it calls the inner model, and so skips the unit's hooks
+        # PEFT's `generate` calls the inner model, and so would skip the hooks of the outermost unit.
+        register_fsdp_forward_method(model, "generate")

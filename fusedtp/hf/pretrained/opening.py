@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import inspect
 import json
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,7 @@ import torch
 import transformers
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
-from transformers.utils import find_adapter_config_file, logging
+from transformers.utils import logging
 
 from fusedtp.checkpoint.files import parsing
 from fusedtp.checkpoint.model_state import first_five
@@ -27,6 +29,7 @@ from fusedtp.checkpoint.stored_tensors import StoredTensor
 from fusedtp.hf import compat
 from fusedtp.hf.methods import generation_config
 from fusedtp.hf.pretrained.conversions import without_reading
+from fusedtp.hf.rebinding import names_in, rebound
 
 OP = "from_pretrained"
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -52,49 +55,55 @@ def open_model(name: str, model_class: Any, strict: bool, options: Mapping[str, 
         if options.get(option) not in (None, False):
             raise ValueError(f"{OP}: expected no {option}, got {options[option]!r:.80}. {reason}")
     opened = Opened()
+
+    def load(kind: Any, model: Any, state: Any, files: list[str], settings: Any) -> Any:
+        generation_config.prepare(model, Path(files[0]).with_name(generation_config.FILE), OP)  # only checks it
+        mapped = {key: each for file in files for key, each in _mapped(Path(file), settings.weights_only).items()}
+        _check_quantization(name, model.config, mapped, settings.hf_quantizer)
+        opened.digest = _digest(mapped)
+        stored = {key: StoredTensor.of(tensor) for key, tensor in mapped.items()}
+        with without_reading(settings.weight_mapping), _no_progress_bar():
+            info, offloaded = getattr(kind, compat.LOAD_WEIGHTS)(model, stored, None, settings)
+        _check_fit(name, model, info, strict, settings.ignore_mismatched_sizes)
+        return info, offloaded
+
+    def with_our_step(kind: Any) -> Any:
+        """Returns a subclass whose `from_pretrained` calls `load` to move the files' tensors into the model. Its
+        `__new__` makes a model of the class `kind`, so that nothing of the subclass stays with the model."""
+        members = {
+            compat.LOAD_WEIGHTS: staticmethod(functools.partial(load, kind)),
+            "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),
+            "__module__": kind.__module__,
+        }
+        return type(kind.__name__, (kind,), members)
+
+    method = _method_of(model_class or transformers.AutoModelForCausalLM, with_our_step)
+    fixed = {"output_loading_info": True, "use_kernels": False}  # `parallelize` would turn the kernels off
     with _naming(name), contextlib.nullcontext() if reports else _only_errors():
-        kind, quantized = _resolve(name, model_class or transformers.AutoModelForCausalLM, options)
-
-        def load(model: Any, state: Any, files: list[str], settings: Any) -> Any:
-            _check_quantization(name, settings.hf_quantizer, quantized)
-            generation_config.prepare(model, Path(files[0]).with_name(generation_config.FILE), OP)  # only checks it
-            mapped = {key: each for file in files for key, each in _mapped(Path(file), settings.weights_only).items()}
-            opened.digest = _digest(mapped)
-            stored = {key: StoredTensor.of(tensor) for key, tensor in mapped.items()}
-            with without_reading(settings.weight_mapping), _no_progress_bar():
-                info, offloaded = getattr(kind, compat.LOAD_WEIGHTS)(model, stored, None, settings)
-            _check_fit(name, model, info, strict, settings.ignore_mismatched_sizes)
-            return info, offloaded
-
-        # The subclass changes one step of the class method. The model that it makes is of the original class.
-        members = {compat.LOAD_WEIGHTS: staticmethod(load), "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs)}
-        loader: Any = type(kind.__name__, (kind,), members | {"__module__": kind.__module__})
-        fixed = {"output_loading_info": True, "use_kernels": False}  # `parallelize` would turn the kernels off
-        opened.model, opened.info = loader.from_pretrained(name, **{**options, **fixed})
+        opened.model, opened.info = method(name, **{**options, **fixed})
     if opened.digest is None:
         raise ValueError(f"{OP}: expected {name} to hold safetensors or .bin files, got weights in another format")
+    if strict and getattr(opened.model, "peft_config", None) and (missing := sorted(opened.info["missing_keys"])):
+        raise ValueError(
+            f"{OP}: the adapter {name} lacks {first_five(missing)}. To draw those anew, pass strict=False."
+        )
     return opened
 
 
-def _resolve(name: str, model_class: Any, options: Mapping[str, Any]) -> tuple[Any, bool]:
-    """Returns the class that an auto class chooses for `name`, and whether the config says that it is quantized."""
-    if hasattr(model_class, compat.LOAD_WEIGHTS):
-        return model_class, False
-    if not hasattr(model_class, "from_config"):
+def _method_of(model_class: Any, changed: Callable[[Any], Any]) -> Callable[..., Any]:
+    """Returns `from_pretrained` of `changed(model_class)`. An auto class runs its own method, which applies `changed`
+    to the class that it chooses."""
+    if isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel):
+        return changed(model_class).from_pretrained
+    method = inspect.unwrap(getattr(getattr(model_class, "from_pretrained", None), "__func__", _method_of))
+    if not names_in(method).issuperset(compat.CLASS_CHOOSERS):
         raise TypeError(f"{OP}: expected model_class to be a model or auto class of Transformers, got {model_class!r}")
-    hub = {option: options[option] for option in _HUB_OPTIONS if option in options}
-    code = {option: options[option] for option in ("trust_remote_code", "code_revision") if option in options}
-    if not isinstance(config := options.get("config"), transformers.PreTrainedConfig):
-        if (
-            config is None
-            and not Path(name, "config.json").exists()
-            and (adapter := find_adapter_config_file(name, **hub))
-        ):
-            config = json.loads(Path(adapter).read_text())["base_model_name_or_path"]
-        config = transformers.AutoConfig.from_pretrained(config or name, **hub, **code)
-    with torch.device("meta"), _only_errors():
-        kind = type(model_class.from_config(copy.deepcopy(config), **code))
-    return kind, getattr(config, "quantization_config", None) is not None
+
+    def choosing(stock: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: changed(stock(*args))
+
+    names = {name: choosing(method.__globals__[name]) for name in compat.CLASS_CHOOSERS}
+    return functools.partial(rebound(method, names), model_class)
 
 
 def _mapped(file: Path, weights_only: bool) -> dict[str, Tensor]:
@@ -119,25 +128,34 @@ def _digest(tensors: Mapping[str, Tensor]) -> int:
     return digest
 
 
-def _check_quantization(name: str, quantizer: Any, config_says_so: bool) -> None:
+def _check_quantization(name: str, config: Any, tensors: Mapping[str, Tensor], quantizer: Any) -> None:
+    """The config of a model's text part does not say that the whole model is quantized, so the dtypes count too."""
     dequantizes = quantizer and quantizer.pre_quantized and getattr(quantizer.quantization_config, "dequantize", False)
-    if (quantizer or config_says_so) and not dequantizes:
+    narrow = any(key.endswith("weight") and tensor.itemsize == 1 for key, tensor in tensors.items())
+    if (quantizer or narrow or getattr(config, "quantization_config", None)) and not dequantizes:
         raise ValueError(
-            f"{OP}: expected weights that are not quantized, got a quantization_config for {name}. For FP8 or MXFP4 "
-            "files, pass quantization_config=FineGrainedFP8Config(dequantize=True) or Mxfp4Config(dequantize=True)."
+            f"{OP}: expected weights that are not quantized, got quantized ones in {name}. For FP8 or MXFP4 files, "
+            "pass quantization_config=FineGrainedFP8Config(dequantize=True) or Mxfp4Config(dequantize=True), and an "
+            "auto class."
         )
 
 
 def _check_fit(name: str, model: Any, info: Any, strict: bool, ignores_shapes: bool) -> None:
-    """Transformers only warns of a missing weight, and draws it at random. That is right for a new head alone. This
-    runs before the drawing, which for the wrong files would fill every rank's memory with a whole model."""
+    """Transformers only warns of a missing weight, and draws it at random. That is right for a new head alone, other
+    than the one for the vocabulary. This runs before the drawing, which for the wrong files would fill every rank's
+    memory with a whole model."""
     getattr(model, compat.DROP_IGNORED_KEYS)(info := copy.deepcopy(info))
     missing = set(info.missing_keys)
-    for pair in model.all_tied_weights_keys.items():
+    for pair in model.all_tied_weights_keys.items():  # a tied weight is missing only if both of its keys are
         missing -= set() if info.missing_keys.issuperset(pair) else set(pair)
     if type(model).__name__ not in (model.config.architectures or ()):  # the files are of a model with another head
         base = "" if model.base_model is model else f"{model.base_model_prefix}."
-        missing = {key for key in missing if key.startswith(base) and not key.startswith(f"{base}pooler.")}
+        missing = {
+            key
+            for key in missing
+            if (key.startswith(base) and not key.startswith(f"{base}pooler."))
+            or model.get_submodule(key.rpartition(".")[0]) is model.get_output_embeddings()
+        }
     shapes = [f"{key} is {list(got)}, expected {list(expected)}" for key, got, expected in sorted(info.mismatched_keys)]
     problems = []
     if info.conversion_errors:

@@ -25,6 +25,8 @@ class Distilling(Sampling):
         for teacher in self.teacher_models.values():
             if any(isinstance(module, GridModule) for module in teacher.modules()):
                 self._check_head("teacher", teacher)
+            if isinstance(teacher, FSDPModule):  # TRL reads the head's weight after the teacher's forward pass
+                teacher.set_reshard_after_forward(False, recurse=False)
             if len(self.teacher_models) > 1 and any(isinstance(module, FSDPModule) for module in teacher.modules()):
                 raise ValueError(
                     "DistillationTrainer: with several teachers, expected none under fully_shard, since a grid calls "

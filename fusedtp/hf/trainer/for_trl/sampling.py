@@ -12,9 +12,9 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 
 from fusedtp._core.hosts import Hosts
 from fusedtp.hf import compat
+from fusedtp.hf.rebinding import names_in
 from fusedtp.hf.trainer.for_trl import vllm
 from fusedtp.hf.trainer.for_trl.base import OnGrid
-from fusedtp.hf.trainer.for_trl.rebinding import names_in
 
 _EACH_RANK = "Each rank of a grid would run it, and might get another result."
 _REFUSED_ARGUMENTS = {"tools": _EACH_RANK, "environment_factory": _EACH_RANK, "rollout_func": _EACH_RANK}

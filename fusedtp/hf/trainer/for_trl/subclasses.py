@@ -12,10 +12,10 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+from fusedtp.hf.rebinding import names_in, rebound
 from fusedtp.hf.refusal import OF_TRL
 from fusedtp.hf.trainer.for_trl.base import OnGrid
 from fusedtp.hf.trainer.for_trl.distillation import Distilling
-from fusedtp.hf.trainer.for_trl.rebinding import names_in, rebound
 from fusedtp.hf.trainer.for_trl.rewards import Rewarding
 
 _ADDITIONS: dict[str, type[OnGrid]] = {

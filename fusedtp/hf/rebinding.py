@@ -1,7 +1,7 @@
-"""Runs a function of TRL with other values for some of its module's names, and leaves that module unchanged.
+"""Runs a library's function with other values for some of its module's names, and leaves that module unchanged.
 
-TRL's trainers call module-level functions such as `accelerate.utils.gather`, which a subclass cannot override. Patching
-them would reach every trainer of the process, and a copy of the calling method would fall behind TRL's own.
+TRL's trainers, for example, call `accelerate.utils.gather`, which a subclass cannot override. Patching that name would
+reach every trainer of the process, and a copy of the calling method would fall behind TRL's own.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def rebound(function: Any, names: Mapping[str, Any]) -> Callable[..., Any]:
     elif any(cell.cell_contents is inner for cell in cells or ()):
         cells = tuple(CellType(rebound(inner, names)) if cell.cell_contents is inner else cell for cell in cells)
     else:
-        raise TypeError(f"TrainerMixin: expected {function.__qualname__} to have only decorators that are closures")
+        raise TypeError(f"fusedtp: expected {function.__qualname__} to have only decorators that are closures")
     twin = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
     twin.__kwdefaults__ = function.__kwdefaults__
     return twin
