@@ -280,6 +280,11 @@ def fully_shard_options(unit: Any) -> dict[str, Any] | None:
     return {"mesh": group.mesh_info.mesh, "mp_policy": group.mp_policy, "offload_policy": group.offload_policy}
 
 
+def start_fully_shard(root: Any) -> None:
+    """Does now what `fully_shard` does at the first forward pass. That includes fixing the dtypes of the gradients."""
+    root._get_fsdp_state()._lazy_init()
+
+
 # torchao's optimizers with quantized moments, as of torchao 0.18
 
 

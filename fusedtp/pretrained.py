@@ -44,7 +44,8 @@ def from_pretrained(
 
     Args:
         model_class: a model class or an auto class of Transformers. By default `AutoModelForCausalLM`.
-        peft_config: adds this adapter, as `peft.get_peft_model` does. New weights are drawn from rank 0's seed.
+        peft_config: adds this adapter, as `peft.get_peft_model` does. New weights are drawn from rank 0's seed. For
+            several adapters, pass a dict of configs by name. The first is the active one.
         gather_logits, fused_loss, plan: as for `parallelize`.
         mp_policy: the `MixedPrecisionPolicy` for `fully_shard`.
         new_num_tokens: resizes the embedding and the head, as `resize_token_embeddings` does.
@@ -54,6 +55,7 @@ def from_pretrained(
     from fusedtp.hf.pretrained import additions, data_parallel, opening, values  # they import Transformers
 
     job = Hosts.of_job()
+    adapters = {} if peft_config is None else peft_config if isinstance(peft_config, dict) else {"default": peft_config}
 
     def together(action: Callable[[], T]) -> T:
         with torch.device("cpu"):  # under another default device, Transformers would read the whole model onto it
@@ -63,8 +65,8 @@ def from_pretrained(
         if not isinstance(name_or_folder, str | os.PathLike) or not isinstance(grid, Grid):
             given = f"{type(name_or_folder).__name__} and {type(grid).__name__}"
             raise TypeError(f"{OP}: expected a name or a folder, and a Grid, got {given}")
-        if peft_config is not None and not isinstance(peft_config, compat.peft_config()):
-            raise TypeError(f"{OP}: expected peft_config to be a PeftConfig or None, got {peft_config!r:.80}")
+        if not all(isinstance(config, compat.peft_config()) for config in adapters.values()):
+            raise TypeError(f"{OP}: expected peft_config to be a PeftConfig or a dict of them, got {peft_config!r:.80}")
         if new_num_tokens is not None and (type(new_num_tokens) is not int or new_num_tokens < 1):
             raise ValueError(f"{OP}: expected new_num_tokens to be a positive int or None, got {new_num_tokens!r:.80}")
         data_parallel.check_grid(OP, grid, mp_policy)
@@ -78,7 +80,7 @@ def from_pretrained(
         first_of_host = job.all_gather(OP, socket.gethostname()).index(socket.gethostname()) == job.rank
         early = together(lambda: open_model() if first_of_host else None)
         opened = together(lambda: early or open_model(force_download=False))
-        model = together(lambda: additions.with_adapter(additions.resized(opened.model, new_num_tokens), peft_config))
+        model = together(lambda: additions.with_adapters(additions.resized(opened.model, new_num_tokens), adapters))
         listed = repr([(name, p.shape, p.dtype, p.requires_grad) for name, p in model.named_parameters()]).encode()
         digests = {"the digest of the files": opened.digest, "the digest of the parameters' shapes": zlib.crc32(listed)}
         job.agree(OP, lambda: (digests | {"gather_logits": gather_logits, "fused_loss": bool(fused_loss)}, []))
@@ -93,6 +95,8 @@ def from_pretrained(
             data_parallel.shard(OP, model, grid, mp_policy)
         together(lambda: taken.read_stored(shows_progress=job.rank == 0))
         taken.share_new(OP, job)
+        if grid.data_mesh is not None:
+            data_parallel.settle_dtypes(model)
     return (model, opened.info) if options.get("output_loading_info") else model
 
 

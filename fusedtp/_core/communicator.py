@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -34,6 +35,8 @@ class Communicator:
     """`group` holds all the ranks of `topology`, in its order. For each axis, `axis_groups` has the group of the ranks
     that differ from this one along that axis alone."""
 
+    alive: ClassVar[weakref.WeakSet[Communicator]] = weakref.WeakSet()
+
     def __init__(self, topology: Topology, group: dist.ProcessGroup, axis_groups: dict[str, dist.ProcessGroup]) -> None:
         self.topology, self.group, self.rank, self.axis_groups = topology, group, group.rank(), axis_groups
         self.name: str = group.group_name if group.size() > 1 else ""
@@ -41,6 +44,7 @@ class Communicator:
         # These count the tensors that all ranks hold and that code which is not ours may use (see partial.py), the
         # tensors that were split, and the forward passes of parallelized models.
         self.sources = self.splits = self.passes = 0
+        self.alive.add(self)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(

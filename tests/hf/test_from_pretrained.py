@@ -371,6 +371,19 @@ def test_new_tokens(group, tied, tmp_path):
 
 
 @on_ranks(4)
+def test_a_reference_adapter_runs_before_the_one_that_trains(group, tmp_path):
+    config, policy = lora(trainable_token_indices=[3]), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    folder, adapters = stored(tmp_path, dtype=torch.bfloat16), {"default": config, "ref": config}
+    model = tp.from_pretrained(folder, tp.Grid(ranks=2), peft_config=adapters, mp_policy=policy)
+    assert (list(model.peft_config), model.active_adapters) == (["default", "ref"], ["default"])
+    with torch.no_grad(), model.disable_adapter():
+        model(**tokens())
+    model(**tokens()).loss.backward()
+    for name, parameter in model.named_parameters():
+        assert getattr(parameter.grad, "dtype", None) == (torch.float32 if ".default" in name else None), name
+
+
+@on_ranks(4)
 def test_an_error_on_one_grid_reaches_the_other(group, tmp_path):
     folder, grid = stored(tmp_path), tp.Grid(ranks=2)
     plan = {"no_such_module": tp.plan.Column()} if grid.index else None

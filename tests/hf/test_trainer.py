@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import copy
+import dataclasses
 import functools
 import importlib
 import os
@@ -404,7 +405,10 @@ def test_dpo_fills_a_reference_adapter_that_the_model_has_already(grid, tmp_path
         model.add_adapter("ref", model.peft_config["default"])
         return tp.parallelize(model, grid)
 
-    check_trl("DPO", with_lora(models.tiny("llama")), convert, tmp_path)
+    check_trl("DPO", model := with_lora(models.tiny("llama")), convert, tmp_path)
+    model.add_adapter("ref", dataclasses.replace(model.peft_config["default"], lora_alpha=99))
+    tp.parallelize(model, grid)
+    raises_everywhere(ValueError, "'ref' .* got another lora_alpha", lambda: trl_trainer("DPO", model, tmp_path, {}))
 
 
 @pytest.mark.soak

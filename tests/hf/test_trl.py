@@ -339,8 +339,10 @@ def test_a_reward_function_that_fails_on_one_grid_raises_on_every_rank(group, tm
             raise ConnectionError("the judge is down")
         return [0.0] * len(completions)
 
+    other = tp.from_pretrained(tmp_path / "model", tp.Grid(ranks=grid.mesh.size()))
+
     def judge(completions, **others):
-        return model(**models.batch(len(completions))).logits[:, 0, 0].tolist()
+        return other(**models.batch(len(completions))).logits[:, 0, 0].tolist()
 
     cases = [(OSError, "the judge is down", down), (ValueError, "returned 1 rewards", lambda **batch: [1.0])]
     for kind, match, reward in cases + [(ValueError, "calls no parallelized model", judge)] * (grid.count == 1):
@@ -366,7 +368,8 @@ def test_the_size_of_a_generation_counts_grids(grid, tmp_path):
         kind(model, noisy_reward, args, rows, processing_class=tokenizer())
         return args.generation_batch_size, args.steps_per_generation
 
-    assert sizes({"gradient_accumulation_steps": 3}) == (12, 3)
+    with pytest.warns(UserWarning, match="generation_batch_size 12, not 24"):
+        assert sizes({"gradient_accumulation_steps": 3}) == (12, 3)
     with pytest.warns(UserWarning, match="generation_batch_size 8, not 16. To keep 16"):
         assert sizes({"generation_batch_size": 16}) == (8, 2)
     assert sizes({"generation_batch_size": 16}, steps_per_generation=None) == (16, 4)

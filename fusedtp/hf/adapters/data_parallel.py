@@ -14,6 +14,11 @@ from fusedtp import _compat
 from fusedtp._core.buckets import fsdp_unit
 from fusedtp.convert.additions import Addition
 
+_EARLIER = (
+    "Add this adapter before fully_shard. fusedtp.from_pretrained does so if you give it several, as in "
+    "peft_config={'default': config, 'ref': config} for TRL."
+)
+
 
 class DataParallel:
     """Making one has the model's units show their shards as the parameters."""
@@ -36,7 +41,7 @@ class DataParallel:
             if module in optional:
                 raise ValueError(
                     f"{op}: under fully_shard, expected an adapter that leaves the encoders beside the decoder alone, "
-                    f"got one on {name}. Add this adapter before fully_shard."
+                    f"got one on {name}. {_EARLIER}"
                 )
         unfit = [item.name for item in addition.replicated if isinstance(item.owner, nn.ParameterDict)]
         new = set(addition.new)
@@ -44,7 +49,7 @@ class DataParallel:
         if unfit:
             raise ValueError(
                 f"{op}: under fully_shard, expected no trainable tokens, no LoRA on an embedding, and DoRA only on "
-                f"linears that are split, got {unfit[0]}. Add this adapter before fully_shard."
+                f"linears that are split, got {unfit[0]}. {_EARLIER}"
             )
 
     @torch.no_grad()

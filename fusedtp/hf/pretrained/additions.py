@@ -1,4 +1,4 @@
-"""Adds tokens and an adapter to an opened model, with the libraries' own code."""
+"""Adds tokens and adapters to an opened model, with the libraries' own code."""
 
 from __future__ import annotations
 
@@ -23,15 +23,18 @@ def resized(model: Any, tokens: int | None) -> nn.Module:
     return model
 
 
-def with_adapter(model: nn.Module, config: Any) -> nn.Module:
-    if config is None:
-        return model
-    import peft
+def with_adapters(model: Any, configs: dict[str, Any]) -> nn.Module:
+    for index, (name, config) in enumerate(configs.items()):
+        import peft
 
-    try:
-        return peft.get_peft_model(model, config)
-    except ChangesStoredTensor:
-        raise ValueError(
-            f"{OP}: expected a peft_config that leaves the base model's weights as they are, got init_lora_weights="
-            f"{getattr(config, 'init_lora_weights', None)!r}. Add it to the dense model, and call parallelize."
-        ) from None
+        try:
+            if index:
+                model.add_adapter(name, config)
+            else:
+                model = peft.get_peft_model(model, config, adapter_name=name)
+        except ChangesStoredTensor:
+            raise ValueError(
+                f"{OP}: expected a peft_config that leaves the base model's weights as they are, got init_lora_weights="
+                f"{getattr(config, 'init_lora_weights', None)!r}. Add it to the dense model, and call parallelize."
+            ) from None
+    return model

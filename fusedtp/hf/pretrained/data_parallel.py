@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
+from fusedtp import _compat
 from fusedtp.grid import Grid
 from fusedtp.hf import compat
 
@@ -52,3 +53,10 @@ def shard(op: str, model: Any, grid: Grid, mp_policy: MixedPrecisionPolicy | Non
     if isinstance(model, compat.peft_model()) and hasattr(model, "generate"):
         # PEFT's `generate` calls the inner model, and so would skip the hooks of the outermost unit.
         register_fsdp_forward_method(model, "generate")
+
+
+def settle_dtypes(model: nn.Module) -> None:
+    """`fully_shard` takes the gradients' dtype from the parameters that train at the first forward pass. If that pass
+    has its adapters turned off, as for a reference model, none trains, and a frozen base has another dtype."""
+    if len({parameter.dtype for parameter in model.parameters()}) > 1:
+        _compat.start_fully_shard(model)

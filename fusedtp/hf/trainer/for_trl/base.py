@@ -49,10 +49,10 @@ class OnGrid(_Stock):
         sharding = _compat.fully_shard_options(model) if isinstance(model, FSDPModule) else None
         self.mp_policy = sharding["mp_policy"] if sharding and self.grid.data_mesh is not None else None
         self.prepare_for_grid(given)
-        # TRL adds an adapter named "ref" and fills it. If the model has one, it is only filled. Adding that adapter
-        # before `fully_shard` saves an all-gather for each of its layers.
-        has_ref = "ref" in getattr(model, "peft_config", ())
-        with replaced(model, "add_adapter", lambda *args, **kwargs: None) if has_ref else contextlib.nullcontext():
+        # TRL may add an adapter named "ref" and copy the trained one into it. If the model has a "ref" already, TRL
+        # copies into that one. Some adapters cannot be added after `fully_shard`.
+        has_ref, check = "ref" in getattr(model, "peft_config", ()), functools.partial(_check_ref, self.stock, model)
+        with replaced(model, "add_adapter", check) if has_ref else contextlib.nullcontext():
             super().__init__(*args, **kwargs)
         if getattr(self.args, "sync_ref_model", False):
             _check_synchronized(self.stock.__name__, self.model, self.ref_model)
@@ -111,6 +111,16 @@ class OnGrid(_Stock):
             return load(name, self.grid, model_class=kind, mp_policy=self.mp_policy, **options)
 
         return SimpleNamespace(from_pretrained=from_pretrained)
+
+
+def _check_ref(trainer: type, model: Any, name: str, config: Any) -> None:
+    """Takes the place of `add_adapter`. A copy of the weights computes the same only if the options are the same."""
+    own, irrelevant = vars(model.peft_config[name]), ("init_lora_weights", "inference_mode", "base_model_name_or_path")
+    if differing := [key for key, value in vars(config).items() if key not in irrelevant and own.get(key) != value]:
+        raise ValueError(
+            f"{trainer.__name__}: expected the adapter {name!r} to have the options of 'default', whose weights TRL "
+            f"copies into it, got another {differing[0]}. Give that adapter another name."
+        )
 
 
 def _check_synchronized(op: str, model: nn.Module, ref_model: nn.Module) -> None:

@@ -14,9 +14,9 @@ from typing import Any, ClassVar, NoReturn
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from fusedtp._core.communicator import Communicator
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.wrappers import replaced
-from fusedtp.grid import scheme_of
 from fusedtp.hf import compat
 from fusedtp.hf.trainer.for_trl.sampling import Sampling
 
@@ -44,7 +44,7 @@ class Rewarding(Sampling):
         score = functools.partial(super()._calculate_rewards, inputs, prompts, completions, completion_ids_list)
 
         def on_first() -> Any:
-            with replaced(self, "reward_funcs", functions), _alone(op, scheme_of(self.grid).comm):
+            with replaced(self, "reward_funcs", functions), _alone(op):
                 rewards = score()
             if len(rewards) != len(prompts):
                 raise RuntimeError(f"{op}: expected TRL to score this grid's {len(prompts)} rows, got {len(rewards)}")
@@ -71,7 +71,7 @@ class Rewarding(Sampling):
             yield
 
     def resume_from(self, checkpoint: Path) -> None:
-        """Restores GRPO's adaptive entropy bonus. TRL does so in the step that our sharded checkpoint replaces."""
+        """Restores GRPO's adaptive entropy bonus. TRL reads it together with the optimizer, which we load ourselves."""
         if getattr(self, "use_adaptive_entropy", False) and (file := checkpoint / compat.ENTROPY_FILE).exists():
             state = json.loads(file.read_text())
             for name in compat.ENTROPY_STATE:
@@ -82,8 +82,9 @@ def _returning(rewards: list[float]) -> Callable[..., list[float]]:
     return lambda **batch: rewards
 
 
-def _alone(op: str, comm: Any) -> contextlib.AbstractContextManager[None]:
-    """Makes a call of a parallelized model raise, where it would wait for ranks that never come."""
+@contextlib.contextmanager
+def _alone(op: str) -> Iterator[None]:
+    """Makes a call of any parallelized model raise, where it would wait for ranks that never come."""
 
     class NoGroup:
         def __getattr__(self, name: str) -> NoReturn:
@@ -92,7 +93,10 @@ def _alone(op: str, comm: Any) -> contextlib.AbstractContextManager[None]:
                 "grid. Pass a parallelized reward model itself in reward_funcs, or have the function call a dense one."
             )
 
-    return replaced(comm, "group", NoGroup()) if comm.name else contextlib.nullcontext()
+    with contextlib.ExitStack() as stack:
+        for comm in [comm for comm in Communicator.alive if comm.name]:
+            stack.enter_context(replaced(comm, "group", NoGroup()))
+        yield
 
 
 def _count_grids(op: str, args: Any, grids: int) -> None:
@@ -112,13 +116,12 @@ def _count_grids(op: str, args: Any, grids: int) -> None:
                 f"{op}: expected generation_batch_size={batch * steps} for steps_per_generation={steps}, got {size}. "
                 "If you change one of them on the config, set the other to None."
             )
-        if steps != args.gradient_accumulation_steps:
-            warnings.warn(
-                f"{op}: a grid counts as one process, so steps_per_generation={steps} makes generation_batch_size "
-                f"{batch * steps}, not {size}. To keep {size}, set args.steps_per_generation = None after making the "
-                "config. To confirm the steps, set args.generation_batch_size = None.",
-                stacklevel=2,
-            )
+        warnings.warn(
+            f"{op}: a grid counts as one process, so steps_per_generation={steps} makes generation_batch_size "
+            f"{batch * steps}, not {size}. To keep {size}, set args.steps_per_generation = None after making the "
+            "config. To confirm the steps, set args.generation_batch_size = None.",
+            stacklevel=2,
+        )
     groups = [("per_device_train_batch_size * steps_per_generation", batch * steps, args.num_generations)]
     if args.eval_strategy != "no":
         evaluated = args.per_device_eval_batch_size * grids
