@@ -48,6 +48,7 @@ def train(options: argparse.Namespace) -> tuple[float, float]:
         num_generations_eval=4,
         max_completion_length=3,
     )
+    arguments.generation_batch_size = None  # TRL has derived it from the ranks. The trainer derives it from the grids.
     trainer = GRPOTrainer(model, reward, arguments, data["train"], data["test"], processing_class=tokenizer)
     before = trainer.evaluate()["eval_reward"]
     trainer.train()
