@@ -32,23 +32,21 @@ def test_python_examples(group, tmp_path):
     pretrained = models.tiny("llama")
     if group.rank() == 0:
         pretrained.save_pretrained(folder / "tiny")
+        pretrained.save_pretrained(
+            folder / "HuggingFaceTB/SmolLM2-135M-Instruct"
+        )  # the name in the README
     torch.distributed.barrier()
     auto = models.transformers.AutoModelForCausalLM
-    load, load_sharded, tiny = auto.from_pretrained, tp.from_pretrained, folder / "tiny"
     # The names that a page may use without defining them.
-    given = {"torch": torch, "tp": tp, "AutoModelForCausalLM": auto, "name": "any", "config": pretrained.config}
+    given = {"torch": torch, "tp": tp, "AutoModelForCausalLM": auto, "name": "tiny", "config": pretrained.config}
     given["folder_with_safetensors"] = folder / "tiny"
     pages = [page for page in PAGES if blocks(page, "python") and page.name not in RUN_ELSEWHERE]
     assert len(pages) >= 5
-    with (
-        contextlib.chdir(folder),
-        mock.patch.object(auto, "from_pretrained", lambda _: load(tiny)),
-        mock.patch.object(tp, "from_pretrained", lambda _, *args, **kwargs: load_sharded(tiny, *args, **kwargs)),
-    ):
+    with contextlib.chdir(folder):
         for page in pages:
             run(page, {} if page == README else dict(given))
     torch.distributed.barrier()
-    same(load(folder / "export").lm_head.weight.double(), pretrained.lm_head.weight, 1e-6)
+    same(auto.from_pretrained(folder / "export").lm_head.weight.double(), pretrained.lm_head.weight, 1e-6)
 
 
 @on_grids("1d-2", "2d-4")

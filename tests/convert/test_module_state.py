@@ -2,13 +2,14 @@
 
 import copy
 import gc
+import weakref
 from types import MethodType
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import fusedtp as tp
 from fusedtp.plan import Block, Column, Embed, Gather, Head, Norm, Row, Split
@@ -122,14 +123,21 @@ def test_modules_with_two_names(grid):
 @on_grids("1d-2")
 def test_an_optimizer_that_was_made_first_is_refused(grid):
     gc.collect()
-    model, hooks = Network(plain), len(_global_optimizer_pre_hooks)
+    model = Network(plain)
     early, model.layout = torch.optim.SGD(model.parameters(), 0.1), grid.outer
     tp.parallelize(model, grid, PLAN)(randn(2, 6, 8)).sum().backward()
     raises_everywhere(RuntimeError, "Make the optimizer after parallelize", early.step)
-    torch.optim.SGD(model.parameters(), 0.1).step()
+    parameter, kept = weakref.ref(early.param_groups[0]["params"][0]), [early]
     del early
-    gc.collect()
-    assert len(_global_optimizer_pre_hooks) == hooks
+
+    def collect(*_):
+        kept.clear()
+        gc.collect()
+
+    # The old parameters die while a step is running torch's hooks.
+    with register_optimizer_step_pre_hook(collect), register_optimizer_step_pre_hook(lambda *_: None):
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    assert parameter() is None
 
 
 @on_grids("1d-2")
