@@ -32,9 +32,7 @@ def test_python_examples(group, tmp_path):
     pretrained = models.tiny("llama")
     if group.rank() == 0:
         pretrained.save_pretrained(folder / "tiny")
-        pretrained.save_pretrained(
-            folder / "HuggingFaceTB/SmolLM2-135M-Instruct"
-        )  # the name in the README
+        pretrained.save_pretrained(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")  # the name in the README
     torch.distributed.barrier()
     auto = models.transformers.AutoModelForCausalLM
     # The names that a page may use without defining them.
