@@ -11,11 +11,20 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
+from fusedtp._core.buckets import fsdp_unit
 
 
 def own_state(model: nn.Module) -> dict[str, Any]:
     """Returns the state dict with the model's own tensor objects, and without torch.compile's prefix in the keys."""
     return {key.replace(_compat.COMPILED_PREFIX, ""): value for key, value in model.state_dict(keep_vars=True).items()}
+
+
+def reshard(model: nn.Module) -> None:
+    """Makes `fully_shard` show its shards as the parameters. After a forward pass with no backward, its outermost unit
+    still shows all-gathered copies."""
+    for module in model.modules():
+        if isinstance(module, fsdp_unit()):
+            module.reshard()
 
 
 def keys_by_tensor(state: Mapping[str, Any]) -> dict[Tensor, list[str]]:

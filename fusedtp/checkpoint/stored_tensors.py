@@ -13,7 +13,7 @@ from fusedtp import _compat
 aten = torch.ops.aten
 _COMPARED_AT_ONCE = 1 << 20  # elements
 
-# Fills a tensor with the block of its shape that starts at these offsets.
+# Fills a tensor of any dtype with the block of its shape that starts at these offsets.
 Reader = Callable[[Tensor, list[int]], object]
 
 
@@ -27,24 +27,14 @@ class StoredTensor(Tensor):
     __torch_function__ = _compat.no_torch_function
 
     def __new__(cls, shape: Sequence[int], dtype: torch.dtype, read: Reader) -> StoredTensor:
-        def rounding(out: Tensor, starts: list[int]) -> None:
-            if out.dtype == dtype:
-                read(out, starts)
-            else:  # `read` does not round to `dtype` itself
-                read(block := torch.empty(out.shape, dtype=dtype, device="cpu"), starts)
-                out.copy_(block)
-
         tensor = _compat.without_storage(cls, shape, dtype=dtype, device="cpu")
-        tensor.read = rounding
+        tensor.read = read
         return tensor
 
     @staticmethod
     def of(mapped: Tensor) -> StoredTensor:
         """`mapped` is a plain tensor whose memory is a file's."""
-        stored = StoredTensor(mapped.shape, mapped.dtype, lambda out, starts: None)
-        # The file's values need no rounding, so this reader casts straight into `out`, with no block in between.
-        stored.read = lambda out, starts: out.copy_(block_of(mapped, starts, out.shape))
-        return stored
+        return StoredTensor(mapped.shape, mapped.dtype, lambda out, at: out.copy_(block_of(mapped, at, out.shape)))
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
@@ -98,15 +88,22 @@ def _replaced(values: Sequence[int], dim: int, *new: int) -> list[int]:
 
 
 def _same(tensor: StoredTensor, **options: Any) -> Tensor:
-    same = StoredTensor(tensor.shape, tensor.dtype, tensor.read)
-    same.read = tensor.read
-    return same
+    return StoredTensor(tensor.shape, tensor.dtype, tensor.read)
 
 
 def _cast(tensor: StoredTensor, dtype: Any = None, device: Any = None, **options: Any) -> Tensor | None:
     if device is not None and device.type != "cpu":
         return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=device) if device.type == "meta" else None
-    return StoredTensor(tensor.shape, dtype or tensor.dtype, tensor.read)
+    dtype, read = dtype or tensor.dtype, tensor.read
+
+    def rounded(out: Tensor, starts: list[int]) -> None:
+        if out.dtype == dtype:
+            read(out, starts)
+        else:  # the values must be rounded to `dtype` on their way
+            read(block := torch.empty(out.shape, dtype=dtype, device="cpu"), starts)
+            out.copy_(block)
+
+    return StoredTensor(tensor.shape, dtype, rounded)
 
 
 def _slice(tensor: StoredTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor | None:

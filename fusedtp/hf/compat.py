@@ -60,6 +60,19 @@ def naming_untested() -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def logging_only_errors() -> Iterator[None]:
+    """Turns off Transformers' warnings and reports for the length of the block."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+
+
 def _loaded(module: str, name: str) -> Callable[[], Any]:
     """Makes a function that returns a class for `isinstance`, without importing the class's module. While that module
     is not imported, the function returns `()`, which matches nothing."""

@@ -12,6 +12,7 @@ from torch import nn
 
 from fusedtp import _compat
 from fusedtp._core.buckets import fsdp_unit
+from fusedtp.checkpoint.model_state import reshard
 from fusedtp.convert.additions import Addition
 
 _EARLIER = (
@@ -25,9 +26,8 @@ class DataParallel:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        units: list[Any] = [module for module in model.modules() if isinstance(module, fsdp_unit())]
-        for unit in units:
-            unit.reshard()
+        units = [module for module in model.modules() if isinstance(module, fsdp_unit())]
+        reshard(model)
         self.options: Any = next(filter(None, map(_compat.fully_shard_options, units)), None)
         self.groups: list[dist.ProcessGroup] = self.options["mesh"].get_all_groups() if self.options else []
 

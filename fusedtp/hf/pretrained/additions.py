@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fusedtp.checkpoint.stored_tensors import ChangesStoredTensor
+from fusedtp.checkpoint.stored_tensors import ChangesStoredTensor, StoredTensor
 from fusedtp.hf.pretrained.opening import OP
 
 
@@ -16,9 +15,10 @@ def resized(model: Any, tokens: int | None) -> nn.Module:
     if tokens is not None:
         tables = [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
         slots = [(table, name, old) for table in tables for name, old in table.named_parameters(recurse=False)]
-        wholes = {old: nn.Parameter(torch.empty_like(old).copy_(old.detach())) for old in {slot[2] for slot in slots}}
+        stored = {old for _, _, old in slots if isinstance(old, StoredTensor)}  # a tied table is read once
+        wholes: dict[Tensor, Tensor] = {old: nn.Parameter(old.whole()) for old in stored}
         for table, name, old in slots:
-            setattr(table, name, wholes[old])
+            setattr(table, name, wholes.get(old, old))
         model.resize_token_embeddings(tokens)
     return model
 

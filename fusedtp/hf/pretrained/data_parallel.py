@@ -56,7 +56,7 @@ def shard(op: str, model: Any, grid: Grid, mp_policy: MixedPrecisionPolicy | Non
 
 
 def settle_dtypes(model: nn.Module) -> None:
-    """`fully_shard` takes the gradients' dtype from the parameters that train at the first forward pass. If that pass
-    has its adapters turned off, as for a reference model, none trains, and a frozen base has another dtype."""
+    """Has `fully_shard` choose the gradients' dtype now, from the parameters that train. It would otherwise choose at
+    the first forward pass, and fail later if that pass had the adapters turned off, as a reference model's has."""
     if len({parameter.dtype for parameter in model.parameters()}) > 1:
         _compat.start_fully_shard(model)

@@ -32,7 +32,6 @@ from fusedtp.hf.pretrained.conversions import without_reading
 from fusedtp.hf.rebinding import names_in, rebound
 
 OP = "from_pretrained"
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _REFUSED = {
     **dict.fromkeys(
         ["device_map", "tp_plan", "tp_size", "distributed_config", "device_mesh"], "The grid places the model."
@@ -79,7 +78,7 @@ def open_model(name: str, model_class: Any, strict: bool, options: Mapping[str, 
 
     method = _method_of(model_class or transformers.AutoModelForCausalLM, with_our_step)
     fixed = {"output_loading_info": True, "use_kernels": False}  # `parallelize` would turn the kernels off
-    with _naming(name), contextlib.nullcontext() if reports else _only_errors():
+    with _naming(name), contextlib.nullcontext() if reports else compat.logging_only_errors():
         opened.model, opened.info = method(name, **{**options, **fixed})
     if opened.digest is None:
         raise ValueError(f"{OP}: expected {name} to hold safetensors or .bin files, got weights in another format")
@@ -95,8 +94,9 @@ def _method_of(model_class: Any, changed: Callable[[Any], Any]) -> Callable[...,
     to the class that it chooses."""
     if isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel):
         return changed(model_class).from_pretrained
-    method = inspect.unwrap(getattr(getattr(model_class, "from_pretrained", None), "__func__", _method_of))
-    if not names_in(method).issuperset(compat.CLASS_CHOOSERS):
+    bound = getattr(model_class, "from_pretrained", None)
+    method = inspect.unwrap(bound.__func__) if inspect.ismethod(bound) else None
+    if method is None or not names_in(method).issuperset(compat.CLASS_CHOOSERS):
         raise TypeError(f"{OP}: expected model_class to be a model or auto class of Transformers, got {model_class!r}")
 
     def choosing(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -141,13 +141,13 @@ def _check_quantization(name: str, config: Any, tensors: Mapping[str, Tensor], q
 
 
 def _check_fit(name: str, model: Any, info: Any, strict: bool, ignores_shapes: bool) -> None:
-    """Transformers only warns of a missing weight, and draws it at random. That is right for a new head alone, other
-    than the one for the vocabulary. This runs before the drawing, which for the wrong files would fill every rank's
-    memory with a whole model."""
+    """Transformers only warns of a missing weight, and draws it at random. We allow that only for a new head, such as a
+    classifier. This check runs before the drawing, which for the wrong files would make a whole model on every rank."""
     getattr(model, compat.DROP_IGNORED_KEYS)(info := copy.deepcopy(info))
     missing = set(info.missing_keys)
-    for pair in model.all_tied_weights_keys.items():  # a tied weight is missing only if both of its keys are
-        missing -= set() if info.missing_keys.issuperset(pair) else set(pair)
+    for pair in model.all_tied_weights_keys.items():
+        if not info.missing_keys.issuperset(pair):  # one key is enough for a tied weight
+            missing -= set(pair)
     if type(model).__name__ not in (model.config.architectures or ()):  # the files are of a model with another head
         base = "" if model.base_model is model else f"{model.base_model_prefix}."
         missing = {
@@ -181,16 +181,6 @@ def _naming(name: str) -> Iterator[None]:
         kind = next((kind for kind in (OSError, TypeError) if isinstance(error, kind)), ValueError)
         index = "its index of files is damaged: " if isinstance(error, json.JSONDecodeError) else ""
         raise kind(f"{OP}: could not open {name}: {index}{type(error).__name__}: {error}") from error
-
-
-@contextlib.contextmanager
-def _only_errors() -> Iterator[None]:
-    level = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
 
 
 @contextlib.contextmanager

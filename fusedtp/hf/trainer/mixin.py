@@ -13,6 +13,7 @@ from torch import nn
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.sharded_logits import plain
 from fusedtp._core.wrappers import replaced
+from fusedtp.checkpoint.model_state import reshard
 from fusedtp.hf.compat import LAST_LOGGED_STEP, naming_untested
 from fusedtp.hf.trainer import checks
 from fusedtp.hf.trainer.accelerator import GridAccelerator
@@ -22,7 +23,6 @@ from fusedtp.hf.trainer.for_trl.subclasses import bases_on_grid
 from fusedtp.hf.trainer.optimizers import OptimizerMixin
 from fusedtp.hf.trainer.replicas import Replicas
 from fusedtp.hf.trainer.saving import SavingMixin
-from fusedtp.hf.trainer.trained_state import reshard
 from fusedtp.nn.classifier import in_mode
 from fusedtp.nn.embedding import Embedding
 

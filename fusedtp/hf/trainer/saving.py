@@ -18,11 +18,10 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.wrappers import replaced, unwrapped
 from fusedtp.checkpoint.export import write_export
-from fusedtp.checkpoint.model_state import own_state
+from fusedtp.checkpoint.model_state import own_state, reshard
 from fusedtp.hf.compat import RUN_FOLDER, pretrained_model
 from fusedtp.hf.methods.saving import MAX_SHARD_SIZE, write_whole
 from fusedtp.hf.trainer import checkpoints, trained_state
-from fusedtp.hf.trainer.trained_state import reshard
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Stock

@@ -7,20 +7,11 @@ from typing import Any
 
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
 from fusedtp.checkpoint import sharded
 from fusedtp.checkpoint.manifest import StoredData
-from fusedtp.checkpoint.model_state import own_state
-
-
-def reshard(model: nn.Module) -> None:
-    """Makes `fully_shard` show its shards as the parameters. After a forward pass with no backward, its outermost unit
-    still shows all-gathered copies."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+from fusedtp.checkpoint.model_state import own_state, reshard
 
 
 def save(folder: Path, model: nn.Module, optimizer: Optimizer | None, with_optimizer: bool) -> None:

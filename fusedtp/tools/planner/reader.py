@@ -70,15 +70,8 @@ def _brief(error: Exception) -> str:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """Silences the libraries' advice on running the model, such as to install faster kernels."""
-    from transformers.utils import logging
-
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.set_verbosity(verbosity)
+    with compat.logging_only_errors(), warnings.catch_warnings(action="ignore"):
+        yield
 
 
 @contextlib.contextmanager

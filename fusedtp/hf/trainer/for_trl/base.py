@@ -17,10 +17,10 @@ from fusedtp import _compat
 from fusedtp._core import libraries
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.wrappers import replaced
+from fusedtp.checkpoint.model_state import reshard
 from fusedtp.hf.lm.log_probs import probed_head, serve_trl
 from fusedtp.hf.trainer import checks
 from fusedtp.hf.trainer.replicas import Replicas
-from fusedtp.hf.trainer.trained_state import reshard
 from fusedtp.nn.dropout import Dropout
 
 if TYPE_CHECKING:

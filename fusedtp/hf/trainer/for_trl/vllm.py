@@ -15,9 +15,9 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.wrappers import replaced
+from fusedtp.checkpoint.model_state import reshard
 from fusedtp.hf import compat
 from fusedtp.hf.trainer.replicas import Replicas
-from fusedtp.hf.trainer.trained_state import reshard
 
 if TYPE_CHECKING:
     _Stock = Any
