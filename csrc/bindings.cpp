@@ -6,6 +6,7 @@
 #include <torch/headeronly/version.h>
 
 #include "call_key.h"
+#include "cost/experts_model.h"
 #include "cost/grid_model.h"
 #include "cost/search.h"
 #include "deferral.h"
@@ -163,6 +164,8 @@ void bind_planning(py::module_& module) {
       .def_readonly("between", &Links::between);
   record<Line>(module, "Line").def(py::init<int64_t, int64_t>());
   record<LinearSizes>(module, "LinearSizes").def(py::init<int64_t, int64_t, int64_t, int64_t>());
+  record<ExpertSizes>(module, "ExpertSizes")
+      .def(py::init<int64_t, int64_t, double, int64_t, int64_t, bool>());
   record<Cost>(module, "Cost")
       .def(py::init<double>())
       .def_readonly("seconds", &Cost::seconds)
@@ -181,7 +184,9 @@ void bind_planning(py::module_& module) {
       .def("overlap", &Cluster::overlap)
       .def("linear", &predict_linear)
       .def("summa", &predict_summa)
+      .def("experts", &predict_experts)
       .def("head", &predict_head);
+  module.def("whole_experts_are_faster", &whole_experts_are_faster);
 
   module.attr("MOST_NORM_RANKS") = cuda::kMaxNormRanks;
   module.attr("MOST_TERMS") = cuda::kMaxTerms;

@@ -12,11 +12,13 @@ from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert import patterns
 from fusedtp.convert.parallelize import Conversion, Family
+from fusedtp.convert.rules import Rule
 from fusedtp.grid import Grid, scheme_of
-from fusedtp.hf import compat, experts, families
+from fusedtp.hf import compat, families
 from fusedtp.hf.adapters import install as adapters
 from fusedtp.hf.adapters import rules, support
 from fusedtp.hf.calls import TransformersCalls
+from fusedtp.hf.experts import LAYOUTS, ExpertsRule, lay_out
 from fusedtp.hf.lm.causal import Logits
 from fusedtp.hf.methods import install
 from fusedtp.native.hardware import hardware
@@ -32,6 +34,8 @@ def parallelize(
     *,
     gather_logits: Literal[True, "dtensor"] = True,
     fused_loss: bool = False,
+    experts: Literal["auto", "whole", "split"] = "auto",
+    tokens: int = 16384,
 ) -> Model:
     """Shards `model` over `grid`, in place, starting from rank 0's values. Make the optimizer afterwards.
 
@@ -43,27 +47,40 @@ def parallelize(
             stock operators give the dense result, and it computes its loss on the shards.
         fused_loss: a causal language model that is given `labels` computes its head and its loss together, and returns
             `logits=None`. It is refused unless all that the model does to its logits is to scale and cap them.
+        experts: the layout of a mixture's experts. With "whole" each rank has some of them, and with "split" a part of
+            every one's width, which graph capture needs. "auto" takes the layout that the cost model finds faster.
+        tokens: the usual number of tokens in the grid's batch. Only the choice of "auto" depends on it.
     """
     scheme = scheme_for("parallelize", model, grid)
     checked: list[tuple[Conversion, Logits]] = []
+
+    def expand(model: nn.Module, scheme: Scheme, given: list[Rule]) -> list[Rule]:
+        lay_out(given, experts, tokens, shards=1 if grid.data_mesh is None else grid.data_mesh.shape[-1])
+        return rules.expand(model, scheme, given)
 
     def check() -> tuple[dict[str, Any], list[int]]:  # `agree` raises any rank's error on all ranks
         if gather_logits not in (True, "dtensor"):
             raise ValueError(
                 f"parallelize: expected gather_logits to be True, or 'dtensor' for split logits, got {gather_logits!r}"
             )
+        if experts not in LAYOUTS:
+            raise ValueError(f"parallelize: expected experts to be one of {LAYOUTS}, got {experts!r}")
+        if type(tokens) is not int or not 0 < tokens < 2**48:
+            raise ValueError(f"parallelize: expected tokens to be a positive int, got {tokens!r}")
         support.check_model("parallelize", model, scheme)
         given = None if plan is None else patterns.match(patterns.names_of(model), plan)
         if given is None or any(isinstance(entry, Verify) for _, entry in given):
             family = families.derive(model, scheme, given)
         else:
             family = Family(model, model, given)
-        conversion = Conversion(model, grid, family, rules.expand)
+        conversion = Conversion(model, grid, family, expand)
         checked.append((conversion, logits := Logits(conversion, gather_logits == "dtensor", fused_loss)))
         shared = {
             "how many modules the plan names": len(conversion.rules),
             "gather_logits": gather_logits,
             "fused_loss": bool(fused_loss),
+            "experts": experts,
+            "tokens": tokens,
             "whether the head can be fused": not isinstance(logits.transform, str),
             "the digest of the plan": zlib.crc32(repr(family.matches).encode()),
         }
@@ -76,7 +93,7 @@ def parallelize(
             warnings.warn(conversion.family.warning, stacklevel=2)
         conversion.build()
     for rule in conversion.rules:
-        if isinstance(rule, experts.ExpertsRule):
+        if isinstance(rule, ExpertsRule):
             rule.cards_differ = any(card != cards[0] for card in cards)
     conversion.apply(TransformersCalls(conversion.family.findings.outputs), logits.needs_head)
     logits.adapt()

@@ -34,6 +34,8 @@ def from_pretrained(
     fused_loss: bool = False,
     *,
     plan: Plan | None = None,
+    experts: Literal["auto", "whole", "split"] = "auto",
+    tokens: int = 16384,
     mp_policy: Any = None,
     new_num_tokens: int | None = None,
     strict: bool = True,
@@ -46,7 +48,7 @@ def from_pretrained(
         model_class: a model class or an auto class of Transformers. By default `AutoModelForCausalLM`.
         peft_config: adds this adapter, as `peft.get_peft_model` does. New weights are drawn from rank 0's seed. For
             several adapters, pass a dict of configs by name. The first is the active one.
-        gather_logits, fused_loss, plan: as for `parallelize`.
+        gather_logits, fused_loss, plan, experts, tokens: as for `parallelize`.
         mp_policy: the `MixedPrecisionPolicy` for `fully_shard`.
         new_num_tokens: resizes the embedding and the head, as `resize_token_embeddings` does.
         strict: refuses files that lack any weight other than a new head's.
@@ -83,12 +85,14 @@ def from_pretrained(
         model = together(lambda: additions.with_adapters(additions.resized(opened.model, new_num_tokens), adapters))
         listed = repr([(name, p.shape, p.dtype, p.requires_grad) for name, p in model.named_parameters()]).encode()
         digests = {"the digest of the files": opened.digest, "the digest of the parameters' shapes": zlib.crc32(listed)}
-        job.agree(OP, lambda: (digests | {"gather_logits": gather_logits, "fused_loss": bool(fused_loss)}, []))
+        how: dict[str, Any] = {"gather_logits": gather_logits, "fused_loss": bool(fused_loss)}
+        how |= {"experts": experts, "tokens": tokens}
+        job.agree(OP, lambda: (digests | how, []))
 
         taken = values.Values(model)
         job.on_all(
             OP,
-            lambda: parallelize(model, grid, plan, gather_logits=gather_logits, fused_loss=fused_loss),
+            lambda: parallelize(model, grid, plan, **how),
             at_once=(torch.OutOfMemoryError, dist.DistError),
         )
         if grid.data_mesh is not None:
