@@ -66,7 +66,7 @@ def only_records(hook: Any) -> bool:
     return getattr(_unwrapped(hook), "__module__", "") in libraries.RECORDING_HOOKS
 
 
-def _is_shard_safe(hook: Any) -> bool:
+def is_shard_safe(hook: Any) -> bool:
     """Whether it is a library's hook that needs no whole tensors."""
     hook, prefixes = _unwrapped(hook), (*libraries.SHARD_SAFE_HOOKS, *libraries.RECORDING_HOOKS)
     return not isinstance(hook, _LocalHook) and str(getattr(hook, "__module__", "")).startswith(prefixes)
@@ -110,7 +110,7 @@ class UserHooks:
             below = set(self.base.modules()) - {self.base, *self.converted}
             self.seen, self.own = seen, ([], [])
             for module in filter(below.__contains__, modules):
-                hooks = [_unwrapped(hook) for hook in _compat.call_hooks(module) if not _is_shard_safe(hook)]
+                hooks = [_unwrapped(hook) for hook in _compat.call_hooks(module) if not is_shard_safe(hook)]
                 for is_local in {isinstance(hook, _LocalHook) for hook in hooks}:
                     self.own[is_local].append(self.structure.names[module])
         return zlib.crc32(repr(self.own).encode())

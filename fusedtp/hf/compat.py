@@ -125,6 +125,11 @@ def fuses_attention(model: Any) -> bool:
     return model.config._attn_implementation != "eager"
 
 
+def only_requires_grad(hook: Any) -> bool:
+    """Whether this is the hook of `enable_input_require_grads`, which makes an embedding's output a leaf."""
+    return getattr(hook, "__qualname__", "").endswith("enable_input_require_grads.<locals>.make_inputs_require_grads")
+
+
 def only_moves(forward: Any) -> bool:
     """Whether `forward` is Accelerate's wrapper, which only moves tensors between devices around the module's own."""
     return getattr(getattr(forward, "func", None), "__globals__", {}).get("__name__") == "accelerate.hooks"

@@ -153,7 +153,8 @@ def _search(model: nn.Module, family: Family, scheme: Scheme, given: patterns.Ma
     splits = any(isinstance(entry, Block | Experts) for _, entry in family.matches)
     if not (splits or given or getattr(base.config, "base_model_tp_plan", None)):
         raise ValueError(f"{op}: there is no built-in plan for it. Pass plan= (see fusedtp.plan).")
-    whole = ", ".join(dict.fromkeys([*map(patterns.starred, found.unsplit), *towers, *odd]))
+    of_text = [name for name, tower in towers.items() if _reads_tokens(tower)]  # towers.py looks after the others
+    whole = ", ".join(dict.fromkeys([*map(patterns.starred, found.unsplit), *of_text, *odd]))
     notes = [f"these modules are not split, and run whole on every rank: {whole}."] if whole else []
     notes += [f"it runs without sequence parallelism, since {found.cause}."] if found.cause else []
     family.warning = f"{op}: {' And '.join(notes)}" if notes and scheme.inner.features else ""

@@ -375,9 +375,7 @@ def test_a_language_model_beside_a_vision_tower(grid):
     dense, inputs = transformers.Gemma3ForConditionalGeneration(config).to(DEVICE).eval(), tokens()
     nn.init.normal_(dense.model.multi_modal_projector.mm_input_projection_weight)
     inputs["input_ids"][:, 1], inputs["pixel_values"] = 95, torch.randn(2, 3, 8, 8).to(DEVICE)
-    with pytest.warns(UserWarning, match="model.vision_tower"):
-        model = twin(dense, grid)
-    same_step(model, dense, inputs)
+    same_step(twin(dense, grid), dense, inputs)
 
 
 @on_grids("1d-2")

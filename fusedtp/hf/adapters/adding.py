@@ -19,17 +19,16 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp._core.headers import encoded, raise_first
 from fusedtp._core.hosts import Hosts
-from fusedtp._core.wrappers import Wrapper, wrappers_of
+from fusedtp._core.wrappers import Wrapper
 from fusedtp.checkpoint.model_state import gathered, keep_block
 from fusedtp.convert import rules as plain
 from fusedtp.convert.additions import Addition, Record
-from fusedtp.hf import compat
+from fusedtp.hf import compat, towers
 from fusedtp.hf.adapters import dora, merging, rules, support, tokens
 from fusedtp.hf.adapters.data_parallel import DataParallel
 from fusedtp.hf.adapters.dense_view import DenseView, Snapshot
 from fusedtp.nn.classifier import HeadMode, WholeHead
 from fusedtp.nn.embedding import Embedding
-from fusedtp.nn.module import GridModule
 
 METHODS = ("add_adapter", "load_adapter", "delete_adapter")
 COMBINE = "add_weighted_adapter"
@@ -80,6 +79,7 @@ class ChangeAdapters(Wrapper):
         for parameter, whole in view.written.items():
             keep_block(parameter, whole, bump_version=True)
         merging.install(model)
+        towers.install(record.scheme, record.towers)
         for head in [m for m in _wrapped(addition.new).values() if isinstance(m, WholeHead)]:
             head.transform = "has an adapter around its head"
         data_parallel.shard(addition)
@@ -130,8 +130,7 @@ def _check_whole(op: str, name: str, wrapper: Any, inner: Any) -> None:
             f"{op}: expected an adapter that leaves {name} as it is, since the model has fused_loss=True or "
             "gather_logits='dtensor'. trainable_token_indices works with both."
         )
-    splits = any(isinstance(part, GridModule) or wrappers_of(part) for part in inner.modules())
-    if splits and (not is_table or getattr(wrapper, "lora_magnitude_vector", None)):
+    if towers.is_split(inner) and (not is_table or getattr(wrapper, "lora_magnitude_vector", None)):
         kind = "modules_to_save" if isinstance(wrapper, compat.saved_copies()) else "this adapter"
         raise ValueError(f"{op}: expected {kind} to leave out {name}, which is split. Add it before parallelize.")
 
