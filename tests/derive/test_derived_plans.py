@@ -16,7 +16,7 @@ import fusedtp as tp
 from fusedtp.hf import compat, families
 from fusedtp.nn.norm import ProbedNorm
 
-from support import DEVICE, combinations, emulator, from_all, on_grids, on_ranks, raises_everywhere, whole
+from support import DEVICE, combinations, from_all, on_grids, on_ranks, raises_everywhere, whole
 from support.families import (
     DENSE,
     MIXTURES,
@@ -95,7 +95,6 @@ def test_other_grids_refuse_what_they_cannot_split(grid, family):
 
 
 @may_warn
-@emulator.lacks("depthwise convolutions")
 @on_grids("1d-2")
 def test_ranks_may_find_the_readers_of_parameters_in_different_orders(grid):
     """The search keeps them in a set of modules, whose order follows their addresses."""
@@ -111,7 +110,6 @@ def test_ranks_may_find_the_readers_of_parameters_in_different_orders(grid):
         two_steps(twin(dense, grid), dense)
 
 
-@emulator.lacks("depthwise convolutions")
 @on_grids("1d-2")
 @pytest.mark.parametrize(("family", "name"), [("qwen3_next", "linear_attn"), ("jamba", "mamba")])
 def test_what_cannot_be_split_runs_whole_and_is_named(grid, family, name):

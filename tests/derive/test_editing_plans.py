@@ -13,7 +13,7 @@ import fusedtp as tp
 from fusedtp._core.wrappers import wrappers_of
 from fusedtp.plan import Block, Column, Copied, Gather, Norm, Row, Split, Verify, Whole
 
-from support import DEVICE, emulator, on_grids, raises_everywhere
+from support import DEVICE, on_grids, raises_everywhere
 from support.families import same_step, small, tokens, transformers, twin, two_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:parallelize")
@@ -56,7 +56,6 @@ def test_a_plan_given_back_does_what_no_plan_does(grid, family):
     raises_everywhere(ValueError, "output_attentions=False", lambda: model(**tokens(), output_attentions=True))
 
 
-@emulator.lacks("depthwise convolutions")
 @on_grids("1d-2")
 def test_a_plan_prints_its_entries_and_a_summary(grid):
     model = deep("llama", 12).to("meta")

@@ -18,7 +18,7 @@ from fusedtp._core import buckets
 from fusedtp._core.communicator import Communicator
 from fusedtp.tools.check import small_models, whole_model
 
-from support import DEVICE, emulator, from_all, on_grids, on_ranks, raises_everywhere
+from support import DEVICE, from_all, on_grids, on_ranks, raises_everywhere
 from support.families import configured, near, same_step, sampled, small, tokens, transformers, twin, two_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:parallelize")
@@ -32,7 +32,6 @@ def splits_tokens(model, inputs):
     return lengths[0][0] != lengths[0][1]
 
 
-@emulator.lacks("convolutions")
 @on_grids("1d-2")
 @pytest.mark.parametrize(
     ("family", "medium", "splits"),
@@ -52,7 +51,6 @@ def test_a_whole_model_equals_dense(grid, family, medium, splits):
     assert splits_tokens(model, batches[0]) == splits
 
 
-@emulator.lacks("convolutions")
 @on_grids("1d-2")
 def test_a_towers_gradients_share_a_few_all_reduces(grid):
     model, sizes = twin(dense := small("llava"), grid), []
@@ -270,7 +268,6 @@ def check(folder, config):
     return passed, from_all(printed.getvalue())[0]
 
 
-@emulator.lacks("convolutions")
 @on_ranks(2)
 def test_check_takes_a_whole_model_with_the_sizes_of_gemma_3_27b(group, tmp_path):
     text = {"hidden_size": 5376, "intermediate_size": 21504, "num_hidden_layers": 62, "head_dim": 128}
@@ -282,7 +279,6 @@ def test_check_takes_a_whole_model_with_the_sizes_of_gemma_3_27b(group, tmp_path
     assert "pixel_values" in output and "gradient of model.vision_tower" in output
 
 
-@emulator.lacks("convolutions")
 @on_ranks(2)
 def test_check_tries_the_encoder(group, tmp_path):
     passed, output = check(tmp_path, {"model_type": "whisper", "dropout": 0.1, "apply_spec_augment": True})

@@ -2,11 +2,9 @@
 #include "aten.h"
 
 #include <ATen/Context.h>
-#include <ATen/ExpandUtils.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
@@ -17,19 +15,17 @@
 
 #include "card.h"
 #include "emulator.h"
+#include "operator_times.h"
 
 namespace emulator {
 namespace {
 
-const std::set<std::string> kGemms = {"aten::mm",  "aten::addmm",   "aten::addmm_",
-                                      "aten::bmm", "aten::baddbmm", "aten::baddbmm_"};
+// Under the modelled clock, arithmetic on larger floating-point tensors is timed but not carried out, so that
+// their pages stay untouched. Otherwise eight ranks of a large model would not fit in memory.
+constexpr size_t kLargeBytes = 1 << 20;
 
-// Under the modelled clock these are timed but not carried out on large tensors, whose pages then stay
-// untouched. Otherwise eight ranks of a large model would not fit in memory.
-const std::set<std::string> kElementwise = {"aten::add",   "aten::add_",  "aten::mul",
-                                            "aten::neg",   "aten::silu",  "aten::silu_backward",
-                                            "aten::fill_", "aten::zero_", "aten::cat"};
-constexpr int64_t kLargeBytes = 1 << 20;
+// These have one implementation for all devices, which would choose CUDA's kernels by itself.
+const std::set<std::string> kConvolutions = {"aten::convolution", "aten::convolution_backward"};
 
 // These launch no kernel, or only make a copy.
 const std::set<std::string> kKept = {"aten::empty",
@@ -84,6 +80,11 @@ void touch(Work& work, const at::Tensor& tensor, bool writes) {
     work.touches(static_cast<const char*>(tensor.const_data_ptr()) + start, run, writes);
 }
 
+bool holds_indices(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kLong || tensor.scalar_type() == at::kInt ||
+         tensor.scalar_type() == at::kBool;
+}
+
 // Applies `change` to each tensor in the value.
 c10::IValue mapped(const c10::IValue& value, const std::function<at::Tensor(const at::Tensor&)>& change) {
   if (value.isTensor()) return value.toTensor().defined() ? change(value.toTensor()) : value;
@@ -125,13 +126,13 @@ class Call {
   void run(torch::jit::Stack& results) {
     const c10::cuda::CUDAGuard guard(device_.value());
     const cudaStream_t stream = c10::cuda::getCurrentCUDAStream().stream();
+    // Only the clock makes this wait. In a test in float32 it would hide races that bfloat16 has.
+    if (times_only() && name_ == "aten::_grouped_mm" && !operator_times::has_grouped_kernel(operation()))
+      c10::cuda::stream_synchronize(stream);
     {
       Work work(stream, name_.c_str(), on_copy_engine() ? Work::kCopy : Work::kKernel);
-      compute(work);
-      for (const at::Tensor& tensor : read_) {
-        touch(work, tensor, /*writes=*/false);
-        bytes_ += std::min(tensor.nbytes(), tensor.storage().nbytes());
-      }
+      compute();
+      for (const at::Tensor& tensor : read_) touch(work, tensor, /*writes=*/false);
       for (const auto& [original, used] : written_) {
         if (original.sizes() != used.sizes()) original.resize_(used.sizes());
         fill(work, original, used);
@@ -141,8 +142,10 @@ class Call {
       }
       work.on_link =
           copies_ && (on_peer(destination().const_data_ptr()) || on_peer(source().const_data_ptr()));
-      work.seconds =
-          work.on_link ? card::copy_to_peer(bytes_ / 2) : std::max(work.seconds, card::memory_bound(bytes_));
+      if (times_only()) {
+        work.seconds =
+            work.on_link ? card::copy_to_peer(destination().nbytes()) : operator_times::seconds(operation());
+      }
     }
     if (host_waits()) c10::cuda::stream_synchronize(stream);
   }
@@ -153,6 +156,8 @@ class Call {
   const at::Tensor& source() const { return given_[1].toTensor(); }
   bool non_blocking() const { return given_[2].toBool(); }
 
+  Operation operation() const { return {op_.schema(), given_, read_, filled_}; }
+
   bool on_copy_engine() const {
     return copies_ && destination().is_contiguous() && source().is_contiguous() &&
            destination().dtype() == source().dtype();
@@ -160,6 +165,7 @@ class Call {
 
   // Whether the real CUDA operator would make the host wait for the device.
   bool host_waits() const {
+    if (name_ == "aten::repeat_interleave") return operation()["output_size"].isNone();
     return masks_ || (meets_host_ && !(copies_ && non_blocking())) ||
            (!indexes_ && op_.hasTag(at::Tag::dynamic_output_shape)) ||
            std::ranges::any_of(on_host_, &c10::IValue::isBool);
@@ -194,51 +200,72 @@ class Call {
     });
   }
 
-  // If the modelled clock only times this call and skips its arithmetic, returns its largest operand.
-  std::optional<at::Tensor> spared_operand() const {
-    if (!times_only() || !kElementwise.contains(name_)) return std::nullopt;
-    std::vector<at::Tensor> operands = read_;
-    for (const auto& [original, used] : written_) operands.push_back(original);
-    const at::Tensor largest = std::ranges::max(operands, {}, &at::Tensor::numel);
-    return largest.nbytes() > kLargeBytes ? std::optional(largest) : std::nullopt;
+  // Whether the call is worth skipping under the modelled clock.
+  bool is_costly() const {
+    if (operator_times::kGemms.contains(name_) || kConvolutions.contains(name_) ||
+        name_ == "aten::_grouped_mm")
+      return true;
+    if (copies_ || masks_ || (!indexes_ && op_.hasTag(at::Tag::dynamic_output_shape))) return false;
+    const auto is_large = [](const at::Tensor& tensor) {
+      return tensor.is_floating_point() && tensor.nbytes() > kLargeBytes;
+    };
+    return std::ranges::any_of(read_, is_large) ||
+           std::ranges::any_of(written_, is_large, &std::pair<at::Tensor, at::Tensor>::first);
   }
 
-  // An unfilled result for a skipped call, with the shape and the dtype that the real one would have.
-  at::Tensor spared_result(const at::Tensor& largest) const {
-    std::vector<int64_t> shape = largest.sizes().vec();
-    at::ScalarType dtype = largest.scalar_type();
-    const bool joins = name_ == "aten::cat";
-    const int64_t dim = joins ? c10::maybe_wrap_dim(given_[1].toInt(), largest.dim()) : 0;
-    if (joins) shape[dim] = 0;
-    for (const at::Tensor& operand : read_) {
-      if (operand.dim() > 0) dtype = c10::promoteTypes(dtype, operand.scalar_type());
-      if (!joins) shape = at::infer_size(shape, operand.sizes());
-      if (joins && operand.dim() == largest.dim()) shape[dim] += operand.size(dim);
+  // Replaces the arguments in `on_host_` by unfilled results, whose shapes come from the meta kernel. Returns
+  // false if there is no such kernel, or if a result holds integers, which later work may depend on.
+  bool skip() {
+    std::vector<std::pair<at::Tensor, at::Tensor>> known;  // each written tensor on meta, and on the host
+    torch::jit::Stack stack;
+    for (const c10::IValue& value : on_host_) {
+      stack.push_back(
+          value.isDevice() ? c10::Device(at::kMeta) : mapped(value, [&](const at::Tensor& tensor) {
+            if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
+            const at::Tensor shape =
+                at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options().device(at::kMeta));
+            for (const auto& [original, used] : written_) {
+              if (used.is_same(tensor)) known.emplace_back(shape, used);
+            }
+            return shape;
+          }));
     }
-    const at::TensorOptions options = largest.options().dtype(dtype);
-    return largest.sizes() == shape ? at::empty_like(largest, options) : at::empty(shape, options);
+    try {
+      op_.callBoxed(&stack);
+    } catch (const c10::NotImplementedError&) {
+      return false;
+    }
+    bool floats = true;
+    for (const c10::IValue& result : stack) {
+      floats &= result.isTensor() || result.isList() || result.isNone();
+      if (name_.starts_with("aten::_embedding_bag")) continue;  // only its own backward reads its integers
+      mapped(result, [&](const at::Tensor& shape) { return floats &= shape.is_floating_point(), shape; });
+    }
+    for (const auto& [shape, used] : known) floats &= shape.sizes() == used.sizes();  // else it is resized
+    if (!floats) return false;
+    on_host_.clear();
+    for (const c10::IValue& result : stack) {
+      on_host_.push_back(mapped(result, [&](const at::Tensor& shape) {
+        for (const auto& [given, used] : known) {
+          if (given.is_same(shape)) return used;
+        }
+        const at::Tensor unfilled =
+            at::empty_strided(shape.sizes(), shape.strides(), shape.options().device(*device_));
+        return written_.emplace_back(unfilled, alias(unfilled)).second;
+      }));
+    }
+    return true;
   }
 
   // Runs the CPU kernel, which replaces the arguments in `on_host_` by the results.
-  void compute(Work& work) {
-    if (times_only() && kGemms.contains(name_)) {
-      const at::Tensor &a = read_.end()[-2], &b = read_.back();
-      work.seconds = card::gemm(a.dim() == 3 ? a.size(0) : 1, a.size(-2), b.size(-1), a.size(-1));
-      if (written_.empty()) {
-        std::vector<int64_t> shape = a.sizes().vec();
-        shape.back() = b.size(-1);
-        const at::Tensor product = at::empty(shape, a.options());
-        written_.emplace_back(product, alias(product));
-      }
+  void compute() {
+    if (times_only() && is_costly() && skip()) return;
+    if (copies_ && !meets_host_ && hollow(destination().nbytes(), holds_indices(destination()))) {
       on_host_ = {written_[0].second};
-    } else if (const std::optional<at::Tensor> largest = spared_operand()) {
-      if (written_.empty()) {
-        const at::Tensor result = spared_result(*largest);
-        written_.emplace_back(result, alias(result));
-      }
-      on_host_ = {written_[0].second};
-    } else if (copies_ && !meets_host_ && hollow(destination().nbytes())) {
-      on_host_ = {written_[0].second};
+    } else if (name_ == "aten::histc" && written_.empty() && !read_[0].is_floating_point()) {
+      on_host_[0] = on_host_[0].toTensor().to(at::kDouble);  // only the CUDA kernel takes integers
+      op_.callBoxed(&on_host_);
+      on_host_[0] = on_host_[0].toTensor().to(read_[0].scalar_type());
     } else {
       std::optional<Seeded> seeded;
       if (op_.hasTag(at::Tag::nondeterministic_seeded)) seeded.emplace(*device_, generator_);
@@ -249,7 +276,7 @@ class Call {
   void fill(Work& work, const at::Tensor& target, const at::Tensor& values) {
     if (target.const_data_ptr() != values.const_data_ptr()) alias(target).copy_(values);
     touch(work, target, /*writes=*/true);
-    bytes_ += target.nbytes();
+    filled_.push_back(target);
   }
 
   at::Tensor to_device(Work& work, const at::Tensor& result) {
@@ -271,10 +298,9 @@ class Call {
   torch::jit::Stack on_host_;
   std::optional<c10::Device> device_;
   std::optional<at::Generator> generator_;
-  std::vector<at::Tensor> read_;
+  std::vector<at::Tensor> read_, filled_;
   std::vector<std::pair<at::Tensor, at::Tensor>> written_;  // each written tensor and its CPU alias
   bool meets_host_ = false, masks_ = false;
-  double bytes_ = 0;
 };
 
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -287,6 +313,7 @@ bool is_replaced(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   if (!schema.name().starts_with("aten::") || kKept.contains(schema.name())) return false;
   if (schema.name() == "aten::copy_" && schema.overload_name().empty()) return true;
+  if (kConvolutions.contains(schema.name())) return true;
   const auto is_view = [](const c10::Argument& result) {
     return result.alias_info() && !result.alias_info()->isWrite();
   };

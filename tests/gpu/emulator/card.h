@@ -1,5 +1,5 @@
 // A rough model of one GPU in a node of them. The rates are published or inferred, never measured here. It
-// knows nothing of host time, caches, or a GEMM that falls into a second wave beside NCCL.
+// knows nothing of caches, or of a GEMM that falls into a second wave beside NCCL.
 #pragma once
 
 #include <algorithm>
@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <string_view>
 #include <tuple>
+#include <vector>
 
 #include "cost/nccl_fits.h"
 #include "emulator.h"
@@ -48,6 +49,11 @@ inline double loss_beside_nccl() {
   return number("EMULATED_NCCL_LOSS", 0.2);
 }
 
+// The host's time to enqueue one piece of work. By default the host is infinitely fast.
+inline double host_launch() {
+  return 1e-6 * number("EMULATED_HOST_US", 0);
+}
+
 // torch's all-gathers on copy engines reach 25% to 50% of NCCL's rate from 1 to 16 MiB, and draw level at 64
 // (pytorch#182850). With seven copies each on 8 H100s, that puts a copy's fixed cost at 5 to 14 us.
 inline double copy_to_peer(double bytes) {
@@ -79,6 +85,37 @@ inline double gemm(int64_t batch, int64_t m, int64_t n, int64_t k) {
     best = std::min(best, std::ceil(tiles / chosen().multiprocessors) * tile(rows, columns, k));
   }
   return kLaunch + best;
+}
+
+// A matmul of [m, k] by [k, n].
+struct Product {
+  int64_t m, n, k;
+  double bytes(double itemsize) const { return m && n ? itemsize * (m * k + k * n + m * n) : 0; }
+};
+
+// A grouped GEMM's seconds. torch launches one kernel to describe the groups, and then one of CUTLASS's,
+// whose multiprocessors take the tiles of all groups in turn (GroupMM.cu). The tiles' rates are a GEMM's.
+inline double grouped_gemm(const std::vector<Product>& groups, double itemsize) {
+  double best = INFINITY, bytes = 0;
+  for (const auto& [rows, columns, efficiency] : kTiles) {
+    std::vector<double> busy(chosen().multiprocessors);
+    size_t next = 0;
+    for (const auto& [m, n, k] : groups) {
+      const double seconds = tile(rows, columns, k);
+      for (int64_t left = std::ceil(m / rows) * std::ceil(n / columns); left > 0; --left)
+        busy[next++ % busy.size()] += seconds;
+    }
+    best = std::min(best, std::ranges::max(busy));
+  }
+  for (const Product& group : groups) bytes += group.bytes(itemsize);
+  return kLaunch + std::max(kLaunch + best, memory_bound(bytes));
+}
+
+// Sorting `rows` rows of `length` keys, each with an int64 index. torch sorts up to 4096 keys in one kernel
+// (Sort.h). Beyond that, CUB's radix sort counts the digits, and then moves all pairs once for each 8 bits.
+inline double sort(int64_t length, int64_t rows, double key_bytes) {
+  const double keys = length * rows, pass = memory_bound(2 * keys * (key_bytes + sizeof(int64_t)));
+  return length <= 4096 ? pass : memory_bound(keys * key_bytes) + key_bytes * pass;
 }
 
 // A collective's seconds, if each rank sends `bytes`.

@@ -49,9 +49,10 @@ bool on_peer(const void* pointer);
 // Whether the modelled clock is on. A program may turn it on and off as it runs.
 bool times_only();
 
-// Under the modelled clock, large data is timed but not moved, so its pages are never touched.
-inline bool hollow(size_t bytes) {
-  return times_only() && bytes > 1 << 16;
+// Under the modelled clock, large data is timed but not moved, so its pages are never touched. Indices are
+// always moved, since they decide how much work follows.
+inline bool hollow(size_t bytes, bool indices = false) {
+  return times_only() && !indices && bytes > 1 << 16;
 }
 
 // Ends the process with a message and a backtrace.

@@ -21,10 +21,6 @@ const char* name_of(Operation operation) {
   return kNames[static_cast<int>(operation)];
 }
 
-bool has_payload(size_t bytes) {
-  return bytes > 0 && !hollow(bytes);
-}
-
 }  // namespace
 
 void Mailboxes::post(Operation operation, int to, const void* data, size_t bytes, double ready) {
@@ -32,7 +28,7 @@ void Mailboxes::post(Operation operation, int to, const void* data, size_t bytes
   const Label label = {operation, bytes, ready};
   FILE* out = fopen(draft.c_str(), "w");
   const bool written = out && fwrite(&label, sizeof(label), 1, out) &&
-                       (!has_payload(bytes) || fwrite(data, bytes, 1, out)) && fclose(out) == 0;
+                       (!data || !bytes || fwrite(data, bytes, 1, out)) && fclose(out) == 0;
   if (!written || rename(draft.c_str(), file.c_str())) fail("cannot write %s: %m", draft.c_str());
 }
 
@@ -46,7 +42,7 @@ double Mailboxes::take(Operation operation, int from, void* data, size_t bytes) 
     fail("rank %d is in %s of %zu bytes, and rank %d in %s of %zu", rank, name_of(operation), bytes, from,
          name_of(label.operation), label.bytes);
   }
-  if (has_payload(bytes) && !fread(data, bytes, 1, in)) fail("cannot read %s: %m", file.c_str());
+  if (data && bytes && !fread(data, bytes, 1, in)) fail("cannot read %s: %m", file.c_str());
   fclose(in);
   unlink(file.c_str());
   return label.ready;

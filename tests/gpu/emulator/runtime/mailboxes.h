@@ -24,7 +24,7 @@ class Mailboxes {
   Mailboxes(std::string name, int rank, int size)
       : name(std::move(name)), rank(rank), size(size), peers_(size) {}
 
-  // `ready` is the modelled time at which the sender can begin.
+  // `ready` is the modelled time at which the sender can begin. With null `data`, only the size travels.
   void post(Operation operation, int to, const void* data, size_t bytes, double ready);
   // Returns the sender's `ready`. Fails if the sender is in another operation, or has another size.
   double take(Operation operation, int from, void* data, size_t bytes);

@@ -51,48 +51,62 @@ ncclResult_t enqueue(Call call) {
   return flush();
 }
 
-// Sends `bytes` to every rank. Rank r gets those that start at in + r * stride.
-Step to_all(ncclComm_t comm, Operation operation, const void* in, size_t bytes, size_t stride = 0) {
+// One rank's message to another.
+struct Message {
+  Message(size_t count, ncclDataType_t type)
+      : bytes(count * width(type)), moves(!hollow(bytes, type == ncclInt32 || type == ncclInt64)) {}
+
+  // The address of message number `index` in a buffer, or null if the message is only timed.
+  char* in(const void* buffer, int index = 0) const {
+    return moves ? static_cast<char*>(const_cast<void*>(buffer)) + index * bytes : nullptr;
+  }
+
+  size_t bytes;
+  bool moves;
+};
+
+// Sends a message to every rank: the same one, or the next one in the buffer if they are `distinct`.
+Step to_all(ncclComm_t comm, Operation operation, const void* in, Message message, bool distinct = false) {
   return [=](Launch& launch) {
-    launch.reads(in, bytes + stride * (comm->size - 1));
+    launch.reads(in, message.bytes * (distinct ? comm->size : 1));
     for (int rank = 0; rank < comm->size; ++rank) {
-      launch.send(*comm, operation, rank, static_cast<const char*>(in) + rank * stride, bytes);
+      launch.send(*comm, operation, rank, message.in(in, distinct ? rank : 0), message.bytes);
     }
   };
 }
 
-Step to_one(ncclComm_t comm, Operation operation, int peer, const void* in, size_t bytes) {
+Step to_one(ncclComm_t comm, Operation operation, int peer, const void* in, Message message) {
   return [=](Launch& launch) {
-    launch.reads(in, bytes);
-    launch.send(*comm, operation, peer, in, bytes);
+    launch.reads(in, message.bytes);
+    launch.send(*comm, operation, peer, message.in(in), message.bytes);
   };
 }
 
-Step from_all(ncclComm_t comm, Operation operation, void* out, size_t bytes) {
+Step from_all(ncclComm_t comm, Operation operation, void* out, Message message) {
   return [=](Launch& launch) {
-    launch.writes(out, bytes * comm->size);
+    launch.writes(out, message.bytes * comm->size);
     for (int rank = 0; rank < comm->size; ++rank) {
-      launch.receive(*comm, operation, rank, static_cast<char*>(out) + rank * bytes, bytes);
+      launch.receive(*comm, operation, rank, message.in(out, rank), message.bytes);
     }
   };
 }
 
-Step from_one(ncclComm_t comm, Operation operation, int peer, void* out, size_t bytes) {
+Step from_one(ncclComm_t comm, Operation operation, int peer, void* out, Message message) {
   return [=](Launch& launch) {
-    launch.writes(out, bytes);
-    launch.receive(*comm, operation, peer, out, bytes);
+    launch.writes(out, message.bytes);
+    launch.receive(*comm, operation, peer, message.in(out), message.bytes);
   };
 }
 
 Step reduced(ncclComm_t comm, Operation operation, void* out, size_t count, ncclDataType_t type,
              ncclRedOp_t op) {
   return [=](Launch& launch) {
-    const size_t bytes = count * width(type);
-    std::vector<char> term(hollow(bytes) ? 0 : bytes);
-    launch.writes(out, bytes);
-    launch.receive(*comm, operation, 0, out, bytes);
+    const Message message(count, type);
+    std::vector<char> term(message.moves ? message.bytes : 0);
+    launch.writes(out, message.bytes);
+    launch.receive(*comm, operation, 0, message.in(out), message.bytes);
     for (int rank = 1; rank < comm->size; ++rank) {
-      launch.receive(*comm, operation, rank, term.data(), bytes);
+      launch.receive(*comm, operation, rank, message.in(term.data()), message.bytes);
       const int divisor = op == ncclAvg && rank == comm->size - 1 ? comm->size : 1;
       fold(out, term.data(), term.size() / width(type), type, op, divisor);
     }
@@ -212,63 +226,61 @@ ncclResult_t ncclGroupEnd() {
 ncclResult_t ncclSend(const void* in, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
   emulator::count(kSendRecvCalls);
-  return enqueue(
-      {__func__, stream, to_one(comm, Operation::kSendRecv, peer, in, count * width(type)), nullptr});
+  return enqueue({__func__, stream, to_one(comm, Operation::kSendRecv, peer, in, {count, type}), nullptr});
 }
 
 ncclResult_t ncclRecv(void* out, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
   emulator::count(kSendRecvCalls);
-  return enqueue(
-      {__func__, stream, nullptr, from_one(comm, Operation::kSendRecv, peer, out, count * width(type))});
+  return enqueue({__func__, stream, nullptr, from_one(comm, Operation::kSendRecv, peer, out, {count, type})});
 }
 
 ncclResult_t ncclAllGather(const void* in, void* out, size_t count, ncclDataType_t type, ncclComm_t comm,
                            cudaStream_t stream) {
-  const size_t bytes = count * width(type);
-  return enqueue({__func__, stream, to_all(comm, Operation::kAllGather, in, bytes),
-                  from_all(comm, Operation::kAllGather, out, bytes)});
+  const Message message(count, type);
+  return enqueue({__func__, stream, to_all(comm, Operation::kAllGather, in, message),
+                  from_all(comm, Operation::kAllGather, out, message)});
 }
 
 ncclResult_t ncclAlltoAll(const void* in, void* out, size_t count, ncclDataType_t type, ncclComm_t comm,
                           cudaStream_t stream) {
-  const size_t bytes = count * width(type);
-  return enqueue({__func__, stream, to_all(comm, Operation::kAllToAll, in, bytes, bytes),
-                  from_all(comm, Operation::kAllToAll, out, bytes)});
+  const Message message(count, type);
+  return enqueue({__func__, stream, to_all(comm, Operation::kAllToAll, in, message, /*distinct=*/true),
+                  from_all(comm, Operation::kAllToAll, out, message)});
 }
 
 ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op,
                            ncclComm_t comm, cudaStream_t stream) {
   emulator::count(kReductions);
-  return enqueue({__func__, stream, to_all(comm, Operation::kAllReduce, in, count * width(type)),
+  return enqueue({__func__, stream, to_all(comm, Operation::kAllReduce, in, {count, type}),
                   reduced(comm, Operation::kAllReduce, out, count, type, op)});
 }
 
 ncclResult_t ncclReduceScatter(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op,
                                ncclComm_t comm, cudaStream_t stream) {
   emulator::count(kReductions);
-  const size_t bytes = count * width(type);
-  return enqueue({__func__, stream, to_all(comm, Operation::kReduceScatter, in, bytes, bytes),
+  const Message message(count, type);
+  return enqueue({__func__, stream, to_all(comm, Operation::kReduceScatter, in, message, /*distinct=*/true),
                   reduced(comm, Operation::kReduceScatter, out, count, type, op)});
 }
 
 ncclResult_t ncclReduce(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op,
                         int root, ncclComm_t comm, cudaStream_t stream) {
   emulator::count(kReductions);
-  return enqueue({__func__, stream, to_one(comm, Operation::kReduce, root, in, count * width(type)),
+  return enqueue({__func__, stream, to_one(comm, Operation::kReduce, root, in, {count, type}),
                   comm->rank == root ? reduced(comm, Operation::kReduce, out, count, type, op) : nullptr});
 }
 
 ncclResult_t ncclBroadcast(const void* in, void* out, size_t count, ncclDataType_t type, int root,
                            ncclComm_t comm, cudaStream_t stream) {
-  const size_t bytes = count * width(type);
+  const Message message(count, type);
   const bool is_root = comm->rank == root;
   const auto receives = [=](Launch& launch) {
-    if (!is_root || in != out) launch.writes(out, bytes);  // in place, the root only reads
-    launch.receive(*comm, Operation::kBroadcast, root, out, bytes);
+    if (!is_root || in != out) launch.writes(out, message.bytes);  // in place, the root only reads
+    launch.receive(*comm, Operation::kBroadcast, root, message.in(out), message.bytes);
   };
   return enqueue(
-      {__func__, stream, is_root ? to_all(comm, Operation::kBroadcast, in, bytes) : nullptr, receives});
+      {__func__, stream, is_root ? to_all(comm, Operation::kBroadcast, in, message) : nullptr, receives});
 }
 
 ncclResult_t ncclBcast(void* buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm,

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <deque>
 
+#include "card.h"
 #include "runtime/process.h"
 
 namespace emulator {
@@ -52,6 +53,7 @@ Stream& resolve(void* handle) {
 
 void enqueue(Stream& stream) {
   const auto lock = locked();
+  if (times_only()) the<State>().host.seconds += card::host_launch();
   stream.end.advance_to(the<State>().host);
   ++stream.end.clock[stream.id];
 }

@@ -26,12 +26,6 @@ def rms_norm_backward(
     return dx.to(x.dtype), None if weight is None else (grad * normal).sum_to_size(shape).to(weight.dtype)
 
 
-def histc(x: Tensor, *args: Any, stock: Any = torch.histc, **options: Any) -> Tensor:
-    """Adds support for integers, which the CUDA kernel has and the CPU kernel lacks."""
-    return stock(x.double(), *args, **options).to(x.dtype)
-
-
-torch.histc = histc
 ctypes.CDLL(os.environ["EMULATED_ATEN"]).emulate_aten()
 
 torch.backends.cudnn.enabled = False
