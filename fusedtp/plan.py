@@ -7,7 +7,7 @@ A plan maps patterns of module names to an entry or a list of entries. `*` stand
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Literal, get_args
 
 
@@ -16,7 +16,7 @@ class _Entry:
     """An entry prints without the fields that have their default values."""
 
     def __repr__(self) -> str:
-        names = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+        names = [each.name for each in fields(self) if getattr(self, each.name) != each.default]
         return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
 
@@ -26,10 +26,13 @@ class Column(_Entry):
 
     Give `queries_per_head` for the keys and values of grouped-query attention. Each rank then gets the heads that its
     own query heads read, even if another rank has them too. `sections` may then give the widths of fused q, k and v.
+
+    If the sections have heads of different sizes, give a `head_dim` for each. The ranks divide the heads of the section
+    that has the most. In a section with fewer, each head serves a group of those, as a key head serves its queries.
     """
 
     sections: int | Sequence[int] | None = None
-    head_dim: int | None = None
+    head_dim: int | Sequence[int] | None = None
     queries_per_head: int = 1
     regather: bool = False
 
@@ -44,7 +47,8 @@ class Row(_Entry):
 @dataclass(frozen=True, repr=False)
 class Norm(_Entry):
     """Turns a module that computes a LayerNorm or an RMSNorm in the outer layout into ours. A norm without a weight may
-    need its `width`. For a norm over all heads of a column linear's output, `after` is that linear's entry."""
+    need its `width`. For a norm over all heads of a column linear's output, `after` is that linear's entry. Such a
+    norm may also take a gate, and normalise groups of heads."""
 
     width: int | None = None
     after: Column | None = None
@@ -80,6 +84,8 @@ class Block(_Entry):
         rescale: its attributes, or its config's as "config.name", that count heads or inner features. They become
             this rank's counts.
         per_head: its parameters that have a row for each head, such as attention sinks. A rank sees its own rows.
+            In a mapping, each name has the `Column` that cuts it. It may then also name a buffer, which is cut along
+            its first dimension that is longer than 1, or an integer, which becomes the length of the rank's part.
         gather_input: its own code needs the values of its first argument, so that is all-gathered first. 1D only.
         flat: its first argument is [tokens, features]. 1D only.
     """
@@ -87,7 +93,7 @@ class Block(_Entry):
     reads: Sequence[str] = ()
     per_sample: Sequence[str] = ()
     rescale: Sequence[str] = ()
-    per_head: Sequence[str] = ()
+    per_head: Sequence[str] | Mapping[str, Column] = field(default=(), hash=False)
     gather_input: bool = False
     flat: bool = False
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -62,20 +62,25 @@ def share(count: int, parts: int, index: int) -> Span:
     return index * each + min(index, extra), each + (index < extra)
 
 
-def grouped_heads(heads: int, group: int, parts: int, index: int, fused: bool = False) -> tuple[list[int], int]:
+def grouped_heads(heads: int, group: int, parts: int, index: int) -> tuple[list[int], int]:
     """For grouped-query attention with `heads` query heads, `group` of them to a key head, split over `parts` ranks.
 
     Returns the key heads that rank `index` needs, and how many of its query heads each serves. To keep that number
-    equal, a key head may be listed several times. With `fused`, the list is of the rank's query, key and value heads
-    in one projection that holds all three."""
+    equal, a key head may be listed several times."""
     first, count = share(heads, parts, index)
     runs = {key: len(list(run)) for key, run in itertools.groupby(q // group for q in range(first, first + count))}
     each = math.gcd(*runs.values())
-    keys = [key for key, run in runs.items() for _ in range(run // each)]
-    if fused:
-        starts = heads, heads + heads // group  # where the keys and the values begin
-        keys = [*range(first, first + count), *[start + key for start in starts for key in keys]]
-    return keys, each
+    return [key for key, run in runs.items() for _ in range(run // each)], each
+
+
+def merged(spans: Iterable[Span]) -> tuple[Span, ...]:
+    """The same elements in the same order, with each run of neighbouring spans as one."""
+    found: list[Span] = []
+    for start, length in spans:
+        if found and sum(found[-1]) == start:
+            start, length = found[-1][0], found.pop()[1] + length
+        found.append((start, length))
+    return tuple(found)
 
 
 @dataclass(frozen=True)

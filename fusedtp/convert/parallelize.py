@@ -14,6 +14,7 @@ from fusedtp._core.schemes import Scheme
 from fusedtp._core.wrappers import unwrapped, wrappers_of
 from fusedtp.convert import guards, old_optimizers, passes, replicated_parameters
 from fusedtp.convert.change import Change
+from fusedtp.convert.overrides import Unfused
 from fusedtp.convert.patterns import Matches
 from fusedtp.convert.rules import RULES, Head, Rule
 from fusedtp.convert.seeds import SeededForward
@@ -57,7 +58,7 @@ class Conversion(Change):
         scheme = scheme_of(grid)
 
         gathering = [module for _, entry, module in entries if isinstance(entry, plan.Block) and entry.gather_input]
-        fed = {unwrapped(child) for block in gathering for child in block.children()}
+        fed = {unwrapped(child) for block in gathering for child in block.modules()}
         rules = [RULES[type(e)](name, e, m, scheme, m in fed) for name, e, m in entries if type(e) is not plan.Verify]
         stated = {module: getattr(scheme, layout).axes for module, layout in family.findings.layouts.items()}
         super().__init__(model, grid, expand(model, scheme, rules), stated, by_hand)
@@ -69,6 +70,8 @@ class Conversion(Change):
         """Changes the model. With `needs_head`, a later call is refused if the model has lost its head."""
         model, scheme = self.model, self.scheme
         self.put_in()
+        for module in self.family.findings.unfused:
+            Unfused(module)
         for module, layout in self.family.findings.seeded.items():
             SeededForward(scheme, module, getattr(scheme, layout).axes)
         for each in [rule for rule in self.rules if isinstance(rule.entry, plan.Split | plan.Gather)]:

@@ -19,11 +19,12 @@ from fusedtp import _compat
 from fusedtp._core import partial
 from fusedtp._core.communicator import ALIKE
 from fusedtp._core.schemes import Scheme
-from fusedtp._core.sharding import Axes
+from fusedtp._core.sharding import Axes, Span
+from fusedtp.derive.shares import own_part
 
 
 class Part(NamedTuple):
-    rows: tuple[int, ...] = ()  # the rows of a replicated parameter that this rank uses; empty for all
+    spans: tuple[Span, ...] = ()  # the rows of a replicated parameter that this rank uses; empty for all
     # The sharding of a parameter that is not replicated after all, and that its module's wrapper handles.
     stored: Any = None
 
@@ -46,10 +47,8 @@ class ReplicatedParameter:
             return partial.source(scheme.comm, self.name, parameter)
         # Another module's hook would call it on whole tensors.
         axes = self.axes if scheme.current.in_hook in (None, self.caller) else ()
-        value, rows = scheme.replicated(self.owner, [parameter], axes or ALIKE)[0], self.part.rows
-        if not rows or len(set(rows)) == len(rows):
-            return value[rows[0] : rows[-1] + 1] if rows else value
-        return torch.stack([value[row] for row in rows])
+        value = scheme.replicated(self.owner, [parameter], axes or ALIKE)[0]
+        return own_part(value, self.part.spans) if self.part.spans else value
 
 
 def find(

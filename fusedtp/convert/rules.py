@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -16,12 +16,15 @@ from fusedtp import plan
 from fusedtp._core.layout import Layout
 from fusedtp._core.libraries import adapted, transposed_class
 from fusedtp._core.schemes import Scheme
+from fusedtp._core.sharding import Span
 from fusedtp._core.wrappers import unwrapped
 from fusedtp.convert import regions
 from fusedtp.convert.block import BlockForward
+from fusedtp.convert.overrides import OwnParts
 from fusedtp.convert.regions import GatherOutput, SplitInput
 from fusedtp.convert.replicated_parameters import Part
-from fusedtp.derive.shares import HeadShare, feature_spans
+from fusedtp.derive.mixers import convolutions
+from fusedtp.derive.shares import HeadShare, feature_spans, has_groups
 from fusedtp.grid import Grid
 from fusedtp.nn import dense, dropout
 from fusedtp.nn.classifier import WholeHead
@@ -69,6 +72,11 @@ class Rule:
             raise ValueError(f"parallelize: expected a layout among {names}, got {self.entry.layout!r}")
         return getattr(self.scheme, self.entry.layout)
 
+    def spans_by_rank(self, entry: plan.Column, width: int) -> list[tuple[Span, ...]]:
+        """Returns the features that each rank along the inner layout's axis has of a linear with this entry."""
+        parts = self.scheme.comm.topology.size(*self.scheme.inner.features)
+        return [feature_spans(entry, width, parts, rank, self.op) for rank in range(parts)]
+
     def expect_verified(self) -> None:
         """Refuses an entry that only a trial of the model's code can show to be right."""
         if not self.scheme.trusted:
@@ -89,27 +97,17 @@ class Replacement(Rule):
 
 class Column(Replacement, entries=[plan.Column]):
     def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
-        entry, group, width = self.entry, self.entry.queries_per_head, features_of(self.op, self.module)[0]
-        if group == 1:
-            self.scheme.inner.cut(self.op, width, entry.sections, entry.head_dim)
-            return
-        keys = entry.sections[-1] if isinstance(entry.sections, Sequence) and entry.sections else width
-        fused = keys < width == keys * (group + 2) and list(entry.sections) == [keys * group, keys, keys]
-        if group < 1 or not entry.head_dim or keys % entry.head_dim or (entry.sections and not fused):
-            raise ValueError(
-                f"{self.op}: expected a positive queries_per_head, with a head_dim that divides the keys, and no "
-                f"sections but those of q, k and v, got {entry}"
-            )
-        self.scheme.inner.cut(self.op, keys * group, None, entry.head_dim)
+        self.spans = self.spans_by_rank(self.entry, features_of(self.op, self.module)[0])
 
     def build(self, grid: Grid) -> nn.Module:
         entry = self.entry
-        if entry.queries_per_head == 1:
+        if not has_groups(entry):
             options = {"sections": entry.sections, "head_dim": entry.head_dim, "regather": entry.regather}
             return (LocalColumnLinear if self.whole_input else ColumnLinear).from_dense(self.module, grid, **options)
         kind = LocalColumnLinear if self.whole_input else GroupedColumnLinear
         layer = kind.from_dense(self.module, grid, regather=entry.regather)
-        layer.follow_queries(entry.head_dim, entry.queries_per_head, bool(entry.sections))
+        layer.head_dim = entry.head_dim if isinstance(entry.head_dim, int) else None
+        layer.compute(self.spans)
         return layer
 
 
@@ -131,15 +129,15 @@ class Head(Replacement, entries=[plan.Head]):
 
 class Norm(Replacement, entries=[plan.Norm]):
     def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
-        self.form = form_of(self.op, self.module, self.entry.width)
+        self.form = form_of(self.op, self.module, self.entry.width, may_gate=bool(self.entry.after))
         if self.entry.after:
             self.expect_verified()
 
     def build(self, grid: Grid) -> nn.Module:
-        form, parts = self.form, self.scheme.comm.topology.size(*self.scheme.inner.features)
+        form = self.form
         if self.entry.after:
-            spans = [feature_spans(self.entry.after, form.width, parts, rank) for rank in range(parts)]
-            return HeadsNorm.from_form(self.module, form, grid, spans=spans)
+            spans = self.spans_by_rank(self.entry.after, form.width)
+            return HeadsNorm.from_form(self.module, form, grid, spans=spans, groups=form.groups, gate=form.gate)
         kind = ProbedNorm if not form.stock else LayerNorm if form.centred else RMSNorm
         return kind.from_form(self.module, form, grid)
 
@@ -193,17 +191,22 @@ class Block(Rule, entries=[plan.Block]):
             raise ValueError(f"{self.op}: expected the Block to have a Column child and int attributes {block.rescale}")
         columns = [(rule.entry, features_of(self.op, m)[0]) for m, rule in planned.items()]
         self.heads = HeadShare(columns, scheme.comm.topology.size(*scheme.inner.features), scheme.inner.feature_rank)
+        self.heads.has_heads &= not convolutions(module)
+        spans = self.heads.parts_of(module, block)
+        self.parameters = {key: own for key, own in spans.items() if isinstance(getattr(*key), nn.Parameter)}
+        self.others = {key: own for key, own in spans.items() if key not in self.parameters}
 
     def parts(self) -> dict[tuple[nn.Module, str], Part]:
-        found = {}
-        for path in self.entry.per_head:
-            owner, _, name = path.rpartition(".")
-            rows = self.heads.among(len(self.module.get_parameter(path)))
-            found[self.module.get_submodule(owner), name] = Part(rows=tuple(rows))
-        return found
+        return {key: Part(spans) for key, spans in self.parameters.items()}
+
+    def readers(self) -> list[tuple[nn.Module, nn.Module]]:
+        """To decode a token, a mixer reads its convolution's weight. A trial may only have seen it call that child."""
+        return [(owner, self.module) for owner, _ in self.parameters if owner in convolutions(self.module)]
 
     def apply(self, module: nn.Module) -> None:
         block, scheme = self.entry, self.scheme
+        if self.others:
+            OwnParts(module, self.others)
         BlockForward(scheme, module, block.reads, block.per_sample, self.heads)
         if block.gather_input:
             regions.GatherInput(scheme, module)

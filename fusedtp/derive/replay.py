@@ -19,9 +19,10 @@ from torch import Tensor, nn
 from fusedtp import _compat
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Span
-from fusedtp._core.wrappers import Arguments
+from fusedtp._core.wrappers import Arguments, replaced
 from fusedtp.derive.candidates import Candidate
-from fusedtp.derive.shares import HeadShare
+from fusedtp.derive.mixers import fuses_linears
+from fusedtp.derive.shares import HeadShare, own_part
 from fusedtp.derive.skeleton import Skeleton
 from fusedtp.derive.trace import BATCH, LENGTH, Call, Trace, first, leading
 
@@ -167,7 +168,7 @@ class Replay:
         module, choice, outer = call.module, self.choice, self.outer
         given = leading(module, args, kwargs)
         if module in self.linears:
-            return self.linears[module](given[0], call)
+            return self.linears[module](given, call)
         if module in choice.norms or module in choice.experts:
             for value, dense in zip(given, call.inputs, strict=True):
                 if dense is not None:
@@ -202,10 +203,11 @@ class Replay:
                 args, kwargs = arguments.put((args, kwargs), name, _samples(value, inner.samples))
 
         def replace(name: str, old: View | None, new: View) -> None:
-            def run(value: Any, each: Call) -> Tensor:
+            def run(values: list[Any], each: Call) -> Tensor:
                 if old is not None:
-                    self._expect(value, each.inputs[0], old)
-                elif value is not shown:
+                    for value, dense in zip(values, each.inputs, strict=True):  # a norm may also take a gate
+                        self._expect(value, dense, old)
+                elif values[0] is not shown:
                     raise Mismatch(f"{name} does not read the module's input")
                 return self._give(each.output, new)
 
@@ -223,10 +225,12 @@ class Replay:
         counts = heads.attributes(module, block.rescale, spans[row], candidate.linears[row][1])
         with contextlib.ExitStack() as changes:
             changes.enter_context(mock.patch.dict(vars(module), counts))
-            for path in block.per_head:
-                (owner, _, name), rows = path.rpartition("."), module.get_parameter(path)
-                own = {name: rows[heads.among(len(rows))]}
-                changes.enter_context(mock.patch.dict(vars(module.get_submodule(owner)), own))
+            for (owner, name), own in heads.parts_of(module, block).items():
+                changes.enter_context(replaced(owner, name, own_part(getattr(owner, name), own)))
+            if fuses_linears(module, self.skeleton):  # see `Unfused`
+                if any(each.module is module for each, _ in self.trace.draws):
+                    raise Mismatch("it has a fused path in training, and a dropout of its own")
+                changes.enter_context(replaced(module, "training", False))
             return forward(*args, **kwargs)
 
 

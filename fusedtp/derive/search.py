@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from fusedtp import plan
 from fusedtp._core.schemes import Scheme
 from fusedtp.derive.candidates import Candidate, candidates_for
+from fusedtp.derive.mixers import convolutions, fuses_linears, mixer_candidates
 from fusedtp.derive.replay import TOKEN_SHARES, Choice, Replay
 from fusedtp.derive.skeleton import Skeleton, ThinExperts
 from fusedtp.derive.trace import BATCH, LENGTH, Call, Trace
@@ -45,6 +46,7 @@ class Findings:
     layouts: dict[nn.Module, str] = field(default_factory=dict)  # the layout that a module's parameters are used on
     seeded: dict[nn.Module, str] = field(default_factory=dict)  # the layout of a module's random draws
     readers: list[tuple[nn.Module, nn.Module]] = field(default_factory=list)  # see `Skeleton.readers`
+    unfused: list[nn.Module] = field(default_factory=list)  # the split mixers that must avoid their fused kernel
     outputs: list[str] = field(default_factory=list)  # the recorded outputs that can be gathered
     unsplit: list[str] = field(default_factory=list)  # the names of the large modules that every rank runs whole
     cause: str = ""  # why there is no sequence parallelism, on a grid that asks for it
@@ -87,7 +89,8 @@ class Search:
         for module, calls in reversed(self.trace.calls.items()):  # children first: a block has no other inside it
             if _holds(module, blocks):
                 continue
-            found = candidates_for(calls[0], self.skeleton, self.hints.styles, self.parts)
+            found = mixer_candidates(calls[0], self.skeleton, self.parts)
+            found += candidates_for(calls[0], self.skeleton, self.hints.styles, self.parts)
             if found := [each for each in found if self.one_axis or not (each.block.gather_input or each.block.flat)]:
                 blocks.add(module)
                 if self._may_split(module, plan.Block):
@@ -219,6 +222,7 @@ class Search:
         for twin, original in originals.items():
             module = same_as.get(twin, twin)
             found.entries[original] += entries[module]
+            found.unfused += [original] if module in choice.blocks and fuses_linears(module, skeleton) else []
             region = "whole" if module in choice.whole else "outer" if module in choice.layers else ""
             if draws and choice.ends and region:
                 found.seeded[original] = region
@@ -251,8 +255,9 @@ class Search:
             found[module].append(block)
             for name, (entry, _) in linears.items():
                 found[module.get_submodule(name)].append(entry)
-            for name, column in norms.items():
-                columns[module.get_submodule(name)], widths[module.get_submodule(name)] = linears[column]
+            for norm, column in zip(map(module.get_submodule, norms), norms.values(), strict=True):
+                entry, widths[norm] = linears[column]
+                columns[norm] = plan.Column(head_dim=entry.head_dim) if isinstance(entry, plan.Row) else entry
         for module, original in self.skeleton.originals.items():
             calls = self.trace.calls.get(module, [])
             if module in widths:
@@ -275,6 +280,7 @@ class Search:
         names, inside = self.skeleton.names, {module for each in unsplit for module in each.modules()}
         large = [m for m in unsplit if any(p.dim() > 1 for p in self.skeleton.originals[m].parameters())]
         large += [m for m in names if isinstance(m, ThinExperts) and self.trace.same_as.get(m, m) not in self.experts]
+        inside |= {conv for module in names for conv in convolutions(module)}  # they are cut with their mixers
         large += [m for m in names if m not in inside and any(p.dim() == 3 for p in m.parameters(False))]
         return [names[module] for module in large]
 

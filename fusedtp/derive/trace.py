@@ -14,6 +14,7 @@ from fusedtp._core import random
 from fusedtp._core.wrappers import Arguments
 from fusedtp.derive.repeats import LayerKinds
 from fusedtp.derive.skeleton import Skeleton, ThinExperts
+from fusedtp.nn.probe import takes_gate
 
 BATCH, LENGTH = 2, 5  # of the sample batch
 
@@ -22,7 +23,9 @@ BATCH, LENGTH = 2, 5  # of the sample batch
 class Call:
     module: Any
     caller: Call | None
-    inputs: list[Any]  # its first argument. For experts, also the router's choices and their weights
+    inputs: list[
+        Any
+    ]  # its first argument. For experts, also the router's choices and their weights. For a norm, its gate
     reads_input: bool  # whether its first argument is also its caller's first argument
     per_sample: tuple[str, ...]  # its other arguments that have a batch dimension
     empty: list[str]  # the arguments that it was given as None
@@ -32,7 +35,7 @@ class Call:
 
 def leading(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Returns the arguments of a call that `Call.inputs` records."""
-    arguments, count = Arguments(module), 3 if isinstance(module, ThinExperts) else 1
+    arguments, count = Arguments(module), 3 if isinstance(module, ThinExperts) else 1 + takes_gate(module)
     return [arguments.get((args, kwargs), name) for name in arguments.names[:count]] or [None]
 
 

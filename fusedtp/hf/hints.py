@@ -7,6 +7,7 @@ import copy
 import fnmatch
 import functools
 import inspect
+import logging
 import re
 from collections.abc import Container
 from typing import Any
@@ -17,8 +18,9 @@ from torch import nn
 from fusedtp._core.libraries import adapted, transposed_class
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert.patterns import names_of
+from fusedtp.derive import mixers
 from fusedtp.derive.search import Entries, Findings, Hints, Search
-from fusedtp.derive.skeleton import Skeleton, ThinExperts, ThinLinear, isolated
+from fusedtp.derive.skeleton import Observer, Skeleton, ThinExperts, ThinLinear, isolated
 from fusedtp.derive.trace import BATCH, LENGTH
 from fusedtp.hf import compat, experts
 from fusedtp.hf.adapters import tokens
@@ -58,6 +60,14 @@ class TransformersSkeleton(Skeleton):
         types = getattr(config, "layer_types", None)
         if getattr(config, "num_hidden_layers", layers) < layers and (not types or len(types) == layers):
             config.num_hidden_layers = layers
+
+    def run(self, observer: Observer, **inputs: Any) -> Any:
+        """Transformers warns once when a mixer runs plain code. That warning is kept for the real model's calls."""
+        with contextlib.ExitStack() as stack:
+            if any(map(mixers.convolutions, self.names)):
+                stack.enter_context(compat.logging_only_errors())
+                stack.callback(vars(logging.Logger)["warning_once"].cache_clear)
+            return super().run(observer, **inputs)
 
     def core(self, module: nn.Module) -> nn.Module:
         return tokens.table_in(super().core(module))
@@ -106,8 +116,9 @@ def search(op: str, base: Any, scheme: Scheme, given: Entries | None) -> Finding
     unseen = unseen_inputs(type(base).forward)
     if getattr(base.config, "add_cross_attention", None) is False:  # the model has no use for an encoder's output
         unseen = tuple(name for name in unseen if not name.startswith("encoder_"))
-    with isolated(scheme.device, op):
-        skeleton = TransformersSkeleton(base, scheme.device, set(map(adapted, styles)))
+    with isolated(device := mixers.trial_device(base, scheme.device), op):
+        skeleton = TransformersSkeleton(base, device, set(map(adapted, styles)))
+        mixers.shorten_chunks(skeleton)
         recordable = getattr(base, compat.RECORDABLE, None) or ["hidden_states"]
         recorded = {key: key == "router_logits" for key in recordable if "attentions" not in key}
         inputs = skeleton.tokens() | {f"output_{key}": True for key in recorded} | {"output_attentions": False}

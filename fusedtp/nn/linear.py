@@ -68,6 +68,7 @@ class _Linear(WeightAndBias):
 
     _is_column: bool
     _repeats: tuple[int, ...] = (1,)  # how often the output repeats each of this rank's heads: see grouped.py
+    _lengths: list[int]  # the features of each of those heads
     in_cut: Cut
     out_cut: Cut
 
@@ -118,7 +119,7 @@ class _Linear(WeightAndBias):
     def _repeat_heads(self, output: Tensor) -> Tensor:
         if max(self._repeats) == 1:
             return output
-        heads = output.split(self.head_dim, -1)
+        heads = output.split(self._lengths, -1)
         return torch.cat([head for head, count in zip(heads, self._repeats, strict=True) for _ in range(count)], -1)
 
     def inner_spans(self, rank: int) -> tuple[Span, ...]:

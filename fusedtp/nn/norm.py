@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedtp import _compat
@@ -143,9 +144,9 @@ class RMSNorm(_Norm):
         )
 
 
-def form_of(op: str, module: nn.Module, width: int | None = None) -> NormForm:
+def form_of(op: str, module: nn.Module, width: int | None = None, may_gate: bool = False) -> NormForm:
     """Returns what a dense norm computes, and raises unless one of our norms can replace it."""
-    form = norm_form(module, width) if (width := width or width_of(module)) else None
+    form = norm_form(module, width, may_gate) if (width := width or width_of(module)) else None
     dense.expect(op, module, type(module) if form else nn.LayerNorm if isinstance(module, nn.LayerNorm) else nn.RMSNorm)
     if form is None:
         raise TypeError(f"{op}: expected a LayerNorm or an RMSNorm over one dimension, got {module}")
@@ -156,16 +157,23 @@ class ProbedNorm(_Norm):
     """Replaces a norm that torch has no class for, such as Gemma's, which scales by `1 + weight`."""
 
 
-class HeadsNorm(ProbedNorm):
-    """A norm over all heads of a projection, in the inner layout. `spans` are the features that each rank has."""
+def _within(spans: Sequence[Span], low: int, high: int) -> int:
+    return sum(max(min(start + length, high) - max(start, low), 0) for start, length in spans)
 
-    def __init__(self, *args: Any, spans: Sequence[Sequence[Span]], **options: Any) -> None:
+
+class HeadsNorm(ProbedNorm):
+    """A norm over all heads of a projection, in the inner layout. `spans` are the features that each rank has.
+    `groups` and `gate` are as in `NormForm`."""
+
+    def __init__(self, *args: Any, spans: Sequence[Sequence[Span]], groups: int, gate: str, **options: Any) -> None:
         super().__init__(*args, **options)
         self.replicated_over = self.scheme.inner.axes
         for name, parameter in list(self.named_parameters()):
             setattr(self, name, self._empty(parameter.shape, ((),), "meta", None))
         self._spans, self._own = spans, spans[self.scheme.inner.feature_rank]
-        self._sizes = [sum(length for _, length in each) for each in spans]
+        self._gate, size = gate, self.normalized_shape[0] // groups
+        # For each group, how many of its features each rank has.
+        self._sizes = [[_within(each, group * size, (group + 1) * size) for each in spans] for group in range(groups)]
 
     def spans_by_rank(self) -> tuple[tuple[Span, ...], ...]:
         topology, axis = self.scheme.comm.topology, "".join(self.scheme.inner.features)
@@ -173,12 +181,24 @@ class HeadsNorm(ProbedNorm):
             tuple(self._spans[topology.coordinate(rank, axis)]) for rank in range(topology.size(*topology.names))
         )
 
-    def forward(self, x: Tensor) -> Tensor:
-        comm, inner = self.scheme.comm, self.scheme.inner
-        weight, bias = self._affine([self.weight, self.bias])
-        weight, bias = [
-            p if p is None or not inner.axes else autograd.joined([p.narrow(0, *span) for span in self._own])
-            for p in (weight, bias)
-        ]
-        features = Partition(comm.axis_names[inner.features[0]], x.dim() - 1, self._sizes) if inner.features else None
-        return inner.leave(autograd.norm(x, weight, bias, self.eps, self._centred, features or Partition()))
+    def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
+        if gate is None:
+            return self.scheme.inner.leave(self._normalize_groups(x))
+        wide = torch.promote_types(x.dtype, torch.float32)
+        y, gate = x.to(wide), F.silu(gate.to(wide))
+        y = self._normalize_groups(y * gate) if self._gate == "before" else self._normalize_groups(y) * gate
+        return self.scheme.inner.leave(y.to(x.dtype))
+
+    def _normalize_groups(self, x: Tensor) -> Tensor:
+        """Every rank takes part in the sum of every group's statistics, with no features if it lacks that group."""
+        inner, lengths = self.scheme.inner, [sizes[self.scheme.inner.feature_rank] for sizes in self._sizes]
+        operands: list[Any] = [x]
+        for p in self._affine([self.weight, self.bias]):
+            p = p if p is None or not inner.axes else autograd.joined([p.narrow(0, *span) for span in self._own])
+            operands.append(p.to(x.dtype) if self._gate and p is not None else p)
+        by_group = [[t] * len(lengths) if t is None or len(lengths) == 1 else t.split(lengths, -1) for t in operands]
+        line, results = self.scheme.comm.axis_names[inner.features[0]] if inner.features else "", []
+        for part, weight, bias, sizes in zip(*by_group, self._sizes, strict=True):
+            features = Partition(line, x.dim() - 1, sizes) if line else Partition()
+            results.append(autograd.norm(part, weight, bias, self.eps, self._centred, features))
+        return results[0] if len(results) == 1 else torch.cat(results, -1)

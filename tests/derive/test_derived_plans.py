@@ -111,7 +111,7 @@ def test_ranks_may_find_the_readers_of_parameters_in_different_orders(grid):
 
 
 @on_grids("1d-2")
-@pytest.mark.parametrize(("family", "name"), [("qwen3_next", "linear_attn"), ("jamba", "mamba")])
+@pytest.mark.parametrize(("family", "name"), [("minimax", "self_attn"), ("jamba", "mamba")])
 def test_what_cannot_be_split_runs_whole_and_is_named(grid, family, name):
     dense = small(family)
     with pytest.warns(UserWarning, match=rf"run whole on every rank: layers\.\*\.{name}\."):

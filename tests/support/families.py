@@ -30,6 +30,7 @@ MIXTURES = ("mixtral", "qwen3_moe")
 SETTINGS = {
     "bailing_hybrid": {"n_group": 1, "linear_num_heads": 4},
     "aya_vision": {"vision_config": {"model_type": "siglip_vision_model", "vision_use_head": False}},
+    "bamba": {"attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": {"<image>": 94}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8}},
     "deepseek_v2": {"num_experts_per_tok": 2},
@@ -48,6 +49,7 @@ SETTINGS = {
     "glm4v_moe_text": {"head_dim": 128},
     "glm5_next": {"text_config": {"linear_num_heads": 4}},
     "glm5_next_text": {"linear_num_heads": 4},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 16},
     "hunyuan_vl": {"text_config": {"head_dim": 128}},
     "hunyuan_vl_text": {"head_dim": 128},
     "hunyuan_v1_dense": {"head_dim": 128},

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedtp.convert.parallelize import Conversion
+from fusedtp.derive.mixers import trial_device
 from fusedtp.derive.skeleton import isolated
 from fusedtp.hf import compat
 from fusedtp.hf.hints import TransformersSkeleton
@@ -43,7 +44,7 @@ class LogitProbe:
     """Probes the model of a conversion that has exactly one head. Nothing is built until the first trial."""
 
     def __init__(self, conversion: Conversion) -> None:
-        self.conversion, self.device = conversion, conversion.scheme.device
+        self.conversion, self.device = conversion, trial_device(conversion.model, conversion.scheme.device)
         self.op = f"parallelize ({type(conversion.family.outer).__name__})"
         self.outputs: dict[object, Any] = {}  # kept results, so that an inner model or a class of layer runs once
 
