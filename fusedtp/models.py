@@ -32,6 +32,7 @@ def parallelize(
     grid: Grid,
     plan: Plan | None = None,
     *,
+    example: Any = None,
     gather_logits: Literal[True, "dtensor"] = True,
     fused_loss: bool = False,
     experts: Literal["auto", "whole", "split"] = "auto",
@@ -40,9 +41,11 @@ def parallelize(
     """Shards `model` over `grid`, in place, starting from rank 0's values. Make the optimizer afterwards.
 
     Args:
-        plan: None for a Transformers model, whose plan is derived from its config and its code, or a mapping as
-            in `fusedtp.plan`. `{}` converts nothing, for a model whose modules were swapped by hand. In every case
-            the other parameters are replicated on the grid's mesh, and get the dense model's gradients.
+        plan: None to derive one from the model's code, or a mapping as in `fusedtp.plan`. `{}` converts nothing, for
+            a model whose modules were swapped by hand. In every case the other parameters are replicated on the
+            grid's mesh, and get the dense model's gradients.
+        example: a small real batch to derive the plan with: a tensor, a tuple of arguments or a dict of keyword
+            arguments. Transformers' models for text, images and sound need none.
         gather_logits: with "dtensor", a language model's logits stay split over the classes, as a DTensor on which
             stock operators give the dense result, and it computes its loss on the shards.
         fused_loss: a causal language model that is given `labels` computes its head and its loss together, and returns
@@ -70,9 +73,9 @@ def parallelize(
         support.check_model("parallelize", model, scheme)
         given = None if plan is None else patterns.match(patterns.names_of(model), plan)
         if given is None or any(isinstance(entry, Verify) for _, entry in given):
-            family = families.derive(model, scheme, given)
+            family = families.derive(model, scheme, given, example)
         else:
-            family = Family(model, model, given)
+            family = Family([model], model, given)
         conversion = Conversion(model, grid, family, expand)
         checked.append((conversion, logits := Logits(conversion, gather_logits == "dtensor", fused_loss)))
         shared = {
@@ -95,7 +98,7 @@ def parallelize(
     for rule in conversion.rules:
         if isinstance(rule, ExpertsRule):
             rule.cards_differ = any(card != cards[0] for card in cards)
-    conversion.apply(TransformersCalls(conversion.family.findings.outputs), logits.needs_head)
+    conversion.apply(TransformersCalls(conversion.family.findings), logits.needs_head)
     logits.adapt()
     adapters.adapt(conversion)
     install.adapt(model, conversion.scheme, {conversion.layers[r.name]: r.module for r in conversion.replacements})
@@ -104,19 +107,15 @@ def parallelize(
 
 
 def derive_plan(model: nn.Module, grid: Grid, example: Any = None) -> patterns.DerivedPlan:
-    """Returns the plan that `parallelize` would use for a Transformers model, as a dict that prints with a summary.
+    """Returns the plan that `parallelize` would use, as a dict that prints with a summary.
 
     The model may be on the meta device, and one rank may call this alone. Before you pass the plan to `parallelize`,
     you may delete entries and set `regather`. Its `Verify` entry makes `parallelize` refuse an edit that is wrong.
     """
     scheme = scheme_for("derive_plan", model, grid)
-    if example is not None:
-        raise NotImplementedError(
-            "derive_plan: expected example=None. Only a Transformers model's plan can be derived."
-        )
     with compat.naming_untested(), install.without_hub_kernels(model, restore=True):
         support.check_model("derive_plan", model, scheme)
-        family = families.derive(model, scheme, None)
+        family = families.derive(model, scheme, None, example)
     shards = scheme.comm.topology.size(*scheme.column_weight[0], *scheme.column_weight[1])
     cause = family.findings.cause if scheme.outer.axes else "the grid does not split them"
     return patterns.DerivedPlan(model, family.matches, shards, cause)

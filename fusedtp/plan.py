@@ -75,7 +75,7 @@ class Dropout(_Entry):
 
 @dataclass(frozen=True, repr=False)
 class Block(_Entry):
-    """Marks an attention or MLP module, whose inside is in the inner layout. The last three fields need `Verify`.
+    """Marks an attention or MLP module, whose inside is in the inner layout. Fields from `per_head` on need `Verify`.
 
     Args:
         reads: its Column children that read its first argument. They share one gather, and the module sees
@@ -88,6 +88,9 @@ class Block(_Entry):
             its first dimension that is longer than 1, or an integer, which becomes the length of the rank's part.
         gather_input: its own code needs the values of its first argument, so that is all-gathered first. 1D only.
         flat: its first argument is [tokens, features]. 1D only.
+        context: its whole arguments from which its other Column children compute this rank's heads, such as an
+            encoder's output in cross-attention. Backward sums their gradients. 1D only.
+        narrow_input: it takes its inner width from its first argument's, so it is shown that with this rank's width.
     """
 
     reads: Sequence[str] = ()
@@ -96,6 +99,8 @@ class Block(_Entry):
     per_head: Sequence[str] | Mapping[str, Column] = field(default=(), hash=False)
     gather_input: bool = False
     flat: bool = False
+    context: Sequence[str] = ()
+    narrow_input: bool = False
 
 
 @dataclass(frozen=True, repr=False)

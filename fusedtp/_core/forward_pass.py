@@ -48,6 +48,8 @@ class ForwardPass:
     masked: tuple[Tensor, Tensor] | None = None  # the placeholder that the running `Block` got, and its real input
     # For each first projection of the running `Block`, its input and the output that the block has computed ahead.
     projected: dict[nn.Module, tuple[Tensor | None, Tensor]] = dataclasses.field(default_factory=dict)
+    # For each whole tensor that cross-attention has read, the copy whose backward sums its gradient.
+    summed: dict[Tensor, Tensor] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
@@ -79,7 +81,7 @@ def running(scheme: Scheme) -> Iterator[ForwardPass]:
         yield new
     finally:
         new.running = new.inputs_compared = new.is_split = False
-        new.buckets, new.outer_call, new.lazy = None, None, ()
+        new.buckets, new.outer_call, new.lazy, new.summed = None, None, (), {}
         if outer.running:
             _make_current(scheme, outer)
 

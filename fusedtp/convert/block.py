@@ -3,7 +3,7 @@ so checkpointing can repeat it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
@@ -17,7 +17,27 @@ from fusedtp._core.wrappers import Call, GridWrapper
 from fusedtp.convert.regions import samples
 from fusedtp.convert.seeds import EndOfSeeds, Seeds
 from fusedtp.derive.shares import HeadShare
+from fusedtp.nn.classifier import WholeHead
+from fusedtp.nn.grouped import LocalColumnLinear
 from fusedtp.nn.linear import ColumnLinear, RowLinear, project
+from fusedtp.plan import Block
+
+
+def linears_in(module: nn.Module) -> Iterator[Any]:
+    """Yields the module's split linears, without their adapters, and without those of another block inside it."""
+    for child in map(adapted, module.children()):
+        if isinstance(child, ColumnLinear | RowLinear):
+            yield from [] if isinstance(child, WholeHead) else [child]
+        elif not _both_kinds(inner := list(linears_in(child))):
+            yield from inner
+
+
+def is_block(module: nn.Module) -> bool:
+    return _both_kinds(list(linears_in(module)))
+
+
+def _both_kinds(layers: list[nn.Module]) -> bool:
+    return all(any(isinstance(layer, kind) for layer in layers) for kind in (ColumnLinear, RowLinear))
 
 
 class BlockForward(GridWrapper):
@@ -29,16 +49,17 @@ class BlockForward(GridWrapper):
     layout, and the projections get the real input back from `unmask`.
     """
 
-    def __init__(
-        self, scheme: Scheme, module: nn.Module, reads: Sequence[str], per_sample: Sequence[str], heads: HeadShare
-    ) -> None:
-        self.per_sample, self.reads, self.heads = per_sample if scheme.inner.batch else (), reads, heads
-        self.layers = [cast(ColumnLinear, adapted(module.get_submodule(name))) for name in reads]
+    def __init__(self, scheme: Scheme, module: nn.Module, block: Block, heads: HeadShare) -> None:
+        self.per_sample, self.reads, self.heads = block.per_sample if scheme.inner.batch else (), block.reads, heads
+        self.context, self.narrows = block.context, block.narrow_input
+        self.layers = [cast(ColumnLinear, adapted(module.get_submodule(name))) for name in block.reads]
+        for layer in [layer for layer in linears_in(module) if isinstance(layer, LocalColumnLinear) and self.layers]:
+            layer.register_forward_pre_hook(self.expect_context)
         self.readers: list[nn.Module] = []
         self.placeholder: Tensor | None = None
         self.seeds = Seeds(scheme, scheme.comm.topology.names)
         if not scheme.outer.axes:  # what follows the last row linear is whole, so all ranks must draw it alike
-            for row in [row for row in map(adapted, module.children()) if isinstance(row, RowLinear)][-1:]:
+            for row in [row for row in linears_in(module) if isinstance(row, RowLinear)][-1:]:
                 EndOfSeeds(self.seeds, row)
         super().__init__(scheme, module)
         self.hook_readers()
@@ -55,6 +76,9 @@ class BlockForward(GridWrapper):
         for name in self.per_sample:
             if (value := self.arguments.get(call, name)) is not None:
                 call = self.arguments.put(call, name, self._own_samples(name, value))
+        for name in self.context:
+            if (value := self.arguments.get(call, name)) is not None:
+                call = self.arguments.put(call, name, self._summed(value))
         if not self.layers:
             return self.seeds.run(self, call)
         scheme, name, width = self.scheme, self.arguments.names[0], self.layers[0].in_features
@@ -68,7 +92,10 @@ class BlockForward(GridWrapper):
             for layer, output in zip(self.layers, project(self.layers, x), strict=True):
                 current.projected[layer] = x, output
             tokens = list(output.shape[:-1])
-        if scheme.outer.axes:
+        if self.narrows:
+            own = sum([length for _, length in self.layers[0].inner_spans(scheme.comm.rank)])
+            width = width * own // self.layers[0].out_features
+        if scheme.outer.axes or self.narrows or self.context:
             current.masked = self._placeholder(x, (*tokens, width)), x
             call = self.arguments.put(call, name, current.masked[0])
         try:
@@ -77,6 +104,19 @@ class BlockForward(GridWrapper):
             current.masked = earlier
             for layer in self.layers:
                 current.projected.pop(layer, None)
+
+    def _summed(self, context: Tensor) -> Tensor:
+        """Returns the tensor with a backward that sums its gradient. The layers of a pass share that all-reduce."""
+        current, axes = self.scheme.current, self.scheme.inner.axes
+        if torch.compiler.is_compiling() or not (current.running and torch.is_grad_enabled()):
+            return self.scheme.comm.replicated([context], axes)[0]
+        if context not in current.summed:
+            current.summed[context] = self.scheme.comm.replicated([context], axes)[0]
+        return current.summed[context]
+
+    def expect_context(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if self.unmask(module, args):
+            raise ValueError(f"{self.op}: expected a tensor as {self.context[0]}, as in the plan's trial, got None")
 
     def _placeholder(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
         """It is NaN, which shows if the block uses its values after all. It is kept, which saves a kernel launch."""

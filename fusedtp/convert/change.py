@@ -11,8 +11,8 @@ from fusedtp import _compat, plan
 from fusedtp._core.communicator import ALIKE
 from fusedtp._core.sharding import Axes
 from fusedtp.convert import replicated_parameters
-from fusedtp.convert.replicated_parameters import ReplicatedParameter
-from fusedtp.convert.rules import Copied, Replacement, Rule
+from fusedtp.convert.replicated_parameters import Part, ReplicatedParameter
+from fusedtp.convert.rules import Copied, Head, Replacement, Rule
 from fusedtp.grid import Grid, scheme_of
 from fusedtp.nn.dense import with_hooks_of
 from fusedtp.nn.module import GridModule
@@ -38,10 +38,11 @@ class Change:
         self.replaced = {rule.module: rule for rule in self.replacements}
         for rule in [*self.replacements, *(rule for rule in self.rules if not isinstance(rule, Replacement))]:
             rule.check(self.replaced)
-        _check_ties(model, self.replacements)
+        aliases = _aliases_of_biases(model, self.replacements) if self.scheme.trusted else {}
+        _check_ties(model, self.replacements, aliases)
 
         self.stated = {**stated, **{rule.module: rule.layout().axes for rule in self.rules if isinstance(rule, Copied)}}
-        parts = {key: part for rule in self.rules for key, part in rule.parts().items()}
+        parts = {key: part for rule in self.rules for key, part in rule.parts().items()} | aliases
         otherwise = None if self.scheme.comm.name and not self.scheme.trusted else ()  # None: the autograd graph tells
         self.replicated = replicated_parameters.find(model, self.stated, self.replaced, parts, otherwise)
         self.readers = [pair for rule in self.rules for pair in rule.readers()]
@@ -130,13 +131,22 @@ def _distinct(model: nn.Module, rules: list[Rule]) -> list[Rule]:
     return list(kept.values())
 
 
-def _check_ties(model: nn.Module, replacements: list[Replacement]) -> None:
+def _aliases_of_biases(model: nn.Module, replacements: list[Replacement]) -> dict[tuple[nn.Module, str], Part]:
+    """BERT's head has a second name for its bias, on the module around it. That name follows the sharded bias."""
+    heads = [(model.get_submodule(r.name.rpartition(".")[0]), r.module) for r in replacements if isinstance(r, Head)]
+    tied = [owner for owner, head in heads if head.bias is not None and getattr(owner, "bias", None) is head.bias]
+    return {(owner, "bias"): Part(stored=True) for owner in tied}
+
+
+def _check_ties(model: nn.Module, replacements: list[Replacement], aliases: Container[tuple[nn.Module, str]]) -> None:
     storage: dict[nn.Module, set[object]] = {}
     for rule in replacements:
         storage.setdefault(rule.module, set()).add(rule.storage())
     sharing: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        sharing.setdefault(parameter, []).append(name)
+        owner, _, attribute = name.rpartition(".")
+        if (model.get_submodule(owner), attribute) not in aliases:
+            sharing.setdefault(parameter, []).append(name)
     for names in sharing.values():
         if len(set().union(*[storage.get(model.get_submodule(name.rpartition(".")[0]), {None}) for name in names])) > 1:
             raise ValueError(f"parallelize: {names} are tied, but the plan would shard them differently")

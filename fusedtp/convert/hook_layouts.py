@@ -21,6 +21,7 @@ from fusedtp._core.libraries import adapted
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Cut, Ragged, Span
 from fusedtp._core.wrappers import unwrapped, wrappers_of
+from fusedtp.convert.block import is_block, linears_in
 from fusedtp.convert.regions import GatherInput, GatherOutput, PadRows, SplitInput, WholeForward
 from fusedtp.nn.classifier import Classifier, WholeHead
 from fusedtp.nn.dropout import Dropout
@@ -82,11 +83,6 @@ def _linear(module: nn.Module) -> Any:
     return layer if isinstance(layer, ColumnLinear | RowLinear) and not isinstance(layer, WholeHead) else None
 
 
-def _is_block(module: nn.Module) -> bool:
-    layers = [_linear(child) for child in module.children()]
-    return all(any(isinstance(layer, kind) for layer in layers) for kind in (ColumnLinear, RowLinear))
-
-
 class Finder:
     """Finds the layouts of one module's tensors. `ancestors` start with its parent. `on_shards` has the modules of a
     derived plan that run on sharded activations."""
@@ -97,8 +93,8 @@ class Finder:
         module = unwrapped(module)
         self.module, self.layer = module, _linear(module) or module
         self.scheme = self.layer.scheme if isinstance(self.layer, GridModule) else scheme
-        self.block = next(filter(_is_block, (module, *ancestors)), None)
-        self.linears = [layer for layer in map(_linear, self.block.children() if self.block else ()) if layer]
+        self.block = next(filter(is_block, (module, *ancestors)), None)
+        self.linears = list(linears_in(self.block)) if self.block else []
         kinds = set(map(type, wrappers_of(self.block))) if self.block and self.block is not module else set()
         self.gathers, self.reorders = GatherInput in kinds, PadRows in kinds or not scheme.trusted
         runs_whole = any(type(each) is WholeForward for ancestor in ancestors for each in wrappers_of(ancestor))

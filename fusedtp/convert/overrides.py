@@ -24,7 +24,7 @@ class OwnParts(Wrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
             for owner, name, own in self.parts:
-                stack.enter_context(replaced(owner, name, own_part(getattr(owner, name), own)))
+                stack.enter_context(replaced(owner, name, own_part(owner, getattr(owner, name), own)))
             return self.proceed(args, kwargs)
 
 

@@ -11,18 +11,18 @@ from fusedtp import plan
 from fusedtp._core import dtensors
 from fusedtp._core.buckets import Buckets
 from fusedtp._core.schemes import Scheme
-from fusedtp._core.wrappers import unwrapped, wrappers_of
+from fusedtp._core.wrappers import unwrapped
 from fusedtp.convert import guards, old_optimizers, passes, replicated_parameters
 from fusedtp.convert.change import Change
 from fusedtp.convert.overrides import Unfused
 from fusedtp.convert.patterns import Matches
 from fusedtp.convert.rules import RULES, Head, Rule
-from fusedtp.convert.seeds import SeededForward
+from fusedtp.convert.seeds import SeededBetween, SeededForward
 from fusedtp.convert.structure import Structure
+from fusedtp.convert.user_hooks import UserHooks
 from fusedtp.derive.search import Findings
 from fusedtp.grid import Grid, scheme_of, variant
 from fusedtp.nn.embedding import Embedding
-from fusedtp.nn.linear import RowLinear
 from fusedtp.nn.module import GridModule
 
 Expand = Callable[[nn.Module, Scheme, list[Rule]], list[Rule]]
@@ -32,13 +32,14 @@ Expand = Callable[[nn.Module, Scheme, list[Rule]], list[Rule]]
 class Family:
     """A model's plan, and what is known of the model. The defaults are for a plan that was not verified."""
 
-    base: nn.Module  # holds the layers
-    outer: nn.Module  # holds the base model and its head
+    bases: list[nn.Module]  # each holds a stack of layers. An encoder comes before its decoder
+    outer: nn.Module  # holds the base models and the head
     matches: Matches
     findings: Findings = field(default_factory=Findings)
-    towers: list[nn.Module] = field(default_factory=list)  # the modules beside `base` that only some inputs reach
+    towers: list[nn.Module] = field(default_factory=list)  # the modules beside `bases` that only some inputs reach
+    calls: passes.CallRules | None = None  # how to check the calls of a model whose plan comes from an example
     warning: str = ""
-    draws_first: bool = False  # `outer` may draw random numbers before it calls `base`
+    draws_first: bool = False  # `outer` may draw random numbers before it calls a base model
     stock_ends: bool = False  # no code of the user's reads the embeddings or the last hidden state
 
 
@@ -57,12 +58,11 @@ class Conversion(Change):
         grid = variant(grid, in_model=True, even=True, trusted=verified, **changes) if verified or splits else grid
         scheme = scheme_of(grid)
 
-        gathering = [module for _, entry, module in entries if isinstance(entry, plan.Block) and entry.gather_input]
-        fed = {unwrapped(child) for block in gathering for child in block.modules()}
+        fed = {part for _, entry, m in entries if isinstance(entry, plan.Block) for part in _fed_whole(m, entry)}
         rules = [RULES[type(e)](name, e, m, scheme, m in fed) for name, e, m in entries if type(e) is not plan.Verify]
         stated = {module: getattr(scheme, layout).axes for module, layout in family.findings.layouts.items()}
         super().__init__(model, grid, expand(model, scheme, rules), stated, by_hand)
-        inside = set(family.base.modules()) if verified else ()  # a Head inside the base model makes no logits
+        inside = {m for base in family.bases for m in base.modules() if verified}  # a Head there makes no logits
         self.heads = [rule for rule in self.rules if isinstance(rule, Head) and rule.module not in inside]
         self.replicated = replicated_parameters.with_readers(self.replicated, family.findings.readers + self.readers)
 
@@ -74,6 +74,9 @@ class Conversion(Change):
             Unfused(module)
         for module, layout in self.family.findings.seeded.items():
             SeededForward(scheme, module, getattr(scheme, layout).axes)
+        now = {rule.module: self.layers[rule.name] for rule in self.replacements}
+        for modules in self.family.findings.pairs if scheme.comm.name else ():
+            SeededBetween(scheme, *[now.get(module, module) for module in modules])
         for each in [rule for rule in self.rules if isinstance(rule.entry, plan.Split | plan.Gather)]:
             each.apply(model.get_submodule(each.name))
         self.head = self.layers[self.heads[0].name] if self.heads else None
@@ -92,7 +95,7 @@ class Conversion(Change):
         return [self.model.get_submodule(rule.name) for rule in self.rules if isinstance(rule.entry, kind)]
 
     def _install_passes(self, calls: passes.CallRules, needs_head: bool) -> None:
-        model, scheme, outer, base, head = self.model, self.scheme, self.family.outer, self.family.base, self.head
+        model, scheme, outer, bases, head = self.model, self.scheme, self.family.outer, self.family.bases, self.head
         firsts, lasts, tables = map(self._modules_with, (plan.Split, plan.Gather, plan.Embed))
         if scheme.comm.name and not scheme.trusted:
             converted = passes.converted_earlier(model)
@@ -100,22 +103,24 @@ class Conversion(Change):
             unfed = [] if splits else self._modules_with(plan.Column)
             guards.guard(scheme, model, [m for m in model.modules() if m not in converted], unfed)
         needed = [*firsts, *lasts] * bool(scheme.outer.axes) + ([head] if head and needs_head else [])
-        self.structure = Structure(scheme, model, needed, _layer_lists(base) if scheme.trusted else [], self.by_hand)
+        self.structure = Structure(scheme, model, needed, self.family.findings.stacks, self.by_hand)
 
         self.buckets = Buckets(outer, self.bucket_members(outer, self.replicated))
         lazy: dict[nn.Module, Sequence[nn.Module]] = {}
         if self.family.stock_ends and scheme.outer.axes and not scheme.debug:
-            others = [module for module in base.children() if module is not lasts[0]]
+            others = [module for module in bases[0].children() if module is not lasts[0]]
             lazy = {table: [*others, firsts[0]] for table in [m for m in others if isinstance(m, Embedding)][:1]}
-            lazy |= {lasts[0]: [lasts[0], base, head]} if head else {}
+            lazy |= {lasts[0]: [lasts[0], bases[0], head]} if head else {}
         whole_inputs = scheme.in_model or bool(tables)
-        options = passes.PassOptions(outer, base, calls, whole_inputs, self.even, self.family.draws_first, lazy)
-        passes.OuterForward(passes.BaseForward(scheme, self.structure, options), self.buckets)
+        options = passes.PassOptions(
+            outer, self.family.calls or calls, whole_inputs, self.even, self.family.draws_first, lazy
+        )
+        hooks = UserHooks(scheme, self.structure, bases, passes.converted_earlier(model))
+        wrappers = [passes.BaseForward(scheme, base, self.structure, hooks, options) for base in bases]
+        passes.OuterForward(wrappers[0], self.buckets)
 
 
-def _layer_lists(module: nn.Module) -> list[nn.Module]:
-    """Returns the outermost lists that hold layers whose attention or MLP is split."""
-    if not isinstance(module, nn.ModuleList | nn.ModuleDict):
-        return [found for child in module.children() for found in _layer_lists(child)]
-    splits = (isinstance(m, RowLinear) or wrappers_of(m) for m in module.modules())
-    return [module] if any(splits) else []
+def _fed_whole(module: nn.Module, block: plan.Block) -> set[nn.Module]:
+    """Returns the parts of a block that get a whole input, if they are column linears."""
+    reading = {unwrapped(child) for name, child in module.named_modules() if name in block.reads}
+    return set(module.modules()) - reading if block.gather_input or block.context else set()

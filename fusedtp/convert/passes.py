@@ -1,6 +1,7 @@
 """What a parallelized model does at the start and at the end of each forward pass.
 
-The *base model* holds the layers. The *outer* module holds the base model and its head, and may be the base itself.
+A *base model* holds a stack of layers, so an encoder-decoder has two. The *outer* module holds the base models and the
+head, and may be the base model itself.
 """
 
 from __future__ import annotations
@@ -37,7 +38,11 @@ class CallRules:
         """Whether this call returns the outputs of all layers."""
         return False
 
-    def gather_records(self, scheme: Scheme, op: str, output: Any) -> Any:
+    def own_inputs(self, scheme: Scheme, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Returns this rank's part of the arguments that the layers apply to their tokens."""
+        return {}
+
+    def gather_records(self, scheme: Scheme, op: str, base: nn.Module, output: Any) -> Any:
         """Returns `output` with whole tensors in place of the shards that were recorded between the layers."""
         return output
 
@@ -45,11 +50,10 @@ class CallRules:
 @dataclass
 class PassOptions:
     outer: nn.Module
-    base: nn.Module
     rules: CallRules
     whole_inputs: bool  # every rank gets the same inputs. A model that is built by hand may be given shards
     even: bool  # the user's grid promises even shapes, so a compiled graph needs no header
-    draws_first: bool  # `outer` may draw random numbers before it calls `base`, as in an encoder
+    draws_first: bool  # `outer` may draw random numbers before it calls a base model, as in an encoder
     # Each module that may leave its output ungathered, with the modules whose hooks would then see that output.
     lazy: dict[nn.Module, Sequence[nn.Module]]
 
@@ -84,10 +88,12 @@ class OuterForward(Wrapper):
 class BaseForward(GridWrapper):
     """The forward of the base model. Its one header settles all that the ranks must have in common for the pass."""
 
-    def __init__(self, scheme: Scheme, structure: Structure, options: PassOptions) -> None:
+    def __init__(
+        self, scheme: Scheme, base: nn.Module, structure: Structure, hooks: UserHooks, options: PassOptions
+    ) -> None:
         self.structure, self.options, self.outer_arguments = structure, options, Arguments(options.outer)
-        self.hooks = UserHooks(scheme, structure, options.base, converted_earlier(structure.model))
-        super().__init__(scheme, options.base)
+        self.hooks = hooks
+        super().__init__(scheme, base)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         scheme, named = self.scheme, self.arguments.named((args, kwargs))
@@ -117,8 +123,12 @@ class BaseForward(GridWrapper):
         return _prepare_outside_graph(self, self._run(args, kwargs))
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        output = self.proceed(args, kwargs)
-        return self.options.rules.gather_records(self.scheme, self.op, output) if self.scheme.outer.axes else output
+        rules, call = self.options.rules, (args, kwargs)
+        if not self.scheme.outer.axes:
+            return self.proceed(*call)
+        for name, value in rules.own_inputs(self.scheme, self.arguments.named(call)).items():
+            call = self.arguments.put(call, name, value)
+        return rules.gather_records(self.scheme, self.op, self.module, self.proceed(*call))
 
     def _check_call(self, named: dict[str, Any]) -> None:
         if self.scheme.in_model and self.scheme.comm.name:

@@ -48,7 +48,7 @@ class ReplicatedParameter:
         # Another module's hook would call it on whole tensors.
         axes = self.axes if scheme.current.in_hook in (None, self.caller) else ()
         value = scheme.replicated(self.owner, [parameter], axes or ALIKE)[0]
-        return own_part(value, self.part.spans) if self.part.spans else value
+        return own_part(self.owner, value, self.part.spans) if self.part.spans else value
 
 
 def find(

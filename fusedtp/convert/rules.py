@@ -44,7 +44,7 @@ class Rule:
     entry: Any
     module: Any
     scheme: Scheme
-    whole_input: bool = False  # the module is a child of a Block that gathers its input
+    whole_input: bool = False  # the module is a Column whose Block gives it a whole input
 
     def __init_subclass__(cls, entries: Iterable[type] = ()) -> None:
         RULES.update(dict.fromkeys(entries, cls))
@@ -179,10 +179,10 @@ class Wrap(Rule, entries=_WRAPPERS):
 class Block(Rule, entries=[plan.Block]):
     def check(self, replacements: Mapping[nn.Module, Rule]) -> None:
         block, module, scheme = self.entry, self.module, self.scheme
-        if block.per_head or block.gather_input or block.flat or any("." in name for name in block.rescale):
+        if block != plan.Block(block.reads, block.per_sample, block.rescale) or any("." in n for n in block.rescale):
             self.expect_verified()
         planned = {m: rule for m in module.modules() if isinstance(rule := replacements.get(m), Column)}
-        children = {name: adapted(unwrapped(child)) for name, child in module.named_children()}
+        children = {name: adapted(unwrapped(child)) for name, child in module.named_modules()}
         names = [name for name, child in children.items() if isinstance(child, ColumnLinear) or child in planned]
         if missing := [child for child in block.reads if child not in names]:
             raise ValueError(f"{self.op}: expected the Block to read its Column children {names}, got {missing}")
@@ -207,7 +207,7 @@ class Block(Rule, entries=[plan.Block]):
         block, scheme = self.entry, self.scheme
         if self.others:
             OwnParts(module, self.others)
-        BlockForward(scheme, module, block.reads, block.per_sample, self.heads)
+        BlockForward(scheme, module, block, self.heads)
         if block.gather_input:
             regions.GatherInput(scheme, module)
         if block.flat and scheme.outer.axes:

@@ -92,6 +92,36 @@ class EndOfSeeds(Wrapper):
         return output
 
 
+class SeededBetween(Wrapper):
+    """Gives each rank its own seed from the end of `first` to that of `row`, which both run inside this module. The
+    activations are split between the two, and whole in the rest of the module."""
+
+    def __init__(self, scheme: Scheme, module: nn.Module, first: nn.Module, row: nn.Module) -> None:
+        self.seeds = Seeds(scheme, scheme.comm.topology.names)
+        first.register_forward_hook(self.start)
+        row.register_forward_hook(self.end)
+        super().__init__(module)
+
+    def start(self, module: nn.Module, *_: Any) -> None:
+        if module.training:
+            _outside_graph(lambda: self.seeds.joins.append(self.seeds.scheme.random.fork(self.seeds.axes)))
+
+    def end(self, *_: Any) -> None:
+        if self.seeds.joins:
+            _outside_graph(self.seeds.end)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self.proceed(args, kwargs)
+        finally:  # checkpointing ends its recomputation with an exception
+            self.end()
+
+
+@_compat.disable_compiler
+def _outside_graph(function: Callable[[], None]) -> None:
+    function()
+
+
 class _SeededDropout(TorchFunctionMode):
     """A compiled graph cannot seed a generator, so whatever draws from one runs outside the graph."""
 

@@ -85,11 +85,13 @@ class Hooked:
 
 
 class UserHooks:
-    """Looks after the hooks on the modules inside `base`, except the `converted` ones, which an earlier `parallelize`
+    """Looks after the hooks on the modules inside `bases`, except the `converted` ones, which an earlier `parallelize`
     looks after."""
 
-    def __init__(self, scheme: Scheme, structure: Structure, base: nn.Module, converted: Collection[nn.Module]) -> None:
-        self.scheme, self.structure, self.base, self.converted = scheme, structure, base, converted
+    def __init__(
+        self, scheme: Scheme, structure: Structure, bases: Sequence[nn.Module], converted: Collection[nn.Module]
+    ) -> None:
+        self.scheme, self.structure, self.bases, self.converted = scheme, structure, bases, converted
         self.seen: Any = None  # the digest of the hooks, and the list of modules, from which `own` was made
         # The names of this rank's modules with plain hooks, and of those with local ones.
         self.own: tuple[list[str], list[str]] = [], []
@@ -107,7 +109,7 @@ class UserHooks:
         """A checksum of which modules have hooks on this rank, as of the structure's latest check."""
         modules = self.structure.modules
         if self.seen != (seen := (self.structure.digests.hooks, modules)):
-            below = set(self.base.modules()) - {self.base, *self.converted}
+            below = {module for base in self.bases for module in base.modules()} - {*self.bases, *self.converted}
             self.seen, self.own = seen, ([], [])
             for module in filter(below.__contains__, modules):
                 hooks = [_unwrapped(hook) for hook in _compat.call_hooks(module) if not is_shard_safe(hook)]

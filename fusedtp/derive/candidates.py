@@ -7,19 +7,21 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
+from itertools import product
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from fusedtp._core.sharding import Span
-from fusedtp.derive.shares import feature_spans
+from fusedtp.derive.shares import cut_dimension, feature_spans
 from fusedtp.derive.skeleton import Skeleton, ThinLinear
 from fusedtp.derive.trace import Call
 from fusedtp.nn.probe import norm_form
 from fusedtp.plan import Block, Column, Row
 
-_HEADS, _WIDTHS = re.compile(r"heads?$"), re.compile(r"embed_dim|(split|hidden|intermediate|head)_size|inner_dim")
+_HEADS = re.compile(r"heads?$|^n?h$")
+_WIDTHS = re.compile(r"embed_dim|(split|hidden|intermediate|head)_size|inner_dim")
 _HEAD_DIMS = ("v_head_dim", "head_dim", "head_size")
 _CONFIG_COUNTS = ("num_attention_heads", "num_key_value_heads")
 
@@ -27,50 +29,79 @@ _Cut = tuple[dict[str, Column], Row, tuple[int, ...]]  # the linears' entries, a
 
 
 class Candidate(NamedTuple):
-    """One way to split a module. Its children are given by name."""
+    """One way to split a module. Its parts are given by name."""
 
-    block: Block
+    block: Any  # a Block, or None for linears that need none
     linears: dict[str, tuple[Column | Row, int]]  # each one's entry and inner width, with the row linear last
     norms: dict[str, str]  # each norm over all heads of a column linear, and that linear
+    at: str | None = ""  # the part that gets the Block. In BERT, it holds the column linears and not the row linear
 
     def spans(self, parts: int, rank: int) -> dict[str, tuple[Span, ...]]:
         return {name: feature_spans(entry, width, parts, rank) for name, (entry, width) in self.linears.items()}
 
 
-def candidates_for(call: Call, skeleton: Skeleton, styles: Mapping[nn.Module, str], parts: int) -> list[Candidate]:
-    module, x = call.module, call.inputs[0]
-    names = {child: name for name, child in module.named_children()}
-    calls = {names[c.module]: c for c in call.children if c.module in names and isinstance(c.module, ThinLinear)}
-    if len(calls) < 2 or x is None or not x.is_floating_point():
+def candidates_for(
+    call: Call, skeleton: Skeleton, styles: Mapping[nn.Module, str], parts: int, taken: Container[nn.Module]
+) -> list[Candidate]:
+    """Returns the splits of the linears that ran during `call`, apart from those of the blocks in `taken`. The last is
+    the row linear. The module must be the smallest one that holds them all."""
+    names = {module: name for name, module in call.module.named_modules()}
+    inside = {part for module in names if module in taken for part in module.modules()}
+    calls = {names[c.module]: c for c in call.below() if c.module in names and isinstance(c.module, ThinLinear)}
+    calls = {name: each for name, each in calls.items() if each.module not in inside}
+    own = {name: each for name, each in calls.items() if each.caller is call}
+    calls = own if len(own) > 1 else calls
+    if len(calls) < 2 or _common_caller(calls.values()) is not call:
         return []
     style = {name: styles.get(skeleton.originals[each.module], "") for name, each in calls.items()}
     *others, row = calls
+    if any(calls[row].inputs[0].equal(calls[name].inputs[0]) for name in others):  # as with queries, keys and values
+        return []
     inner, widths = calls[row].module.in_features, {name: calls[name].module.out_features for name in others}
-    guessed = not any(style.values()) and calls[row].module.out_features == x.shape[-1] <= 2 * inner
-    if not (guessed or style[row].startswith("rowwise")):
+    guessed = not any(style.values()) and calls[row].module.out_features == calls[others[0]].module.in_features
+    if not ((guessed and calls[row].module.out_features <= 2 * inner) or style[row].startswith("rowwise")):
         return []
 
+    opener = _common_caller([calls[name] for name in others])
+    module, x, at = opener.module, opener.inputs[0], names.get(opener.module)
     ints = {name: value for name, value in vars(module).items() if type(value) is int and value > 0}
     styled = tuple(name for name in others if "colwise" in style[name])
-    direct = tuple(name for name in others if calls[name].reads_input)
+    direct = tuple(name for name in others if calls[name].reads_input_of(opener))
+    fed = tuple(name for name in others if opener in calls[name].sources)  # they read one of its arguments
     wide = tuple(name for name in others if widths[name] >= inner)
     found = []
-    for columns in filter(None, dict.fromkeys([styled, direct, wide])):
+    for columns in filter(None, dict.fromkeys([styled, fed, direct, wide])):
         norms = _norms_after(call, skeleton, {name: calls[name] for name in columns})
-        cut = _by_heads if any("head" in name for name in ints) else _by_features
-        for entries, row_entry, heads in cut(ints, {name: widths[name] for name in columns}, inner):
+        sizes, reads = {name: widths[name] for name in columns}, [name for name in columns if name in direct]
+        context = tuple(dict.fromkeys(calls[name].sources[opener] for name in columns if name in set(fed) - {*direct}))
+        has_heads = any("head" in name or _HEADS.search(name) for name in ints)
+        for entries, row_entry, heads in (_by_heads if has_heads else _by_features)(ints, sizes, inner):
             if heads and heads[0] < parts and not guessed:
                 raise ValueError(
                     f"parallelize ({skeleton.names[module]}): expected at least one head for each of {parts} ranks, "
                     f"got {heads[0]} heads"
                 )
             linears: dict[str, Any] = {name: (entry, widths[name]) for name, entry in entries.items()}
-            for gather in (False, True) if set(columns) <= set(direct) else (True,):
-                for rescale in _counts(module, ints, heads, inner):
-                    reads = () if gather else columns
-                    block = Block(reads, call.per_sample, rescale, _per_head(module, heads), gather, x.dim() == 2)
-                    found.append(Candidate(block, linears | {row: (row_entry, inner)}, norms))
+            linears[row] = row_entry, inner
+            if not reads and not norms:  # they read what the module's own code has made, as in a layer with fc1 and fc2
+                found.append(Candidate(None, linears, norms, None))
+            if at is None or x is None or not x.is_floating_point() or (inside and not at):
+                continue
+            local = tuple(name.removeprefix(f"{at}.") for name in reads)
+            forms = [(False, False)] * (set(columns) <= set(fed) and bool(reads))
+            forms += [(False, True)] * (bool(forms and heads) and guessed and inner == x.shape[-1])
+            for (gather, narrow), rescale in product([*forms, (True, False)], _counts(module, ints, heads, inner)):
+                options = opener.per_sample, rescale, _per_head(module, heads), gather, x.dim() == 2, context, narrow
+                found.append(Candidate(Block(() if gather else local, *options), linears, norms, at))
     return [each for each in found if _possible(each, parts)]
+
+
+def _common_caller(calls: Collection[Call]) -> Any:
+    """Returns the innermost call during which all these were made."""
+    caller: Any = next(iter(calls)).caller
+    while not set(caller.below()).issuperset(calls):
+        caller = caller.caller
+    return caller
 
 
 def _by_features(ints: dict[str, int], widths: dict[str, int], inner: int) -> Iterator[_Cut]:
@@ -99,6 +130,9 @@ def _by_heads(ints: dict[str, int], widths: dict[str, int], inner: int) -> Itera
             yield dict.fromkeys(widths, fused), Row(size), (heads, keys)
         if len(entries) == len(widths):
             yield entries, Row(size), (heads, keys)
+        if group == 1 and len(widths) > 1 and 2 * inner in widths.values():  # fused keys and values
+            pair = {name: Column(2, size) for name, width in widths.items() if width == 2 * inner}
+            yield dict.fromkeys(widths, Column(head_dim=size)) | pair, Row(size), (heads, keys)
 
 
 def _counts(module: Any, ints: dict[str, int], heads: tuple[int, ...], inner: int) -> list[tuple[str, ...]]:
@@ -107,16 +141,17 @@ def _counts(module: Any, ints: dict[str, int], heads: tuple[int, ...], inner: in
     widths = tuple(name for name, n in ints.items() if _WIDTHS.search(name) and n == inner)
     config = vars(module.config) if hasattr(module, "config") else {}
     in_config = tuple(f"config.{name}" for name in _CONFIG_COUNTS if config.get(name) in heads)
-    return list(dict.fromkeys([counts, counts + widths, (), counts + in_config]))
+    unnamed = tuple(name for name, n in ints.items() if n == inner and name not in counts)
+    return list(dict.fromkeys([counts, counts + widths, (), counts + in_config, counts + unnamed]))
 
 
 def _per_head(module: nn.Module, heads: tuple[int, ...]) -> tuple[str, ...]:
     """Names the parameters with a row for each head. A vector in a child is left out: it is likely a norm's weight."""
     return tuple(
-        name
-        for name, p in module.named_parameters()
-        if not isinstance(module.get_submodule(name.rpartition(".")[0]), ThinLinear)
-        if p.dim() > ("." in name) and len(p) in heads
+        f"{path}.{name}".lstrip(".")
+        for path, owner in module.named_modules()
+        for name, p in owner.named_parameters(recurse=False)
+        if not isinstance(owner, ThinLinear) and p.dim() > bool(path) and p.shape[cut_dimension(owner, p)] in heads
     )
 
 

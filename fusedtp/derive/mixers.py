@@ -86,7 +86,7 @@ def mixer_candidates(call: Call, skeleton: Skeleton, parts: int) -> list[Candida
     if len(convolutions(module)) != 1 or getattr(x, "ndim", 0) != 3:
         return []
     names = {child: name for name, child in module.named_modules()}
-    calls = [each for each in _calls_in(call) if each.module in names]
+    calls = [each for each in call.below() if each.module in names]
     linears = [each for each in calls if isinstance(each.module, ThinLinear)]
     if len(linears) < 2:
         return []
@@ -109,12 +109,6 @@ def mixer_candidates(call: Call, skeleton: Skeleton, parts: int) -> list[Candida
                 over_heads = {names[norm]: names[row] for norm in summed}
                 found.append(Candidate(block, cuts, over_heads))
     return [each for each in found if _possible(each, parts)]
-
-
-def _calls_in(call: Call) -> Iterator[Call]:
-    for child in call.children:
-        yield child
-        yield from _calls_in(child)
 
 
 def _integers(module: nn.Module) -> list[tuple[str, int]]:
@@ -151,7 +145,7 @@ def _per_head(
         cuts: dict[str, Column | None] = {}
         for name, tensor in [(name, tensor) for name, tensor in tensors if tensor.numel() > 1]:
             if name not in ("weight", "bias") or part in wide:  # otherwise it is a norm over one head
-                cuts[name] = (projected | by_width | by_count).get(tensor.shape[cut_dimension(tensor)])
+                cuts[name] = (projected | by_width | by_count).get(tensor.shape[cut_dimension(part, tensor)])
         for name, value in _integers(part):
             if _COUNTS.search(name):
                 cuts[name] = by_count.get(value)

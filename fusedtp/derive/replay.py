@@ -9,6 +9,7 @@ would need an all-reduce that nothing makes.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -24,11 +25,16 @@ from fusedtp.derive.candidates import Candidate
 from fusedtp.derive.mixers import fuses_linears
 from fusedtp.derive.shares import HeadShare, own_part
 from fusedtp.derive.skeleton import Skeleton
-from fusedtp.derive.trace import BATCH, LENGTH, Call, Trace, first, leading
+from fusedtp.derive.trace import Call, Trace, by_name, first, leading
+from fusedtp.plan import Block
 
 _TOLERANCE = 2e-4  # relative to a tensor's largest element, in float32
 _ALL = slice(None)
-TOKEN_SHARES = (slice(3, LENGTH), slice(0, 3), slice(0, 0))  # a rank's tokens: the end, the start, or none
+TURNS = 3  # a rank's tokens may be the end of the sequence, its start, or none
+
+# Given a model's arguments and a function from a length to a rank's tokens, returns that rank's part of the arguments
+# that go with the tokens. It calls its last argument on each whole tensor whose gradient then needs a sum.
+OwnInputs = Callable[[dict[str, Any], Callable[[int], slice], Callable[[Tensor], Tensor]], dict[str, Any]]
 
 
 class Mismatch(Exception):
@@ -44,25 +50,27 @@ class Choice(NamedTuple):
     experts: set[nn.Module]
     blocks: dict[nn.Module, Candidate]
     whole: set[nn.Module]  # the layers' children that run whole, on gathered tokens
+    shape: tuple[int, ...]  # the batch size and the length of the activations between the layers
 
 
 class View(NamedTuple):
     """The part of a tensor that the rank has."""
 
     varies: bool = False  # whether the ranks hold different parts, so that a parameter's gradient needs a sum
+    shape: tuple[int, ...] = ()  # the whole batch size and length
     samples: slice = _ALL
     tokens: slice = _ALL
     features: Sequence[Span] | str = "all"
     reordered: bool = False  # the rows come in another order, as flattened tokens do after an all-gather
 
     def but(self, features: Sequence[Span] | str = "all", reordered: bool = False) -> View:
-        return View(self.varies, self.samples, self.tokens, features, self.reordered or reordered)
+        return View(self.varies, self.shape, self.samples, self.tokens, features, self.reordered or reordered)
 
     def of(self, whole: Tensor) -> Tensor:
         if (self.samples, self.tokens) != (_ALL, _ALL):
-            if whole.shape[:1] == (BATCH * LENGTH,) and self.samples == _ALL:
-                whole = whole.unflatten(0, (BATCH, LENGTH))[:, self.tokens].flatten(0, 1)
-            elif whole.shape[:2] == (BATCH, LENGTH):
+            if whole.shape[:1] == (math.prod(self.shape),) and self.samples == _ALL:
+                whole = whole.unflatten(0, self.shape)[:, self.tokens].flatten(0, 1)
+            elif whole.shape[:2] == self.shape:
                 whole = whole[self.samples, self.tokens]
             else:
                 raise Mismatch(f"a tensor of shape {list(whole.shape)} does not start with the batch and the sequence")
@@ -77,7 +85,8 @@ class Replay:
     """One pass as the rank with coordinate `rank` along the inner features. `turn` picks its share of the tokens.
 
     After a run, `varies` tells for each used parameter whether it met shards, and `refused` names the recorded outputs
-    that cannot be gathered. After a failure, `path` holds the modules that were running, the innermost first.
+    that cannot be gathered. After a failure, `path` holds the modules that were running, the innermost first, and
+    `open` the module whose column linears had run but not its row linear.
     """
 
     def __init__(self, skeleton: Skeleton, trace: Trace, scheme: Scheme, choice: Choice, turn: int, rank: int) -> None:
@@ -90,30 +99,50 @@ class Replay:
         # The autograd nodes already checked, for shards (True) and whole tensors (False), so that none is walked twice.
         self.passed: dict[bool, set[Any]] = {False: set(), True: set()}
         self.linears: dict[nn.Module, Callable[[Any, Call], Tensor]] = {}
+        self.open: nn.Module | None = None
+        self.shown: tuple[Tensor, ...] = ()  # the placeholder of the running block's input, and that input
+        # The modules that get a Block, each with the module that holds all of its linears.
+        self.openers = {m.get_submodule(each.at): m for m, each in choice.blocks.items() if each.at is not None}
         outer, inner, one = scheme.outer, scheme.inner, slice(1, 2)
-        self.inner, self.outer = View(bool(inner.axes), one if inner.batch else _ALL), View()
+        self.inner, self.outer = View(bool(inner.axes), choice.shape, one if inner.batch else _ALL), View()
         if choice.ends:
-            tokens = TOKEN_SHARES[turn % len(TOKEN_SHARES)] if outer.sequence else _ALL
+            cut = choice.shape[1] // 2 | 1  # odd, so that code which works on pairs of tokens fails
+            tokens = (slice(cut, None), slice(0, cut), slice(0, 0))[turn % TURNS] if outer.sequence else _ALL
             features = "half" if outer.features else "all"
-            self.outer = View(bool(outer.axes), one if outer.batch else _ALL, tokens, features)
+            self.outer = View(bool(outer.axes), choice.shape, one if outer.batch else _ALL, tokens, features)
+        for module, candidate in choice.blocks.items():
+            self._replace_linears(module, candidate)
 
-    def run(self, recorded: Mapping[str, bool]) -> None:
-        """Raises if the split is wrong. `recorded` is `Hints.recorded`."""
+    def run(self, recorded: Mapping[str, bool], own_inputs: OwnInputs) -> None:
+        """Raises if the split is wrong. The arguments are those of `Hints`."""
+        inputs = {name: self._learned(name, value) for name, value in self.trace.inputs.items()}
+        if self.outer.tokens != _ALL:
+            inputs |= own_inputs(
+                inputs, lambda _: self.outer.tokens, lambda whole: self._give(whole, View(varies=True))
+            )
         with contextlib.ExitStack() as stack:
             if self.choice.ends:  # a pre-hook does the split, so that the hooks that record outputs get shards
                 stack.enter_context(self.choice.ends[0].register_forward_pre_hook(self._split, with_kwargs=True))
-            output = self.skeleton.run(self._observe, **self.trace.inputs)
+            output = by_name(self.skeleton.run(self._observe, **inputs))
         for key, dense in self.trace.output.items():
             try:
                 pairs = zip(*map(_compat.tensors_in, (output[key], dense)), strict=True)
                 for index, (ours, theirs) in enumerate(pairs):
-                    starts = not index and hasattr(ours, "fusedtp_whole")  # the first layer's input is recorded whole
-                    split = key in recorded and not starts and ours is not output[0]
+                    # The first layer's input is recorded whole, and so is the gathered output.
+                    starts = not index and hasattr(ours, "fusedtp_whole")
+                    split = key in recorded and not (starts or hasattr(ours, "fusedtp_gathered"))
+                    split = split and ours is not next(iter(output.values()))
                     self._expect(ours, theirs, self.outer if split else View())
             except Mismatch:
                 if recorded.get(key, True):
                     raise
                 self.refused.add(key)
+
+    def _learned(self, name: str, value: Any) -> Any:
+        """In a real call, any input of floats may need a gradient. Only a mask is taken to need none."""
+        if name.endswith("mask"):
+            return value
+        return _compat.map_tensors(lambda x: self._give(x, View()) if x.is_floating_point() else x, value)
 
     def _compare(self, value: Any, whole: Any, view: View) -> None:
         if not isinstance(value, Tensor) or whole is None:
@@ -174,7 +203,7 @@ class Replay:
                 if dense is not None:
                     self._expect(value, dense, outer)
             output = self._give(call.output, outer)
-        elif module in choice.blocks:
+        elif module in self.openers:
             output = self._run_block(call, forward, args, kwargs)
         elif module in choice.whole:
             args, kwargs = _with_input(module, args, kwargs, self._move(given[0], call.inputs[0], outer, View()))
@@ -182,56 +211,82 @@ class Replay:
             output = _with_first(output, self._move(first(output), call.output, View(), outer))
         else:
             output = forward(*args, **kwargs)
-        in_layer = call.caller and call.caller.module in choice.layers
-        if (in_layer or module in choice.layers) and getattr(call.output, "shape", ())[:2] == (BATCH, LENGTH):
+        for kept in vars(module).values():  # the user's loss may read what a module keeps, such as a router's own loss
+            if isinstance(kept, Tensor) and kept.grad_fn is not None and not self.open:
+                self._expect(kept, kept.detach(), View())
+        in_layer = call.caller and call.caller.module in choice.layers and not self.open
+        if (in_layer or module in choice.layers) and getattr(call.output, "shape", ())[:2] == choice.shape:
             self._compare(first(output), call.output, outer)  # so that a failure names the module at fault
         if choice.ends and module is choice.ends[1]:
             output = _with_first(output, self._move(first(output), call.output, outer, View()))
+            first(output).fusedtp_gathered = True
         return output
 
-    def _run_block(self, call: Call, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs an attention or MLP with the arguments, attributes and children that it would have on this rank."""
-        module, candidate = call.module, self.choice.blocks[call.module]
-        block, spans = candidate.block, candidate.spans(self.parts, self.rank)
-        inner = self.inner.but(reordered=block.flat and self.outer.varies)
-        shown = self._move(leading(module, args, kwargs)[0], call.inputs[0], self.outer, inner)
-        if not block.gather_input:
-            shown = shown.new_full((), torch.nan).expand(shown.shape)
-        arguments, (args, kwargs) = Arguments(module), _with_input(module, args, kwargs, shown)
-        for name in block.per_sample if inner.samples != _ALL else ():
-            if (value := arguments.get((args, kwargs), name)) is not None:
-                args, kwargs = arguments.put((args, kwargs), name, _samples(value, inner.samples))
+    def _inner_view(self, block: Block | None) -> View:
+        return self.inner.but(reordered=bool(block and block.flat) and self.outer.varies)
+
+    def _replace_linears(self, module: nn.Module, candidate: Candidate) -> None:
+        """Makes each split linear of the module check its input, and return this rank's part of its traced output."""
+        block, inner = candidate.block, self._inner_view(candidate.block)
 
         def replace(name: str, old: View | None, new: View) -> None:
             def run(values: list[Any], each: Call) -> Tensor:
+                self.open = module
+                if old is self.outer and old.varies and values[0].dim() < 3:
+                    raise Mismatch(f"{name} reads flattened tokens, which are no equal parts of one tensor")
                 if old is not None:
                     for value, dense in zip(values, each.inputs, strict=True):  # a norm may also take a gate
                         self._expect(value, dense, old)
-                elif values[0] is not shown:
+                elif not any(values[0] is shown for shown in self.shown):
                     raise Mismatch(f"{name} does not read the module's input")
+                self.open = None if name == row and candidate.at != "" else module
                 return self._give(each.output, new)
 
             self.linears[module.get_submodule(name)] = run
 
-        views = {name: inner.but(features=own) for name, own in spans.items()}
+        views = {name: inner.but(features=own) for name, own in candidate.spans(self.parts, self.rank).items()}
         *columns, row = views
         for name in columns:
-            replace(name, inner if block.gather_input else None, views[name])
+            reads = block and name.removeprefix(f"{candidate.at}.") in block.reads
+            replace(name, None if reads else inner if block else self.outer, views[name])
         for name, column in candidate.norms.items():
             replace(name, views[column], views[column])
         replace(row, views[row], self.outer)
+
+    def _run_block(self, call: Call, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs an attention or MLP with the arguments and attributes that it would have on this rank."""
+        module, self.open = call.module, self.openers[call.module]
+        candidate, given = self.choice.blocks[self.open], leading(module, args, kwargs)[0]
+        block, spans = candidate.block, candidate.spans(self.parts, self.rank)
+        inner, (column, *_, row) = self._inner_view(block), spans
+        shown = self._move(given, call.inputs[0], self.outer, inner)
+        if not block.gather_input:
+            own = sum(length for _, length in spans[column]) * shown.shape[-1] // candidate.linears[column][1]
+            shown = shown.new_full((), torch.nan).expand(
+                *shown.shape[:-1], own if block.narrow_input else shown.shape[-1]
+            )
+        self.shown = shown, given
+        arguments, (args, kwargs) = Arguments(module), _with_input(module, args, kwargs, shown)
+        for name in block.context:
+            value = arguments.get((args, kwargs), name)
+            args, kwargs = arguments.put((args, kwargs), name, self._move(value, value.detach(), View(), inner))
+        for name in block.per_sample if inner.samples != _ALL else ():
+            if (value := arguments.get((args, kwargs), name)) is not None:
+                args, kwargs = arguments.put((args, kwargs), name, _samples(value, inner.samples))
 
         heads = HeadShare(candidate.linears.values(), self.parts, self.rank)
         counts = heads.attributes(module, block.rescale, spans[row], candidate.linears[row][1])
         with contextlib.ExitStack() as changes:
             changes.enter_context(mock.patch.dict(vars(module), counts))
-            for (owner, name), own in heads.parts_of(module, block).items():
-                changes.enter_context(replaced(owner, name, own_part(getattr(owner, name), own)))
+            for (owner, name), cut in heads.parts_of(module, block).items():
+                changes.enter_context(replaced(owner, name, own_part(owner, getattr(owner, name), cut)))
             if fuses_linears(module, self.skeleton):  # see `Unfused`
                 if any(each.module is module for each, _ in self.trace.draws):
                     raise Mismatch("it has a fused path in training, and a dropout of its own")
                 changes.enter_context(replaced(module, "training", False))
-            return forward(*args, **kwargs)
+            output = forward(*args, **kwargs)
+        self.open = self.open if candidate.at else None
+        return output
 
 
 def _samples(value: Any, samples: slice) -> Any:

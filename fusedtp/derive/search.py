@@ -8,7 +8,7 @@ is at fault, or if code that the trial did not see can reach the activations, th
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,9 +18,9 @@ from fusedtp import plan
 from fusedtp._core.schemes import Scheme
 from fusedtp.derive.candidates import Candidate, candidates_for
 from fusedtp.derive.mixers import convolutions, fuses_linears, mixer_candidates
-from fusedtp.derive.replay import TOKEN_SHARES, Choice, Replay
-from fusedtp.derive.skeleton import Skeleton, ThinExperts
-from fusedtp.derive.trace import BATCH, LENGTH, Call, Trace
+from fusedtp.derive.replay import TURNS, Choice, OwnInputs, Replay
+from fusedtp.derive.skeleton import Skeleton, ThinExperts, ThinLinear
+from fusedtp.derive.trace import Call, Trace
 from fusedtp.derive.unseen import Unseen
 from fusedtp.nn.probe import extends_embedding, norm_form, width_of
 
@@ -30,12 +30,16 @@ Entries = dict[nn.Module, list[plan.Entry]]
 class Hints(NamedTuple):
     """What the search must be told about a model."""
 
-    inputs: dict[str, Any]  # the arguments of a call on BATCH samples of LENGTH tokens
-    unseen: tuple[str, ...]  # the model's other arguments that may hold tensors
-    supplied: Callable[[str], object]  # whether `inputs` covers a module's argument with this name
-    recorded: dict[str, bool]  # the outputs that the model collects from its layers, and if its loss may need each
-    styles: Mapping[nn.Module, str]  # "colwise", "rowwise" and so on, for the linears that its authors would split
-    splits_experts: Callable[[nn.Module], bool]  # whether these stacked experts work on a part of their width
+    inputs: dict[str, Any]  # the arguments of one call, the first of which has the batch as its first dimension
+    unseen: tuple[str, ...] = ()  # the model's other arguments that may hold tensors
+    supplied: Callable[[str], object] = bool  # whether `inputs` covers a module's argument with this name
+    # The outputs that the model collects from its layers, and whether its loss may need each.
+    recorded: Mapping[str, bool] = {}
+    own_inputs: OwnInputs = lambda arguments, tokens, summed: {}
+    styles: Mapping[nn.Module, str] = {}  # "colwise", "rowwise" and so on, for the linears that its authors would split
+    splits_experts: Callable[[nn.Module], bool] = bool  # whether these stacked experts work on a part of their width
+    finds_head: bool = False  # the model's head is inside it, and is the last linear to run
+    cause: str = ""  # a reason against sequence parallelism from outside this model
 
 
 @dataclass
@@ -47,7 +51,11 @@ class Findings:
     seeded: dict[nn.Module, str] = field(default_factory=dict)  # the layout of a module's random draws
     readers: list[tuple[nn.Module, nn.Module]] = field(default_factory=list)  # see `Skeleton.readers`
     unfused: list[nn.Module] = field(default_factory=list)  # the split mixers that must avoid their fused kernel
-    outputs: list[str] = field(default_factory=list)  # the recorded outputs that can be gathered
+    # Linears with no Block around them both: the module that holds them, the last to run before the row, and the row.
+    pairs: list[tuple[nn.Module, nn.Module, nn.Module]] = field(default_factory=list)
+    stacks: list[nn.Module] = field(default_factory=list)  # the containers of the layers
+    outputs: dict[nn.Module, list[str]] = field(default_factory=dict)  # each model's records that can be gathered
+    tried: dict[nn.Module, list[str]] = field(default_factory=dict)  # the arguments that each model's trial passed
     unsplit: list[str] = field(default_factory=list)  # the names of the large modules that every rank runs whole
     cause: str = ""  # why there is no sequence parallelism, on a grid that asks for it
 
@@ -65,15 +73,19 @@ class Search:
         self.stacked: list[nn.Module] = [module for module in trace.calls if isinstance(module, ThinExperts)]
         self.experts = {m for m in self.stacked if hints.splits_experts(skeleton.originals[m])}
         self.experts = {m for m in self.experts if self._may_split(m, plan.Experts)}
+        self.stacks: dict[nn.Module, None] = {}
         self.layers = self._layers(trace.calls[skeleton.root][0], self._find_blocks())
+        self.shape = self._shape()
         # The calls that the layers make themselves, such as of norms and attention.
         self.children = [call for layer in self.layers for call in layer.children]
-        self.norms = {call.module: width for call in self.children if (width := self._norm_width(call))}
+        self.norms = {
+            c.module: width for call in self.layers for c in self._beside_blocks(call) if (width := self._norm_width(c))
+        }
         self.ends = (self.layers[0].module, self._find_last()) if self.layers else None
         self.norms = {module: width for module, width in self.norms.items() if self._asks(module, plan.Norm)}
         self.whole = {call.module for call in self.children if given and self._asks(call.module, plan.Whole)}
         self.rejected: dict[object, int] = {}  # for each kind of module, how many of its candidates have failed
-        self.cause = self._against_split_tokens()
+        self.cause = self._against_split_tokens() or hints.cause
 
     def _asks(self, module: nn.Module, kind: type) -> bool:
         """Whether the user's plan has such an entry for the module. Without a plan, the search may choose any."""
@@ -86,30 +98,52 @@ class Search:
     def _find_blocks(self) -> set[nn.Module]:
         """Fills `options`. Returns all attentions, MLPs and experts, also those that must not be split."""
         blocks = set(self.stacked)
-        for module, calls in reversed(self.trace.calls.items()):  # children first: a block has no other inside it
-            if _holds(module, blocks):
-                continue
-            found = mixer_candidates(calls[0], self.skeleton, self.parts)
-            found += candidates_for(calls[0], self.skeleton, self.hints.styles, self.parts)
-            if found := [each for each in found if self.one_axis or not (each.block.gather_input or each.block.flat)]:
-                blocks.add(module)
-                if self._may_split(module, plan.Block):
-                    self.options[module] = found
+        for module, calls in reversed(self.trace.calls.items()):  # children first, since they take their own linears
+            found = [] if _holds(module, blocks) else mixer_candidates(calls[0], self.skeleton, self.parts)
+            found += candidates_for(calls[0], self.skeleton, self.hints.styles, self.parts, blocks)
+            found = [c for c in found if self.one_axis or not (c.block and _needs_one_axis(c.block))]
+            blocks |= {module} if found else set()
+            asked = [c for c in found if self._asks(module.get_submodule(list(c.linears)[-1]), plan.Row)]
+            if asked and not self.unseen.reaches(module):
+                self.options[module] = asked
         return blocks
 
     def _layers(self, call: Call, blocks: set[nn.Module]) -> list[Call]:
-        """Returns the calls of the items of the outermost lists that hold blocks."""
-        lists = [each for each in call.module.children() if isinstance(each, nn.ModuleList | nn.ModuleDict)]
-        items = {item for each in lists if _holds(each, blocks) for item in each.children()}
+        """Returns the calls of the items of the outermost containers that hold blocks, and fills `stacks`."""
+        lists = {item: each for each in _containers(call.module, blocks) for item in _items(each, blocks)}
         found = []
         for child in call.children:
-            found += [child] if child.module in items else self._layers(child, blocks)
+            self.stacks |= {lists[child.module]: None} if child.module in lists else {}
+            found += [child] if child.module in lists else self._layers(child, blocks)
         return found
+
+    def _shape(self) -> tuple[int, ...]:
+        """Returns the batch size and the length of the first layer's input, or () if that has no such dimensions."""
+        x = self.layers[0].inputs[0] if self.layers else None
+        if x is None or x.dim() < 3 or not x.is_floating_point():
+            return ()
+        for dim, name in ((1, "tokens"), (0, "samples"))[: 2 - self.one_axis]:  # equal ones would hide a wrong split
+            if x.allclose(x.narrow(dim, 0, 1), 1e-3):
+                raise ValueError(
+                    f"{self.op}: expected an example with several {name} that differ, such as a real batch. Its first "
+                    f"layer got a tensor of shape {list(x.shape)} whose {name} are all equal."
+                )
+        return tuple(x.shape[:2])
+
+    def _beside_blocks(self, call: Call) -> Iterator[Call]:
+        """Yields the children's calls, and those inside a child that holds more than a block, such as BERT's norms."""
+        options = self.options.get(call.module, [])[:1]
+        rows = [call.module.get_submodule(list(each.linears)[-1]) for each in options if each.at]
+        for child in call.children:
+            yield child
+            is_block = any(each.at == "" for each in self.options.get(child.module, [])[:1])
+            if not is_block and _holds(child.module, [*self.options, *rows]):
+                yield from self._beside_blocks(child)
 
     def _norm_width(self, call: Call) -> int:
         """Returns the width of the activations that this call normalises, or 0 if it is no call of a norm."""
         x = call.inputs[0]
-        fits = x is not None and x.dim() > 2 and x.shape[:2] == (BATCH, LENGTH)
+        fits = x is not None and x.dim() > 2 and x.shape[:2] == self.shape
         return x.shape[-1] if fits and norm_form(self.skeleton.originals[call.module], x.shape[-1]) else 0
 
     def _find_last(self) -> nn.Module:
@@ -126,17 +160,19 @@ class Search:
     def _against_split_tokens(self) -> str:
         """Returns a reason against sequence parallelism that needs no replay, or ""."""
         trace, names = self.trace, self.skeleton.names
-        if not self.ends:
-            return "no list of layers with attention or an MLP was found"
+        if not (self.ends and self.shape):
+            return "no list of layers with attention or an MLP on [batch, sequence, features] was found"
         if any(len(trace.calls[end]) > 1 for end in self.ends):
             return "it runs its layers several times"
         if unseen := self.unseen.among(self.layers):
             return unseen
         if self.unseen.inputs and self.one_axis:  # on the other grids, a call that passes such an input is refused
-            return f"a trial on text cannot supply its inputs {', '.join(self.unseen.inputs)}"
+            return f"its trial cannot supply the inputs {', '.join(self.unseen.inputs)}"
+        if any(getattr(call.caller and call.caller.module, "layerdrop", 0) for call in self.layers):
+            return "LayerDrop may skip the layer that splits or gathers the activations"
         early = {call.module for call in self.layers[:-1]}
         around = [call.children[done - 1 : done + 1] for call, done in trace.draws if 0 < done < len(call.children)]
-        # LayerDrop draws between the layers too, but leaves the activations as they are.
+        # A LayerDrop of 0 may draw between the layers too, but leaves the activations as they are.
         if any(a.module in early and b.inputs[0] is not None and not b.inputs[0].equal(a.output) for a, b in around):
             return "it draws random numbers between its layers"
         within = {names.get(module) for call in self.layers for module in call.module.modules()}
@@ -156,18 +192,19 @@ class Search:
             ends = self.ends if self.scheme.outer.axes and not self.cause else None
             left = {module: options[self.rejected.get(_kind(module), 0) :] for module, options in self.options.items()}
             blocks = {module: options[0] for module, options in left.items() if options}
-            whole = {m for m in self.whole if ends and self.one_axis and not _holds(m, {*blocks, *self.experts})}
-            choice = Choice(ends, {call.module for call in self.layers}, set(self.norms), self.experts, blocks, whole)
+            whole = {m for m in self.whole if ends and self.one_axis and not _holds(m, _split(blocks, self.experts))}
+            layers = {call.module for call in self.layers}
+            choice = Choice(ends, layers, set(self.norms), self.experts, blocks, whole, self.shape)
             ranks, layouts = self._distinct_ranks(choice), []
-            for turn in range(max(len(ranks), len(TOKEN_SHARES) if ends and self.scheme.outer.sequence else 1)):
+            for turn in range(max(len(ranks), TURNS if ends and self.scheme.outer.sequence else 1)):
                 replay = Replay(self.skeleton, self.trace, self.scheme, choice, turn, ranks[turn % len(ranks)])
                 try:
-                    replay.run(self.hints.recorded)
+                    replay.run(self.hints.recorded, self.hints.own_inputs)
                     layouts.append(self._layouts(replay))
                     if layouts[-1] != layouts[0]:
                         raise ValueError("which parameters it uses depends on the tokens")
                 except Exception as error:
-                    self._fall_back(choice, replay.path, error)
+                    self._fall_back(replay, error)
                     break
             else:
                 return replay
@@ -189,20 +226,21 @@ class Search:
                 raise ValueError(f"{name} uses some parameters whole and others on parts")
             found |= {module: uses.pop()} if uses else {}
             if module in replay.linears and module in found:
-                replay.path += [block for block in replay.choice.blocks if _holds(block, [module])]
+                replay.open = next(m for m in replay.choice.blocks if _holds(m, [module]))
                 raise ValueError(f"other code reads the weight of {name}")
         return found
 
-    def _fall_back(self, choice: Choice, path: list[nn.Module], error: Exception) -> None:
-        """Weakens the split by one step, after a replay has failed while the modules in `path` were running."""
-        children = {call.module for call in self.children}
+    def _fall_back(self, replay: Replay, error: Exception) -> None:
+        """Weakens the split by one step, after this replay has failed."""
+        choice, path, children = replay.choice, replay.path, {call.module for call in self.children}
         known = [module for module in path if module in children or module in self.options or module in choice.layers]
         where = self.skeleton.names[known[0]] if known else "the model"
         child = next((module for module in path if module in children), None)
         free = child not in {*choice.whole, *choice.norms} and choice.ends and self.one_axis
-        if block := next((module for module in path if module in choice.blocks), None):
+        running = [module for module in path if module in choice.blocks and choice.blocks[module].at == ""]
+        if block := next(filter(None, [replay.open, *running]), None):
             self.rejected[_kind(block)] = self.rejected.get(_kind(block), 0) + 1
-        elif child and free and not _holds(child, {*choice.blocks, *choice.experts}):
+        elif child and free and not _holds(child, _split(choice.blocks, choice.experts)):
             self.whole |= {module for module in children if _kind(module) == _kind(child)}
         elif choice.ends:
             self.cause, self.rejected = f"{where} does not work on split activations", {}
@@ -213,11 +251,12 @@ class Search:
             brief = (str(error).splitlines() or [type(error).__name__])[0][:120]
             raise ValueError(f"{self.op}: cannot be split: {where} fails on a rank's part ({brief})") from error
 
-    def run(self) -> Findings:
+    def run(self, found: Findings) -> None:
+        """Adds this model's plan to `found`, which may hold another's, such as an encoder's."""
         replay, skeleton, same_as = self._passing_replay(), self.skeleton, self.trace.same_as
         choice, originals, layouts = replay.choice, skeleton.originals, self._layouts(replay)
         entries = self._entries(choice, layouts, replay.varies)
-        found = Findings(cause=self.cause if self.scheme.outer.axes else "")
+        found.cause = found.cause or (self.cause if self.scheme.outer.axes else "")
         draws = self.trace.draws or any(isinstance(m, nn.Dropout) and m.p for m in originals[skeleton.root].modules())
         for twin, original in originals.items():
             module = same_as.get(twin, twin)
@@ -228,8 +267,11 @@ class Search:
                 found.seeded[original] = region
             if module in layouts:
                 found.layouts[original] = "inner" if layouts[module] else "whole"
-            elif module in choice.blocks or region:  # a parameter that no replay used takes its region's layout
-                found.layouts[original] = "inner" if module in choice.blocks else region
+            elif module in replay.openers or region:  # a parameter that no replay used takes its region's layout
+                found.layouts[original] = "inner" if module in replay.openers else region
+            if draws and not choice.ends and module in choice.blocks and (split := choice.blocks[module]).at != "":
+                *_, column, row = split.linears
+                found.pairs.append((original, *(originals[twin.get_submodule(n)] for n in (split.at or column, row))))
         within = {module for layer in choice.layers for module in layer.modules()}
         if draws and not (choice.ends and all(call.module in within for call, _ in self.trace.draws)):
             found.seeded[originals[skeleton.root]] = "whole"
@@ -237,27 +279,34 @@ class Search:
             found.entries[originals[choice.ends[0]]].append(plan.Split())
             found.entries[originals[choice.ends[1]]].append(plan.Gather())
 
-        unsplit = [call.module for call in self.children if not _holds(call.module, {*choice.blocks, *choice.experts})]
+        unsplit = [
+            call.module for call in self.children if not _holds(call.module, _split(choice.blocks, choice.experts))
+        ]
         unsplit += self.unseen.idle_parts(self.layers)
         unsplit += [twin for twin, module in same_as.items() if module in unsplit]
         # A module that runs whole may read its children's parameters on paths that no replay takes, as with a cache.
         readers = {(child, m) for m in unsplit + self.unseen.patched for child in m.modules() if child is not m}
-        found.readers = [(originals[owner], originals[reader]) for owner, reader in skeleton.readers | readers]
-        found.outputs = [key for key in self.hints.recorded if key not in replay.refused]
-        found.unsplit = self._large(unsplit) if self.layers else ["all its layers"]
-        return found
+        found.readers += [(originals[owner], originals[reader]) for owner, reader in skeleton.readers | readers]
+        found.outputs[originals[skeleton.root]] = [key for key in self.hints.recorded if key not in replay.refused]
+        found.tried[originals[skeleton.root]] = list(self.hints.inputs)
+        found.stacks += [originals[each] for each in self.stacks if _holds(each, _split(choice.blocks, choice.experts))]
+        found.unsplit += self._large(unsplit) if self.layers or choice.blocks else ["all its layers"]
 
     def _entries(self, choice: Choice, layouts: dict[nn.Module, bool], used: Container[Tensor]) -> Entries:
         """Returns the entries of the skeleton's modules, apart from those in skipped layers."""
         found: Entries = collections.defaultdict(list)
         widths, columns = dict(self.norms), dict[nn.Module, Any]()  # each norm's width, and the Column before it
-        for module, (block, linears, norms) in choice.blocks.items():
-            found[module].append(block)
+        for module, (block, linears, norms, at) in choice.blocks.items():
+            if at is not None:
+                found[module.get_submodule(at)].append(block)
             for name, (entry, _) in linears.items():
                 found[module.get_submodule(name)].append(entry)
             for norm, column in zip(map(module.get_submodule, norms), norms.values(), strict=True):
                 entry, widths[norm] = linears[column]
                 columns[norm] = plan.Column(head_dim=entry.head_dim) if isinstance(entry, plan.Row) else entry
+        last = [module for module in self.trace.calls if isinstance(module, ThinLinear) and self.hints.finds_head][-1:]
+        heads = [module for module in last if module.out_features >= module.in_features]
+        read = self.unseen.read if self.hints.finds_head else ()  # other code may use a table as the head
         for module, original in self.skeleton.originals.items():
             calls = self.trace.calls.get(module, [])
             if module in widths:
@@ -266,22 +315,25 @@ class Search:
                 found[module].append(plan.Experts())
             elif module in choice.whole:
                 found[module].append(plan.Whole())
-            elif layouts.get(module) is not False:  # the rest is for modules that meet whole tensors
+            elif (
+                layouts.get(module) is not False or not calls or module in read
+            ):  # the rest is for modules that meet whole tensors
                 continue
-            elif _is_plain_table(original) and all(getattr(call.inputs[0], "ndim", 1) for call in calls):
+            elif is_plain_table(original) and all(getattr(call.inputs[0], "ndim", 1) for call in calls):
                 found[module].append(plan.Embed("whole"))  # a sharded table needs ids with a dimension
-            elif calls and "wise" in self.hints.styles.get(original, "") and type(original) is nn.Linear:
+            elif (module in heads or "wise" in self.hints.styles.get(original, "")) and type(original) is nn.Linear:
                 only_called = module.weight not in used and module not in self.unseen.in_patched
                 found[module] += [plan.Head()] if only_called else []
         return found
 
     def _large(self, unsplit: list[nn.Module]) -> list[str]:
-        """Names the unsplit modules that hold matrices, and any other modules with stacks of them."""
+        """Names the unsplit modules that hold matrices, and the layers' other modules with stacks of them."""
         names, inside = self.skeleton.names, {module for each in unsplit for module in each.modules()}
         large = [m for m in unsplit if any(p.dim() > 1 for p in self.skeleton.originals[m].parameters())]
         large += [m for m in names if isinstance(m, ThinExperts) and self.trace.same_as.get(m, m) not in self.experts]
-        inside |= {conv for module in names for conv in convolutions(module)}  # they are cut with their mixers
-        large += [m for m in names if m not in inside and any(p.dim() == 3 for p in m.parameters(False))]
+        split = {module for stack in self.stacks for module in stack.modules()} - inside
+        split -= {conv for module in names for conv in convolutions(module)}  # they are cut with their mixers
+        large += [m for m in names if m in split and any(p.dim() == 3 for p in m.parameters(False))]
         return [names[module] for module in large]
 
 
@@ -289,12 +341,40 @@ def _holds(module: nn.Module, others: Container[nn.Module]) -> bool:
     return any(part in others for part in module.modules())
 
 
+def _split(blocks: Mapping[nn.Module, Candidate], experts: set[nn.Module]) -> set[nn.Module]:
+    """Returns the modules whose weights are split."""
+    return experts | {module.get_submodule(name) for module, each in blocks.items() for name in each.linears}
+
+
+def _needs_one_axis(block: plan.Block) -> bool:
+    return bool(block.gather_input or block.flat or block.context)
+
+
+def _containers(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
+    """Yields the containers of blocks whose items the module calls itself. A Sequential calls its own."""
+    if isinstance(module, nn.Sequential) and module not in blocks and _holds(module, blocks):
+        yield module
+    for child in module.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict) and _holds(child, blocks):
+            yield from list(_containers(child, blocks)) or [child]
+
+
+def _items(container: nn.Module, blocks: set[nn.Module]) -> list[nn.Module]:
+    """Returns a container's layers. Unlike a list, a Sequential or a dict may also hold the model's two ends."""
+    items = list(container.children())
+    holders = [index for index, item in enumerate(items) if _holds(item, blocks)]
+    if isinstance(container, nn.ModuleList):
+        return items
+    is_nested = len(holders) == 1 and isinstance(items[holders[0]], nn.Sequential) and items[holders[0]] not in blocks
+    return [] if is_nested else items[holders[0] : holders[-1] + 1]
+
+
 def _kind(module: nn.Module) -> object:
     """Modules with the same class and the same shapes fall back together."""
     return type(module), tuple((name, p.shape) for name, p in module.named_parameters())
 
 
-def _is_plain_table(module: nn.Module) -> bool:
+def is_plain_table(module: nn.Module) -> bool:
     if not isinstance(module, nn.Embedding) or module.sparse or "forward" in vars(module) or list(module.children()):
         return False
     stock = type(module).forward is nn.Embedding.forward

@@ -58,17 +58,20 @@ def _sections(op: str, entry: Any, width: int) -> tuple[int, list[tuple[int, int
     return keys * group // sizes, [(sizes, length // sizes) for length in lengths]
 
 
-def cut_dimension(tensor: Tensor) -> int:
-    """The dimension along which `Block.per_head` cuts a tensor. Those before it are there for broadcasting."""
+def cut_dimension(owner: nn.Module, tensor: Tensor) -> int:
+    """The dimension along which `Block.per_head` cuts this module's tensor. Those before it are there for broadcasting.
+    A table, such as T5's biases, has a column for each head."""
+    if isinstance(owner, nn.Embedding):
+        return 1
     return next((dim for dim, size in enumerate(tensor.shape) if size > 1), 0)
 
 
-def own_part(whole: Any, spans: Sequence[Span]) -> Any:
+def own_part(owner: nn.Module, whole: Any, spans: Sequence[Span]) -> Any:
     """Returns a rank's part of something that `Block.per_head` names: a tensor, or an integer."""
     if not isinstance(whole, Tensor):
         return sum([length for _, length in spans])
-    pieces = [whole.narrow(cut_dimension(whole), *span) for span in spans]
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, cut_dimension(whole))
+    pieces = [whole.narrow(cut_dimension(owner, whole), *span) for span in spans]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, cut_dimension(owner, whole))
 
 
 class HeadShare:
@@ -96,7 +99,8 @@ class HeadShare:
         found = {}
         for path in block.per_head:
             owner, name = module.get_submodule(path.rpartition(".")[0]), path.rpartition(".")[2]
-            size = whole.shape[cut_dimension(whole)] if isinstance(whole := getattr(owner, name), Tensor) else whole
+            whole = getattr(owner, name)
+            size = whole.shape[cut_dimension(owner, whole)] if isinstance(whole, Tensor) else whole
             if isinstance(block.per_head, Mapping):
                 found[owner, name] = merged(feature_spans(block.per_head[path], size, self.parts, self.rank))
             else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,21 +16,26 @@ from fusedtp.derive.repeats import LayerKinds
 from fusedtp.derive.skeleton import Skeleton, ThinExperts
 from fusedtp.nn.probe import takes_gate
 
-BATCH, LENGTH = 2, 5  # of the sample batch
-
 
 @dataclass(eq=False)
 class Call:
     module: Any
     caller: Call | None
-    inputs: list[
-        Any
-    ]  # its first argument. For experts, also the router's choices and their weights. For a norm, its gate
-    reads_input: bool  # whether its first argument is also its caller's first argument
+    inputs: list[Any]  # its first argument. Also a norm's gate, or the router's choices and weights for experts
+    sources: dict[Call, str]  # the running calls that were given its first argument too, and under which name
     per_sample: tuple[str, ...]  # its other arguments that have a batch dimension
     empty: list[str]  # the arguments that it was given as None
     output: Any = None  # the first, if it returns several
     children: list[Call] = field(default_factory=list)
+
+    def reads_input_of(self, other: Call) -> bool:
+        return other in self.sources and self.sources[other] == Arguments(other.module).names[0]
+
+    def below(self) -> Iterator[Call]:
+        """Yields the calls that were made during this one, in their order."""
+        for child in self.children:
+            yield child
+            yield from child.below()
 
 
 def leading(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -41,6 +46,10 @@ def leading(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 def first(output: Any) -> Any:
     return output[0] if isinstance(output, tuple) and output else output
+
+
+def by_name(output: Any) -> Mapping[str, Any]:
+    return output if isinstance(output, Mapping) else {"output": output}
 
 
 def _kept(value: Any) -> Any:
@@ -55,6 +64,7 @@ class Trace:
 
     def __init__(self, skeleton: Skeleton, inputs: dict[str, Any], notes: Callable[[nn.Module], object]) -> None:
         self.generator, self.inputs = random.default_generator(skeleton.noise.device), inputs
+        self.batch = _compat.tensors_in(inputs)[0].shape[:1]
         skeleton.drop_unusable_patches(**inputs)
         buffers = {name: buffer.clone() for name, buffer in skeleton.root.named_buffers()}
         kinds, state = LayerKinds(skeleton, notes), self._state()
@@ -72,11 +82,11 @@ class Trace:
     @torch.no_grad()
     def _record(self, skeleton: Skeleton, training: bool) -> None:
         self.calls: dict[nn.Module, list[Call]] = {}
-        self.running: list[tuple[Call, Any]] = []  # each running call, with its first argument
+        self.running: list[tuple[Call, dict[str, Any]]] = []  # each running call, with its arguments
         self.drawing: list[tuple[Call, int]] = []
         self.state = self._state()
         skeleton.root.train(training)
-        self.output = skeleton.run(self._observe, **self.inputs)
+        self.output = by_name(skeleton.run(self._observe, **self.inputs))
 
     def _state(self) -> list[bytes]:
         return [each.get_state().numpy().tobytes() for each in (self.generator, torch.default_generator)]
@@ -86,23 +96,28 @@ class Trace:
             self.state = state
             self.drawing.append((self.running[-1][0], len(self.running[-1][0].children)))
 
+    def _has_batch(self, value: Any) -> bool:
+        return isinstance(value, Tensor | tuple) and any(x.shape[:1] == self.batch for x in _compat.tensors_in(value))
+
     def _observe(self, module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._note_draws()
         inputs = leading(module, args, kwargs)
-        caller, given = self.running[-1] if self.running else (None, None)
-        others = Arguments(module).named((args, kwargs)).items() if len(args) + len(kwargs) > 1 else ()
+        caller, arguments = self.running[-1][0] if self.running else None, Arguments(module)
+        named = dict.fromkeys(arguments.names[:1]) | arguments.named((args, kwargs))
+        empty = [name for name, value in named.items() if value is None]
         per_sample = tuple(
             name
-            for name, value in others
-            if value is not inputs[0] and isinstance(value, Tensor | tuple)
-            if any(each.shape[:1] == (BATCH,) for each in _compat.tensors_in(value))
+            for name, value in named.items()
+            if (name in empty and name.endswith("mask")) or (value is not inputs[0] and self._has_batch(value))
         )
-        empty = [name for name, value in others if value is None]
-        call = Call(module, caller, list(map(_kept, inputs)), inputs[0] is given, per_sample, empty)
+        sources = {  # a tensor that was passed twice goes by its first name
+            outer: name for outer, given in self.running for name in reversed(given) if given[name] is inputs[0]
+        }
+        call = Call(module, caller, list(map(_kept, inputs)), sources, per_sample, empty)
         self.calls.setdefault(module, []).append(call)
         if caller:
             caller.children.append(call)
-        self.running.append((call, inputs[0]))
+        self.running.append((call, named))
         output = forward(*args, **kwargs)
         self._note_draws()
         self.running.pop()

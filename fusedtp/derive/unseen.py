@@ -55,7 +55,7 @@ class Unseen:
             if not region.isdisjoint(module.modules()):
                 return f"the forward that was set on {names[module] or 'it'} could not be tried"
         idle = self.idle_parts(layers)
-        return f"{names[idle[0]]} did not run in a trial on text" if idle else ""
+        return f"{names[idle[0]]} did not run in the trial" if idle else ""
 
     def idle_parts(self, layers: list[Call]) -> list[nn.Module]:
         """Returns the layers, and the children of layers, that did not run."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Container
 from typing import Any, NoReturn
 
 import torch
@@ -14,7 +13,8 @@ from torch import Tensor, nn
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert.passes import CallRules
-from fusedtp.hf import compat, families, flash, hints
+from fusedtp.derive.search import Findings
+from fusedtp.hf import compat, flash, hints, side_inputs
 from fusedtp.nn.linear import RowLinear
 
 
@@ -36,19 +36,17 @@ def _unseen_arguments(base: nn.Module, arguments: dict[str, Any]) -> list[str]:
 
 
 class TransformersCalls(CallRules):
-    """`recordable` has the outputs, such as "hidden_states", that can be gathered."""
-
-    def __init__(self, recordable: Container[str]) -> None:
-        self.recordable = recordable
+    def __init__(self, findings: Findings) -> None:
+        self.recordable, self.tried = findings.outputs, findings.tried
 
     def check(self, op: str, base: nn.Module, arguments: dict[str, Any]) -> None:
         """Refuses a call that the plan would get wrong. It reads no values, so it does not wait for the device."""
         for key in ("hidden_states", "attentions"):
-            if key not in self.recordable and _asks_for(base, arguments, key):
+            if key not in self.recordable.get(base, ()) and _asks_for(base, arguments, key):
                 raise ValueError(f"{op}: expected output_{key}=False: inside this model, each rank has only a part")
         if torch.compiler.is_compiling():
             return
-        untried = _unseen_arguments(base, arguments)
+        untried = [name for name in _unseen_arguments(base, arguments) if name not in self.tried.get(base, ())]
         learned = getattr(arguments.get("attention_mask"), "requires_grad", False) and torch.is_grad_enabled()
         if not (untried or learned or compat.uses_flash(base)):
             return
@@ -60,7 +58,7 @@ class TransformersCalls(CallRules):
             raise ValueError(
                 f"{op}: expected an attention_mask with no gradient: a rank would have that of its heads alone"
             )
-        if untried and scheme.trusted and scheme.outer.axes and families.fixed_plan(base) is None:
+        if untried and scheme.trusted and scheme.outer.axes:
             raise ValueError(
                 f"{op}: expected {untried[0]} to be None on this grid, since the plan's trial could not supply it. Use "
                 "Grid('1d', sequence_parallel=False)."
@@ -69,12 +67,22 @@ class TransformersCalls(CallRules):
     def records_layers(self, base: nn.Module, arguments: dict[str, Any]) -> bool:
         return _asks_for(base, arguments, "hidden_states")
 
-    def gather_records(self, scheme: Scheme, op: str, output: Any) -> Any:
-        if not self.recordable:
+    def own_inputs(self, scheme: Scheme, arguments: dict[str, Any]) -> dict[str, Any]:
+        def tokens(length: int) -> slice:
+            start, count = scheme.comm.span(scheme.outer.sequence, length)
+            return slice(start, start + count)
+
+        def summed(x: Tensor) -> Tensor:
+            return scheme.comm.replicated([x], scheme.outer.axes)[0]
+
+        return side_inputs.own_inputs(arguments, tokens, summed) if scheme.trusted else {}
+
+    def gather_records(self, scheme: Scheme, op: str, base: nn.Module, output: Any) -> Any:
+        if not (recordable := self.recordable.get(base)):
             return output
         if isinstance(output, tuple):  # the hidden states are its only plain tuple
             return tuple([_all(scheme, op, each, output[0]) if type(each) is tuple else each for each in output])
-        for key in [key for key in output if key in self.recordable and output[key]]:
+        for key in [key for key in output if key in recordable and output[key]]:
             output[key] = _all(scheme, op, output[key], output[0])
         return output
 

@@ -1,4 +1,4 @@
-"""Finds the Transformers model inside a model, and makes its plan. GPT-2's and ViT's are fixed, and others are derived.
+"""Finds the stacks of layers in a model, and makes the model's plan from a trial of each.
 
 Transformers takes positions and masks from the embedding's shape, so activations are split at the first layer and
 gathered after the last norm.
@@ -6,9 +6,10 @@ gathered after the last norm.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any
 
 from torch import nn
@@ -16,51 +17,15 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert import patterns
+from fusedtp.convert.example import LikeExample, inputs_of
 from fusedtp.convert.parallelize import Family
-from fusedtp.derive.search import Entries
+from fusedtp.derive.search import Entries, Findings, is_plain_table
 from fusedtp.hf import compat, hints
 from fusedtp.hf.adapters import tokens
-from fusedtp.plan import Block, Column, Copied, Dropout, Embed, Experts, Gather, Head, Norm, Plan, Row, Split, Verify
+from fusedtp.hf.side_inputs import MEDIA
+from fusedtp.plan import Column, Embed, Experts, Head, Row, Split, Verify
 
-_PER_SAMPLE = ("attention_mask", "position_embeddings", "position_ids")
-
-
-def _gpt2(base: Any) -> Plan:
-    if base.config.add_cross_attention:
-        raise ValueError("parallelize: expected a GPT-2 without cross-attention, got add_cross_attention=True")
-    head_dim = base.h[0].attn.head_dim
-    return {
-        "w[tp]e": Embed("whole"),
-        "drop": Dropout("whole"),
-        "h.0": Split(),
-        "h.*.ln_[12]": Norm(),
-        "h.*.attn": Block(per_sample=_PER_SAMPLE, rescale=("split_size", "num_heads")),
-        "h.*.attn.c_attn": Column(sections=3, head_dim=head_dim),
-        "h.*.attn.c_proj": Row(head_dim),
-        "h.*.attn.resid_dropout": Dropout(),
-        "h.*.mlp": Copied("inner"),
-        "h.*.mlp.c_fc": Column(),
-        "h.*.mlp.c_proj": Row(),
-        "h.*.mlp.dropout": Dropout(),
-        "ln_f": [Norm(), Gather()],
-    }
-
-
-def _vit(base: Any) -> Plan:
-    head_dim = base.layers[0].attention.head_dim
-    return {
-        "embeddings.dropout": Dropout("whole"),
-        "layers.0": Split(),
-        "layers.*.layernorm_*": Norm(),
-        "layers.*.attention": Block(("q_proj", "k_proj", "v_proj"), _PER_SAMPLE),
-        "layers.*.attention.[qkv]_proj": Column(head_dim=head_dim),
-        "layers.*.attention.o_proj": Row(head_dim),
-        "layers.*.mlp": Copied("inner"),
-        "layers.*.mlp.fc1": Column(),
-        "layers.*.mlp.fc2": Row(),
-        "layers.*.dropout": Dropout(),
-        "layernorm": [Norm(), Gather()],
-    }
+_TEXT = ("input_ids", "decoder_input_ids")
 
 
 def _stock_class(module: nn.Module) -> str:
@@ -69,95 +34,129 @@ def _stock_class(module: nn.Module) -> str:
     return kind.__name__ if kind.__module__.startswith("transformers.") else ""
 
 
-def fixed_plan(module: nn.Module) -> Callable[[Any], Plan] | None:
-    return {"GPT2Model": _gpt2, "ViTModel": _vit}.get(_stock_class(module))
-
-
 def has_stock_forward(module: nn.Module) -> bool:
     own = vars(module).get("forward")
     return bool(_stock_class(module)) and (own is None or compat.only_moves(own))
 
 
-def _reads_tokens(module: nn.Module) -> bool:
-    return isinstance(module, compat.pretrained_model()) and "input_ids" in inspect.signature(module.forward).parameters
+def _reads(module: nn.Module, names: Collection[str]) -> bool:
+    """Whether it is a Transformers model that takes one of these arguments."""
+    is_model = isinstance(module, compat.pretrained_model())
+    return is_model and not inspect.signature(module.forward).parameters.keys().isdisjoint(names)
 
 
-def base_name(model: nn.Module) -> str:
-    """Names the innermost Transformers model, which holds the layers."""
-    found = [name for name, m in model.named_modules() if fixed_plan(m) or _reads_tokens(m)]
-    planned = [
-        name for name in found if not any(other.startswith(f"{name}.".lstrip(".")) for other in set(found) - {name})
-    ]
-    if len(planned) > 1:  # take the language model, and not the vision tower that feeds it
-        planned = [name for name in planned if _reads_tokens(model.get_submodule(name))]
-    if len(planned) != 1:
+def _innermost(model: nn.Module, inputs: Collection[str]) -> list[str]:
+    found = {name for name, m in model.named_modules() if _reads(m, inputs)}
+    outer = {name for name in found if any(other.startswith(f"{name}.".lstrip(".")) for other in found - {name})}
+    return [name for name, _ in model.named_modules() if name in found - outer]
+
+
+def base_names(model: nn.Module) -> list[str]:
+    """Names the innermost Transformers models that read text, or else the one that reads images or sound."""
+    if not (found := _innermost(model, ["input_ids"])) and len(found := _innermost(model, MEDIA)) != 1:
         raise ValueError(
-            f"parallelize: there is no built-in plan for {type(model).__name__}. Expected a model around one "
-            "Transformers decoder or ViT. For any other, pass plan= (see fusedtp.plan)."
+            f"parallelize: expected example= or plan= for {type(model).__name__}, got neither. Only for a model of "
+            "Transformers that reads text, images or sound can a plan be derived without an example batch."
         )
-    return planned[0]
+    return found
 
 
-def _outer_name(model: nn.Module, base: str) -> str:
-    """Names the outermost Transformers model around the base model, or else the base model's parent."""
-    name = base.rpartition(".")[0]
-    while name and all(_reads_tokens(model.get_submodule(each)) for each in (name, name.rpartition(".")[0])):
+def _outer_name(model: nn.Module, bases: list[str]) -> str:
+    """Names the outermost Transformers model around the base models, or else the module that holds them."""
+    name = bases[0].rpartition(".")[0]
+    while name and not all(base.startswith(f"{name}.") for base in bases):
+        name = name.rpartition(".")[0]
+    while name and all(_reads(model.get_submodule(each), _TEXT) for each in (name, name.rpartition(".")[0])):
         name = name.rpartition(".")[0]
     return name
 
 
-def derive(model: nn.Module, scheme: Scheme, given: patterns.Matches | None) -> Family:
+def derive(model: nn.Module, scheme: Scheme, given: patterns.Matches | None, example: Any = None) -> Family:
     """Makes the model's plan. If the user has `given` one, this returns it once confirmed, or raises."""
-    name, names = base_name(model), patterns.names_of(model)
-    outer_name = _outer_name(model, name)
-    base, outer = model.get_submodule(name), model.get_submodule(outer_name)
-    if any(isinstance(parameter, DTensor) for parameter in base.parameters()):
+    core = model.get_base_model() if isinstance(model, compat.peft_model()) else model
+    example = None if example is None or _reads(core, _TEXT) else inputs_of("parallelize", core, example)
+    names = base_names(model) if example is None else [next(name for name, m in model.named_modules() if m is core)]
+    outer = model.get_submodule(_outer_name(model, names)) if example is None else core
+    family = Family([model.get_submodule(name) for name in names], outer, [(patterns.names_of(model)[()], Verify())])
+    if any(isinstance(parameter, DTensor) for base in family.bases for parameter in base.parameters()):
         raise ValueError("parallelize: the model is distributed already. Convert it once, before fully_shard.")
-    head = outer.get_output_embeddings() if isinstance(outer, compat.pretrained_model()) else None
-    heads = {key: m for key, m in outer.named_children() if name and (m is head or key in ("lm_head", "classifier"))}
-    heads = {key: tokens.table_in(m) for key, m in heads.items()}
-    family = Family(base, outer, [(names[()], Verify())])
-    if fixed := fixed_plan(base):
-        family.matches += _by_name(model, patterns.match(names, {f"{name}.{k}": v for k, v in fixed(base).items()}))
-        family.findings.outputs = ["hidden_states"]
-    else:
-        odd = [key for key, m in heads.items() if isinstance(m, nn.Linear) and type(m) is not nn.Linear]
-        _search(model, family, scheme, given, odd)
-    plain = patterns.match(names, {f"{outer_name}.{key}": Head() for key, m in heads.items() if type(m) is nn.Linear})
-    plain = _by_name(model, plain)
-    ends = [each for each in family.matches if isinstance(each[1], Embed)] + plain
-    if _can_shard({model.get_submodule(path) for path, _ in ends}, model, base, list(heads.values())):
-        family.matches += plain
-    else:
-        family.matches = [each for each in family.matches if each not in ends]
+    wanted = Entries()
+    for name, entry in given or ():
+        wanted.setdefault(model.get_submodule(name), []).append(entry)
+    op = f"parallelize ({type(family.bases[-1]).__name__})"
+    _search(op, family, scheme, None if given is None else wanted, example)
+    entries, config = family.findings.entries, getattr(family.bases[-1], "config", None)
+    splits = any(isinstance(entry, Row | Experts) for each in entries.values() for entry in each)
+    if not (splits or given or getattr(config, "base_model_tp_plan", None)):
+        raise ValueError(f"{op}: found no attention or MLP that can be split. Pass plan= (see fusedtp.plan).")
+
+    odd = _add_ends(model, family, scheme)
+    family.matches += _by_name(model, [(name, e) for name, m in model.named_modules() for e in entries.get(m, ())])
     if given is not None:
         _confirm(given, family)
-    if outer is not base:
-        has_encoder = any(module is not base and list(module.children()) for module in outer.children())
+    if example is not None:
+        family.calls = LikeExample(core, example)
+    elif outer not in family.bases:
+        has_encoder = any(module not in family.bases and list(module.children()) for module in outer.children())
         family.draws_first = has_encoder or not has_stock_forward(outer)
-        family.stock_ends = bool(_stock_class(outer) and _stock_class(base)) and "forward" not in vars(base)
+        base, *others = family.bases
+        family.stock_ends = bool(_stock_class(outer) and _stock_class(base)) and not (others or "forward" in vars(base))
+    towers = _towers(outer, family.bases)
+    family.towers = _beside(outer, family.bases) if towers else []
+    family.findings.readers += [(part, tower) for tower in towers.values() for part in tower.modules()]
+    of_text = [name for name, tower in towers.items() if _reads(tower, _TEXT)]  # towers.py looks after the others
+    whole = ", ".join(dict.fromkeys([*map(patterns.starred, family.findings.unsplit), *of_text, *odd]))
+    notes = [f"these modules are not split, and run whole on every rank: {whole}."] if whole else []
+    notes += [f"it runs without sequence parallelism, since {cause}."] if (cause := family.findings.cause) else []
+    family.warning = f"{op}: {' And '.join(notes)}" if notes and scheme.inner.features else ""
     return family
 
 
-def _search(model: nn.Module, family: Family, scheme: Scheme, given: patterns.Matches | None, odd: list[str]) -> None:
-    """Adds the base model's derived plan to `family`. `odd` names the heads that have a class of their own."""
-    base, towers = family.base, _towers(family.outer, family.base)
-    op, wanted = f"parallelize ({type(base).__name__})", Entries()
-    for name, entry in given or ():
-        wanted.setdefault(model.get_submodule(name), []).append(entry)
-    family.towers = _beside(family.outer, base) if towers else []
-    family.findings = found = hints.search(op, base, scheme, None if given is None else wanted)
-    found.readers += [(part, tower) for tower in towers.values() for part in tower.modules()]
-    family.matches += [(name, entry) for name, m in model.named_modules() for entry in found.entries.get(m, ())]
-    family.matches = _by_name(model, family.matches)
-    splits = any(isinstance(entry, Block | Experts) for _, entry in family.matches)
-    if not (splits or given or getattr(base.config, "base_model_tp_plan", None)):
-        raise ValueError(f"{op}: there is no built-in plan for it. Pass plan= (see fusedtp.plan).")
-    of_text = [name for name, tower in towers.items() if _reads_tokens(tower)]  # towers.py looks after the others
-    whole = ", ".join(dict.fromkeys([*map(patterns.starred, found.unsplit), *of_text, *odd]))
-    notes = [f"these modules are not split, and run whole on every rank: {whole}."] if whole else []
-    notes += [f"it runs without sequence parallelism, since {found.cause}."] if found.cause else []
-    family.warning = f"{op}: {' And '.join(notes)}" if notes and scheme.inner.features else ""
+def _search(op: str, family: Family, scheme: Scheme, given: Entries | None, example: Any) -> None:
+    """Fills the family's findings. An encoder-decoder's encoder for images or sound becomes a base model too, unless
+    no trial of it succeeds. All base models have sequence parallelism, or none has."""
+    outer: Any = family.outer
+    found = Findings()
+    if example is None and getattr(getattr(outer, "config", None), "is_encoder_decoder", False):
+        encoders = [outer.get_submodule(name) for name in _innermost(outer, MEDIA) if name]
+        for encoder in [each for each in encoders if each is outer.get_encoder() and each not in family.bases]:
+            with contextlib.suppress(ValueError):
+                hints.search(op, encoder, scheme, given, found)
+                family.bases.insert(0, encoder)
+    for base in [base for base in family.bases if base not in found.tried]:
+        hints.search(op, base, scheme, given, found, example)
+    if found.cause and any(Split() in each for each in found.entries.values()):
+        found = Findings(cause=found.cause)
+        for base in family.bases:
+            hints.search(op, base, scheme, given, found)
+    family.findings = found
+
+
+def _add_ends(model: nn.Module, family: Family, scheme: Scheme) -> list[str]:
+    """Adds the entries for the head, and for the tables that are tied to a split one. These and the embeddings may all
+    be tied. So if one cannot be sharded, as when it has LoRA, none is. Returns the heads with a class of their own."""
+    outer, entries = family.outer, family.findings.entries
+    inside = {module for base in family.bases for module in base.modules()}
+    head = outer.get_output_embeddings() if isinstance(outer, compat.pretrained_model()) else None
+    heads = {key: m for key, m in outer.named_modules() if m is head or key in ("lm_head", "classifier")}
+    heads = {key: tokens.table_in(m) for key, m in heads.items() if m not in inside}
+    ends: dict[nn.Module, Any] = {m: entry for m, each in entries.items() for entry in each if isinstance(entry, Embed)}
+    weights = {module.weight for module in ends}
+    ends |= {
+        m: Embed("whole") for m in outer.modules() if m not in inside and is_plain_table(m) and m.weight in weights
+    }
+    ends |= {module: Head() for module in heads.values() if type(module) is nn.Linear}
+    ends |= {m: Head() for m, each in entries.items() if Head() in each and m.weight in weights}
+
+    tables = [
+        m for base in family.bases for m in base.children() if any(isinstance(t, nn.Embedding) for t in m.modules())
+    ]
+    adapted = any(type(tokens.table_in(m)).__module__.startswith("peft.") for m in [*tables, *heads.values()])
+    kept = {p for module in model.modules() if module not in ends for p in module.parameters(recurse=False)}
+    nested = any("." in key for key in heads)  # the code around such a head may read its weight
+    shards = not (adapted or any(m.weight in kept for m in ends) or (nested and hints.reads_any(outer, ends, scheme)))
+    entries.update({module: [entry] * shards for module, entry in ends.items()})
+    return [key for key, m in heads.items() if isinstance(m, nn.Linear) and type(m) is not nn.Linear]
 
 
 def _by_name(model: nn.Module, matches: patterns.Matches) -> patterns.Matches:
@@ -187,25 +186,17 @@ def _confirm(given: patterns.Matches, family: Family) -> None:
     family.matches = given
 
 
-def _can_shard(ends: set[nn.Module], model: nn.Module, base: nn.Module, heads: list[nn.Module]) -> bool:
-    """The embeddings and the head may be tied. So if one cannot be sharded, as when it has LoRA, none is."""
-    tables = [tokens.table_in(m) for m in base.children() if any(isinstance(t, nn.Embedding) for t in m.modules())]
-    if any(type(module).__module__.startswith("peft.") for module in tables + heads):
-        return False
-    kept = {p for module in model.modules() if module not in ends for p in module.parameters(recurse=False)}
-    return not any(module.weight in kept for module in ends)
-
-
-def _beside(module: nn.Module, base: nn.Module) -> list[nn.Module]:
-    """Returns the outermost modules that neither hold the base model nor are a head: encoders and their projectors."""
+def _beside(module: nn.Module, bases: list[nn.Module]) -> list[nn.Module]:
+    """Returns the outermost modules that neither hold a base model nor are a head: encoders and their projectors."""
     head = module.get_output_embeddings() if isinstance(module, compat.pretrained_model()) else None
-    children = [child for child in module.children() if child is not head and child is not base]
-    return [each for child in children for each in (_beside(child, base) if base in child.modules() else [child])]
+    children = [child for child in module.children() if child is not head and child not in bases]
+    holds = {child for child in children if not set(child.modules()).isdisjoint(bases)}
+    return [each for child in children for each in (_beside(child, bases) if child in holds else [child])]
 
 
-def _towers(outer: nn.Module, base: nn.Module) -> dict[str, nn.Module]:
-    """Returns the Transformers models beside the base model, such as an encoder for images."""
-    inside = set(base.modules())
+def _towers(outer: nn.Module, bases: list[nn.Module]) -> dict[str, nn.Module]:
+    """Returns the Transformers models beside the base models, such as an encoder for images."""
+    inside = {module for base in bases for module in base.modules()}
     found = {name: m for name, m in outer.named_modules() if isinstance(m, compat.pretrained_model())}
     found = {name: m for name, m in found.items() if inside.isdisjoint(m.modules())}
     return {name: m for name, m in found.items() if not any(name.startswith(f"{other}.") for other in found)}

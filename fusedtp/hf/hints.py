@@ -9,25 +9,26 @@ import functools
 import inspect
 import logging
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 from torch import nn
 
+from fusedtp import _compat
 from fusedtp._core.libraries import adapted, transposed_class
 from fusedtp._core.schemes import Scheme
 from fusedtp.convert.patterns import names_of
 from fusedtp.derive import mixers
 from fusedtp.derive.search import Entries, Findings, Hints, Search
 from fusedtp.derive.skeleton import Observer, Skeleton, ThinExperts, ThinLinear, isolated
-from fusedtp.derive.trace import BATCH, LENGTH
-from fusedtp.hf import compat, experts
+from fusedtp.hf import compat, experts, side_inputs
 from fusedtp.hf.adapters import tokens
 
-# The arguments that a trial covers: those that it passes, embeddings in place of its tokens, the cache, and switches.
+BATCH, LENGTH = 2, 5  # of the text in a trial
+# The arguments that every trial covers: those of text, what only the embeddings read, the cache, and switches.
 SUPPLIED = re.compile(
-    r"(input|position|token_type)_ids|attention_mask|inputs_embeds"
+    r"(input|position|token_type)_ids|attention_mask|inputs_embeds|bool_masked_pos"
     r"|cache(_position|_params)?|past_key_values?|layer_past|(use|output|return)_\w+"
 )
 _NO_TENSOR = re.compile(r"(bool|int|float|str|None|class|typing|Optional|Union|\W)+")
@@ -56,9 +57,11 @@ class TransformersSkeleton(Skeleton):
             vars(twin).pop(compat.HAS_RECORDING_HOOKS, None)
             vars(twin).update({"gradient_checkpointing": False} if hasattr(twin, "gradient_checkpointing") else {})
         # The config may count fewer layers than the model holds. The user can raise that count later, so all are tried.
-        config, layers = self.root.config, len(getattr(self.root, "layers", ()))
+        config: Any = getattr(self.root, "config", None)
+        layers = len(getattr(self.root, "layers", ()))
         types = getattr(config, "layer_types", None)
-        if getattr(config, "num_hidden_layers", layers) < layers and (not types or len(types) == layers):
+        is_stock = isinstance(config, compat.pretrained_config())
+        if is_stock and getattr(config, "num_hidden_layers", layers) < layers and (not types or len(types) == layers):
             config.num_hidden_layers = layers
 
     def run(self, observer: Observer, **inputs: Any) -> Any:
@@ -105,24 +108,57 @@ class TransformersSkeleton(Skeleton):
         return inputs | ({"position_ids": positions} if self.takes("position_ids") else {})
 
 
-def search(op: str, base: Any, scheme: Scheme, given: Entries | None) -> Findings:
-    """Searches for the plan of a base model, with its config's `base_model_tp_plan` as a hint."""
-    stated = getattr(base.config, "base_model_tp_plan", None) or {}
-    parts = scheme.comm.topology.size(*scheme.inner.features)
+def search(op: str, base: Any, scheme: Scheme, given: Entries | None, found: Findings, example: Any = None) -> None:
+    """Adds the plan of a base model to `found`, with its config's `base_model_tp_plan` as a hint. `example` has the
+    arguments of a call, and is None for a model of Transformers whose inputs can be made up."""
+    config, parts = getattr(base, "config", None), scheme.comm.topology.size(*scheme.inner.features)
+    stated = getattr(config, "base_model_tp_plan", None) or {}
     styles: dict[nn.Module, str] = {}
     for key, name in names_of(base).items():
         for pattern in [pattern for pattern in stated if fnmatch.fnmatchcase(".".join(key), pattern)][:1]:
             styles.setdefault(base.get_submodule(name), stated[pattern])
+
+    def attempt(make: Callable[[TransformersSkeleton], Hints]) -> None:
+        skeleton = TransformersSkeleton(base, device, set(map(adapted, styles)))
+        mixers.shorten_chunks(skeleton)
+        hints = make(skeleton)._replace(styles=styles, splits_experts=lambda m: experts.splits(m, parts))
+        Search(op, skeleton, scheme, hints._replace(cause=found.cause), given).run(found)
+
+    with isolated(device := mixers.trial_device(base, scheme.device), op):
+        if example is not None:
+            return attempt(lambda _: Hints(_compat.map_tensors(lambda x: x.to(device), example), finds_head=True))
+        if scheme.comm.topology.names in ((), ("y",)) and unseen_inputs(type(base).forward):
+            with contextlib.suppress(Exception):  # its encoder's output may have other shapes, and then stays unseen
+                return attempt(functools.partial(_made_up, with_encoder=True))
+        return attempt(functools.partial(_made_up, with_encoder=False))
+
+
+def _made_up(skeleton: TransformersSkeleton, with_encoder: bool) -> Hints:
+    base, noise = skeleton.originals[skeleton.root], skeleton.noise
+    if skeleton.takes("input_ids"):
+        inputs = skeleton.tokens()
+    else:
+        inputs = side_inputs.medium(next(filter(skeleton.takes, side_inputs.MEDIA)), base.config, noise, BATCH)
+    if skeleton.takes("token_type_ids"):
+        inputs["token_type_ids"] = inputs["input_ids"] % min(getattr(base.config, "type_vocab_size", None) or 2, 2)
     unseen = unseen_inputs(type(base).forward)
     if getattr(base.config, "add_cross_attention", None) is False:  # the model has no use for an encoder's output
         unseen = tuple(name for name in unseen if not name.startswith("encoder_"))
-    with isolated(device := mixers.trial_device(base, scheme.device), op):
-        skeleton = TransformersSkeleton(base, device, set(map(adapted, styles)))
-        mixers.shorten_chunks(skeleton)
-        recordable = getattr(base, compat.RECORDABLE, None) or ["hidden_states"]
-        recorded = {key: key == "router_logits" for key in recordable if "attentions" not in key}
-        inputs = skeleton.tokens() | {f"output_{key}": True for key in recorded} | {"output_attentions": False}
-        if skeleton.takes("token_type_ids"):
-            inputs["token_type_ids"] = inputs["input_ids"] % min(getattr(base.config, "type_vocab_size", None) or 2, 2)
-        hints = Hints(inputs, unseen, SUPPLIED.fullmatch, recorded, styles, lambda m: experts.splits(m, parts))
-        return Search(op, skeleton, scheme, hints, given).run()
+    if with_encoder:
+        inputs |= {k: v for k, v in side_inputs.from_encoder(base.config, noise, BATCH, LENGTH).items() if k in unseen}
+    recordable = getattr(base, compat.RECORDABLE, None) or ["hidden_states"]
+    recorded = {key: key == "router_logits" for key in recordable if "attentions" not in key}
+    inputs |= {f"output_{key}": True for key in recorded} | {"output_attentions": False, "return_dict": True}
+    unseen = tuple(name for name in unseen if name not in inputs)
+    return Hints(inputs, unseen, SUPPLIED.fullmatch, recorded, side_inputs.own_inputs)
+
+
+def reads_any(model: nn.Module, modules: Container[nn.Module], scheme: Scheme) -> bool:
+    """Whether other code of the model reads the parameters of these modules. It is assumed to if text cannot tell."""
+    try:
+        with isolated(scheme.device, "parallelize"), torch.no_grad():
+            skeleton = TransformersSkeleton(model, scheme.device, ())
+            skeleton.run(lambda module, forward, args, kwargs: forward(*args, **kwargs), **skeleton.tokens())
+    except ValueError:
+        return True
+    return any(skeleton.originals[owner] in modules for owner, _ in skeleton.readers)

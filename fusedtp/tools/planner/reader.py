@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from fusedtp import _compat, plan
 from fusedtp.convert.parallelize import Conversion
 from fusedtp.derive.skeleton import isolated
-from fusedtp.derive.trace import LENGTH, Trace
+from fusedtp.derive.trace import Trace
 from fusedtp.grid import scheme_of
 from fusedtp.hf import compat, experts, families
 from fusedtp.hf.adapters import rules, support
-from fusedtp.hf.hints import TransformersSkeleton
+from fusedtp.hf.hints import LENGTH, TransformersSkeleton
 from fusedtp.hf.lm.causal import Logits
 from fusedtp.tools.planner import configs
 from fusedtp.tools.planner.job import AxisSizes, Job, head_parts
@@ -115,7 +115,7 @@ class Reader:
             self.parameters = sum(p.numel() for p in self.model.parameters())
             self.generates, self.recomputes = self.model.can_generate(), self.model.supports_gradient_checkpointing
             self.output = self.model.get_output_embeddings()
-            self.base = self.model.get_submodule(families.base_name(self.model))
+            self.base = self.model.get_submodule(families.base_names(self.model)[-1])
             with _short_chunks(self.model):
                 self._drop_repeats()
             self._start()
