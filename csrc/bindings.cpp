@@ -220,6 +220,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("call_key", &call_key);
   module.def("detach_dtensor", &detach_dtensor);
   module.def("deferring_passes", &deferring_passes);
+  module.def("waiting_gradients", &waiting_gradients);
   module.def("skip_sequence_numbers", &skip_sequence_numbers);
   module.def("ticket_forward", with_torch_errors(&ticket_forward));
   module.def("ticket_backward", with_torch_errors(&ticket_backward));

@@ -111,6 +111,12 @@ std::pair<int64_t, int64_t> entry_of_running_ticket() {
   return pass->entries[ticket];
 }
 
+int64_t waiting_gradients(const std::string& group) {
+  const auto found = passes.find(torch::autograd::get_current_graph_task_id());
+  const auto pass = found == passes.end() ? nullptr : found->second.lock();
+  return pass && pass->groups.contains(group) ? pass->groups[group].queue->id() : 0;
+}
+
 int64_t deferring_passes() {
   forget_ended_passes();
   return std::ssize(passes);

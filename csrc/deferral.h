@@ -35,6 +35,10 @@ Deferral take_turn(const std::string& group, int64_t lag, bool has_ticket,
 // gradients, and their key.
 std::pair<int64_t, int64_t> entry_of_running_ticket();
 
+// The id of the queue that the running backward pass has for `group`, or 0 if it has none yet. A transfer
+// that is no linear's passes it to its operator, and then travels under the weight gradients that wait there.
+int64_t waiting_gradients(const std::string& group);
+
 // How many backward passes hold queues of weight gradients.
 int64_t deferring_passes();
 

@@ -8,7 +8,7 @@
 #include "schedules/linear.h"
 #include "schedules/norm.h"
 #include "schedules/route.h"
-#include "schedules/sliced_scatter.h"
+#include "schedules/routed_rows.h"
 #include "schedules/softmax.h"
 #include "schedules/summa.h"
 #include "transport/claim.h"
@@ -218,22 +218,72 @@ at::Tensor scaled_op(const at::Tensor& gradient, const at::Tensor& factor, at::S
   return scaled(gradient, factor, dtype);
 }
 
-at::Tensor all_gather_op(const at::Tensor& x, std::string group, int64_t dim, at::IntArrayRef sizes) {
+// An operator's `queue` is the id of the GradientQueue whose work hides its transfer, or 0.
+std::shared_ptr<GradientQueue> queue_with(int64_t id) {
+  return id ? GradientQueue::find(id) : nullptr;
+}
+
+at::Tensor all_gather_op(const at::Tensor& x, std::string group, int64_t dim, at::IntArrayRef sizes,
+                         int64_t queue) {
   const Scope scope(x, group);
   const Partition in = partition(group, dim, sizes, x);
   if (!in.splits()) return x.clone(at::MemoryFormat::Contiguous);
-  const std::vector<int64_t> shape = in.whole_shape(x.sizes());
-  return Gather(*in.transport, x, in.split(shape)).finish().view(shape);
+  return gather_tokens(x, in, queue_with(queue).get());
 }
 
 at::Tensor reduce_scatter_op(const at::Tensor& x, std::string group, int64_t dim, at::IntArrayRef sizes) {
   const Scope scope(x, group);
   const Partition out = partition(group, dim, sizes, x);
   if (!out.splits()) return x.clone(at::MemoryFormat::Contiguous);
-  const Split split = out.split(x.sizes());
-  SlicedScatter scatter(*out.transport, split, x.options());
-  scatter.send_whole(x.reshape(split.whole().shape()));
-  return scatter.finish().view(out.shard_shape(x.sizes()));
+  return start_scatter(x, out, /*nccl_sums=*/false)->finish().view(out.shard_shape(x.sizes()));
+}
+
+// A reduce-scatter inside a model. Unlike reduce_scatter, it leaves the adding to NCCL where a linear would.
+at::Tensor scatter_tokens_op(const at::Tensor& x, std::string group, int64_t dim, at::IntArrayRef sizes,
+                             int64_t queue) {
+  const Scope scope(x, group);
+  const Partition out = partition(group, dim, sizes, x);
+  if (!out.splits()) return x.clone(at::MemoryFormat::Contiguous);
+  return scatter_tokens(x, out, queue_with(queue).get());
+}
+
+// Returns the fields of a Picked, and then those of its Rows. The other operators on rows take the latter.
+Tensors pick_rows_op(const at::Tensor& x, const at::Tensor& choices, const at::Tensor& weights, int64_t first,
+                     int64_t count, std::string group, at::IntArrayRef sizes) {
+  const Scope scope(x, group);
+  TORCH_CHECK_VALUE(
+      x.dim() == 2 && choices.dim() == 2 && choices.sizes() == weights.sizes() &&
+          choices.size(0) == x.size(0),
+      "fusedtp: expected the experts' tokens as [tokens, features], and their choices and weights as "
+      "[tokens, chosen], got ",
+      x.sizes(), ", ", choices.sizes(), " and ", weights.sizes());
+  const Picked picked = pick_rows(x, choices, weights, first, count, tokens_of(group, sizes, x));
+  return {picked.x,           picked.choices,    picked.weights,
+          picked.rows.tokens, picked.rows.slots, picked.rows.starts};
+}
+
+Rows rows_from(at::TensorList fields) {
+  return {fields.at(0), fields.at(1), fields.at(2)};
+}
+
+std::tuple<at::Tensor, at::Tensor> pick_rows_backward_op(const Optional& of_x, const Optional& of_weights,
+                                                         at::TensorList rows, int64_t chosen,
+                                                         std::string group, at::IntArrayRef sizes,
+                                                         int64_t queue) {
+  const Scope scope(rows.at(0), group);
+  return pick_rows_backward(or_undefined(of_x), or_undefined(of_weights), rows_from(rows), chosen,
+                            tokens_of(group, sizes, rows[0]), queue_with(queue).get());
+}
+
+at::Tensor sum_rows_op(const at::Tensor& y, at::TensorList rows, std::string group, at::IntArrayRef sizes) {
+  const Scope scope(y, group);
+  return sum_rows(y, rows_from(rows), tokens_of(group, sizes, y), /*queue=*/nullptr);
+}
+
+at::Tensor sum_rows_backward_op(const at::Tensor& grad, at::TensorList rows, std::string group,
+                                at::IntArrayRef sizes, int64_t queue) {
+  const Scope scope(grad, group);
+  return sum_rows_backward(grad, rows_from(rows), tokens_of(group, sizes, grad), queue_with(queue).get());
 }
 
 at::Tensor all_reduce_op(const at::Tensor& x, std::string group) {
@@ -264,6 +314,9 @@ TORCH_LIBRARY(fusedtp, library) {
     library.def(schema, torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, function),
                 {at::Tag::pt2_compliant_tag});
   };
+  const auto define_eager = [&](const char* schema, auto function) {
+    library.def(schema, torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, function));
+  };
   define("linear(Tensor x, Tensor[] weights, Tensor?[] biases, bool keep_gathered, " FUSEDTP_LINEAR_PLAN
          ") -> Tensor[]",
          &linear_op);
@@ -272,10 +325,20 @@ TORCH_LIBRARY(fusedtp, library) {
       "needs, " FUSEDTP_LINEAR_PLAN ", int[] turn=[]) -> Tensor[]",
       &linear_backward_op);
   // These two have side effects, and compiled code never calls them.
-  library.def("weight_gradients(Tensor like, int queue, int key) -> Tensor[]",
-              torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, &weight_gradients_op));
-  library.def("use_registered(Tensor bytes, str group) -> ()",
-              torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, &use_registered_op));
+  define_eager("weight_gradients(Tensor like, int queue, int key) -> Tensor[]", &weight_gradients_op);
+  define_eager("use_registered(Tensor bytes, str group) -> ()", &use_registered_op);
+  // The shapes of these depend on the routing, so compiled code never calls them either.
+  define_eager(
+      "pick_rows(Tensor x, Tensor choices, Tensor weights, int first, int count, str group, int[] sizes) -> "
+      "Tensor[]",
+      &pick_rows_op);
+  define_eager(
+      "pick_rows_backward(Tensor? of_x, Tensor? of_weights, Tensor[] rows, int chosen, str group, int[] "
+      "sizes, int queue) -> (Tensor, Tensor)",
+      &pick_rows_backward_op);
+  define_eager("sum_rows(Tensor y, Tensor[] rows, str group, int[] sizes) -> Tensor", &sum_rows_op);
+  define_eager("sum_rows_backward(Tensor grad, Tensor[] rows, str group, int[] sizes, int queue) -> Tensor",
+               &sum_rows_backward_op);
   define("summa(Tensor a, Tensor b, Tensor? bias, " FUSEDTP_SUMMA_PLAN ") -> Tensor", &summa_op);
   define("summa_backward(Tensor grad, Tensor? a, Tensor? b, int[] needs, " FUSEDTP_SUMMA_PLAN ") -> Tensor[]",
          &summa_backward_op);
@@ -303,8 +366,10 @@ TORCH_LIBRARY(fusedtp, library) {
       "upstream, int[] needs, " FUSEDTP_HEAD_PLAN ") -> Tensor[]",
       &head_backward_op);
   define("scaled(Tensor gradient, Tensor factor, ScalarType dtype) -> Tensor", &scaled_op);
-  define("all_gather(Tensor x, str group, int dim, SymInt[] sizes) -> Tensor", &all_gather_op);
+  define("all_gather(Tensor x, str group, int dim, SymInt[] sizes, int queue=0) -> Tensor", &all_gather_op);
   define("reduce_scatter(Tensor x, str group, int dim, SymInt[] sizes) -> Tensor", &reduce_scatter_op);
+  define("scatter_tokens(Tensor x, str group, int dim, SymInt[] sizes, int queue=0) -> Tensor",
+         &scatter_tokens_op);
   define("all_reduce(Tensor x, str group) -> Tensor", &all_reduce_op);
   define(
       "route(Tensor x, str group, SymInt[] shape, SymInt[] sends, SymInt[] receives, bool summed, "

@@ -32,15 +32,15 @@ void NcclScatter::produce(const Producer& producer, Streams&& streams) {
   std::vector<at::Tensor> terms(regions_.size());
   for (size_t i = 0; i < regions_.size(); ++i) {
     terms[i] = allocate(regions_[i].shape(), result_.options());
-    const auto send = [&, i] {
-      const at::Tensor sum = slices_[i].parts[transport_.rank()].of(result_, own_);
-      const at::Tensor by_rank =
-          std::exchange(terms[i], {}).view({sum.size(0), transport_.size(), sum.size(1), sum.size(2)});
-      exchange_->post({{}, {}, Window::Pattern::kReduceScatter, by_rank.transpose(0, 1), sum});
-    };
-    streams.run([&] { producer(i, terms[i]); }, send);
+    streams.run([&] { producer(i, terms[i]); }, [&, i] { send(i, std::exchange(terms[i], {})); });
   }
   streams.drain();
+}
+
+void NcclScatter::send(size_t slice, const at::Tensor& term) {
+  const at::Tensor sum = slices_[slice].parts[transport_.rank()].of(result_, own_);
+  const at::Tensor by_rank = term.view({sum.size(0), transport_.size(), sum.size(1), sum.size(2)});
+  exchange_->post({{}, {}, Window::Pattern::kReduceScatter, by_rank.transpose(0, 1), sum});
 }
 
 at::Tensor NcclScatter::finish() {

@@ -16,9 +16,13 @@ class NcclScatter final : public Reduction {
               const Pipelining& how, const at::Tensor& bias);
 
   void produce(const Producer& producer, Streams&& streams) override;
+  // Use this instead of produce() in the whole form if the term is already computed, and is contiguous.
+  void send_whole(const at::Tensor& term) { send(0, term); }
   at::Tensor finish() override;
 
  private:
+  void send(size_t slice, const at::Tensor& term);
+
   Transport& transport_;
   Box own_;
   std::vector<Slice> slices_;

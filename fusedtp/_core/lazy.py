@@ -30,10 +30,16 @@ class LazyWhole(Tensor):
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         def read(x: Any) -> Any:
             if isinstance(x, cls) and x.value is None:
-                x.value = x.whole.receive("gather", x.part.detach(), x.shape, x.sharding, x.partial)
+                x.value = x.gathered()
             return x.value if isinstance(x, cls) else list(map(read, x)) if type(x) is list else x
 
         return function(*map(read, args), **{name: read(x) for name, x in (kwargs or {}).items()})
+
+    def gathered(self) -> Tensor:
+        return self.whole.receive("gather", self.part.detach(), self.shape, self.sharding, self.partial)
+
+    def with_part(self, part: Tensor) -> Tensor:
+        return lazy_whole(self.whole, part, self.shape, self.sharding, self.partial)
 
     def __getitem__(self, index: Any) -> Tensor:
         slices = index if isinstance(index, tuple) else (index,)
@@ -45,7 +51,7 @@ class LazyWhole(Tensor):
         """Scales the part without gathering it, since many models scale their embeddings."""
         constant = type(factor) is Tensor and not factor.dim() and not factor.requires_grad
         if self.value is None and (constant or type(factor) in (int, float)):
-            return lazy_whole(self.whole, self.part * factor, self.shape, self.sharding, self.partial)
+            return self.with_part(self.part * factor)
         return super().__mul__(factor)
 
 

@@ -8,13 +8,18 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedtp import _compat
-from fusedtp._core import autograd, checks, forward_pass, lazy
+from fusedtp._core import checks, forward_pass, lazy, token_transfers
+from fusedtp._core.buckets import fsdp_unit
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
-from fusedtp._core.wrappers import Call, GridWrapper
+from fusedtp._core.wrappers import Call, GridWrapper, Wrapper
+from fusedtp.nn.grouped import LocalColumnLinear
+from fusedtp.nn.linear import project
+from fusedtp.nn.module import GridModule
+from fusedtp.nn.probe import norm_form, width_of
 
 
 def samples(tensor: Tensor, start: int, count: int) -> Tensor:
@@ -101,15 +106,48 @@ class WholeForward(_Region):
 
 class GatherInput(_Region):
     """Gives a block on a 1D grid its whole input. Each rank computes only its own heads from it, so backward sums the
-    input's gradient."""
+    input's gradient.
+
+    The input only looks whole at first. The block's replicated linears and their norms run on this rank's tokens, so
+    latent attention gathers only its low-rank projections. A column linear gathers under its own matmul. Any other
+    reader gathers first, and so does a block with hooks inside, since one of those may be on one rank alone."""
+
+    def __init__(self, scheme: Scheme, module: nn.Module) -> None:
+        super().__init__(scheme, module)
+        children = list(module.children()) if scheme.outer.axes else []
+        linears = [child for child in children if type(child) is nn.Linear]
+        norms = [c for c in children if not isinstance(c, GridModule) and width_of(c) and norm_form(c, width_of(c))]
+        self.columns = [child for child in children if isinstance(child, LocalColumnLinear)]
+        for child in (*linears, *norms, *self.columns):
+            _OnOwnTokens(child)
 
     def before(self, x: Tensor) -> Tensor:
-        comm, outer = self.scheme.comm, self.scheme.outer
+        comm, outer, hooked = self.scheme.comm, self.scheme.outer, self.scheme.current.hooked
         if not outer.axes:
             return comm.replicated([x], self.scheme.inner.axes)[0]
         dim = int(x.dim() > 2)
         tokens = comm.partition(outer.axes[0], dim, outer.enter(self.op, x)[dim])
-        return autograd.Collective.apply("all_gather", x, tokens)
+        if torch.compiler.is_compiling() or (hooked and not hooked.isdisjoint(self.module.modules())):
+            return token_transfers.gather(x, tokens)
+        whole = token_transfers.gather_lazily(x, tokens)
+        readers = [each for each in self.columns if each.in_features == x.shape[-1]]
+        whole.projected = dict.fromkeys(each for each in readers if not isinstance(each, fsdp_unit()))
+        return whole
+
+
+class _OnOwnTokens(Wrapper):
+    """Runs a child of a block on this rank's tokens, if its input has not been gathered."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        x: Any = args[0] if args else None
+        if type(x) is not token_transfers.LazyTokens or x.value is not None:
+            return self.proceed(args, kwargs)
+        if not isinstance(self.module, LocalColumnLinear):
+            return x.with_part(self.proceed((x.part, *args[1:]), kwargs))
+        if x.projected.get(self.module) is None:  # the columns that read the block's input share one all-gather
+            layers = list(x.projected) if self.module in x.projected else [self.module]
+            x.projected = dict(zip(layers, project(layers, x.part), strict=True))
+        return x.projected.pop(self.module)
 
 
 class PadRows(_Region):

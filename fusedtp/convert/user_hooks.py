@@ -12,6 +12,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -133,6 +134,7 @@ class UserHooks:
             wanted_whole = [layer for layer in each.children() if self.structure.names[layer] not in self.agreed[2]]
             sides |= dict.fromkeys(wanted_whole, ("output",))
         sides |= dict.fromkeys(map(self.structure.model.get_submodule, self.agreed[1]), ("input", "output"))
+        self.scheme.current.hooked = frozenset(map(self.structure.model.get_submodule, chain(*self.agreed[1:])))
         self.current = Hooked()
         for module, wanted in sides.items():
             ancestors = self._ancestors(module)

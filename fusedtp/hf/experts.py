@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedtp import _compat, plan
-from fusedtp._core import autograd, random, routed_rows
+from fusedtp._core import random, token_transfers
 from fusedtp._core.autograd import Partition
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Ragged, Sharding, Span, chunk, share
@@ -206,7 +206,7 @@ class ExpertsForward(GridWrapper):
         comm, inputs = self.scheme.comm, [self.arguments.get(call, name) for name in self.arguments.names[:3]]
         if self.scheme.outer.axes:
             return inputs, Partition(comm.name, 0, rows_by_rank(self.scheme, self.op, inputs[0]))
-        return list(comm.replicated(inputs, (self.axis,))), Partition(comm.name)
+        return list(comm.replicated(inputs, (self.axis,))), Partition()
 
     def local(self, name: str) -> Tensor:
         parameter = _compat.parameter_table(self.module)[name]
@@ -216,7 +216,7 @@ class ExpertsForward(GridWrapper):
             value = change(value)
         return value
 
-    def run(self, call: Call, inputs: list[Tensor], shown: dict[str, Any]) -> Tensor:
+    def run(self, call: Call, inputs: Sequence[Tensor], shown: dict[str, Any]) -> Tensor:
         """Runs the module's own forward on these inputs, with the attributes `shown` in place of its own."""
         for name, value in zip(self.arguments.names, inputs, strict=False):
             call = self.arguments.put(call, name, value)
@@ -229,11 +229,6 @@ class ExpertsForward(GridWrapper):
             for name in shown:
                 attributes.pop(name)
             attributes.update(before)
-
-    def summed(self, y: Tensor, tokens: Partition) -> Tensor:
-        if tokens.sizes:
-            return autograd.Collective.apply("reduce_scatter", y, tokens)
-        return self.scheme.comm.all_reduce(y, (self.axis,))
 
 
 class WholeExperts(ExpertsForward):
@@ -248,14 +243,13 @@ class WholeExperts(ExpertsForward):
         if random.capturing(self.scheme.device):
             raise RuntimeError(_NEEDS_SPLIT)
         inputs, tokens = self.inputs((args, kwargs))
-        if tokens.sizes:
-            inputs = [autograd.Collective.apply("all_gather", each, tokens) for each in inputs]
-        inputs, rows = routed_rows.pick(inputs[0], inputs[1], inputs[2], self.span)
+        picked = token_transfers.PickRows.apply(*inputs, self.span, tokens)
         shown: dict[str, Any] = {name: self.local(name) for name in self.stored}
         if not self.span[1]:  # a rank without experts runs one of zeros, so that it takes part in backward
             shown = {name: F.pad(empty, (0, 0) * (empty.dim() - 1) + (0, 1)) for name, empty in shown.items()}
-        y = self.run((args, kwargs), inputs, shown | {"num_experts": self.span[1] or 1})
-        return self.summed(routed_rows.sum_by_token(y, rows), tokens)
+        y = self.run((args, kwargs), picked[:3], shown | {"num_experts": self.span[1] or 1})
+        y = token_transfers.SumRows.apply(y, picked[3:], tokens)
+        return y if tokens.group else self.scheme.comm.all_reduce(y, (self.axis,))
 
 
 class SplitWidths(ExpertsForward):
@@ -276,8 +270,8 @@ class SplitWidths(ExpertsForward):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs, tokens = self.inputs((args, kwargs))
-        if tokens.sizes:
-            inputs = [autograd.Collective.apply("all_gather", each, tokens) for each in inputs]
+        if tokens.group:
+            inputs = [token_transfers.gather(each, tokens) for each in inputs]
         kernel = getattr(self.module.config, compat.EXPERTS_KERNEL) if self.may_swap else None
         swaps = kernel in ("auto", "grouped_mm", "batched_mm")  # these kernels call APPLY_GATE
         shown: dict[str, Any] = {name: self._parameter(name, swaps) for name in self.dims}
@@ -286,7 +280,8 @@ class SplitWidths(ExpertsForward):
             shown[compat.APPLY_GATE] = lambda product: gate(self._swap(product))
         if kernel == "auto":
             shown["config"] = LocalConfig(self.module.config, {compat.EXPERTS_KERNEL: self._kernel(shown, inputs)})
-        return self.summed(self.run((args, kwargs), inputs, shown), tokens)
+        y = self.run((args, kwargs), inputs, shown)
+        return token_transfers.scatter(y, tokens) if tokens.group else self.scheme.comm.all_reduce(y, (self.axis,))
 
     def _kernel(self, shown: dict[str, Any], inputs: list[Tensor]) -> str:
         """Kernels order the rows of the first matmul's result differently, so ranks that exchange it need one kernel.

@@ -54,12 +54,13 @@ def _linear_backward(
 
 
 @torch.library.register_fake("fusedtp::all_gather")
-def _all_gather(x: Tensor, group: str, dim: int, sizes: Sizes) -> Tensor:
+def _all_gather(x: Tensor, group: str, dim: int, sizes: Sizes, queue: int = 0) -> Tensor:
     return x.new_empty(_gathered(x.shape, group, dim, sizes))
 
 
 @torch.library.register_fake("fusedtp::reduce_scatter")
-def _reduce_scatter(x: Tensor, group: str, dim: int, sizes: Sizes) -> Tensor:
+@torch.library.register_fake("fusedtp::scatter_tokens")
+def _reduce_scatter(x: Tensor, group: str, dim: int, sizes: Sizes, queue: int = 0) -> Tensor:
     return x.new_empty(_scattered(x.shape, group, dim, sizes))
 
 

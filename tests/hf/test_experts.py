@@ -10,8 +10,23 @@ from torch.distributed.fsdp import fully_shard
 import fusedtp as tp
 from fusedtp.hf import experts
 
-from support import DEVICE, combinations, from_all, on_grids, on_ranks, raises_everywhere, soak, whole
-from support.families import same_step, small, tokens, transformers, twin, two_steps
+from support import (
+    DEVICE,
+    FIXTURES_FOLDER,
+    combinations,
+    emulator,
+    from_all,
+    on_grids,
+    on_rank_0,
+    on_ranks,
+    raises_everywhere,
+    randn,
+    same,
+    soak,
+    whole,
+)
+from support.checkpoints import adamw
+from support.families import near, same_step, small, tokens, transformers, twin, two_steps
 
 pytestmark = pytest.mark.filterwarnings("error:parallelize")
 both_layouts = pytest.mark.parametrize("layout", ["whole", "split"])
@@ -142,3 +157,155 @@ def test_bad_arguments_are_refused(grid):
     raises_everywhere(ValueError, "tokens", lambda: twin(dense, grid, tokens=1 + dist.get_rank()))
     llama4 = small("llama4_text")
     raises_everywhere(ValueError, "expected experts='split' or 'auto'", lambda: twin(llama4, grid, experts="whole"))
+
+
+@on_grids("1d-2")
+@both_layouts
+def test_half_precision_and_autocast(grid, layout):
+    """Every token takes every expert, so that rounding cannot change the routing."""
+    exact, inputs = mixture(num_local_experts=4, num_experts_per_tok=4), tokens()
+    exact(**inputs).loss.backward()
+    expected = experts_of(exact)[0].down_proj.grad
+
+    def error(model, autocast):
+        model.zero_grad()
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            loss = model(**inputs).loss
+        loss.backward()
+        return (whole(experts_of(model)[0].down_proj.grad) - expected).norm() / expected.norm()
+
+    for dense, autocast in ((copy.deepcopy(exact), True), (copy.deepcopy(exact).bfloat16(), False)):
+        assert 0 < error(laid_out(dense, grid, layout), autocast) < 1.5 * error(dense, autocast)
+
+
+@on_grids("1d-2")
+def test_a_choice_of_no_expert_is_dropped(grid):
+    """Transformers' eager experts skip the number that follows their last one."""
+
+    class Skipping(transformers.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeTopKRouter):
+        def forward(self, hidden_states):
+            logits, weights, choices = super().forward(hidden_states)
+            return logits, weights, choices.masked_fill(choices == 1, self.num_experts)
+
+    dense = mixture(kernel="eager")
+    for layer in dense.model.layers:
+        layer.mlp.gate.__class__ = Skipping
+    same_step(model := laid_out(dense, grid, "whole"), dense, tokens())
+    assert not whole(experts_of(model)[0].down_proj.grad)[1].any()
+
+
+@on_grids("1d-2")
+@pytest.mark.parametrize("frozen", ["experts", "the rest"])
+def test_either_the_experts_or_the_rest_may_be_frozen(grid, frozen):
+    dense = mixture()
+    for name, parameter in dense.named_parameters():
+        parameter.requires_grad_((".experts." in name) != (frozen == "experts"))
+    same_step(laid_out(dense, grid, "whole"), dense, tokens())
+
+
+def on_paper(family, **sizes):
+    config = transformers.AutoConfig.for_model(family, **sizes | {"num_hidden_layers": 1})
+    with torch.device("meta"):
+        return experts_of(transformers.AutoModel.from_config(config))[0]
+
+
+def test_auto_takes_whole_experts_where_they_are_many_and_narrow():
+    qwen3, mixtral = on_paper("qwen3_moe"), on_paper("mixtral")
+    for module in (qwen3, on_paper("gpt_oss"), on_paper("deepseek_v3", first_k_dense_replace=0)):
+        assert experts.prefers_whole(module, 8, 16384)
+    assert not any(experts.prefers_whole(mixtral, ranks, 16384) for ranks in (2, 4, 8, 16))
+    assert not experts.prefers_whole(qwen3, 8, tokens=1)  # the host's wait would cost more than the rows
+    assert experts.prefers_whole(qwen3, 8, 16384, shards=16)
+    assert not experts.prefers_whole(qwen3, 8, 16384, shards=32)  # fully_shard would pad 16 experts to 32
+
+
+@on_grids("1d-2")
+def test_experts_that_need_their_own_numbers_keep_split_widths(grid):
+    dense = narrow_experts()
+
+    class Scaled(type(experts_of(dense)[0])):
+        def forward(self, hidden_states, top_k_index, top_k_weights):
+            return super().forward(hidden_states, top_k_index, top_k_weights / (1 + top_k_index))
+
+    for each in experts_of(dense):
+        each.__class__ = Scaled
+    same_step(model := twin(dense, grid), dense, tokens())
+    assert layout_of(model) == "split"
+
+
+@on_ranks(4)
+@pytest.mark.parametrize(("first", "second"), [("whole", "split"), soak("split", "whole")])
+def test_a_checkpoint_opens_on_the_other_layout(group, first, second, tmp_path):
+    """It is saved under fully_shard, which cuts a rank's three experts in two."""
+    dense, batches = mixture("gpt_oss", num_local_experts=6), [tokens(), tokens()]
+    on_rank_0(lambda: dense.save_pretrained(tmp_path / "start"))
+    model = tp.from_pretrained(tmp_path / "start", tp.Grid("1d", ranks=2), experts=first)
+    resumed = laid_out(mixture("gpt_oss", num_local_experts=6), tp.Grid("1d"), second)
+    assert layout_of(model) == first
+    optimizers = {each: adamw(each) for each in (dense, model, resumed)}
+
+    def step(ours, inputs):
+        same_step(ours, dense, inputs)
+        for each in (ours, dense):
+            optimizers[each].step()
+            optimizers[each].zero_grad()
+
+    step(model, batches[0])
+    tp.save(tmp_path / "saved", model, optimizers[model])
+    model.save_pretrained(tmp_path / "exported")
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "exported").to(DEVICE)
+    for (name, ours), theirs in zip(exported.named_parameters(), dense.parameters(), strict=True):
+        near(ours, theirs, name)
+    tp.load(tmp_path / "saved", resumed, optimizers[resumed])
+    step(resumed, batches[1])
+    for (name, ours), theirs in zip(resumed.named_parameters(), dense.parameters(), strict=True):
+        near(ours, theirs, name)
+
+
+@on_grids("1d-2")
+@both_layouts
+def test_a_released_checkpoint_of_split_experts_opens(grid, layout):
+    """It was saved on 2 ranks, after one AdamW step at a rate of 0 whose gradients were the weights."""
+    sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 4, "num_hidden_layers": 1, "head_dim": 4}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 3, "num_experts_per_tok": 2}
+    model = laid_out(transformers.GptOssForCausalLM(transformers.GptOssConfig(**sizes)), grid, layout)
+    tp.load(FIXTURES_FOLDER / "checkpoint-format-2-experts", model, optimizer := adamw(model))
+    for index, parameter in enumerate(model.parameters()):
+        value = (index + torch.arange(parameter.numel()).view(parameter.shape)) / 64
+        same(parameter, value, 0)
+        same(optimizer.state[parameter]["exp_avg"], 0.1 * value, 1e-6)
+
+
+@on_grids("1d-2-even")
+def test_one_compiled_graph_needs_split_widths(grid):
+    torch._dynamo.reset()
+    dense = mixture(kernel="batched_mm", num_hidden_layers=1)
+    model = laid_out(dense, grid, "whole")
+    with pytest.raises(torch._dynamo.exc.Unsupported, match='Pass experts="split"'):
+        torch.compile(model.model.layers[0].mlp, backend="eager", fullgraph=True)(
+            randn(1, 4, dense.config.hidden_size).float()
+        )
+
+
+@pytest.mark.soak
+@on_grids("1d-2-even")
+@both_layouts
+def test_a_compiled_mixture_with_latent_attention(grid, layout):
+    torch._dynamo.reset()
+    (dense := small("deepseek_v3")).set_experts_implementation("batched_mm")
+    (model := laid_out(dense, grid, layout)).compile(backend="aot_eager", fullgraph=layout == "split")
+    same_step(model, dense, tokens())
+
+
+@emulator.only
+@on_grids("1d-2-even")
+def test_graph_capture_needs_split_widths(grid):
+    dense, inputs = mixture(kernel="batched_mm"), tokens()["input_ids"]
+    models = [laid_out(dense, grid, layout) for layout in ("whole", "split")]
+    for model in models:
+        model(inputs)
+    with emulator.pretended_capture():
+        with pytest.raises(RuntimeError, match='Pass experts="split"'):
+            models[0](inputs)
+        logits = models[1](inputs).logits
+    near(logits, dense(inputs).logits, "the logits")

@@ -1,0 +1,144 @@
+"""What the transfers of experts and of latent attention move, and what they travel under."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+import fusedtp as tp
+from fusedtp._core.autograd import Partition
+from fusedtp._core.token_transfers import PickRows, SumRows
+from fusedtp.native import C
+
+from support import DEVICE, emulator, leaf, on_both_transports, on_grids, on_ranks, own, randn, same, soak
+from support.families import same_step, small, tokens, twin, two_steps
+
+pytestmark = pytest.mark.filterwarnings("error:parallelize")
+
+
+def routed(group, count, dtype=torch.float64):
+    """Tokens with three choices each among two experts a rank, and how the ranks hold them."""
+    choices = torch.rand(count, 2 * group.size()).argsort()[:, :3].to(DEVICE)
+    sizes = [len(each) for each in torch.arange(count).chunk(group.size())]
+    return randn(count, 8, dtype=dtype), choices, randn(count, 3, dtype=dtype), Partition(group.group_name, 0, sizes)
+
+
+def scaled_by_experts(x, choices, weights, tokens):
+    """Expert number e multiplies by e + 1."""
+    first = 2 * dist.get_rank()
+    x, choices, weights, *rows = PickRows.apply(x, choices, weights, (first, 2), tokens)
+    return SumRows.apply(x * (first + choices + 1) * weights, rows, tokens)
+
+
+@on_both_transports
+@on_ranks(3)
+@pytest.mark.parametrize("count", [6, 7])
+def test_rows_reach_their_experts_and_return(group, transport, count):
+    x, choices, weights, tokens = routed(group, count)
+    dense, ours, upstream = [leaf(x), leaf(weights)], [leaf(own(x, 0)), leaf(own(weights, 0))], randn(count, 8)
+    expected = dense[0] * ((choices + 1) * dense[1]).sum(1, keepdim=True)
+    actual = scaled_by_experts(ours[0], own(choices, 0), ours[1], tokens)
+    same(actual, own(expected, 0))
+    actual.backward(own(upstream, 0))
+    expected.backward(upstream)
+    for part, whole in zip(ours, dense, strict=True):
+        same(part.grad, own(whole.grad, 0))
+
+
+def test_a_tokens_rows_are_summed_in_float32():
+    rows = torch.tensor([[256.0], [1], [1], [1], [1]], dtype=torch.bfloat16, device=DEVICE)  # 256 + 1 rounds to 256
+    choices = torch.arange(5, device=DEVICE)[None]
+    places = PickRows.apply(rows[:1], choices, rows.T, (0, 5), Partition())[3:]
+    assert SumRows.apply(rows, places, Partition()).item() == 260
+
+
+@emulator.only
+@on_ranks(2)
+def test_the_host_waits_once_and_the_routing_is_one_collective(group):
+    x, choices, weights, tokens = routed(group, 8, torch.float32)
+    inputs = leaf(own(x, 0)), own(choices, 0), leaf(own(weights, 0)), tokens
+    scaled_by_experts(*inputs).sum().backward()
+    with emulator.counting() as forward:
+        y = scaled_by_experts(*inputs)
+    with emulator.counting() as backward:
+        y.sum().backward()
+    assert (forward.host_syncs, backward.host_syncs) == (1, 0)
+    assert forward.nccl_launches <= 3 >= backward.nccl_launches
+
+
+@emulator.only
+@on_both_transports
+@on_grids("1d-2", soak("1d-3"))
+@pytest.mark.parametrize("layout", ["whole", "split"])
+def test_experts_and_latent_attention_have_no_race(grid, transport, layout):
+    model = twin(dense := small("deepseek_v3"), grid, experts=layout)
+    with emulator.counting() as counted:
+        two_steps(model, dense)
+    assert counted.races == 0 < counted.stream_waits
+
+
+def matmuls_under_transfers(model, inputs):
+    """The names of the operators that have run a matmul in backward."""
+    loss = model(**inputs).loss
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        loss.backward()
+
+    def multiplies(event):
+        return event.name in ("aten::mm", "aten::addmm_") or any(map(multiplies, event.cpu_children))
+
+    return {event.name.removeprefix("fusedtp::") for event in profile.events() if multiplies(event)}
+
+
+@on_grids("1d-2")
+def test_backwards_transfers_travel_under_weight_gradients(grid):
+    """Those of the shared experts wait at the experts' transfers, and the output projection's at latent attention's."""
+    dense = small("deepseek_v3")
+    assert {"sum_rows_backward", "scatter_tokens"} <= matmuls_under_transfers(
+        twin(dense, grid, experts="whole"), tokens()
+    )
+    assert "all_gather" in matmuls_under_transfers(twin(dense, grid, experts="split"), tokens())
+
+
+@on_grids("1d-2")
+def test_latent_attention_gathers_only_its_low_rank_projections(grid):
+    dense, inputs, sent = small("deepseek_v3"), tokens(2, 8), []
+    model, config = twin(dense, grid), dense.config
+    for name in ("input_layernorm", "post_attention_layernorm"):
+        note = tp.local_hook(lambda *_: sent.append(C.bytes_sent()))
+        model.model.layers[0].get_submodule(name).register_forward_hook(note)
+    model(**inputs)
+    narrow = config.q_lora_rank + config.kv_lora_rank + config.qk_rope_head_dim
+    assert sent[1] - sent[0] == 8 * 4 * (narrow + config.hidden_size)  # 8 tokens a rank, gathered and then summed
+
+
+@on_grids("1d-2")
+@pytest.mark.parametrize("name", ["q_a_proj", "q_b_proj"])
+def test_a_local_hook_on_one_rank_may_read_inside_latent_attention(grid, name):
+    (dense := small("deepseek_v3").train()).gradient_checkpointing_enable()
+    model, norms = twin(dense, grid), []
+    if dist.get_rank() == 0:
+        hook = tp.local_hook(
+            lambda module, args, output: norms.append(args[0].detach().norm() + output.detach().norm())
+        )
+        model.model.layers[0].self_attn.get_submodule(name).register_forward_hook(hook)
+    same_step(model, dense, tokens())
+    assert bool(norms) == (dist.get_rank() == 0)
+
+
+@on_grids("1d-3")
+@pytest.mark.parametrize("reentrant", [False, soak(True)])
+def test_latent_attention_with_full_rank_queries_under_checkpointing(grid, reentrant):
+    (dense := small("deepseek_v3", q_lora_rank=None).train()).gradient_checkpointing_enable(
+        {"use_reentrant": reentrant}
+    )
+    two_steps(twin(dense, grid), dense)
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("linears", [False, soak(True)])
+def test_latent_attention_under_fully_shard(group, linears):
+    model = twin(dense := small("deepseek_v3"), grid := tp.Grid("1d", ranks=2))
+    attention = model.model.layers[0].self_attn
+    for unit in (*[attention.q_a_proj, attention.q_b_proj] * linears, *model.model.layers, model):
+        fully_shard(unit, mesh=grid.data_mesh)
+    two_steps(model, dense)
