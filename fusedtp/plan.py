@@ -105,7 +105,7 @@ class Block(_Entry):
 
 @dataclass(frozen=True, repr=False)
 class Experts(_Entry):
-    """Gives each rank a part of the width of every expert, in Transformers' stacked experts. It needs `Verify`."""
+    """Splits Transformers' stacked experts, in the layout that `parallelize` chooses. It needs `Verify`."""
 
 
 @dataclass(frozen=True, repr=False)

@@ -45,6 +45,8 @@ class Wrapper:
     model twice does no harm. It is an object and not a closure, so that a deep copy of the model gets its own.
     """
 
+    hides_children = False  # whether the module's children get tensors from which the dense ones cannot be put together
+
     def __init__(self, module: nn.Module, name: str = "forward") -> None:
         # PEFT's models hand some methods on to the model inside them, so their class may lack the method.
         inner = vars(module).get(name) if hasattr(type(module), name) else getattr(module, name)

@@ -26,7 +26,7 @@ from fusedtp._core.headers import agree
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.lazy import LazyWhole
 from fusedtp._core.schemes import Scheme
-from fusedtp._core.wrappers import replaced
+from fusedtp._core.wrappers import replaced, wrappers_of
 from fusedtp.convert.block import BlockForward
 from fusedtp.convert.hook_layouts import Finder, Part, Shapes
 from fusedtp.convert.structure import Structure
@@ -138,6 +138,9 @@ class UserHooks:
         self.current = Hooked()
         for module, wanted in sides.items():
             ancestors = self._ancestors(module)
+            if any(each.hides_children for each in wrappers_of(ancestors[0])):
+                name = self.structure.names[module]
+                raise ValueError(f"{op}: expected no hook on {name}, since no rank has its whole tensors. {_ASK}")
             if module not in self.calls or self.calls[module].ancestors != ancestors:
                 self.calls[module] = _DenseCall(self, module, ancestors)
             if not (compiled or any(map(_compat.is_compiled, (module, *ancestors)))):

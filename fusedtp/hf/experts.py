@@ -196,6 +196,8 @@ class ExpertsForward(GridWrapper):
     `changes` has functions by a parameter's name, as for an adapter. Each takes this rank's part of the parameter, as
     `stored` describes it, and returns what the rank computes with instead."""
 
+    hides_children = True
+
     def __init__(self, scheme: Scheme, module: Any, whole: bool) -> None:
         self.stored, self.axis = storage(scheme, module, whole), scheme.inner.features[0]
         self.changes: dict[str, list[Callable[[Tensor], Tensor]]] = {name: [] for name in self.stored}

@@ -150,6 +150,19 @@ def test_a_copy_generates_the_dense_tokens(grid, layout):
 
 
 @on_grids("1d-2")
+@both_layouts
+def test_a_hook_sees_the_dense_tensors_around_the_experts_but_not_inside(grid, layout):
+    model, seen = laid_out(dense := mixture(kernel="eager"), grid, layout), []
+    for each in (model, dense):
+        experts_of(each)[0].register_forward_hook(lambda module, args, output: seen.append((*args, output)))
+    same_step(model, dense, tokens())
+    for ours, theirs in zip(*seen, strict=True):
+        near(ours.float(), theirs.float(), "a hook's tensor")
+    experts_of(model)[0].act_fn.register_forward_hook(lambda *_: None)
+    raises_everywhere(ValueError, r"no hook on .*experts\.act_fn.*local_hook", lambda: model(**tokens()))
+
+
+@on_grids("1d-2")
 def test_bad_arguments_are_refused(grid):
     dense = small("qwen3_moe")
     raises_everywhere(ValueError, "expected experts to be one of", lambda: twin(dense, grid, experts="all"))
