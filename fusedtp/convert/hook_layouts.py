@@ -113,10 +113,19 @@ class Finder:
         if isinstance(self.layer, GridModule) and not isinstance(self.layer, Dropout):
             return self._stated(side == "input", shapes) if shapes is first else None
         is_activation = side == "output" or shapes == first or len(first[0]) == 2  # masks and positions are whole
+        is_activation |= bool(self.block) and not self._has_split_tokens(first)  # as the residual in BERT's outputs
         outer = self._outer(shapes) if is_activation and self._has_split_tokens(shapes) else None
+        if outer and side == "input" and shapes is not first and not self._may_differ(x, shapes):
+            outer = None  # an encoder's output may be as long as a rank's part of the decoder's tokens
         inner = self._inner(side, name, x, shapes) if self.block and (outer is None or x.dim() > 3) else None
         is_known = self.scheme.current.is_split or self.scheme.trusted or isinstance(self.layer, Dropout)
-        return inner or (outer if outer and (is_known or self._may_differ(x, shapes)) else None)
+        return inner or (outer if outer and (is_known or self._may_differ(x, shapes)) else self._of_bias(x, shapes))
+
+    def _of_bias(self, x: Tensor, shapes: Shapes) -> Part | None:
+        """The layout of a bias `[1, heads, queries, keys]`, which T5's layers pass on to each other."""
+        rows = [m for m in self.module.modules() if isinstance(m, RowLinear) and m.head_dim] if x.dim() == 4 else []
+        parts = [self._of_features(shapes, *cut) for cut in self._cuts(rows[:1], (0,) * 4)]
+        return parts[0] if parts and parts[0] and self._may_differ(x, shapes) else None
 
     def _stated(self, is_input: bool, shapes: Shapes) -> Part | None:
         layer, scheme = self.layer, self.scheme

@@ -22,10 +22,8 @@ from fusedtp.convert.parallelize import Family
 from fusedtp.derive.search import Entries, Findings, is_plain_table
 from fusedtp.hf import compat, hints
 from fusedtp.hf.adapters import tokens
-from fusedtp.hf.side_inputs import MEDIA
+from fusedtp.hf.side_inputs import MEDIA, TEXT
 from fusedtp.plan import Column, Embed, Experts, Head, Row, Split, Verify
-
-_TEXT = ("input_ids", "decoder_input_ids")
 
 
 def _stock_class(module: nn.Module) -> str:
@@ -66,7 +64,7 @@ def _outer_name(model: nn.Module, bases: list[str]) -> str:
     name = bases[0].rpartition(".")[0]
     while name and not all(base.startswith(f"{name}.") for base in bases):
         name = name.rpartition(".")[0]
-    while name and all(_reads(model.get_submodule(each), _TEXT) for each in (name, name.rpartition(".")[0])):
+    while name and all(_reads(model.get_submodule(each), TEXT) for each in (name, name.rpartition(".")[0])):
         name = name.rpartition(".")[0]
     return name
 
@@ -74,7 +72,7 @@ def _outer_name(model: nn.Module, bases: list[str]) -> str:
 def derive(model: nn.Module, scheme: Scheme, given: patterns.Matches | None, example: Any = None) -> Family:
     """Makes the model's plan. If the user has `given` one, this returns it once confirmed, or raises."""
     core = model.get_base_model() if isinstance(model, compat.peft_model()) else model
-    example = None if example is None or _reads(core, _TEXT) else inputs_of("parallelize", core, example)
+    example = None if example is None or _reads(core, TEXT) else inputs_of("parallelize", core, example)
     names = base_names(model) if example is None else [next(name for name, m in model.named_modules() if m is core)]
     outer = model.get_submodule(_outer_name(model, names)) if example is None else core
     family = Family([model.get_submodule(name) for name in names], outer, [(patterns.names_of(model)[()], Verify())])
@@ -104,7 +102,7 @@ def derive(model: nn.Module, scheme: Scheme, given: patterns.Matches | None, exa
     towers = _towers(outer, family.bases)
     family.towers = _beside(outer, family.bases) if towers else []
     family.findings.readers += [(part, tower) for tower in towers.values() for part in tower.modules()]
-    of_text = [name for name, tower in towers.items() if _reads(tower, _TEXT)]  # towers.py looks after the others
+    of_text = [name for name, tower in towers.items() if _reads(tower, TEXT)]  # towers.py looks after the others
     whole = ", ".join(dict.fromkeys([*map(patterns.starred, family.findings.unsplit), *of_text, *odd]))
     notes = [f"these modules are not split, and run whole on every rank: {whole}."] if whole else []
     notes += [f"it runs without sequence parallelism, since {cause}."] if (cause := family.findings.cause) else []

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fusedtp.derive.skeleton import Noise
 
+TEXT = ("input_ids", "decoder_input_ids")
 MEDIA = ("pixel_values", "input_features", "input_values")
 _STATES = 3  # how many vectors a made-up encoder's output has
 _ROW_MASK, _POSITIONS, _FEATURES = "full_text_row_masked_out_mask", "visual_pos_masks", "deepstack_visual_embeds"

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fusedtp as tp
+from fusedtp.hf.side_inputs import MEDIA, TEXT
 from fusedtp.tools.check import sample_inputs, small_models
 
 from support import DEVICE, whole
@@ -67,7 +68,7 @@ SETTINGS = {
 def classes(family):
     """The class of the whole model, followed by its decoder's class if the decoder is a model of its own."""
     try:
-        whole = small_models.model_class(type("Config", (), {"model_type": family}))
+        whole = small_models.model_class(type("Config", (), {"model_type": family}), (*TEXT, *MEDIA))
     except (ValueError, ImportError):
         return []
     decoder = getattr(transformers, AUTO.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family, ""), whole)
@@ -173,11 +174,16 @@ def twin(dense, grid, **options):
 
 
 def matmul_flops(model, inputs):
-    """This rank's matmul FLOPs in a forward and backward pass on a CPU, including those inside our operators."""
-    operands = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::addmm_": 1, "aten::baddbmm": 1}
+    """This rank's matmul FLOPs in a forward and backward pass of a Transformers model."""
     model.set_attn_implementation("eager")
+    return flops_of(lambda: loss_of(model(**inputs)).backward())
+
+
+def flops_of(step):
+    """This rank's matmul FLOPs during `step()` on a CPU, including those inside our operators."""
+    operands = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::addmm_": 1, "aten::baddbmm": 1}
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
-        model(**inputs).loss.backward()
+        step()
 
     events = [event for event in profile.profiler.kineto_results.events() if event.name() in operands]
     total = end = 0

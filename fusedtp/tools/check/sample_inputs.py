@@ -28,10 +28,6 @@ class Sample(NamedTuple):
     missing: list[str]  # the inputs that the model takes, but for which no working form was found
 
 
-def takes_text(kind: Any) -> bool:
-    return not {"input_ids", "decoder_input_ids"}.isdisjoint(inspect.signature(kind.forward).parameters)
-
-
 def _setting(config: Any, tower: str, *names: str, default: Any = None) -> Any:
     """The first of `names` that is set in a sub-config whose name matches `tower`, or else in `config` itself."""
     towers = [getattr(config, name, None) for name in config.sub_configs if re.search(tower, name)]

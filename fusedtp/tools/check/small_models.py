@@ -4,15 +4,17 @@ the part of a model that encodes images or audio."""
 from __future__ import annotations
 
 import copy
+import inspect
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
 import torch
 from torch import nn
 
+from fusedtp.hf.side_inputs import MEDIA, TEXT
 from fusedtp.tools.check import sample_inputs
 
 VOCABULARY = 96
@@ -157,17 +159,19 @@ def _shortened(values: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def model_class(config: Any) -> Any:
-    """The class that the config names, or else the family's class that has all towers and a head."""
+def model_class(config: Any, inputs: Sequence[str] = TEXT) -> Any:
+    """The class that the config names, or else the family's class that has all towers and a head. It must take one of
+    `inputs`."""
     import transformers
     from transformers.models.auto import modeling_auto
 
     tables = [getattr(modeling_auto, f"MODEL_{task}MAPPING_NAMES") for task in _TASKS]
     for name in [*(getattr(config, "architectures", None) or ()), *(table.get(config.model_type) for table in tables)]:
         kind: Any = getattr(transformers, name if isinstance(name, str) else name[0], None) if name else None
-        if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel) and sample_inputs.takes_text(kind):
+        is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+        if is_model and not inspect.signature(kind.forward).parameters.keys().isdisjoint(inputs):
             return kind
-    raise ValueError(f"expected a model that reads text, got a {config.model_type}")
+    raise ValueError(f"expected a model that reads {' or '.join(inputs)}, got a {config.model_type}")
 
 
 @torch.no_grad()
@@ -191,7 +195,7 @@ def small_model(config: Any, kind: Any = None, most: int = MOST_PARAMETERS) -> n
 
     Shrinking can break a model that refers to layers by number, or that derives a width from several towers. So this
     returns the first attempt that runs with every kind of input, or else the first attempt that runs at all."""
-    values, kind, tried = config.to_dict(), kind or model_class(config), []
+    values, kind, tried = config.to_dict(), kind or model_class(config, (*TEXT, *MEDIA)), []
     for each in _configs(values):
         each.pop("quantization_config", None)
     fallback, errors = None, []

@@ -35,7 +35,7 @@ def run(source: str) -> None:
         inputs, missing = sample_inputs.sample(model, 2, 4 * ranks + 1)
     except Exception as error:  # Transformers raises many different classes of error for a bad config
         cause = f"{type(error).__name__}: {str(error).strip()[:300]}{compat.untested()}"
-        launch.stop(f"check: expected --model to name the config of a model that reads text, got {source!r}: {cause}")
+        launch.stop(f"check: expected --model to name the config of a transformer, got {source!r}: {cause}")
     count = sum(p.numel() for p in model.parameters())
     launch.say(f"{type(model).__name__}, shrunk to {count:,} parameters, on {ranks} ranks of {hardware(grid.device)}")
     launch.say(f"Inputs: {', '.join(name for name, value in inputs.items() if isinstance(value, torch.Tensor))}")

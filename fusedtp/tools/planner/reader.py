@@ -116,6 +116,8 @@ class Reader:
             self.generates, self.recomputes = self.model.can_generate(), self.model.supports_gradient_checkpointing
             self.output = self.model.get_output_embeddings()
             self.base = self.model.get_submodule(families.base_names(self.model)[-1])
+            if self.model.config.is_encoder_decoder:
+                raise ValueError("expected a model with one stack of layers, got an encoder-decoder")
             with _short_chunks(self.model):
                 self._drop_repeats()
             self._start()
