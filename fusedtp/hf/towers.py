@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from fusedtp import _compat
 from fusedtp._core import random
@@ -58,7 +59,7 @@ class _Share(NamedTuple):
     """This rank's images. A rank with none encodes the smallest and drops the result, so that its backward pass joins
     the same transfers."""
 
-    rows: dict[str, slice]  # for each argument that has a row for each image or patch, the rows of those images
+    rows: dict[str, tuple[slice, ...]]  # their index in each argument that has a row for each image or patch
     is_idle: bool
     pixels: str  # the name of the argument that holds the images
 
@@ -69,18 +70,22 @@ class _Share(NamedTuple):
 def _share(tensors: Tensors, rank: int, ranks: int) -> _Share | None:
     """Deals consecutive images to each rank, with about as many patches for all. None if there are not two images."""
     tensors = {name: x for name, x in tensors.items() if x.dim()}
-    pixels = next((name for name, x in tensors.items() if x.is_floating_point()), "")
-    total = len(tensors[pixels]) if pixels else 0
+    if not (pixels := next((name for name, x in tensors.items() if x.is_floating_point()), "")):
+        return None
+    shape = tensors[pixels].shape
+    dim = int(shape[0] == 1 and len(shape) > 1)  # packed patches may come as a batch of one
+    total = shape[dim]
     # Packed patches come with a table, such as `grid_thw`, whose rows multiply to the images' numbers of patches.
     tables = [x for x in tensors.values() if x.dim() == 2 and len(x) < total and not x.is_floating_point()]
-    sizes = next((each for x in tables if sum(each := x.prod(1).tolist()) == total), [1] * total)
+    sizes = next((each for x in tables if sum(each := x.prod(1).tolist()) == total), [1] * shape[0])
     if len(sizes) < 2 or min(sizes) < 1:
         return None
     starts = [0, *itertools.accumulate(sizes)]
     own = [i for i, size in enumerate(sizes) if (2 * starts[i] + size) * ranks // (2 * total) == rank]
     first, last = (own[0], own[-1]) if own else (sizes.index(min(sizes)),) * 2
     rows = {len(sizes): slice(first, last + 1), total: slice(starts[first], starts[last + 1])}
-    return _Share({name: rows[len(x)] for name, x in tensors.items() if len(x) in rows}, not own, pixels)
+    cuts = {name: (rows[len(x)],) for name, x in tensors.items() if len(x) in rows}
+    return _Share(cuts | {pixels: (*[slice(None)] * dim, rows[total])}, not own, pixels)
 
 
 class SharedTower(GridWrapper):
@@ -115,8 +120,11 @@ class SharedTower(GridWrapper):
         hooked = any(map(any, agree(comm.group, self.op, lambda: header)))
         if share is None:
             return self.proceed(*call)
+        uncut = [k for k, v in named.items() if isinstance(v, list | tuple | dict) or (k in tensors and v.dim())]
         if hooked:
             verdict: dict[str, int] | str = "a hook inside it must see whole tensors"
+        elif uncut := [name for name in uncut if name not in share.rows and name not in options]:
+            verdict = f"its argument {uncut[0]} is not a tensor with a row for each of them"
         elif any(isinstance(part, fsdp_unit()) for part in parts):  # only some grids might run the trial
             verdict = "it holds units of fully_shard, which all grids must call equally often"
         elif not (verdict := self.verdicts.get(kind, "")):
@@ -149,7 +157,7 @@ class SharedTower(GridWrapper):
         reports, all_sizes = zip(*Hosts(comm.group).all_gather(self.op, ((shapes, used), sizes)), strict=True)
         if any(report != reports[0] for report in reports) or list(own) != list(dims):
             return "a rank's share raised an error, gave other shapes, or used different parameters"
-        if None in used:
+        if "" in used:
             return "it trains a tensor that parallelize has not seen"
 
         @functools.cache
@@ -163,39 +171,37 @@ class SharedTower(GridWrapper):
 
         return _compat.map_tensors(gather, output)
 
-    def _walk(self, outputs: Iterable[Tensor], inputs: Iterable[Any]) -> tuple[list[str | None], set[Any]]:
-        """Walks the autograd graph between them. Returns the names of the parameters that will get a gradient, with
-        None for a tensor that is not on the grid, and the edges below the outputs. Ranks that used different
-        parameters would not meet in backward's all-reduces."""
+    def _walk(self, outputs: Iterable[Tensor], inputs: Iterable[Any]) -> tuple[list[str], set[Any]]:
+        """Walks the autograd graph between them. Returns the parameters in the order of their all-reduces, which must
+        be the same on all ranks, with "" for a tensor that is not on the grid. Also returns the edges that it met."""
         names = {p: name for name, p in self.module.named_parameters() if type(p) is not nn.Parameter}
         hooks = [hook for part in self.module.modules() for hook in _compat.call_hooks(part)]
         makes_leaves, inputs = any(map(compat.only_requires_grad, hooks)), _compat.tensors_in(list(inputs))
         pending: list[Any] = [(x.grad_fn, x.output_nr) for x in outputs]
-        seen = {(None, 0), *((x.grad_fn, x.output_nr) for x in inputs)}
-        used, edges = list[str | None](), set[Any]()
+        seen = {get_gradient_edge(x)[:2] for x in inputs if x.requires_grad}
+        used, edges = set[tuple[int, str]](), set[Any]()
         while pending:
-            node, index = pending.pop()
-            index = index if node is not None and node.name() in _ONE_TO_ONE else 0
-            if (node, index) in seen:
+            node, index = edge = pending.pop()
+            if node is None or edge in seen:
                 continue
-            seen.add((node, index))
-            leaf = getattr(node, "variable", None)
-            if isinstance(leaf, nn.Parameter) or not (leaf is None or makes_leaves or any(leaf is x for x in inputs)):
-                used.append(names.get(leaf))
-            if _compat.is_reentrant_checkpoint(node):
-                used.append("a reentrant checkpoint")
-                _compat.wrap_recomputation(node, self._recompute)
+            seen.add(edge)
             below = node.next_functions[index : index + 1] if node.name() in _ONE_TO_ONE else node.next_functions
-            pending += below
+            for leaf in [each[0].variable for each in below if hasattr(each[0], "variable") and each not in seen]:
+                if isinstance(leaf, nn.Parameter) or not makes_leaves:
+                    used.add((compat.sequence_number(node), names.get(leaf, "")))
+            if _compat.is_reentrant_checkpoint(node) and (mark := (compat.sequence_number(node), "?")) not in used:
+                used.add(mark)
+                _compat.wrap_recomputation(node, self._recompute)
+            pending += [each for each in below if not hasattr(each[0], "variable")]
             edges.update(below)
-        return used, edges
+        return [name for _, name in sorted(used)], edges
 
     def _recompute(self, function: Callable[..., Any], *inputs: Any) -> Any:
         """A reentrant checkpoint shows its graph only in backward, when it is too late to run the call whole."""
         used = self._walk(_compat.tensors_in(output := function(*inputs)), inputs)[0]
 
         def describe() -> tuple[dict[str, Any], list[int]]:
-            if None in used:
+            if "" in used:
                 raise ValueError(f"{self.op}: expected use_reentrant=False, since it trains a tensor that is new")
             return {"which parameters their images use, which needs use_reentrant=False": digest}, []
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 
 import pytest
 import torch
@@ -20,7 +21,6 @@ from support.families import loss_of, near, same_step, sampled, small, transform
 pytestmark = [
     emulator.lacks("convolutions"),
     pytest.mark.filterwarnings("ignore:parallelize"),
-    pytest.mark.filterwarnings("error:.*every rank encodes"),
 ]
 MARKER = 63
 TEXT = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "vocab_size": 64}
@@ -72,16 +72,30 @@ def tower_flops(model, inputs):
 @pytest.mark.parametrize(
     "family",
     [
-        "qwen3_vl",
+        "gemma3",
         *map(
-            soak, ["gemma3", "llava", "mllama", "qwen2_vl", "qwen2_5_vl", "qwen3_5", "glm4v", "qwen2_audio", "voxtral"]
+            soak,
+            [
+                "qwen3_vl",
+                "llava",
+                "mllama",
+                "qwen2_vl",
+                "qwen2_5_vl",
+                "qwen3_5",
+                "glm4v",
+                "qwen2_audio",
+                "glmasr",
+                "paddleocr_vl",
+            ],
         ),
     ],
 )
 def test_a_rank_does_half_of_a_towers_work(grid, family):
     dense = small(family)
     batches = [sampled(dense), sampled(dense, 3, 7)]
-    two_steps(model := twin(dense, grid), dense, batches)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*every rank encodes")
+        two_steps(model := twin(dense, grid), dense, batches)
     assert tower_flops(model, batches[0]) == pytest.approx(tower_flops(dense, batches[0]) / 2, rel=0.02)
 
 
@@ -283,6 +297,26 @@ def test_images_that_use_different_parameters(grid):
 
 
 @on_grids("1d-2")
+def test_images_that_use_the_same_parameters_in_another_order(grid):
+    def either(module, x):
+        first, second = (module.linear, module.other)[:: 1 if x.abs().max() > 10 else -1]
+        return second(first(x))
+
+    dense = llava()
+    tower_of(dense).pre_layrnorm = odd = Odd(either)
+    odd.other = nn.Linear(16, 16)
+    with pytest.warns(UserWarning, match="used different parameters"):
+        assert step(twin(dense.to(DEVICE), grid), dense, with_a_bright_image()) == [2, 2]
+
+
+@on_grids("1d-2")
+def test_an_argument_that_cannot_be_cut(grid):
+    model = twin(dense := llava(), grid)
+    with pytest.warns(UserWarning, match="its argument sizes is not a tensor with a row for each"):
+        assert step(model, dense, with_images(2) | {"sizes": [(8, 8), (8, 8)]}) == [2, 2]
+
+
+@on_grids("1d-2")
 def test_a_reentrant_checkpoint_that_hides_different_parameters_raises(grid):
     def hidden(module, x):
         branch = lambda x: module.linear(x) if x.abs().max() > 10 else x + 1  # noqa: E731
@@ -321,6 +355,18 @@ def test_half_precision_passes_the_trial(grid):
         assert [rows[-1] for rows in encoded(model, lambda: model(**inputs))] == [2, 2]
     model = twin(llava().bfloat16(), grid)
     assert [rows[-1] for rows in encoded(model, lambda: model(**inputs))] == [2, 2]
+
+
+@pytest.mark.soak
+@on_grids("1d-2")
+def test_a_compiled_layer_and_a_copy_of_the_model(grid):
+    model = copy.deepcopy(twin(dense := llava(), grid))
+    tower_of(model).encoder.layers[0].compile(backend="aot_eager")
+    for _ in range(2):
+        assert step(model, dense, with_images(4)) == [2, 2]
+    dense.zero_grad()
+    (model := twin(dense, grid)).compile(backend="aot_eager")
+    same_step(model, dense, with_images(4))
 
 
 @on_ranks(4)
