@@ -28,6 +28,7 @@ CLASS_CHOOSERS = ("_get_model_class", "add_generation_mixin_to_remote_model")
 EXPERTS_KERNEL = "_experts_implementation"  # of a config. With "auto", Transformers chooses anew at each call
 APPLY_GATE = "_apply_gate"  # the experts' activation, which some kernels call on the result of their first matmul
 MIXED_BATCH_FORWARD = "_mixed_batch_forward"  # the method of a LoRA layer that serves `adapter_names=`
+ACTIVATE_LORA = "_activate_lora"  # the context in which LoRA on a bare parameter adds its update to that parameter
 CHECK_TOKENS = "_check_overlapping_tokens"  # of a layer with trainable tokens. It refuses adapters that share one
 RUN_FOLDER = "_get_output_dir"  # a trainer's method. It returns `output_dir`, or the subfolder for one trial
 LAST_LOGGED_STEP = "_globalstep_last_logged"  # of a trainer
@@ -86,6 +87,7 @@ pretrained_model = _loaded("transformers.modeling_utils", "PreTrainedModel")
 lora_layer = _loaded("peft.tuners.lora.layer", "LoraLayer")
 peft_config = _loaded("peft.config", "PeftConfig")
 lora_linear = _loaded("peft.tuners.lora.layer", "Linear")
+lora_parameter = _loaded("peft.tuners.lora.layer", "ParamWrapper")  # for one of `target_parameters`. Several may nest
 saved_copies = _loaded("peft.utils.other", "ModulesToSaveWrapper")  # holds the copies for `modules_to_save`
 tokens_layer = _loaded("peft.tuners.trainable_tokens.layer", "TrainableTokensLayer")
 tokens_wrapper = _loaded("peft.utils.other", "TrainableTokensWrapper")  # holds one of those for another method

@@ -196,14 +196,6 @@ def test_lora(grid, family):
 
 
 @on_grids("1d-2")
-def test_lora_on_experts_is_refused(grid):
-    peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["mlp.experts.down_proj"])
-    model = peft.get_peft_model(small("mixtral"), config)
-    raises_everywhere(ValueError, "got it on the experts", lambda: tp.parallelize(model, grid))
-
-
-@on_grids("1d-2")
 @pytest.mark.parametrize("family", ["gemma2", "cohere"])
 def test_capped_and_scaled_logits_may_stay_split(grid, family):
     model, inputs = twin(dense := small(family), grid, gather_logits="dtensor"), tokens()

@@ -365,7 +365,7 @@ def test_a_compiled_layer_and_a_copy_of_the_model(grid):
     for _ in range(2):
         assert step(model, dense, with_images(4)) == [2, 2]
     dense.zero_grad()
-    (model := twin(dense, grid)).compile(backend="aot_eager")
+    tower_of(model := twin(dense, grid)).compile(backend="aot_eager")  # it runs whole
     same_step(model, dense, with_images(4))
 
 

@@ -104,9 +104,10 @@ class ChangeAdapters(Wrapper):
 
 
 def _wrapped(new: Sequence[nn.Module]) -> dict[nn.Module, nn.Module]:
-    """Maps each new wrapper to the module that it stands around, except the wrappers for trainable tokens."""
+    """Maps each new wrapper to the module that it stands around, except the wrappers that only change a weight."""
     found = {m: m.original_module for m in new if isinstance(m, compat.saved_copies())}
-    return found | {m: m.get_base_layer() for m in new if isinstance(m, compat.lora_layer())}
+    layers = [m for m in new if isinstance(m, compat.lora_layer()) and not isinstance(m, compat.lora_parameter())]
+    return found | {layer: layer.get_base_layer() for layer in layers}
 
 
 def _addition(op: str, record: Record, earlier: set[Any]) -> Addition:

@@ -48,8 +48,8 @@ class DataParallel:
         unfit += [rule.name for rule in addition.rules if any(part in new for part, _ in rule.readers())]
         if unfit:
             raise ValueError(
-                f"{op}: under fully_shard, expected no trainable tokens, no LoRA on an embedding, and DoRA only on "
-                f"linears that are split, got {unfit[0]}. {_EARLIER}"
+                f"{op}: under fully_shard, expected no trainable tokens, no LoRA on an embedding or on experts and "
+                f"other bare parameters, and DoRA only on linears that are split, got {unfit[0]}. {_EARLIER}"
             )
 
     @torch.no_grad()

@@ -14,6 +14,7 @@ from fusedtp._core.buckets import fsdp_unit
 from fusedtp._core.wrappers import Wrapper, replaced
 from fusedtp.checkpoint.model_state import gathered, keep_block
 from fusedtp.hf import compat
+from fusedtp.hf.adapters import parameters
 from fusedtp.nn.linear import ColumnLinear
 
 
@@ -45,6 +46,8 @@ class Merge(Wrapper):
                     "unmerge_adapter() before disable_adapter()."
                 )
             unit.reshard()  # a change to the unit's all-gathered copies would be lost
+        if isinstance(self.module, compat.lora_parameter()):  # a layer's experts are too large to gather
+            return parameters.merge_block(self.name, self.module, lambda: self.__wrapped__(*args, **kwargs))
         wholes: dict[Tensor, nn.Parameter] = {}
         with contextlib.ExitStack() as afterwards:  # also after an error: the adapters before a broken one stay merged
             if isinstance(base := self.module.get_base_layer(), ColumnLinear):

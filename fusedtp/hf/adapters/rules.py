@@ -16,7 +16,7 @@ from fusedtp._core.wrappers import wrappers_of
 from fusedtp.convert import rules
 from fusedtp.grid import Grid
 from fusedtp.hf import compat
-from fusedtp.hf.adapters import support, tokens
+from fusedtp.hf.adapters import parameters, support, tokens
 from fusedtp.hf.adapters.dora import DoraForward
 from fusedtp.nn.module import GridModule
 from fusedtp.nn.outer_linear import OuterLinear
@@ -29,6 +29,8 @@ def expand(model: nn.Module, scheme: Scheme, given: list[rules.Rule]) -> list[ru
     for name, module in model.named_modules():
         if isinstance(module, compat.tokens_layer()):
             found.append(tokens.TokensRule(name, None, module, scheme))
+        elif isinstance(module, compat.lora_parameter()):
+            found.append(parameters.ParameterRule(name, None, module, scheme))
         elif isinstance(module, compat.lora_layer()) and module.lora_magnitude_vector and module not in split:
             found.append(_WholeDora(name, None, module, scheme))
     return found

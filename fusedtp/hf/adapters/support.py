@@ -38,11 +38,6 @@ def _check_configs(op: str, configs: Iterable[Any], against_whole: str) -> None:
         if (method := config.peft_type.value) not in SPLIT_METHODS and (against_whole or method not in WHOLE_METHODS):
             reason = against_whole if method in WHOLE_METHODS else "which does not work on a parallelized model"
             raise ValueError(f"{op}: expected a method of PEFT such as LORA or PREFIX_TUNING, got {method}, {reason}")
-        if targets := getattr(config, "target_parameters", None):
-            raise ValueError(
-                f"{op}: expected LoRA on linears, got it on the experts or other bare parameters, as "
-                f"target_parameters={sorted(targets)}. Leave them out of its targets."
-            )
         variants = [field.name for field in dataclasses.fields(config) if field.metadata.get("is_lora_variant")]
         if found := [name for name in variants if name != "use_dora" and getattr(config, name)]:
             raise ValueError(f"{op}: expected plain LoRA or DoRA, got the variant of LoRA that {found[0]} selects")

@@ -23,7 +23,10 @@ from fusedtp.hf import compat
 
 
 def table_in(module: nn.Module) -> nn.Module:
-    """Returns the embedding or the head inside a wrapper for trainable tokens, and any other module as it is."""
+    """Returns the module inside a wrapper that only changes its weight, for trainable tokens or `target_parameters`.
+    Returns any other module as it is."""
+    if isinstance(module, compat.lora_parameter()):
+        return module.get_base_layer()
     layer = module.token_adapter if isinstance(module, compat.tokens_wrapper()) else module
     return layer.base_layer if isinstance(layer, compat.tokens_layer()) else module
 
