@@ -290,7 +290,7 @@ def same_step_on_own_batches(model, dense, grid, batches):
         if theirs.grad is not None:
             near(ours.grad, theirs.grad, name, 1e-2 * largest)
         else:
-            assert ours.grad is None or not whole(ours.grad).any(), name
+            assert ours.grad is None, name
 
 
 @on_ranks(4, soak(6))
@@ -330,7 +330,25 @@ def test_one_grid_has_images_and_the_other_none(group, tmp_path):
     model, dense = both(stored(tmp_path, "gemma3"), grid, WITH_IMAGES)
     text = tokens()
     text["input_ids"].masked_fill_(text["input_ids"] == dense.config.image_token_id, 1)
-    same_step_on_own_batches(model, dense, grid, [sampled(dense), text | {"token_type_ids": 0 * text["labels"]}])
+    text, images = text | {"token_type_ids": 0 * text["labels"]}, sampled(dense)
+    # Each step accumulates two batches on each grid. Where no grid has had an image, the tower has no gradient.
+    for first, second, reduces_each in [
+        (text, images, True),
+        (text, text, True),
+        (images, text, False),
+        (text, text, False),
+    ]:
+        model.set_requires_gradient_sync(reduces_each)
+        model(**(text, first)[grid.index]).loss.backward()
+        for batch in (text, first):
+            (dense(**batch).loss / grid.count).backward()
+        model.set_requires_gradient_sync(True)
+        same_step_on_own_batches(model, dense, grid, [second, text])
+        for each in (model, dense):
+            each.zero_grad()
+    (model(**images).loss + model(**text).loss).backward()  # two passes in one backward
+    (dense(**images).loss + dense(**text).loss).backward()
+    same_step_on_own_batches(model, dense, grid, [text, text])
 
 
 @on_ranks(4)

@@ -324,6 +324,26 @@ def test_two_grids_resume(group, options, tmp_path):
 
 @on_ranks(4)
 @isolated
+def test_each_grid_reads_a_stream_as_a_dense_process_does(group, tmp_path):
+    import datasets
+
+    model = on_two_grids(models.tiny("llama"), group)
+    for dispatches in (None, False):
+        options = {"rows": Stream(texts(12)), "accelerator_config": {"dispatch_batches": dispatches}}
+        loader = trainer_for(model, tmp_path, **options).get_train_dataloader()
+        torch.manual_seed(0)
+        assert len([batch for batch in loader]) == 2
+        drawn = torch.get_rng_state()
+        torch.manual_seed(0)
+        iter(torch.utils.data.DataLoader([0]))
+        assert torch.equal(drawn, torch.get_rng_state())
+    options["rows"] = datasets.Dataset.from_list(texts(18)).to_iterable_dataset(3)
+    loader = trainer_for(model, tmp_path, **options).get_train_dataloader()
+    raises_everywhere(ValueError, "some grids have run out", lambda: [batch for batch in loader])
+
+
+@on_ranks(4)
+@isolated
 def test_two_grids_refuse_to_drift_apart(group, tmp_path):
     model = tp.parallelize(models.tiny("llama"), tp.Grid(mesh=mesh_of(group)["tp"]))
     raises_everywhere(ValueError, "a model of its own.*fully_shard", trainer_for(model, tmp_path).train)

@@ -266,13 +266,16 @@ def in_two_dense_processes(method, folder, options):
 
 @pytest.mark.soak
 @on_ranks(4)
-@pytest.mark.parametrize("method", ["GRPO", "RLOO", "Distillation"])
+@pytest.mark.parametrize(
+    ("method", "shards"), [("GRPO", 0), ("RLOO", 0), ("Distillation", 0), ("GRPO", 1), ("RLOO", 2)]
+)
 @isolated
-def test_two_grids_equal_two_dense_processes(group, method, tmp_path):
-    """A prompt's completions lie on both grids. GRPO runs into a second epoch, and RLOO has a sharded reward model."""
+def test_two_grids_equal_two_dense_processes(group, method, shards, tmp_path):
+    """A prompt's completions lie on both grids. GRPO runs into a second epoch, and RLOO has a sharded reward model.
+    With `shards`, the prompts are a stream of so many."""
     name, _ = stored(tmp_path / "model"), stored(tmp_path / "teacher")
     options = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "gradient_accumulation_steps": 3}
-    options |= {"max_steps": 2, "max_completion_length": 20, "beta": 0.1, "learning_rate": 1e-3}
+    options |= {"max_steps": 2, "max_completion_length": 20, "beta": 0.1, "learning_rate": 1e-3, "shards": shards}
     if method == "GRPO":
         options |= {"max_steps": 10, "sync_ref_model": True, "ref_model_sync_steps": 2, "top_entropy_quantile": 0.9}
     elif method == "RLOO":
@@ -368,10 +371,9 @@ def test_the_size_of_a_generation_counts_grids(grid, tmp_path):
         kind(model, noisy_reward, args, rows, processing_class=tokenizer())
         return args.generation_batch_size, args.steps_per_generation
 
-    with pytest.warns(UserWarning, match="generation_batch_size 12, not 24"):
-        assert sizes({"gradient_accumulation_steps": 3}) == (12, 3)
-    with pytest.warns(UserWarning, match="generation_batch_size 8, not 16. To keep 16"):
-        assert sizes({"generation_batch_size": 16}) == (8, 2)
+    assert sizes({"gradient_accumulation_steps": 3}) == (12, 3)
+    for given in ({"generation_batch_size": 16}, {"steps_per_generation": 2}):
+        raises_everywhere(ValueError, "size=16 and steps_per_generation=2 to be None", lambda: sizes(given))
     assert sizes({"generation_batch_size": 16}, steps_per_generation=None) == (16, 4)
     assert sizes({"steps_per_generation": 2}, generation_batch_size=None) == (8, 2)
     raises_everywhere(ValueError, "set the other to None", lambda: sizes({}, generation_batch_size=32))

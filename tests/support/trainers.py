@@ -129,10 +129,13 @@ def trl_trainer(method, model, folder, options, mixed=True, kind=None, **argumen
     if method not in COLUMNS:
         usual |= SAMPLING | ({} if method == "Distillation" else {"num_generations": 4})
     evaluated = rows(6, 4) if method in COLUMNS else rows(2, 4)
+    options, trained = usual | options, rows(24)
+    if shards := options.pop("shards", 0):
+        trained = trained.to_iterable_dataset(shards)
     return (type("Mixed", (tp.hf.TrainerMixin, kind), {}) if mixed else kind)(
         model,
-        args=getattr(trl, f"{method}Config")(folder, **usual | options),
-        **{"train_dataset": rows(24), "eval_dataset": evaluated, "processing_class": tokenizer(), **arguments},
+        args=getattr(trl, f"{method}Config")(folder, **options),
+        **{"train_dataset": trained, "eval_dataset": evaluated, "processing_class": tokenizer(), **arguments},
     )
 
 

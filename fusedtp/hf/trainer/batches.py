@@ -24,10 +24,13 @@ class SharedLoader:
 
     An indexed data set is divided among the grids, and each grid's first rank reads its share. An `IterableDataset`
     cannot be divided before it is read, so rank 0 of the job reads it, in rounds of one batch for each grid.
+    With `dispatch_batches=False`, as in TRL, each grid reads it too, and keeps the share that Accelerate gives it.
     """
 
     def __init__(self, loader: DataLoader[Any], replicas: Replicas, options: Any) -> None:
-        self.replicas, self.streams = replicas, isinstance(loader.dataset, IterableDataset)
+        self.replicas, iterable = replicas, isinstance(loader.dataset, IterableDataset)
+        self.own_stream = iterable and replicas.count > 1 and options.dispatch_batches is False
+        self.streams = iterable and not self.own_stream
         self.group: dist.ProcessGroup = replicas.job if self.streams else replicas.grid
         self.round = replicas.count if self.streams else 1
         own_seed = torch.initial_seed() if options.data_seed is None else options.data_seed
@@ -40,7 +43,7 @@ class SharedLoader:
             use_seedable_sampler=options.use_seedable_sampler,
             data_seed=self.seed,
         )
-        self.sampler: Any = None if self.streams else get_sampler(loader)
+        self.sampler: Any = None if iterable else get_sampler(loader)
 
     def __getattr__(self, name: str) -> Any:
         if name == "inner":  # `copy.copy` looks up attributes before it has set any
@@ -77,9 +80,16 @@ class SharedLoader:
 
         if not reads:
             inner.begin()
+            if self.replicas.grid.rank() == 0:  # every dense process makes an iterator, which draws a random number
+                iter(inner.base_dataloader)
         while True:
             # Accelerate reads these two attributes to drop the padding from the metrics of the last batch.
             shapes, inner.end_of_dataloader, inner.remainder = hosts.on_first("Trainer: reading a batch", read)
+            if self.own_stream and len(set(Hosts.of_job().all_gather("Trainer: reading a batch", not shapes))) > 1:
+                raise ValueError(
+                    "Trainer: expected the IterableDataset's shards to give every grid the same number of batches, but "
+                    f"some grids have run out. Stop earlier, or use fewer than {self.replicas.count} shards."
+                )
             if not shapes:
                 break
             arrived = recursively_apply(self._send, batches if reads else shapes)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import warnings
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -116,12 +115,12 @@ def _count_grids(op: str, args: Any, grids: int) -> None:
                 f"{op}: expected generation_batch_size={batch * steps} for steps_per_generation={steps}, got {size}. "
                 "If you change one of them on the config, set the other to None."
             )
-        warnings.warn(
-            f"{op}: a grid counts as one process, so steps_per_generation={steps} makes generation_batch_size "
-            f"{batch * steps}, not {size}. To keep {size}, set args.steps_per_generation = None after making the "
-            "config. To confirm the steps, set args.generation_batch_size = None.",
-            stacklevel=2,
-        )
+        if steps != args.gradient_accumulation_steps:  # then one of the two was given
+            raise ValueError(
+                f"{op}: expected one of generation_batch_size={size} and steps_per_generation={steps} to be None. "
+                f"TRL's config has derived one from the other for {args.world_size} processes, but a grid counts as "
+                "one. After making the config, set the one that you did not give to None."
+            )
     groups = [("per_device_train_batch_size * steps_per_generation", batch * steps, args.num_generations)]
     if args.eval_strategy != "no":
         evaluated = args.per_device_eval_batch_size * grids
