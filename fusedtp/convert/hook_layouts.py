@@ -111,7 +111,7 @@ class Finder:
         if self.is_whole or side in self.whole_sides or len(shapes[0]) < 2:
             return None
         if isinstance(self.layer, GridModule) and not isinstance(self.layer, Dropout):
-            return self._stated(side == "input", shapes) if shapes is first else None
+            return self._stated(side == "input", shapes) if shapes is first or type(self.layer) is HeadsNorm else None
         is_activation = side == "output" or shapes == first or len(first[0]) == 2  # masks and positions are whole
         is_activation |= bool(self.block) and not self._has_split_tokens(first)  # as the residual in BERT's outputs
         outer = self._outer(shapes) if is_activation and self._has_split_tokens(shapes) else None

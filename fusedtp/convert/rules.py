@@ -191,7 +191,6 @@ class Block(Rule, entries=[plan.Block]):
             raise ValueError(f"{self.op}: expected the Block to have a Column child and int attributes {block.rescale}")
         columns = [(rule.entry, features_of(self.op, m)[0]) for m, rule in planned.items()]
         self.heads = HeadShare(columns, scheme.comm.topology.size(*scheme.inner.features), scheme.inner.feature_rank)
-        self.heads.has_heads &= not convolutions(module)
         spans = self.heads.parts_of(module, block)
         self.parameters = {key: own for key, own in spans.items() if isinstance(getattr(*key), nn.Parameter)}
         self.others = {key: own for key, own in spans.items() if key not in self.parameters}

@@ -12,7 +12,6 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from fusedtp.derive.candidates import Candidate, _possible
@@ -32,12 +31,6 @@ _Sections = list[tuple[int, int]]  # the width of each section, and its number o
 def convolutions(module: nn.Module) -> list[nn.Conv1d]:
     """Returns the module's children that are depthwise convolutions."""
     return [m for m in module.children() if isinstance(m, nn.Conv1d) and m.groups == m.in_channels == m.out_channels]
-
-
-def trial_device(model: nn.Module, device: torch.device) -> torch.device:
-    """A model with mixers is tried on the CPU, where they run plain code. Their kernels for GPUs refuse float32, or
-    round it to TF32, or hide the row linear's call."""
-    return torch.device("cpu") if any(map(convolutions, model.modules())) else device
 
 
 def fuses_linears(module: nn.Module, skeleton: Skeleton) -> bool:

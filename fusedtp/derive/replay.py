@@ -121,6 +121,8 @@ class Replay:
                 inputs, lambda _: self.outer.tokens, lambda whole: self._give(whole, View(varies=True))
             )
         with contextlib.ExitStack() as stack:
+            # Only the graph's edges are read, so it need not save tensors, such as a scan's large states.
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)))
             if self.choice.ends:  # a pre-hook does the split, so that the hooks that record outputs get shards
                 stack.enter_context(self.choice.ends[0].register_forward_pre_hook(self._split, with_kwargs=True))
             output = by_name(self.skeleton.run(self._observe, **inputs))

@@ -9,6 +9,7 @@ import functools
 import inspect
 import logging
 import re
+import sys
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -46,6 +47,17 @@ def unseen_inputs(forward: Any) -> tuple[str, ...]:
     )
 
 
+def _has_stock_mixers(model: nn.Module) -> bool:
+    return any(type(m).__module__.startswith("transformers.") and mixers.convolutions(m) for m in model.modules())
+
+
+def trial_device(model: nn.Module, device: torch.device) -> torch.device:
+    """Transformers' mixers are tried on the CPU, where they run plain code. Their kernels for GPUs refuse float32, or
+    round it to TF32, or hide the row linear's call. Older releases call an installed kernel on any device."""
+    release = re.findall(r"\d+", sys.modules["transformers"].__version__) if _has_stock_mixers(model) else []
+    return torch.device("cpu") if tuple(map(int, release[:2])) >= (5, 27) else device
+
+
 class TransformersSkeleton(Skeleton):
     """Runs plain attention without checkpointing, on configs of its own. LoRA and trainable tokens are left out."""
 
@@ -67,7 +79,7 @@ class TransformersSkeleton(Skeleton):
     def run(self, observer: Observer, **inputs: Any) -> Any:
         """Transformers warns once when a mixer runs plain code. That warning is kept for the real model's calls."""
         with contextlib.ExitStack() as stack:
-            if any(map(mixers.convolutions, self.names)):
+            if _has_stock_mixers(self.root):
                 stack.enter_context(compat.logging_only_errors())
                 stack.callback(vars(logging.Logger)["warning_once"].cache_clear)
             return super().run(observer, **inputs)
@@ -124,7 +136,7 @@ def search(op: str, base: Any, scheme: Scheme, given: Entries | None, found: Fin
         hints = make(skeleton)._replace(styles=styles, splits_experts=lambda m: experts.splits(m, parts))
         Search(op, skeleton, scheme, hints._replace(cause=found.cause), given).run(found)
 
-    with isolated(device := mixers.trial_device(base, scheme.device), op):
+    with isolated(device := trial_device(base, scheme.device), op):
         if example is not None:
             return attempt(lambda _: Hints(_compat.map_tensors(lambda x: x.to(device), example), finds_head=True))
         if scheme.comm.topology.names in ((), ("y",)) and unseen_inputs(type(base).forward):

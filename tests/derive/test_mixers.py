@@ -1,5 +1,6 @@
 """Mamba 2 and Gated DeltaNet split by heads, and gated short convolutions split by channels."""
 
+import copy
 import itertools
 import sys
 
@@ -14,7 +15,19 @@ import fusedtp as tp
 from fusedtp.derive.mixers import convolutions
 from fusedtp.plan import Column
 
-from support import DEVICE, from_all, on_grids, on_ranks, raises_everywhere, soak, whole
+from support import (
+    DEVICE,
+    backward_both,
+    from_all,
+    held_bytes,
+    on_grids,
+    on_ranks,
+    raises_everywhere,
+    randn,
+    same_gradients,
+    soak,
+    whole,
+)
 from support.families import matmul_flops, near, same_step, small, tokens, transformers, twin, two_batches, two_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:parallelize")
@@ -84,7 +97,6 @@ def test_a_rank_of_two_does_at_most_62_percent_of_the_matmuls(grid, family):
     same_step(model, dense, two_batches()[1])
     inputs = tokens()
     shares = from_all(matmul_flops(model, inputs) / matmul_flops(dense, inputs))
-    print(family, shares)
     assert max(shares) <= 0.62
     same_tokens(model, dense)
 
@@ -208,6 +220,84 @@ def test_interleaved_groups_that_are_fewer_than_the_ranks_run_whole(grid):
     with pytest.warns(UserWarning, match=r"run whole on every rank: layers\.\*\.linear_attn\."):
         model = twin(dense, grid)
     same_step(model, dense, tokens())
+
+
+@on_grids("1d-2")
+@pytest.mark.parametrize("family", ["bamba", *map(soak, ["falcon_h1", "qwen3_5_text", "lfm2"])])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bfloat16_is_as_close_to_float32_as_the_dense_model_is(grid, family, autocast):
+    exact, inputs = tiny(family).bfloat16().float().train(), tokens(4, 16)
+    dense = copy.deepcopy(exact).to(torch.float32 if autocast else torch.bfloat16)
+    gradients = []
+    for model in (exact, split(dense, grid), dense):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast and model is not exact):
+            loss = model(**inputs).loss
+        loss.backward()
+        gradients.append(torch.cat([whole(p.grad).float().flatten() for p in model.parameters()]))
+    ours, theirs = [(each - gradients[0]).norm() for each in gradients[1:]]
+    assert ours <= 2 * theirs
+
+
+@on_grids("1d-3")
+def test_hooks_see_whole_tensors(grid):
+    model, inputs = split(dense := tiny("bamba"), grid), tokens()
+    ours, theirs = {}, {}
+    for each, seen in ((model, ours), (dense, theirs)):
+        for name, module in mixers(each)[0].named_modules():
+            module.register_forward_hook(lambda _, args, y, name=name, seen=seen: seen.update({name: y}))
+    same_step(model, dense, inputs)
+    assert list(ours) == list(theirs)
+    for name in theirs:
+        near(ours[name], theirs[name], name)
+
+
+@on_grids("1d-3")
+def test_a_hook_on_flattened_heads_must_be_local(grid):
+    model = split(tiny("qwen3_5_text"), grid)
+    mixers(model)[0].norm.register_forward_hook(lambda *_: None)
+    raises_everywhere(ValueError, "register tp.local_hook", lambda: model(**tokens()))
+
+
+class Gated(nn.Module):
+    """A user's own layer, which calls its convolution as a module."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mixer = nn.LayerNorm(16), GatedConvolution()
+
+    def forward(self, x):
+        return x + self.mixer(self.norm(x))
+
+
+class GatedConvolution(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.conv, self.down = nn.Linear(16, 40), nn.Conv1d(20, 20, 3, padding=1, groups=20), nn.Linear(20, 16)
+
+    def forward(self, x):
+        gate, x = self.up(x).chunk(2, -1)
+        return self.down(self.conv(x.mT).mT * gate.sigmoid())
+
+
+@on_grids("1d-3")
+def test_a_mixer_of_ones_own(grid):
+    dense, x = nn.Sequential(Gated(), Gated()).to(DEVICE, torch.float64), randn(2, 7, 16)
+    model = split(dense, grid, example=x)
+    backward_both(model(x), dense(x))
+    same_gradients(model, dense)
+
+
+@pytest.mark.soak
+@pytest.mark.cpu
+@on_grids("1d-2")
+@pytest.mark.parametrize("family", ["bamba", "qwen3_next"])
+def test_the_trial_of_a_full_size_model_is_small(grid, family):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family))
+    before = held_bytes()
+    plan = tp.derive_plan(model, grid)
+    assert held_bytes() - before < 1 << 30
+    assert "Whole()" not in str(plan)
 
 
 # Kernels. Transformers calls those of mamba_ssm and causal_conv1d if they are installed, and if the input is on a GPU.

@@ -12,10 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedtp.convert.parallelize import Conversion
-from fusedtp.derive.mixers import trial_device
 from fusedtp.derive.skeleton import isolated
 from fusedtp.hf import compat
-from fusedtp.hf.hints import TransformersSkeleton
+from fusedtp.hf.hints import TransformersSkeleton, trial_device
 from fusedtp.hf.lm.placeholder_logits import CLASSES, Transform
 
 _TINY, _HUGE = 2.0**-30, 2.0**60  # the tiny logit reveals the model's scale, and the huge one its cap
