@@ -20,6 +20,7 @@ from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Sharding
 from fusedtp.convert.user_hooks import local_hook
 from fusedtp.grid import Grid
+from fusedtp.hf import compat
 from fusedtp.models import parallelize, scheme_for
 from fusedtp.nn.grouped import GroupedColumnLinear
 from fusedtp.nn.linear import ColumnLinear, RowLinear
@@ -66,7 +67,7 @@ def compare_with_dense(model: nn.Module, grid: Grid, batch: Any, plan: Plan | No
 
     Args:
         batch: a tensor, a tuple of arguments, or a mapping of keyword arguments.
-        plan: as for `parallelize`.
+        plan: as for `parallelize`. Unless the model holds one of Transformers', `batch` also serves as the `example`.
     """
     scheme = scheme_for(_OP, model, grid)
 
@@ -82,7 +83,8 @@ def compare_with_dense(model: nn.Module, grid: Grid, batch: Any, plan: Plan | No
         tensor.data = scheme.comm.from_rank_0(_wide(tensor, scheme), [()] * tensor.dim(), scheme.device)
     inputs = _Batch(batch, scheme)
     noisy = _noisy(copy.deepcopy(dense), inputs)
-    pair = _Pair(parallelize(copy.deepcopy(dense), grid, plan), dense, scheme, inputs)
+    example = None if any(isinstance(module, compat.pretrained_model()) for module in model.modules()) else batch
+    pair = _Pair(parallelize(copy.deepcopy(dense), grid, plan, example=example), dense, scheme, inputs)
     for name, module in (*pair.ours.named_modules(), *dense.named_modules()):
         module.training = module.training and name not in noisy
     with torch.enable_grad(), without_tf32():

@@ -115,6 +115,7 @@ class Replay:
 
     def run(self, recorded: Mapping[str, bool], own_inputs: OwnInputs) -> None:
         """Raises if the split is wrong. The arguments are those of `Hints`."""
+        self.skeleton.root.train(self.trace.training)
         inputs = {name: self._learned(name, value) for name, value in self.trace.inputs.items()}
         if self.outer.tokens != _ALL:
             inputs |= own_inputs(
@@ -189,8 +190,13 @@ class Replay:
         return _with_input(module, args, kwargs, self._move(x, whole, View(), self.outer))
 
     def _observe(self, module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        before = list(vars(module).values())
         try:
-            return self._step(next(self.calls[module]), forward, args, kwargs)
+            output = self._step(next(self.calls[module]), forward, args, kwargs)
+            for kept in vars(module).values():  # the user's loss may read what a module keeps, such as a router's loss
+                if isinstance(kept, Tensor) and not (self.open or any(kept is each for each in before)):
+                    self._expect(kept, kept.detach(), View())
+            return output
         except Exception:
             self.path.append(module)
             raise
@@ -213,9 +219,6 @@ class Replay:
             output = _with_first(output, self._move(first(output), call.output, View(), outer))
         else:
             output = forward(*args, **kwargs)
-        for kept in vars(module).values():  # the user's loss may read what a module keeps, such as a router's own loss
-            if isinstance(kept, Tensor) and kept.grad_fn is not None and not self.open:
-                self._expect(kept, kept.detach(), View())
         in_layer = call.caller and call.caller.module in choice.layers and not self.open
         if (in_layer or module in choice.layers) and getattr(call.output, "shape", ())[:2] == choice.shape:
             self._compare(first(output), call.output, outer)  # so that a failure names the module at fault

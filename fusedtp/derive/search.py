@@ -196,12 +196,13 @@ class Search:
             layers = {call.module for call in self.layers}
             choice = Choice(ends, layers, set(self.norms), self.experts, blocks, whole, self.shape)
             ranks, layouts = self._distinct_ranks(choice), []
-            for turn in range(max(len(ranks), TURNS if ends and self.scheme.outer.sequence else 1)):
-                replay = Replay(self.skeleton, self.trace, self.scheme, choice, turn, ranks[turn % len(ranks)])
+            turns = range(max(len(ranks), TURNS if ends and self.scheme.outer.sequence else 1))
+            for trace, turn in [(self.trace.in_evaluation, 0), *((self.trace, turn) for turn in turns)]:
+                replay = Replay(self.skeleton, trace, self.scheme, choice, turn, ranks[turn % len(ranks)])
                 try:
                     replay.run(self.hints.recorded, self.hints.own_inputs)
-                    layouts.append(self._layouts(replay))
-                    if layouts[-1] != layouts[0]:
+                    layouts += [self._layouts(replay)] if trace is self.trace else []
+                    if layouts[-1:] != layouts[:1]:
                         raise ValueError("which parameters it uses depends on the tokens")
                 except Exception as error:
                     self._fall_back(replay, error)

@@ -12,7 +12,9 @@ from types import MethodType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fusedtp import _compat
 from fusedtp._core.wrappers import unwrapped
@@ -87,6 +89,13 @@ class _Table(dict[str, Any]):
         return super().__getitem__(name)
 
 
+class _NoDropout(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.scaled_dot_product_attention:
+            return function(*args, **(kwargs or {}) | ({"dropout_p": 0.0} if len(args) < 5 else {}))
+        return args[0] if function is F.dropout else function(*args, **kwargs or {})
+
+
 @contextlib.contextmanager
 def isolated(device: torch.device, op: str) -> Iterator[None]:
     """Keeps work on a skeleton independent of the user's modes, such as autocast, and restores their generators."""
@@ -135,6 +144,7 @@ class Skeleton:
         self.skipped: set[nn.Module] = set()  # layers that return their input without running: see repeats.py
         self.stack: list[nn.Module] = []  # the running modules
         self.entering: nn.Module | None = None  # the module whose pre-hooks have just run
+        self.has_dropout = True
         self.root = self._copy(model, "")
 
     def core(self, module: nn.Module) -> nn.Module:
@@ -157,7 +167,8 @@ class Skeleton:
     def run(self, observer: Observer, **inputs: Any) -> Any:
         """Calls the model. In place of each module's forward, `observer(module, forward, args, kwargs)` runs."""
         self.observer = observer
-        return self.root(**inputs)
+        with contextlib.nullcontext() if self.has_dropout else _NoDropout():
+            return self.root(**inputs)
 
     def drop_unusable_patches(self, **inputs: Any) -> None:
         """Finds the patched forwards that hold the real module, as a closure does. Their classes' forwards run."""

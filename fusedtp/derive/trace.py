@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,7 +58,8 @@ def _kept(value: Any) -> Any:
 
 
 class Trace:
-    """The pass runs in training mode, unless the model then draws random numbers or changes its buffers.
+    """The pass runs in training mode without dropout. If the model still draws random numbers or changes its buffers,
+    it runs in evaluation mode.
 
     `same_as` maps each module of a skipped layer to its counterpart in an earlier layer of the same kind.
     """
@@ -71,20 +73,26 @@ class Trace:
         kinds.record(inputs, training=True)
         changed = [name for name, t in skeleton.root.named_buffers() if name in buffers and not t.equal(buffers[name])]
         self.updated = [name.rpartition(".")[0] for name in changed]  # the modules whose buffers training changes
-        if not (repeatable := state == self._state() and not self.updated):
-            kinds.record(inputs, training=False)
+        repeatable = state == self._state() and not self.updated
+        kinds.record(inputs, training=False)
         self.same_as = kinds.skip_repeats()
         self._record(skeleton, training=True)
         self.draws = self.drawing  # in training: each call that drew random numbers, and how many children it had run
+        skeleton.has_dropout = False
         if not repeatable:
+            self._record(skeleton, training=True)
+        if self.drawing or self.updated:
             self._record(skeleton, training=False)
+        self.in_evaluation = copy.copy(self)  # the same pass in that mode, in which the model may take other paths
+        if self.training:
+            self.in_evaluation._record(skeleton, training=False)
 
     @torch.no_grad()
     def _record(self, skeleton: Skeleton, training: bool) -> None:
         self.calls: dict[nn.Module, list[Call]] = {}
         self.running: list[tuple[Call, dict[str, Any]]] = []  # each running call, with its arguments
         self.drawing: list[tuple[Call, int]] = []
-        self.state = self._state()
+        self.state, self.training = self._state(), training
         skeleton.root.train(training)
         self.output = by_name(skeleton.run(self._observe, **self.inputs))
 

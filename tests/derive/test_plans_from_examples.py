@@ -87,8 +87,14 @@ class TableAsHead(Gpt):
 
 class KeepsALoss(nn.Linear):
     def forward(self, x):
-        self.loss = super().forward(x).softmax(-1).mean((0, 1)).square().sum()
-        return x
+        if self.training:
+            self.loss = super().forward(x).softmax(-1).mean((0, 1)).square().sum()
+        return F.dropout(x, 1e-30, self.training)
+
+
+class MixesInEvaluation(nn.Linear):
+    def forward(self, x):
+        return super().forward(x if self.training else x.cumsum(1))
 
 
 def sequential():
@@ -181,6 +187,12 @@ def test_an_input_that_meets_the_split_tokens_gets_its_whole_gradient(grid):
 def test_a_loss_that_a_module_keeps_covers_all_tokens(grid):
     model, dense = twins(Gpt(extra=lambda: KeepsALoss(WIDTH, 4)), grid, ids(), "body.layers.*.extra")
     same_step(model, dense, ids(3, 7), loss=lambda m, y: y.square().mean() + sum(a.extra.loss for a in m.body.layers))
+
+
+@on_grids("1d-2")
+def test_code_that_runs_only_in_evaluation_is_tried(grid):
+    model, dense = twins(Gpt(extra=lambda: MixesInEvaluation(WIDTH, WIDTH)), grid, ids(), "body.layers.*.extra")
+    same_step(model.eval(), dense.eval(), ids(3, 7))
 
 
 @on_grids("1d-2")
