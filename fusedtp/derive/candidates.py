@@ -74,6 +74,7 @@ def candidates_for(
         norms = _norms_after(call, skeleton, {name: calls[name] for name in columns})
         sizes, reads = {name: widths[name] for name in columns}, [name for name in columns if name in direct]
         context = tuple(dict.fromkeys(calls[name].sources[opener] for name in columns if name in set(fed) - {*direct}))
+        has_one_input = all(calls[name].inputs[0].equal(calls[columns[0]].inputs[0]) for name in columns)
         has_heads = any("head" in name or _HEADS.search(name) for name in ints)
         for entries, row_entry, heads in (_by_heads if has_heads else _by_features)(ints, sizes, inner):
             if heads and heads[0] < parts and not guessed:
@@ -83,7 +84,7 @@ def candidates_for(
                 )
             linears: dict[str, Any] = {name: (entry, widths[name]) for name, entry in entries.items()}
             linears[row] = row_entry, inner
-            if not reads and not norms:  # they read what the module's own code has made, as in a layer with fc1 and fc2
+            if has_one_input and not (reads or norms):  # it is made by the module's own code, as for BART's fc1
                 found.append(Candidate(None, linears, norms, None))
             if at is None or x is None or not x.is_floating_point() or (inside and not at):
                 continue

@@ -10,7 +10,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -27,16 +27,18 @@ from fusedtp.nn.probe import extends_embedding, norm_form, width_of
 Entries = dict[nn.Module, list[plan.Entry]]
 
 
-class Hints(NamedTuple):
+@dataclass
+class Hints:
     """What the search must be told about a model."""
 
     inputs: dict[str, Any]  # the arguments of one call, the first of which has the batch as its first dimension
     unseen: tuple[str, ...] = ()  # the model's other arguments that may hold tensors
     supplied: Callable[[str], object] = bool  # whether `inputs` covers a module's argument with this name
     # The outputs that the model collects from its layers, and whether its loss may need each.
-    recorded: Mapping[str, bool] = {}
+    recorded: Mapping[str, bool] = field(default_factory=dict)
     own_inputs: OwnInputs = lambda arguments, tokens, summed: {}
-    styles: Mapping[nn.Module, str] = {}  # "colwise", "rowwise" and so on, for the linears that its authors would split
+    # "colwise", "rowwise" and so on, for the linears that its authors would split.
+    styles: Mapping[nn.Module, str] = field(default_factory=dict)
     splits_experts: Callable[[nn.Module], bool] = bool  # whether these stacked experts work on a part of their width
     finds_head: bool = False  # the model's head is inside it, and is the last linear to run
     cause: str = ""  # a reason against sequence parallelism from outside this model
@@ -238,7 +240,8 @@ class Search:
         where = self.skeleton.names[known[0]] if known else "the model"
         child = next((module for module in path if module in children), None)
         free = child not in {*choice.whole, *choice.norms} and choice.ends and self.one_axis
-        running = [module for module in path if module in choice.blocks and choice.blocks[module].at == ""]
+        # A layer that has linears of its own is at fault only between them.
+        running = [m for m in path if m in choice.blocks and (m not in choice.layers or choice.blocks[m].at == "")]
         if block := next(filter(None, [replay.open, *running]), None):
             self.rejected[_kind(block)] = self.rejected.get(_kind(block), 0) + 1
         elif child and free and not _holds(child, _split(choice.blocks, choice.experts)):

@@ -133,8 +133,9 @@ def search(op: str, base: Any, scheme: Scheme, given: Entries | None, found: Fin
     def attempt(make: Callable[[TransformersSkeleton], Hints]) -> None:
         skeleton = TransformersSkeleton(base, device, set(map(adapted, styles)))
         mixers.shorten_chunks(skeleton)
-        hints = make(skeleton)._replace(styles=styles, splits_experts=lambda m: experts.splits(m, parts))
-        Search(op, skeleton, scheme, hints._replace(cause=found.cause), given).run(found)
+        hints = make(skeleton)
+        hints.styles, hints.splits_experts, hints.cause = styles, lambda m: experts.splits(m, parts), found.cause
+        Search(op, skeleton, scheme, hints, given).run(found)
 
     with isolated(device := trial_device(base, scheme.device), op):
         if example is not None:

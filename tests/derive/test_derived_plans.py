@@ -100,8 +100,8 @@ def test_ranks_may_find_the_readers_of_parameters_in_different_orders(grid):
     """The search keeps them in a set of modules, whose order follows their addresses."""
     dense, derive = small("jamba"), families.derive
 
-    def in_the_ranks_own_order(model, scheme, given):
-        family, places = derive(model, scheme, given), {module: place for place, module in enumerate(model.modules())}
+    def in_the_ranks_own_order(model, *others):
+        family, places = derive(model, *others), {module: place for place, module in enumerate(model.modules())}
         family.findings.readers.sort(key=lambda pair: places[pair[0]], reverse=dist.get_rank() == 1)
         return family
 

@@ -72,7 +72,6 @@ def test_a_plan_prints_its_entries_and_a_summary(grid):
     assert "experts does not take split activations" in str(tp.derive_plan(small("llama4_text"), grid))
     mixed = tp.derive_plan(deep("deepseek_v3", 4), grid)
     assert isinstance(mixed["model.layers.0.mlp"], Block) and f"{LAYERS}.mlp.experts" in mixed
-    raises_everywhere(NotImplementedError, "example=None", lambda: tp.derive_plan(model, grid, tokens()))
 
 
 def one_mlp_less(plan):

@@ -200,7 +200,7 @@ def test_a_users_own_plan(grid):
 @on_grids("1d-3")
 def test_a_plan_that_cannot_work_changes_nothing(grid):
     for model, given, kind, message in [
-        (Own(), None, ValueError, "no built-in plan for Own"),
+        (Own(), None, ValueError, "expected example= or plan= for Own"),
         (Own(), OWN_PLAN | {"dwon": plan.Row()}, ValueError, "'dwon' matches no module"),
         (Own(), OWN_PLAN | {"norm": plan.Row()}, TypeError, "expected an nn.Linear"),
         (Own(), OWN_PLAN | {"head": plan.Row()}, ValueError, "are tied"),
