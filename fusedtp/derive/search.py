@@ -78,13 +78,10 @@ class Search:
         self.stacks: dict[nn.Module, None] = {}
         self.layers = self._layers(trace.calls[skeleton.root][0], self._find_blocks())
         self.shape = self._shape()
+        self.is_norm: dict[nn.Module, bool] = {}  # the results of probes, which are slow
         # The calls that the layers make themselves, such as of norms and attention.
         self.children = [call for layer in self.layers for call in layer.children]
-        self.norms = {
-            c.module: width for call in self.layers for c in self._beside_blocks(call) if (width := self._norm_width(c))
-        }
         self.ends = (self.layers[0].module, self._find_last()) if self.layers else None
-        self.norms = {module: width for module, width in self.norms.items() if self._asks(module, plan.Norm)}
         self.whole = {call.module for call in self.children if given and self._asks(call.module, plan.Whole)}
         self.rejected: dict[object, int] = {}  # for each kind of module, how many of its candidates have failed
         self.cause = self._against_split_tokens() or hints.cause
@@ -132,21 +129,22 @@ class Search:
                 )
         return tuple(x.shape[:2])
 
-    def _beside_blocks(self, call: Call) -> Iterator[Call]:
-        """Yields the children's calls, and those inside a child that holds more than a block, such as BERT's norms."""
-        options = self.options.get(call.module, [])[:1]
-        rows = [call.module.get_submodule(list(each.linears)[-1]) for each in options if each.at]
+    def _norms(self, call: Call, blocks: dict[nn.Module, Candidate]) -> Iterator[nn.Module]:
+        """Yields the norms among a layer's children, and inside a child that holds more than a block, as in BERT."""
+        enclosed, split = {module for module, each in blocks.items() if each.at == ""}, _split(blocks, set())
         for child in call.children:
-            yield child
-            is_block = any(each.at == "" for each in self.options.get(child.module, [])[:1])
-            if not is_block and _holds(child.module, [*self.options, *rows]):
-                yield from self._beside_blocks(child)
+            if self._normalises(child):
+                yield child.module
+            elif child.module not in enclosed and _holds(child.module, split):
+                yield from self._norms(child, blocks)
 
-    def _norm_width(self, call: Call) -> int:
-        """Returns the width of the activations that this call normalises, or 0 if it is no call of a norm."""
+    def _normalises(self, call: Call) -> bool:
+        """Whether this call normalises the activations between the layers."""
         x = call.inputs[0]
         fits = x is not None and x.dim() > 2 and x.shape[:2] == self.shape
-        return x.shape[-1] if fits and norm_form(self.skeleton.originals[call.module], x.shape[-1]) else 0
+        if fits and call.module not in self.is_norm:
+            self.is_norm[call.module] = bool(norm_form(self.skeleton.originals[call.module], x.shape[-1]))
+        return fits and self.is_norm[call.module]
 
     def _find_last(self) -> nn.Module:
         """Returns the module whose output is gathered: the norm that reads the last layer's, or else that layer."""
@@ -154,8 +152,7 @@ class Search:
         siblings = last.caller.children if last.caller else [last]
         for call in siblings[siblings.index(last) + 1 :][:1]:
             once = len(self.trace.calls[call.module]) == 1
-            if once and (width := self._norm_width(call)) and call.inputs[0].equal(last.output):
-                self.norms[call.module] = width
+            if once and self._normalises(call) and call.inputs[0].equal(last.output):
                 return call.module
         return last.module
 
@@ -196,7 +193,9 @@ class Search:
             blocks = {module: options[0] for module, options in left.items() if options}
             whole = {m for m in self.whole if ends and self.one_axis and not _holds(m, _split(blocks, self.experts))}
             layers = {call.module for call in self.layers}
-            choice = Choice(ends, layers, set(self.norms), self.experts, blocks, whole, self.shape)
+            norms = {norm for call in self.layers for norm in self._norms(call, blocks)} | {*(self.ends or ())} - layers
+            norms = {norm for norm in norms if self._asks(norm, plan.Norm)}
+            choice = Choice(ends, layers, norms, self.experts, blocks, whole, self.shape)
             ranks, layouts = self._distinct_ranks(choice), []
             turns = range(max(len(ranks), TURNS if ends and self.scheme.outer.sequence else 1))
             for trace, turn in [(self.trace.in_evaluation, 0), *((self.trace, turn) for turn in turns)]:
@@ -299,7 +298,8 @@ class Search:
     def _entries(self, choice: Choice, layouts: dict[nn.Module, bool], used: Container[Tensor]) -> Entries:
         """Returns the entries of the skeleton's modules, apart from those in skipped layers."""
         found: Entries = collections.defaultdict(list)
-        widths, columns = dict(self.norms), dict[nn.Module, Any]()  # each norm's width, and the Column before it
+        widths = {norm: self.trace.calls[norm][0].inputs[0].shape[-1] for norm in choice.norms}
+        columns: dict[nn.Module, Any] = {}  # for a norm over all heads, the Column before it
         for module, (block, linears, norms, at) in choice.blocks.items():
             if at is not None:
                 found[module.get_submodule(at)].append(block)
