@@ -13,6 +13,7 @@ from typing import Any
 RESULTS = Path(__file__).parents[1] / "results" / "sweep.json"
 # On 2 ranks, a rank does this share of the work when four fifths of the work are split and the rest is replicated.
 SERVED_SHARE = 0.6
+OTHER_SHARE = 0.65  # other models have more work outside their layers, such as heads and projections of patches
 
 PAGE = """\
 # Model families
@@ -20,17 +21,18 @@ PAGE = """\
 Look up your model by the `model_type` in its `config.json`. To try a config of your own, run `python -m fusedtp check
 --model config.json`.
 
-A test builds a small model of each type in Transformers {version} that reads text, and gives it to `tp.parallelize`
-with no plan, on 2 ranks. A model's *share* is the part of its matmul FLOPs that the busier rank does. A perfect split
-gives 50%, and no split gives 100%. A family counts as *served* if it equals the dense model and its share is at most
+A test builds a small model of each type in Transformers {version} that reads text, images or sound, and gives it to
+`tp.parallelize` with no plan, on 2 ranks. A model's *share* is the part of its matmul FLOPs that the busier rank does. A perfect split
+gives 50%, and no split gives 100%. A family of text decoders counts as *served* if it equals the dense model and its share is at most
 {limit:.0%}, which means that at least four fifths of its work are split. By that measure, **{served} families are
 served**.
 
 | Outcome | Models |
 |---|---|
 | Served | {served} |
-| Equal to the dense model, but too little of the work is split | {unserved} |
-| Equal to the dense model, and the share was not measured | {unmeasured} |
+| Text decoders that equal the dense model, with a larger share | {unserved} |
+| Other models that equal the dense model, with a share of at most {other_limit:.0%} | {others_split} |
+| Other models that equal the dense model, with a larger share | {others_unsplit} |
 | Refused with an error | {refused} |
 | Not tested, because no small model could be built | {not_built} |
 
@@ -65,9 +67,9 @@ The 2 ranks run on CPUs, and start with different seeds and different weights. T
 with the dense model's on two padded batches, of which the second does not divide between the ranks. A third batch
 runs with dropout, and the ranks' losses and replicated gradients must then agree.
 
-The share is measured only for text decoders whose config has a tensor-parallel or expert-parallel plan of
-Transformers' own. It covers the small model's forward and backward pass, so a model of full size can differ. These
-decoders also take an optimizer step after each of the first two batches, and run one batch with the fused loss,
+The share covers the small model's forward and backward pass, so a model of full size can differ. *Text decoders* are
+those whose config has a tensor-parallel or expert-parallel plan of Transformers' own. They
+also take an optimizer step after each of the first two batches, and run one batch with the fused loss,
 unless that is refused.
 """
 
@@ -104,14 +106,16 @@ def page(version: str, outcomes: dict[str, dict[str, Any]]) -> str:
     equal = {name: each for name, each in outcomes.items() if each["result"] == "equal"}
     refused = [name for name, each in outcomes.items() if each["result"] == "refused"]
     not_built = [name for name, each in outcomes.items() if each["result"] == "not built"]
-    measured = {name: each for name, each in equal.items() if "share" in each}
-    unmeasured = [name for name in equal if name not in measured]
+    measured = {name: each for name, each in equal.items() if each["is_decoder"]}
+    others = {name: each for name, each in equal.items() if name not in measured}
+    split = [name for name, each in others.items() if round(each["share"], 2) <= OTHER_SHARE]
     served = [name for name, each in measured.items() if is_served(each)]
     lists = {
         "Served, with no limit": [name for name in served if not has_limit(equal[name])],
-        "Equal to the dense model, share not measured": [n for n in unmeasured if equal[n]["sequence_parallel"]],
-        "Equal to the dense model without sequence parallelism, share not measured": [
-            name for name in unmeasured if not equal[name]["sequence_parallel"]
+        f"Other models with a share of at most {OTHER_SHARE:.0%}": split,
+        "Other models with a larger share": [f"{n} ({others[n]['share']:.0%})" for n in others if n not in split],
+        "Of the other models, these have no sequence parallelism": [
+            name for name, each in others.items() if not each["sequence_parallel"]
         ],
         "Of the equal models, these were tested without the inputs in brackets, which could not be made up": [
             f"{name} ({', '.join(each['missing_inputs'])})" for name, each in equal.items() if each["missing_inputs"]
@@ -124,7 +128,9 @@ def page(version: str, outcomes: dict[str, dict[str, Any]]) -> str:
         limit=SERVED_SHARE,
         served=len(served),
         unserved=len(measured) - len(served),
-        unmeasured=len(unmeasured),
+        other_limit=OTHER_SHARE,
+        others_split=len(split),
+        others_unsplit=len(others) - len(split),
         refused=len(refused),
         not_built=len(not_built),
         rows="\n".join(row(name, each) for name, each in measured.items() if has_limit(each)),

@@ -1,4 +1,4 @@
-"""Parallelizes every model of Transformers that reads text, with no plan and with a different seed on each rank.
+"""Parallelizes every model of Transformers that reads text, images or sound, with no plan and a seed for each rank.
 
 Each type of model is a test, so `-k whisper` runs one. A run of all of them writes results/sweep.json, from which
 docs/families.py makes docs/families.md.
@@ -147,6 +147,7 @@ def outcome(family, kind, decoder, grid):
     said = " ".join(str(each.message) for each in caught if str(each.message).startswith("parallelize"))
     found = {"result": "equal", "missing_inputs": missing, "warnings": said}
     found["sequence_parallel"] = "without sequence parallelism" not in said
+    found["is_decoder"] = is_planned_decoder(family)
     if not is_planned_decoder(family):
         for inputs in batches:
             same_step(model, dense, inputs)
@@ -155,11 +156,11 @@ def outcome(family, kind, decoder, grid):
         two_steps(model, dense, batches)
         with torch.no_grad():
             model(**batches[0])  # the first call after a step compares the replicated parameters, with matmuls
-        found["share"] = max(from_all(matmul_flops(model, batches[0]) / matmul_flops(dense, batches[0])))
         whole = re.search(r"on every rank: (.*?)\.( And|$)", said)
         names = [name.removeprefix("layers.*.") for name in whole[1].split(", ")] if whole else []
         found["runs_whole"] = list(dict.fromkeys(".".join(name.split(".")[:2]) for name in names))
         found["fused_loss"] = fuses(dense, grid, batches[1])
+    found["share"] = max(from_all(matmul_flops(model, batches[0]) / matmul_flops(dense, batches[0])))
     replicas_agree_in_training(model, dense, batches[0])
     return found
 
@@ -188,5 +189,5 @@ def test_most_models_are_equal(grid, folder):
     built = [name for name, each in outcomes.items() if each["result"] != "not built"]
     equal = [name for name in built if outcomes[name]["result"] == "equal"]
     planned = [name for name in built if name in TYPES and is_planned_decoder(name)]
-    assert sum("share" in each for each in outcomes.values()) >= 0.85 * len(planned) > 85, planned
-    assert len(equal) > 250, equal
+    assert sum(round(outcomes[name].get("share", 1), 2) <= 0.6 for name in planned) >= 105, planned
+    assert len(equal) > 350, equal
