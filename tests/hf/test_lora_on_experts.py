@@ -73,7 +73,7 @@ def test_all_linear_adapts_the_experts_and_the_router(grid, layout):
 
 
 @on_grids("1d-2")
-@LAYOUTS
+@pytest.mark.parametrize("layout", [soak("whole"), "split"])
 @pytest.mark.parametrize("family", ["gpt_oss", *map(soak, ["mixtral", "deepseek_v3", "nemotron_h", "qwen2_moe"])])
 def test_other_families_with_patterns_and_a_base_that_trains(grid, layout, family):
     base = small(family)
@@ -131,7 +131,7 @@ def test_checkpointing(grid, layout, reentrant):
 
 
 @on_grids("1d-2")
-@LAYOUTS
+@pytest.mark.parametrize("layout", ["whole", soak("split")])
 def test_later_adapters(grid, layout, tmp_path):
     """The first adapter leaves the experts alone, so the second one wraps them after `parallelize`."""
     models = model, dense = twins(grid, layout, lora(["q_proj"]))
@@ -203,8 +203,9 @@ def test_from_pretrained_on_two_grids(group, layout, tmp_path):
     assert loss.item() == pytest.approx(dense(**batches[0]).loss.item(), rel=0.02)
 
 
+@pytest.mark.soak
 @on_grids("1d-2")
-@pytest.mark.parametrize("layout", ["whole", soak("split")])
+@LAYOUTS
 @isolated
 def test_trainer(grid, layout, tmp_path):
     dense = peft.get_peft_model(qwen(), lora())

@@ -14,14 +14,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fusedtp as tp
 
-from support import DEVICE, emulator, from_all, on_grids, on_ranks, raises_everywhere, soak
+from support import DEVICE, from_all, on_grids, on_ranks, raises_everywhere, soak
 from support.adapters import lora, peft
 from support.families import loss_of, near, same_step, sampled, small, transformers, twin, two_steps
 
-pytestmark = [
-    emulator.lacks("convolutions"),
-    pytest.mark.filterwarnings("ignore:parallelize"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:parallelize")
 MARKER = 63
 TEXT = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "vocab_size": 64}
 VISION = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
@@ -99,7 +96,7 @@ def test_a_rank_does_half_of_a_towers_work(grid, family):
     assert tower_flops(model, batches[0]) == pytest.approx(tower_flops(dense, batches[0]) / 2, rel=0.02)
 
 
-@on_grids("1d-3", "2d-4", soak("1d-3-whole"), soak("3d-1x2x2"), soak("2.5d-1x1x3"))
+@on_grids("1d-3", soak("2d-4"), soak("1d-3-whole"), soak("3d-1x2x2"), soak("2.5d-1x1x3"))
 def test_any_number_of_images(grid):
     model, ranks = twin(dense := llava(), grid), dist.get_world_size()
     for count in (2, 0, 5, 1, 2 * ranks):  # later passes have buckets, and those follow from the pass before
@@ -215,7 +212,8 @@ def test_generate_shares_but_a_direct_call_needs_no_other_rank(grid):
     near(*[tower_of(each).embeddings.class_embedding.grad for each in (model, dense)], "the gradient")
     prompt["pixel_values"] = prompt["pixel_values"] + dist.get_rank()
     raises_everywhere(ValueError, "the same batch", lambda: model.generate(**prompt))
-    raises_everywhere(ValueError, "ranks disagree", lambda: model(**with_images(2 + dist.get_rank())))
+    inputs["pixel_values"] = inputs["pixel_values"][dist.get_rank() :]
+    raises_everywhere(ValueError, "ranks disagree on the shapes", lambda: model(**inputs))
 
 
 @on_grids("1d-2")
@@ -365,12 +363,14 @@ def test_a_compiled_layer_and_a_copy_of_the_model(grid):
     for _ in range(2):
         assert step(model, dense, with_images(4)) == [2, 2]
     dense.zero_grad()
-    tower_of(model := twin(dense, grid)).compile(backend="aot_eager")  # it runs whole
+    for each in (model := twin(dense, grid), dense):
+        tower_of(each).compile(backend="aot_eager")  # it then runs whole
     same_step(model, dense, with_images(4))
 
 
+@pytest.mark.soak
 @on_ranks(4)
-@pytest.mark.parametrize("units", ["none", soak("its layers")])
+@pytest.mark.parametrize("units", ["none", "its layers"])
 @pytest.mark.filterwarnings("ignore:.*units of fully_shard")
 def test_grids_with_different_numbers_of_images(group, units):
     grid, dense = tp.Grid(ranks=2), llava()
