@@ -25,6 +25,13 @@ QWEN_EXPERTS = GATED | {"num_experts": 8, "num_experts_per_tok": 4, "moe_interme
 LATENT = {"q_lora_rank": 64, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
 LATENT |= {"num_key_value_heads": 4, "n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 LATENT |= {"n_group": 2, "topk_group": 1}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 64}
+DELTANET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
 FAMILIES = {
     "llama": GATED,
     "qwen3": GATED | {"tie_word_embeddings": True},
@@ -36,6 +43,9 @@ FAMILIES = {
     "gemma3": GATED | {"sliding_window": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
     "gpt_oss": GATED | {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 128},
     "deepseek_v3": LATENT | {"intermediate_size": 448, "vocab_size": 1024, "first_k_dense_replace": 1},
+    "bamba": GATED | MAMBA | {"attn_layer_indices": [3]},
+    "qwen3_5_text": GATED | DELTANET,
+    "lfm2": GATED | {"layer_types": ["conv", "conv", "conv", "full_attention"]},
     "diffllama": GATED,  # its attention runs whole
     "gemma4_text": GATED
     | {"global_head_dim": 32, "vocab_size_per_layer_input": 1024, "hidden_size_per_layer_input": 16},
@@ -75,6 +85,16 @@ case("experts-recompute", 2, "qwen3_moe", batch=512, recompute=True, fused_loss=
 case("experts-shared", 2, "qwen2_moe", fused_loss=True)
 case("experts-shards", 2, "olmoe", shards=2, fused_loss=True)
 case("experts-padded", 1, "mixtral", batch=4, sizes={"num_local_experts": 2}, shards=4, fused_loss=True)
+case("experts-whole", 4, "qwen3_moe", batch=512, whole_experts=True, fused_loss=True)
+case("experts-whole-recompute", 2, "qwen3_moe", batch=512, whole_experts=True, recompute=True, fused_loss=True)
+case(
+    "experts-whole-padded", 2, "olmoe", batch=4, sizes={"num_experts": 6}, whole_experts=True, shards=2, fused_loss=True
+)
+case("experts-whole-lora", 2, "deepseek_v3", whole_experts=True, lora=8, fused_loss=True)
+case("experts-adapted", 2, "qwen3_moe", batch=64, lora=8, targets=("all-linear",), fused_loss=True)
+case("mamba", 2, "bamba", batch=8, length=64, fused_loss=True)
+case("deltanet", 2, "qwen3_5_text", batch=8, length=64, fused_loss=True)
+case("short-convolutions", 2, "lfm2", fused_loss=True)
 case("gemma3", 2, "gemma3", fused_loss=True)
 case("gemma3-shards", 2, "gemma3", shards=2, fused_loss=True)
 case("gemma3-lora", 2, "gemma3", lora=8, fused_loss=True)
@@ -141,7 +161,8 @@ def test_predicted_memory_is_the_allocators_peak(group, name, tmp_path):
     step()  # it makes the optimizer's moments
     measured = max(from_all(held() - before + peak_bytes(step, DEVICE)[0]))
     heads = batch / batch_parts(job.axes) * text["num_attention_heads"] / head_parts(job.axes)
-    scores = heads * length**2 * (4 + job.element_size) * (1 if job.recompute else job.model.layers)
+    attending = sum(count for count, layer in job.model.kinds if layer.attention)
+    scores = heads * length**2 * (4 + job.element_size) * (1 if job.recompute else attending)
     ratio = memory.peak_bytes(job) / measured
     if group.rank() == 0:
         print(f"\n{name}: {measured / 2**20:.1f} MiB measured, predicted {ratio:.3f}x, scores {scores / measured:.1%}")

@@ -143,9 +143,10 @@ def test_with_free_links_every_grid_takes_the_dense_flops_over_its_ranks(axes, r
     assert step.seconds == pytest.approx(flops / 8 / IDEAL.flops)
 
 
-def test_experts_take_the_flops_of_the_chosen_ones():
+@pytest.mark.parametrize("whole", [False, True])
+def test_experts_take_the_flops_of_the_chosen_ones(whole):
     def seconds(model):
-        return predict_step(Job(model, {"y": 4}, 8, 32, 4), IDEAL, Nodes(4, 1e20, None)).seconds
+        return predict_step(Job(model, {"y": 4}, 8, 32, 4, whole_experts=whole), IDEAL, Nodes(4, 1e20, None)).seconds
 
     shared = Linear("column", 64, 128), Linear("row", 64, 64)  # with three experts, as wide as the MLP
     routed = SMALL_LAYER._replace(linears=LINEARS[:2] + shared, experts=(Experts(16, 3, 64, 64),))
@@ -406,6 +407,28 @@ def test_the_weights_and_the_flops_are_those_of_the_real_model(family, tmp_path)
     assert predict_step(job, IDEAL, Nodes(1, None, None)).seconds * IDEAL.flops == pytest.approx(
         counter.get_total_flops(), rel=0.06
     )
+
+
+def test_layers_that_return_a_tuple_are_read_once_for_each_kind(tmp_path):
+    config = small("bamba", attn_layer_indices=[1]).config.to_dict()
+    reader = Reader(written(config | {"num_hidden_layers": 12, "attn_layer_indices": [3, 7]}, tmp_path))
+    assert sorted(reader.counts.values()) == [1, 1, 3, 3, 4]  # the attention layers, and the runs of mixers around them
+    (layer,) = [layer for count, layer in reader.job({"y": 2}, 2, 16, 4).model.kinds if count == 10]
+    assert [each.kind for each in layer.linears] == ["local", "row", "column", "row"]
+
+
+@pytest.mark.parametrize(
+    ("config", "batch", "layout"),
+    [({"model_type": "qwen3_moe"}, 4, "whole"), soak(MIXTRAL, 4, "split")],
+    ids=["qwen3_moe", "mixtral"],
+)
+def test_experts_get_the_layout_that_parallelize_would_choose(plan, config, batch, layout):
+    config = config | {"num_hidden_layers": 2}
+    report = plan("--gpus", 8, "--batch", batch, "--length", 4096, "--json", config=config)
+    rows = {row["ranks"]: row for row in report["predicted"] if row["replicas"] == 1}
+    assert (rows[8]["experts_layout"], rows[1]["experts_layout"]) == (layout, None)
+    assert f"experts='{layout}'" in rows[8]["python"][-1] and "experts=" not in rows[1]["python"][-1]
+    assert any(note.startswith("each rank has") and "expert" in note for note in rows[8]["notes"])
 
 
 def test_a_llama_is_read_as_its_config_says(tmp_path):

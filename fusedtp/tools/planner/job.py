@@ -39,6 +39,7 @@ class Job:
     fused_loss: bool = False
     whole_logits: bool = False  # without the fused loss, whether every rank gets all the logits
     lora: bool = False
+    whole_experts: bool = False  # whether each rank has some of the experts, and not a part of every one
 
     @property
     def grids(self) -> int:
@@ -52,6 +53,12 @@ class Job:
     def defers(self) -> bool:
         """Whether weight gradients are computed later, to hide other layers' transfers. Only a 1D grid does that."""
         return 1 < self.ranks == self.axes.get("y")
+
+    @property
+    def experts_layout(self) -> str | None:
+        """The argument `experts` of `parallelize`, or None if the grid splits no experts."""
+        splits = self.ranks > 1 and any(each.split for _, layer in self.model.kinds for each in layer.experts)
+        return ("whole" if self.whole_experts else "split") if splits else None
 
     @property
     def samples(self) -> int:
@@ -91,11 +98,17 @@ class Job:
         """The part of a sharded weight that one rank of a grid has."""
         return elements * self.axes.get("depth", 1) / self.ranks
 
+    def own_experts(self, number: int) -> int:
+        """How many of so many experts a rank computes with, at most."""
+        return ceil(number, self.ranks) if self.whole_experts else number
+
     def elements(self, weights: Iterable[Weight]) -> tuple[float, float]:
         """The elements of these weights on one rank of a grid: all of them, and those that train."""
         every = trained = 0.0
         for elements, split, trains, stack in weights:
-            padding = ceil(stack, self.shards) * self.shards / stack if stack > 1 else 1
-            own = (self.share(elements) if split else elements) * padding
+            own = self.share(elements) if split else elements
+            if stack > 1:
+                held = self.own_experts(stack) if split else stack
+                own = (elements if self.whole_experts else own) / stack * ceil(held, self.shards) * self.shards
             every, trained = every + own, trained + own * trains
         return every, trained

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -47,6 +48,12 @@ class Split:
         self.sharded = {rule.module.weight for rule in conversion.rules if isinstance(rule.entry, _SHARDED)}
         for module in self.modules(plan.Experts):
             self.sharded |= {getattr(module, name) for name, dim in experts.dimensions(module).items() if dim}
+            self.sharded |= {p for each in self._adapters(module) for p in each.parameters() if p.requires_grad}
+
+    def _adapters(self, module: nn.Module) -> list[Any]:
+        """PEFT's wrappers around stacked experts. Each adapts one of their parameters."""
+        parent = self.parents[module]
+        return [parent, *self._adapters(parent)] if isinstance(parent, compat.lora_layer()) else []
 
     def entry(self, module: nn.Module, kind: Any) -> Any:
         return next((each for each in self.entries.get(module, ()) if isinstance(each, kind)), None)
@@ -58,6 +65,8 @@ class Split:
         """The heads or the features that the ranks divide among them, in a column-wise or a row-wise linear."""
         entry = self.entry(linear, plan.Column | plan.Row)
         width = features_of("plan", adapted(linear))[isinstance(entry, plan.Row)]
+        if isinstance(entry.head_dim, Sequence):  # a mixer's sections, whose ranks may share a group of heads
+            return max(map(operator.floordiv, entry.sections, entry.head_dim))
         if isinstance(sections := getattr(entry, "sections", None) or 1, int):
             return width // sections // (entry.head_dim or 1)
         return min(sections) // (entry.head_dim or 1)
@@ -144,4 +153,6 @@ class Split:
         dims, down = experts.dimensions(module), module.down_proj
         gated, width, split = "gate_up_proj" in dims, down.shape[dims["down_proj"]], down in self.sharded
         activation = _activation(module, gated)
-        return Experts(len(down), product.rows, product.k, width, gated, activation, split, down.requires_grad)
+        updated = sum(getattr(module, each.parameter_name).numel() for each in self._adapters(module))
+        trains = down.requires_grad or updated > 0
+        return Experts(len(down), product.rows, product.k, width, gated, activation, split, trains, updated)

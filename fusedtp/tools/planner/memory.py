@@ -50,9 +50,10 @@ class _Bytes:
         return self.tokens * heads * (attention.key_dim + attention.value_dim) * self.size
 
     def _routed(self, experts: Experts) -> tuple[float, float]:
-        """Every rank has a row for each token and chosen expert. Returns their bytes outside and inside an expert."""
-        rows = self.job.tokens * experts.chosen * self.stream
-        return rows * experts.hidden, rows * ceil(experts.inner, self.parts if experts.split else 1)
+        """A rank has a row for each choice of one of its experts. Returns their bytes outside and inside an expert."""
+        job, splits_width = self.job, experts.split and not self.job.whole_experts
+        rows = job.tokens * experts.chosen * job.own_experts(experts.number) / experts.number * self.stream
+        return rows * experts.hidden, rows * ceil(experts.inner, self.parts if splits_width else 1)
 
     def saved(self, layer: Layer) -> float:
         """The bytes that one layer saves for backward."""
@@ -62,6 +63,7 @@ class _Bytes:
         for experts in layer.experts:
             outer, inner = self._routed(experts)
             total += outer + experts.activation * inner + (outer + inner) * experts.trains
+            total += self.job.share(experts.updated) * self.stream
         return total
 
     def scratch(self, layer: Layer) -> float:
@@ -74,7 +76,7 @@ class _Bytes:
             if linear.kind == "row" and linear.trains and self.job.defers:
                 # A deferred weight gradient keeps its operands alive: the gathered output gradient, and the input.
                 deferred = max(deferred, self._input(linear) + self._output(linear))
-        peaks += [4 * self._routed(experts)[0] for experts in layer.experts]
+        peaks += [4 * self._routed(each)[0] + self.job.share(each.updated) * self.stream for each in layer.experts]
         peaks += [2 * self._tensors(each) for each in layer.saved if each.scores]
         return max(peaks) + self.residual + deferred
 

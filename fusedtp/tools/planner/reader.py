@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fusedtp import _compat, plan
 from fusedtp.convert.parallelize import Conversion
-from fusedtp.derive.skeleton import isolated
+from fusedtp.derive.skeleton import Observer, isolated
 from fusedtp.derive.trace import Trace
 from fusedtp.grid import scheme_of
 from fusedtp.hf import compat, experts, families
@@ -46,12 +46,35 @@ class Lora(NamedTuple):
 class _Repeat(nn.Module):
     """Takes the place of a layer that repeats an earlier one. It has that layer's attributes, and does nothing."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: nn.Module, nones: tuple[None, ...] | None) -> None:
         super().__init__()
+        self.nones = nones
         vars(self).update({key: value for key, value in vars(layer).items() if key not in _compat.MODULE_STATE})
 
-    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return hidden_states.clone()
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return hidden_states.clone() if self.nones is None else (hidden_states.clone(), *self.nones)
+
+
+class _UnpackingSkeleton(TransformersSkeleton):
+    """A trace skips only layers that return a tensor. This one shows it the tensor of a tuple whose other items are
+    None, as Bamba's layers return. `nones` has those items, by the real module."""
+
+    nones: dict[nn.Module, tuple[None, ...]]
+
+    def run(self, observer: Observer, **inputs: Any) -> Any:
+        def observe(module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+            def unpacked(*args: Any, **kwargs: Any) -> Any:
+                output = forward(*args, **kwargs)
+                if type(output) is not tuple or not output or any(each is not None for each in output[1:]):
+                    return output
+                self.nones[original] = output[1:]
+                return output[0]
+
+            original = self.originals[module]
+            output = observer(module, unpacked, args, kwargs)
+            return (output, *self.nones[original]) if original in self.nones and type(output) is not tuple else output
+
+        return super().run(observe, **inputs)
 
 
 def _layer_lists(module: nn.Module) -> Iterator[nn.ModuleList]:
@@ -155,14 +178,15 @@ class Reader:
         if not lists:
             raise ValueError(f"expected a model with a list of layers, got a {type(self.base).__name__} with none")
         with isolated(CPU, "reading the model"):
-            skeleton = TransformersSkeleton(self.base, CPU, ())
+            skeleton = _UnpackingSkeleton(self.base, CPU, ())
+            skeleton.nones = {}
             inputs = skeleton.tokens() if skeleton.takes("input_ids") else sample(skeleton, LENGTH)
             same_as = Trace(skeleton, inputs, lambda module: None).same_as
         firsts = {skeleton.originals[twin]: skeleton.originals[same_as[twin]] for twin in skeleton.skipped}
         self.counts = collections.Counter(firsts.get(layer, layer) for each in lists for layer in dict.fromkeys(each))
         for each in lists:
             for index, layer in enumerate(each):
-                each[index] = _Repeat(layer) if layer in firsts else layer
+                each[index] = _Repeat(layer, skeleton.nones.get(layer)) if layer in firsts else layer
         # All but the first of the placeholders at a list's end can go too, unless the model's code counts on them.
         ends = {each: 2 + max(at for at, layer in enumerate(each) if layer in self.counts) for each in lists}
         tails = {each: each[end:] for each, end in ends.items()}
@@ -177,7 +201,7 @@ class Reader:
 
     def _default_targets(self) -> tuple[str, ...]:
         """The names of the linears that the plan splits. Beside stacked experts only those of attention, since PEFT
-        takes the name of an MLP's linear to mean the experts too, and `parallelize` refuses LoRA on those."""
+        takes the name of an MLP's linear to mean the experts too, whose adapters take far more memory."""
         split = self.alone
         routed = any(experts.stacked(module) for module in self.base.modules())
         linears = set(split.modules(plan.Column | plan.Row))
@@ -273,7 +297,12 @@ class Reader:
         sizes = self.sizes(axes, job.stream_size, element_size, job.autocast)
         if isinstance(sizes, str):
             return sizes
-        return dataclasses.replace(job, model=sizes, whole_logits=not (job.fused_loss or self.splits_logits))
+        job = dataclasses.replace(job, model=sizes)
+        if job.experts_layout and "whole_experts" not in choices:
+            routed = self.alone.modules(plan.Experts)
+            whole = all(experts.prefers_whole(each, job.ranks, job.tokens, job.shards) for each in routed)
+            job = dataclasses.replace(job, whole_experts=whole)
+        return dataclasses.replace(job, whole_logits=not (job.fused_loss or self.splits_logits))
 
 
 def plain_sizes(source: str) -> Sizes:

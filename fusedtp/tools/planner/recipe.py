@@ -54,6 +54,7 @@ def python(reader: Reader, grid: str, job: Job, dtype: str) -> list[str]:
         peft_config=lora and _call("peft.LoraConfig", **adapters),
         gather_logits=not (job.fused_loss or job.whole_logits) and repr("dtensor"),
         fused_loss=job.fused_loss,
+        experts=job.experts_layout and repr(job.experts_layout),
         dtype=f"torch.{dtype if lora or job.element_size == job.master_size else 'float32'}",
         quantization_config=undoes and f"transformers.{undoes}(dequantize=True)",
         mp_policy=casts and _call("MixedPrecisionPolicy", param_dtype=f"torch.{dtype}", reduce_dtype="torch.float32"),

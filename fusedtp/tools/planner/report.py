@@ -36,6 +36,10 @@ class Answer:
         in_float32 = job.stream_size > job.element_size and any(layer.experts for _, layer in job.model.kinds)
         notes = {
             job.model.warning: job.model.warning,
+            "each rank has whole experts, and needs more time and memory if more than its share of tokens go to them": (
+                job.experts_layout == "whole"
+            ),
+            "each rank has a part of every expert's width": job.experts_layout == "split",
             "attention is not fused by default in this model, so the memory includes its scores": (
                 not job.model.fused_attention
             ),
@@ -53,7 +57,7 @@ class Answer:
     def json(self) -> str:
         def flat(row: Prediction) -> dict[str, object]:
             costs = ("grid", "seconds", "sent_bytes", "memory_bytes", "allowance_bytes", "tokens_per_second")
-            choices = ("ranks", "replicas", "shards", "recompute", "fused_loss")
+            choices = ("ranks", "replicas", "shards", "recompute", "fused_loss", "experts_layout")
             values = {name: getattr(row, name) for name in costs} | {name: getattr(row.job, name) for name in choices}
             python = recipe.python(search.reader, row.grid, row.job, self.dtype)
             return values | {"data_parallel": row.job.grids, "notes": self._notes(row), "python": python}

@@ -59,7 +59,8 @@ class Experts(NamedTuple):
     gated: bool = True
     activation: float = GATED_ACTIVATION  # what the activation saves for backward, in multiples of `inner`
     split: bool = True
-    trains: bool = True
+    trains: bool = True  # whether backward computes their weights' gradients, which LoRA on them needs too
+    updated: int = 0  # the elements of their weights to which LoRA adds its update, in a copy that backward needs
 
 
 class Layer(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -31,7 +32,7 @@ class _Costs:
     """The costs of a job's parts. A method that returns two costs gives those of forward and of backward."""
 
     def __init__(self, job: Job, machine: Machine, nodes: Nodes) -> None:
-        self.job, self.model, self.machine = job, job.model, machine
+        self.job, self.model, self.machine, self.nodes = job, job.model, machine, nodes
         self.cluster = make_cluster(machine, nodes, job.grids * job.ranks, job.element_size)
         self.shards = C.Line(job.shards, job.ranks)
         self.replicas = C.Line(job.replicas, job.ranks * job.shards)
@@ -103,18 +104,17 @@ class _Costs:
         )
 
     def _experts(self, experts: Experts) -> tuple[Cost, Cost]:
-        """Assumes even routing. Nothing overlaps, and a rank fetches half of its gate and up outputs from another."""
-        job, cluster, line, hidden = self.job, self.cluster, self._line("y"), experts.hidden
-        rows, width = job.tokens * experts.chosen, ceil(experts.inner, job.ranks if experts.split else 1)
-        moves = cluster.gather(line, job.tokens * hidden) + cluster.scatter(line, job.tokens * hidden)
-        moves += cluster.gather(line, rows * 2 * width) * experts.gated
-        moves *= experts.split * job.stream_size / job.element_size
-        shapes = (hidden, width * (1 + experts.gated)), (width, hidden)
-        forward, backward = _total(
-            self._local(rows / experts.number, *kn, experts.trains, experts.number) for kn in shapes
-        )
+        """Assumes even routing. The experts compute in the residual stream's dtype, which may be slower."""
+        job, (number, chosen, hidden, inner, gated, *_) = self.job, experts
         slower = h100_rates(job.element_size).flops / h100_rates(job.stream_size).flops
-        return moves + forward * slower, moves + backward * slower
+        machine = dataclasses.replace(self.machine, flops=self.machine.flops / slower)
+        cluster = make_cluster(machine, self.nodes, job.grids * job.ranks, job.stream_size)
+        line, ranks = (self._line("y"), job.ranks) if experts.split else (C.Line(1, 1), 1)
+        sizes = C.ExpertSizes(job.tokens, number, chosen, hidden, inner, gated)
+        passes = cluster.experts(line, sizes, job.whole_experts, 0)
+        own, width = job.own_experts(number), inner if job.whole_experts else ceil(inner, ranks)
+        of_weights = cluster.gemm(own, (2 + gated) * width, hidden, job.tokens * chosen / number)
+        return passes.forward, passes.backward + of_weights * (experts.trains - 1)
 
     def _reduce(self, weights: float) -> Cost:
         if not weights:
@@ -171,6 +171,7 @@ def _total(parts: Iterable[tuple[Cost, Cost]]) -> tuple[Cost, Cost]:
 
 
 def predict_step(job: Job, machine: Machine, nodes: Nodes) -> Cost:
-    """The cost of a step's matmuls, attention and transfers. Elementwise work and the optimizer are left out."""
+    """The cost of a step's matmuls, attention and transfers. It leaves out the optimizer, and all elementwise
+    work but that of experts."""
     costs = _Costs(job, machine, nodes)
     return sum((costs.layers(count, layer) for count, layer in job.model.kinds), costs.head())
