@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fusedtp.functional import all_gather
+
 from support import emulator, families, on_ranks, soak
 
 pytestmark = emulator.only
@@ -130,6 +132,11 @@ def test_indices_keep_their_values_under_the_clock(group):
         whole = mine.new_zeros(2 * count)
         group.allgather_into_tensor_coalesced([whole], [mine]).wait()
         assert torch.equal(whole.sort().values.cpu(), torch.arange(2 * count, device="cpu"))
+        for routing in (mine[: 2**14], mine[: 2**15].float()):  # as the layers gather a router's choices
+            gathered = all_gather(routing, 0, group=group).cpu().view(2, -1)
+            assert torch.equal(
+                gathered - gathered[:, :1], -torch.arange(len(routing), device="cpu").to(gathered).expand(2, -1)
+            )
         assert torch.histc(whole.int(), bins=2, min=0, max=2 * count).tolist() == [count, count]
 
 

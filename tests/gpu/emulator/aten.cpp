@@ -20,10 +20,6 @@
 namespace emulator {
 namespace {
 
-// Under the modelled clock, arithmetic on larger floating-point tensors is timed but not carried out, so that
-// their pages stay untouched. Otherwise eight ranks of a large model would not fit in memory.
-constexpr size_t kLargeBytes = 1 << 20;
-
 // These have one implementation for all devices, which would choose CUDA's kernels by itself.
 const std::set<std::string> kConvolutions = {"aten::convolution", "aten::convolution_backward"};
 
@@ -80,9 +76,10 @@ void touch(Work& work, const at::Tensor& tensor, bool writes) {
     work.touches(static_cast<const char*>(tensor.const_data_ptr()) + start, run, writes);
 }
 
-bool holds_indices(const at::Tensor& tensor) {
-  return tensor.scalar_type() == at::kLong || tensor.scalar_type() == at::kInt ||
-         tensor.scalar_type() == at::kBool;
+Content content_of(const at::Tensor& tensor) {
+  const at::ScalarType type = tensor.scalar_type();
+  if (type == at::kLong || type == at::kInt || type == at::kBool) return Content::kIndices;
+  return type == at::kHalf || type == at::kBFloat16 ? Content::kHalf : Content::kOther;
 }
 
 // Applies `change` to each tensor in the value.
@@ -260,7 +257,7 @@ class Call {
   // Runs the CPU kernel, which replaces the arguments in `on_host_` by the results.
   void compute() {
     if (times_only() && is_costly() && skip()) return;
-    if (copies_ && !meets_host_ && hollow(destination().nbytes(), holds_indices(destination()))) {
+    if (copies_ && !meets_host_ && hollow(destination().nbytes(), content_of(destination()))) {
       on_host_ = {written_[0].second};
     } else if (name_ == "aten::histc" && written_.empty() && !read_[0].is_floating_point()) {
       on_host_[0] = on_host_[0].toTensor().to(at::kDouble);  // only the CUDA kernel takes integers

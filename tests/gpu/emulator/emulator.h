@@ -49,10 +49,17 @@ bool on_peer(const void* pointer);
 // Whether the modelled clock is on. A program may turn it on and off as it runs.
 bool times_only();
 
-// Under the modelled clock, large data is timed but not moved, so its pages are never touched. Indices are
-// always moved, since they decide how much work follows.
-inline bool hollow(size_t bytes, bool indices = false) {
-  return times_only() && !indices && bytes > 1 << 16;
+// Under the modelled clock, arithmetic on larger floating-point tensors is timed but not carried out, so that
+// their pages stay untouched. Otherwise eight ranks of a large model would not fit in memory.
+constexpr size_t kLargeBytes = 1 << 20;
+
+enum class Content { kIndices, kHalf, kOther };
+
+// Whether a copy or a message is timed but not moved. Indices decide how much work follows, so they are
+// always moved. A router's choices may also travel in float32 or as plain bytes.
+inline bool hollow(size_t bytes, Content content = Content::kOther) {
+  return times_only() && content != Content::kIndices &&
+         bytes > (content == Content::kHalf ? 1 << 16 : kLargeBytes);
 }
 
 // Ends the process with a message and a backtrace.

@@ -20,7 +20,7 @@ void add_rows(std::vector<emulator::Range>& ranges, const CopyBlocks::Copy& copy
 }  // namespace
 
 Declaration declare(const Launched<CopyBlocks>& launched) {
-  Declaration declared = {"copy_blocks_kernel", {}, {}};
+  Declaration declared = {"copy_blocks_kernel", {}, {}, /*copies=*/true};
   for (int i = 0; i < launched.arguments.count; ++i) {
     const CopyBlocks::Copy& copy = launched.arguments.copies[i];
     add_rows(declared.reads, copy, copy.from, copy.from_pitch);

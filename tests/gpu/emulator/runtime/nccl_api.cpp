@@ -51,10 +51,15 @@ ncclResult_t enqueue(Call call) {
   return flush();
 }
 
+Content content_of(ncclDataType_t type) {
+  if (type == ncclInt32 || type == ncclInt64) return Content::kIndices;
+  return type == ncclFloat16 || type == ncclBfloat16 ? Content::kHalf : Content::kOther;
+}
+
 // One rank's message to another.
 struct Message {
   Message(size_t count, ncclDataType_t type)
-      : bytes(count * width(type)), moves(!hollow(bytes, type == ncclInt32 || type == ncclInt64)) {}
+      : bytes(count * width(type)), moves(!hollow(bytes, content_of(type))) {}
 
   // The address of message number `index` in a buffer, or null if the message is only timed.
   char* in(const void* buffer, int index = 0) const {

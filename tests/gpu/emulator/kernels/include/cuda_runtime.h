@@ -35,6 +35,7 @@ struct Range {
 struct Declaration {
   const char* name;
   std::vector<Range> reads, writes;
+  bool copies = false;  // it may be moving indices, so the modelled clock runs it too, unless it is large
 };
 
 inline std::mutex one_kernel;  // kernels run one at a time, since they share the fibers
@@ -55,5 +56,8 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Arguments), dim3 grid, dim3 block, v
   for (const auto& [start, bytes] : declared.reads) work.reads(start, bytes);
   for (const auto& [start, bytes] : declared.writes) work.writes(start, bytes);
   work.seconds = emulator::card::memory_bound(work.touched_bytes());
-  return emulator::times_only() ? cudaSuccess : run_on_host(kernel, grid, block, arguments, shared, stream);
+  const bool is_small_copy = declared.copies && work.touched_bytes() <= 2 * emulator::kLargeBytes;
+  return emulator::times_only() && !is_small_copy
+             ? cudaSuccess
+             : run_on_host(kernel, grid, block, arguments, shared, stream);
 }
