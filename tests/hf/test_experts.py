@@ -305,7 +305,7 @@ def test_one_compiled_graph_needs_split_widths(grid):
 @both_layouts
 def test_a_compiled_mixture_with_latent_attention(grid, layout):
     torch._dynamo.reset()
-    (dense := small("deepseek_v3")).set_experts_implementation("batched_mm")
+    dense = mixture("deepseek_v3", "batched_mm", num_hidden_layers=1, first_k_dense_replace=0)
     (model := laid_out(dense, grid, layout)).compile(backend="aot_eager", fullgraph=layout == "split")
     same_step(model, dense, tokens())
 
