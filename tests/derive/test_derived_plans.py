@@ -10,13 +10,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 
 import fusedtp as tp
 from fusedtp.hf import compat, families
 from fusedtp.nn.norm import ProbedNorm
 
-from support import DEVICE, combinations, from_all, on_grids, on_ranks, raises_everywhere, whole
+from support import DEVICE, combinations, from_all, on_grids, raises_everywhere
 from support.families import (
     DENSE,
     MIXTURES,
@@ -133,30 +132,11 @@ def test_generation(grid, family):
 
 
 @on_grids("1d-2")
-@pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
-def test_an_expert_may_get_no_token(grid, implementation):
-    dense = small("mixtral")
-    dense.set_experts_implementation(implementation)
-    same_step(model := twin(dense, grid), dense, tokens(1, 2) | routed("mixtral"))
-    by_expert = whole(model.model.layers[0].mlp.experts.down_proj.grad).flatten(1).any(1)
-    assert 2 <= by_expert.sum() <= 4 < len(by_expert)
-
-
-@on_grids("1d-2")
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_experts_under_checkpointing(grid, reentrant):
+def test_split_experts_under_checkpointing(grid, reentrant):
     dense = small("qwen3_moe").train()
     dense.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    two_steps(twin(dense, grid), dense, **routed("qwen3_moe"))
-
-
-@on_ranks(4)
-def test_experts_under_fully_shard(group):
-    mesh = dist.device_mesh.init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("dp", "tp"))
-    model = twin(dense := small("mixtral"), tp.Grid(mesh=mesh["tp"]))
-    for unit in (*model.model.layers, model):
-        fully_shard(unit, mesh=mesh["dp"])
-    two_steps(model, dense, **routed("mixtral"))
+    two_steps(twin(dense, grid, experts="split"), dense, **routed("qwen3_moe"))
 
 
 @on_grids("1d-3")

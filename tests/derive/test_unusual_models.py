@@ -206,7 +206,7 @@ def test_all_ranks_take_one_kernel_for_their_experts(grid):
     dense.config.moe_intermediate_size = 24
     dense = type(dense)(dense.config).to(DEVICE).eval()
     dense.set_experts_implementation("auto")
-    model, used = twin(dense, grid), set()
+    model, used = twin(dense, grid, experts="split"), set()
     width = dense.config.hidden_size * dense.config.num_experts_per_tok
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         # At this bandwidth, the better kernel changes at about 16 tokens.

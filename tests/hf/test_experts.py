@@ -62,7 +62,11 @@ def laid_out(dense, grid, layout):
     grid=["1d-3", "1d-2-whole"],
     layout=["whole", "split"],
     family=["gpt_oss", "deepseek_v3", "longcat_flash"],
-    in_soak=[("1d-2-whole", "split", "longcat_flash"), ("1d-2-whole", "whole", "longcat_flash")],
+    in_soak=[
+        *[("1d-3", "split", family) for family in ("gpt_oss", "deepseek_v3", "longcat_flash")],
+        *[("1d-2-whole", "split", family) for family in ("gpt_oss", "deepseek_v3", "longcat_flash")],
+        *[("1d-2-whole", "whole", family) for family in ("deepseek_v3", "longcat_flash")],
+    ],
 )
 def test_biases_shared_experts_and_experts_that_compute_nothing(grid, layout, family):
     two_steps(laid_out(dense := small(family), grid, layout), dense, **ROUTED if family == "gpt_oss" else {})
@@ -117,7 +121,7 @@ def test_a_rank_keeps_under_half_of_the_activations(grid):
 
 
 @on_grids("1d-4")
-@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize("reentrant", [soak(None), False, True])
 def test_narrow_experts_have_the_dense_gradients(grid, reentrant):
     dense = narrow_experts().train()
     if reentrant is not None:
@@ -129,7 +133,7 @@ def test_narrow_experts_have_the_dense_gradients(grid, reentrant):
 
 @on_ranks(4)
 @pytest.mark.parametrize(
-    ("layout", "count"), [("whole", 32), ("whole", 6), ("split", 32), soak("whole", 5), soak("whole", 2)]
+    ("layout", "count"), [("whole", 32), soak("whole", 6), ("split", 32), soak("whole", 5), soak("whole", 2)]
 )
 def test_experts_under_fully_shard(group, layout, count):
     grid = tp.Grid("1d", ranks=2)
