@@ -7,42 +7,57 @@ from torch.distributed.fsdp import fully_shard
 
 import fusedtp as tp
 from fusedtp._core.autograd import Partition
+from fusedtp._core.sharding import chunk_sizes
 from fusedtp._core.token_transfers import PickRows, SumRows
 from fusedtp.native import C
 
-from support import DEVICE, emulator, leaf, on_both_transports, on_grids, on_ranks, own, randn, same, soak
+from support import DEVICE, block, emulator, leaf, on_both_transports, on_grids, on_ranks, randn, same, soak, strict
 from support.families import same_step, small, tokens, twin, two_steps
 
 pytestmark = pytest.mark.filterwarnings("error:parallelize")
 
 
-def routed(group, count, dtype=torch.float64):
-    """Tokens with three choices each among two experts a rank, and how the ranks hold them."""
-    choices = torch.rand(count, 2 * group.size()).argsort()[:, :3].to(DEVICE)
-    sizes = [len(each) for each in torch.arange(count).chunk(group.size())]
-    return randn(count, 8, dtype=dtype), choices, randn(count, 3, dtype=dtype), Partition(group.group_name, 0, sizes)
+def routed(ranks, count, dtype=torch.float64):
+    """Tokens with three choices each among two experts a rank, the choices' weights, and a gradient for the result."""
+    choices = torch.rand(count, 2 * ranks).argsort()[:, :3].to(DEVICE)
+    return randn(count, 8, dtype=dtype), choices, randn(count, 3, dtype=dtype), randn(count, 8, dtype=dtype)
 
 
-def scaled_by_experts(x, choices, weights, tokens):
+def scaled_by_experts(group, count, x, choices, weights):
     """Expert number e multiplies by e + 1."""
-    first = 2 * dist.get_rank()
+    first, tokens = 2 * group.rank(), Partition(group.group_name, 0, chunk_sizes(count, group.size()))
     x, choices, weights, *rows = PickRows.apply(x, choices, weights, (first, 2), tokens)
     return SumRows.apply(x * (first + choices + 1) * weights, rows, tokens)
+
+
+def check_rows(group, x, choices, weights, upstream):
+    def own(whole):
+        return block(whole, 0, group.size(), group.rank())
+
+    dense, ours = [leaf(x), leaf(weights)], [leaf(own(x)), leaf(own(weights))]
+    expected = dense[0] * ((choices + 1) * dense[1]).sum(1, keepdim=True)
+    actual = scaled_by_experts(group, len(x), ours[0], own(choices), ours[1])
+    same(actual, own(expected))
+    actual.backward(own(upstream))
+    expected.backward(upstream)
+    for part, whole in zip(ours, dense, strict=True):
+        same(part.grad, own(whole.grad))
 
 
 @on_both_transports
 @on_ranks(3)
 @pytest.mark.parametrize("count", [6, 7])
 def test_rows_reach_their_experts_and_return(group, transport, count):
-    x, choices, weights, tokens = routed(group, count)
-    dense, ours, upstream = [leaf(x), leaf(weights)], [leaf(own(x, 0)), leaf(own(weights, 0))], randn(count, 8)
-    expected = dense[0] * ((choices + 1) * dense[1]).sum(1, keepdim=True)
-    actual = scaled_by_experts(ours[0], own(choices, 0), ours[1], tokens)
-    same(actual, own(expected, 0))
-    actual.backward(own(upstream, 0))
-    expected.backward(upstream)
-    for part, whole in zip(ours, dense, strict=True):
-        same(part.grad, own(whole.grad, 0))
+    check_rows(group, *routed(3, count))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("ranks", "each"), [(3, 3), (4, 2), (7, 3)])
+def test_rows_under_nccls_rules_and_on_several_hosts(monkeypatch, ranks, each):
+    monkeypatch.setenv("FUSEDTP_MULTI_HOST", str(each))
+    for count in (2 * ranks, 2 * ranks + 1, 1):
+        inputs = routed(ranks, count)
+        strict.run(ranks, lambda rank, groups: check_rows(groups["all"], *inputs))
 
 
 def test_a_tokens_rows_are_summed_in_float32():
@@ -55,8 +70,8 @@ def test_a_tokens_rows_are_summed_in_float32():
 @emulator.only
 @on_ranks(2)
 def test_the_host_waits_once_and_the_routing_is_one_collective(group):
-    x, choices, weights, tokens = routed(group, 8, torch.float32)
-    inputs = leaf(own(x, 0)), own(choices, 0), leaf(own(weights, 0)), tokens
+    x, choices, weights, _ = routed(2, 4, torch.float32)
+    inputs = group, 8, leaf(x), choices, leaf(weights)
     scaled_by_experts(*inputs).sum().backward()
     with emulator.counting() as forward:
         y = scaled_by_experts(*inputs)
