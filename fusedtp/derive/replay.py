@@ -265,7 +265,9 @@ class Replay:
         block, spans = candidate.block, candidate.spans(self.parts, self.rank)
         inner, (column, *_, row) = self._inner_view(block), spans
         shown = self._move(given, call.inputs[0], self.outer, inner)
-        if not block.gather_input:
+        if not (block.gather_input or block.narrow_input or block.context or self.outer.varies):
+            shown = given  # it is whole, so the module may also use it as a residual
+        elif not block.gather_input:
             own = sum(length for _, length in spans[column]) * shown.shape[-1] // candidate.linears[column][1]
             shown = shown.new_full((), torch.nan).expand(
                 *shown.shape[:-1], own if block.narrow_input else shown.shape[-1]
@@ -290,6 +292,8 @@ class Replay:
                     raise Mismatch("it has a fused path in training, and a dropout of its own")
                 changes.enter_context(replaced(module, "training", False))
             output = forward(*args, **kwargs)
+        if not candidate.at and isinstance(call.output, Tensor):
+            self._expect(first(output), call.output, self.outer)  # so that a failure names the module at fault
         self.open = self.open if candidate.at else None
         return output
 

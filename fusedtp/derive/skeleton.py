@@ -114,7 +114,7 @@ def isolated(device: torch.device, op: str) -> Iterator[None]:
             raise
         raise ValueError(
             f"{op}: no plan could be derived, since a trial of the model's code raised {type(error).__name__}: "
-            f"{error}. Pass plan= (see fusedtp.plan)."
+            f"{error}. Pass example=, or plan= (see fusedtp.plan)."
         ) from error
 
 

@@ -123,11 +123,22 @@ def _search(op: str, family: Family, scheme: Scheme, given: Entries | None, exam
                 family.bases.insert(0, encoder)
     for base in [base for base in family.bases if base not in found.tried]:
         hints.search(op, base, scheme, given, found, example)
+    found.cause = found.cause or _loops_itself(family, found.stacks) * bool(scheme.outer.axes)
     if found.cause and any(Split() in each for each in found.entries.values()):
         found = Findings(cause=found.cause)
         for base in family.bases:
             hints.search(op, base, scheme, given, found)
     family.findings = found
+
+
+def _loops_itself(family: Family, stacks: list[nn.Module]) -> str:
+    """No trial covers the code around a base model. Returns a phrase if Transformers' code there names its layers."""
+    for module in filter(_stock_class, family.outer.modules()):
+        if module not in family.bases and not set(module.modules()).isdisjoint(family.bases):
+            source = inspect.getsource(type(module).forward)
+            for name in [name for name, each in module.named_modules() if each in stacks and f".{name}" in source]:
+                return f"{type(module).__name__} calls {name} itself"
+    return ""
 
 
 def _add_ends(model: nn.Module, family: Family, scheme: Scheme) -> list[str]:

@@ -32,6 +32,7 @@ SETTINGS = {
     "bailing_hybrid": {"n_group": 1, "linear_num_heads": 4},
     "aya_vision": {"vision_config": {"model_type": "siglip_vision_model", "vision_use_head": False}},
     "bamba": {"attn_layer_indices": [1]},
+    "big_bird": {"attention_type": "original_full"},  # or a short batch would replace its attention modules
     "chameleon": {"vocabulary_map": {"<image>": 94}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8}},
     "deepseek_v2": {"num_experts_per_tok": 2},
