@@ -33,6 +33,7 @@ class LayerKinds(TorchFunctionMode):
         self.steps: dict[nn.Module | None, list[object]] = {None: []}  # what each layer ran, and what ran outside them
         self.origins = WeakIdKeyDictionary()  # each tensor's layer, and its name or the step that made it
         self.chains: dict[object, nn.Module] = {}  # for each layer, the first layer of its chain
+        self.rests: dict[nn.Module, tuple[None, ...]] = {}  # what follows a layer's output, if it returns a tuple
         # The layers that cannot be skipped. A forward that was set on one of its modules makes a layer unique.
         self.needed: set[nn.Module | None] = {m for m in self.listed if skeleton.patches.keys() & set(m.modules())}
 
@@ -54,7 +55,10 @@ class LayerKinds(TorchFunctionMode):
             first = firsts.setdefault((self._outline(layer), *self.steps[layer]), layer)
             if first is not layer:
                 same_as.update(zip(layer.modules(), first.modules(), strict=True))
-                self.skeleton.skipped.add(layer)
+                if layer in self.rests:
+                    self.skeleton.skipped_tuples[layer] = self.rests[layer]
+                else:
+                    self.skeleton.skipped.add(layer)
         return same_as
 
     def _outline(self, layer: nn.Module) -> str:
@@ -74,13 +78,15 @@ class LayerKinds(TorchFunctionMode):
         chain = self.chains.get(before[1], module)
         self.steps.setdefault(module, []).append((self.listed[module], chain))
         self.layer, self.origins[args[0]] = module, (module, "input")
-        output = forward(*args, **kwargs)
+        output = result = forward(*args, **kwargs)
+        if type(result) is tuple and result and all(each is None for each in result[1:]):
+            output, self.rests[module] = result[0], result[1:]
         if not (isinstance(output, Tensor) and output.shape == args[0].shape) or module in self.chains:
             self.needed.add(module)  # a skipped layer returns one tensor like its input, and runs once
         self.layer, self.origins[args[0]] = None, before
         if isinstance(output, Tensor):
             self.origins[output], self.chains[module] = (None, module), chain
-        return output
+        return result
 
     def _origin(self, tensor: Tensor) -> tuple[nn.Module | None, object]:
         layer, label = self.origins.get(tensor, (None, None))

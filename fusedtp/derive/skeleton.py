@@ -142,6 +142,7 @@ class Skeleton:
         self.readers: set[tuple[nn.Module, nn.Module]] = set()  # pairs: a module, another that read its parameters
         self.patches: dict[nn.Module, Any] = {}  # each `forward` set on an instance, or None if it cannot run here
         self.skipped: set[nn.Module] = set()  # layers that return their input without running: see repeats.py
+        self.skipped_tuples: dict[nn.Module, tuple[None, ...]] = {}  # those that return it in a tuple, before these
         self.stack: list[nn.Module] = []  # the running modules
         self.entering: nn.Module | None = None  # the module whose pre-hooks have just run
         self.has_dropout = True
@@ -202,6 +203,8 @@ class Skeleton:
             forward = functools.wraps(forward)(functools.partial(patch))
         elif module in self.skipped:
             forward = functools.wraps(forward)(lambda x, *args, **kwargs: x.clone())
+        elif module in self.skipped_tuples:
+            forward = functools.wraps(forward)(lambda x, *args, **kwargs: (x.clone(), *self.skipped_tuples[module]))
         self.stack.append(module)
         try:
             return self.observer(module, forward, args, kwargs)

@@ -85,10 +85,9 @@ def same_tokens(model, dense):
 @pytest.mark.parametrize(
     "family",
     [
-        *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "bamba", "nemotron_h", "granitemoehybrid", "falcon_h1"),
-        *("lfm2", "lfm2_moe"),
-        *map(soak, ["olmo_hybrid", "lara_mini", "lfm3", "qwen4_text", "qwen4_moe_text", "kimi_linear", "mamba2"]),
-        soak("bailing_hybrid"),
+        *("qwen3_5_text", "bamba", "nemotron_h", "lfm2"),
+        *map(soak, ["qwen3_5_moe_text", "qwen3_next", "granitemoehybrid", "falcon_h1", "lfm2_moe", "olmo_hybrid"]),
+        *map(soak, ["lara_mini", "lfm3", "qwen4_text", "qwen4_moe_text", "kimi_linear", "bailing_hybrid", "mamba2"]),
     ],
 )
 def test_a_rank_of_two_does_at_most_62_percent_of_the_matmuls(grid, family):
@@ -294,9 +293,14 @@ def test_a_mixer_of_ones_own(grid):
 def test_the_trial_of_a_full_size_model_is_small(grid, family):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family))
-    before = held_bytes()
-    plan = tp.derive_plan(model, grid)
-    assert held_bytes() - before < 1 << 30
+    before, replayed = held_bytes(), set()
+
+    def note(module, args):
+        replayed.update([module] if convolutions(module) and torch.is_grad_enabled() else [])
+
+    with nn.modules.module.register_module_forward_pre_hook(note):
+        plan = tp.derive_plan(model, grid)
+    assert 0 < len(replayed) <= 2 and held_bytes() - before < 1 << 30
     assert "Whole()" not in str(plan)
 
 
@@ -355,13 +359,14 @@ def test_packed_sequences_train_on_the_kernels_that_are_right_for_a_rank(grid):
     assert mixers(model)[0].training
 
 
-@on_ranks(1)
+@on_grids("1d-2")
 @pytest.mark.cpu
-def test_a_trial_leaves_the_warning_about_plain_code_to_the_real_model(group, monkeypatch):
+def test_a_trial_leaves_the_warning_about_plain_code_to_the_real_model(grid):
     dense, said = tiny("lfm2"), []
     logger = transformers.integrations.hub_kernels.logger
-    monkeypatch.setattr(logger, "handle", lambda record: said.append(record.getMessage()))
-    model = split(dense, tp.Grid())
-    assert not said
-    model(**tokens())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(logger, "handle", lambda record: said.append(record.getMessage()))
+        model = split(dense, grid)
+        assert not said
+        model(**tokens())
     assert "falling back to its reference" in said[0]
