@@ -22,10 +22,10 @@ Look up your model by the `model_type` in its `config.json`. To try a config of 
 --model config.json`.
 
 A test builds a small model of each type in Transformers {version} that reads text, images or sound, and gives it to
-`tp.parallelize` with no plan, on 2 ranks. A model's *share* is the part of its matmul FLOPs that the busier rank does. A perfect split
-gives 50%, and no split gives 100%. A family of text decoders counts as *served* if it equals the dense model and its share is at most
-{limit:.0%}, which means that at least four fifths of its work are split. By that measure, **{served} families are
-served**.
+`tp.parallelize` with no plan, on 2 ranks. A model's *share* is the part of its matmul FLOPs that the busier rank
+does. A perfect split gives 50%, and no split gives 100%. A family of text decoders counts as *served* if it equals
+the dense model and its share is at most {limit:.0%}, which means that at least four fifths of its work are split. By
+that measure, **{served} families are served**.
 
 | Outcome | Models |
 |---|---|
@@ -68,9 +68,8 @@ with the dense model's on two padded batches, of which the second does not divid
 runs with dropout, and the ranks' losses and replicated gradients must then agree.
 
 The share covers the small model's forward and backward pass, so a model of full size can differ. *Text decoders* are
-those whose config has a tensor-parallel or expert-parallel plan of Transformers' own. They
-also take an optimizer step after each of the first two batches, and run one batch with the fused loss,
-unless that is refused.
+those whose config has a tensor-parallel or expert-parallel plan of Transformers' own. They also take an optimizer
+step after each of the first two batches, and run one batch with the fused loss, unless that is refused.
 """
 
 

@@ -83,7 +83,8 @@ def _sounds(config: Any, size: int, name: str) -> Iterator[Inputs]:
 
 
 def _encoder_states(config: Any, size: int, name: str) -> Iterator[Inputs]:
-    yield {name: torch.randn(size, 3, config.get_text_config().hidden_size, requires_grad=True)}
+    if getattr(config, "add_cross_attention", True):
+        yield {name: torch.randn(size, 3, config.get_text_config().hidden_size, requires_grad=True)}
 
 
 # For an argument of `forward`: its usual forms, and the prefix of its marker's key, as in `config.image_token_id`.
