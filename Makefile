@@ -70,6 +70,12 @@ EMULATED_SLICE = \
 	tests/checkpoint/test_streaming_export.py::test_an_export_holds_one_file_at_a_time \
 	tests/core/test_divergence.py::test_half_precision_operands_give_float32_logits \
 	'tests/hf/test_trl.py::test_grpo_and_rloo[c10d-1d-2-GRPO-options0]' \
+	tests/hf/test_token_transfers.py::test_experts_and_latent_attention_have_no_race \
+	tests/hf/test_token_transfers.py::test_the_host_waits_once_and_the_routing_is_one_collective \
+	tests/hf/test_experts.py::test_graph_capture_needs_split_widths \
+	tests/hf/test_towers.py::test_packed_images_and_videos_are_balanced_by_patches \
+	tests/hf/test_lora_on_experts.py::test_all_linear_adapts_the_experts_and_the_router \
+	'tests/derive/test_encoders.py::test_training_equals_dense_and_the_work_is_split[c10d-1d-2-t5]' \
 	tests/hf/test_from_pretrained.py::test_a_new_head_starts_as_in_dense \
 	'tests/hf/test_trainer.py::test_trainer_logs_what_one_dense_process_does[c10d-1d-2-llama]'
 

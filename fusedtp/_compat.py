@@ -52,6 +52,11 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> l
     return tensors_in([given.get(each.name) for each in op._schema.arguments if each.is_write])
 
 
+def sequence_number(node: Any) -> int:
+    """When an autograd node was made. Backward runs later nodes first."""
+    return node._sequence_nr()
+
+
 def tensors_in(values: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 

@@ -14,7 +14,7 @@ from fusedtp.convert import patterns
 from fusedtp.convert.parallelize import Conversion, Family
 from fusedtp.convert.rules import Rule
 from fusedtp.grid import Grid, scheme_of
-from fusedtp.hf import compat, families
+from fusedtp.hf import compat, families, towers
 from fusedtp.hf.adapters import install as adapters
 from fusedtp.hf.adapters import rules, support
 from fusedtp.hf.calls import TransformersCalls
@@ -100,6 +100,7 @@ def parallelize(
             rule.cards_differ = any(card != cards[0] for card in cards)
     conversion.apply(TransformersCalls(conversion.family.findings), logits.needs_head)
     logits.adapt()
+    towers.install(conversion.scheme, conversion.family.towers)
     adapters.adapt(conversion)
     install.adapt(model, conversion.scheme, {conversion.layers[r.name]: r.module for r in conversion.replacements})
     conversion.finish()

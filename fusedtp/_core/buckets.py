@@ -99,32 +99,8 @@ class OpenBuckets:
                     kinds.setdefault((axes, p.dtype), {})[id(p)] = p
         for (axes, _), parameters in kinds.items():
             for bucket in _in_buckets(parameters.values()):
-                views = local_views(self.comm, bucket, axes)
+                views = self.comm.replicated(bucket, axes)
                 self.views |= {id(p): (p, view, axes) for p, view in zip(bucket, views, strict=True)}
-
-
-def local_views(comm: Communicator, tensors: Sequence[Tensor | None], axes: Axes) -> Sequence[Any]:
-    """`Communicator.replicated`, but with `ALIKE` the gradient is the ranks' mean. The mean is also right after a call
-    in which each rank got a part of the gradient times the number of ranks, as in `hf/towers.py`."""
-    if axes != ALIKE or not comm.name:
-        return comm.replicated(tensors, axes)
-    views = comm.replicated(tensors, comm.topology.names)
-    live = [view for view in views if view is not None and view.requires_grad and torch.is_grad_enabled()]
-    outputs = list(_Mean.apply(comm.group.size(), *live)) if live else []
-    return [outputs.pop(0) if outputs and view is not None and view.requires_grad else view for view in views]
-
-
-class _Mean(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, ranks: int, *views: Tensor) -> tuple[Tensor, ...]:
-        ctx.ranks = ranks
-        if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)
-        return tuple([view.detach() for view in views])
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *[None if grad is None else grad / ctx.ranks for grad in grads]
 
 
 def _in_buckets(parameters: Iterable[Tensor]) -> Iterable[list[Tensor]]:

@@ -18,9 +18,9 @@ from fusedtp._core.sharding import Axes, Cut, Ragged, Sharding, Span, Topology, 
 from fusedtp.native import ops
 
 _cached_route = functools.lru_cache(maxsize=1024)(Topology.route)
-# In place of axes for `replicated`: every rank uses the tensor in the same way, and all take rank 0's gradient. Kernels
+# In place of axes for `replicated`: every rank uses the tensor in the same way, and all take the mean gradient. Kernels
 # with atomics give gradients that differ in their last bits, and an optimizer such as Adam would drive the replicas
-# apart.
+# apart. `hf/towers.py` relies on its being the mean.
 ALIKE: Axes = ("alike",)
 _BROADCAST_BYTES = 64 << 20  # the most that a rank holds of a parameter at set-up, besides its own shard
 
@@ -180,7 +180,7 @@ class _Replicated(torch.autograd.Function):
         flat = [grad.reshape(-1) for grad in grads if grad is not None]
         comm, axes = ctx.comm, ctx.axes
         if axes == ALIKE:
-            flat, axes = [torch.zeros_like(each) for each in flat] if comm.rank else flat, comm.topology.names
+            flat, axes = [each / comm.group.size() for each in flat], comm.topology.names
         parts = list(comm.all_reduce(joined(flat), axes).split([each.shape[0] for each in flat])) if flat else []
         sums = [None if grad is None else parts.pop(0).view(grad.shape).to(grad.dtype) for grad in grads]
         return None, None, *_compat.wrap(sums, ctx.specs)

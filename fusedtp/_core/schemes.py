@@ -14,7 +14,6 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from fusedtp._core import checks, dtensors, forward_pass, meshes
 from fusedtp._core.autograd import LinearSchedule, Partition, Schedule, SummaSchedule
-from fusedtp._core.buckets import local_views
 from fusedtp._core.communicator import Communicator
 from fusedtp._core.comparisons import Comparisons
 from fusedtp._core.headers import Description, agree
@@ -97,7 +96,7 @@ class Scheme:
     def replicated(self, owner: nn.Module, parameters: Sequence[Tensor | None], axes: Axes) -> Sequence[Any]:
         """`Communicator.replicated` for a module's own parameters, which may share a bucket with other modules'."""
         buckets = None if torch.compiler.is_compiling() else self.current.buckets
-        return (buckets and buckets.find(owner, parameters, axes)) or local_views(self.comm, parameters, axes)
+        return (buckets and buckets.find(owner, parameters, axes)) or self.comm.replicated(parameters, axes)
 
     def padded(self, batch: int) -> int:
         """The next batch size that divides evenly. A rank with no sample would break `view(..., -1, head_dim)`."""

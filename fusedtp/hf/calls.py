@@ -108,8 +108,12 @@ def _whole(scheme: Scheme, op: str, part: Tensor, last: Tensor) -> Tensor:
     if whole.shape[1] != length:
         raise ValueError(f"{op}: expected a recorded output of {length} tokens, got {whole.shape[1]}")
     whole = whole.flatten(0, 1) if flat else whole
-    if whole.requires_grad:
-        vars(whole).update(retain_grad=_refuse_gradient, register_hook=_TorchsOwnHooks(whole))
+    return as_copy(whole) if whole.requires_grad else whole
+
+
+def as_copy(whole: Tensor) -> Tensor:
+    """Makes a gathered copy refuse `retain_grad` and `register_hook`, since the model's gradient bypasses it."""
+    vars(whole).update(retain_grad=_refuse_gradient, register_hook=_TorchsOwnHooks(whole))
     return whole
 
 

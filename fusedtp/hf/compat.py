@@ -127,11 +127,6 @@ def fuses_attention(model: Any) -> bool:
     return model.config._attn_implementation != "eager"
 
 
-def sequence_number(node: Any) -> int:
-    """When an autograd node was made. Backward runs later nodes first."""
-    return node._sequence_nr()
-
-
 def only_requires_grad(hook: Any) -> bool:
     """Whether this is the hook of `enable_input_require_grads`, which makes an embedding's output a leaf."""
     return getattr(hook, "__qualname__", "").endswith("enable_input_require_grads.<locals>.make_inputs_require_grads")

@@ -191,16 +191,12 @@ def storage(scheme: Scheme, module: Any, whole: bool) -> dict[str, Sharding]:
 
 
 class ExpertsForward(GridWrapper):
-    """What both layouts share. Their inputs are the tokens, the router's choices and the weights of those.
-
-    `changes` has functions by a parameter's name, as for an adapter. Each takes this rank's part of the parameter, as
-    `stored` describes it, and returns what the rank computes with instead."""
+    """What both layouts share. Their inputs are the tokens, the router's choices and the weights of those."""
 
     hides_children = True
 
     def __init__(self, scheme: Scheme, module: Any, whole: bool) -> None:
         self.stored, self.axis = storage(scheme, module, whole), scheme.inner.features[0]
-        self.changes: dict[str, list[Callable[[Tensor], Tensor]]] = {name: [] for name in self.stored}
         super().__init__(scheme, module)
 
     def inputs(self, call: Call) -> tuple[list[Tensor], Partition]:
@@ -213,10 +209,7 @@ class ExpertsForward(GridWrapper):
     def local(self, name: str) -> Tensor:
         parameter = _compat.parameter_table(self.module)[name]
         is_split = any(self.stored[name])
-        value = parameter.to_local() if is_split else self.scheme.comm.replicated([parameter], (self.axis,))[0]
-        for change in self.changes[name]:
-            value = change(value)
-        return value
+        return parameter.to_local() if is_split else self.scheme.comm.replicated([parameter], (self.axis,))[0]
 
     def run(self, call: Call, inputs: Sequence[Tensor], shown: dict[str, Any]) -> Tensor:
         """Runs the module's own forward on these inputs, with the attributes `shown` in place of its own."""

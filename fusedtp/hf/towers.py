@@ -22,7 +22,7 @@ from torch.autograd.graph import get_gradient_edge
 from fusedtp import _compat
 from fusedtp._core import random
 from fusedtp._core.autograd import Collective, Partition
-from fusedtp._core.buckets import fsdp_unit, local_views
+from fusedtp._core.buckets import fsdp_unit
 from fusedtp._core.communicator import ALIKE
 from fusedtp._core.comparisons import BATCH
 from fusedtp._core.headers import agree
@@ -32,12 +32,12 @@ from fusedtp._core.wrappers import GridWrapper, wrappers_of
 from fusedtp.convert.user_hooks import is_shard_safe
 from fusedtp.hf import compat
 from fusedtp.hf.adapters.dense_view import Snapshot
-from fusedtp.hf.calls import _refuse_gradient, _TorchsOwnHooks
+from fusedtp.hf.calls import as_copy
 from fusedtp.nn.module import GridModule
 from fusedtp.nn.probe import without_tf32
 
 Tensors = dict[str, Tensor]
-_ONE_TO_ONE = ("_MeanBackward", "_ReplicatedBackward")  # nodes of which each output depends on one input
+_ONE_TO_ONE = "_ReplicatedBackward"  # a node of which each output depends on one input
 
 
 def install(scheme: Scheme, modules: Iterable[nn.Module]) -> None:
@@ -141,7 +141,7 @@ class SharedTower(GridWrapper):
         scheme, comm = self.scheme, self.scheme.comm
         if not scheme.current.running:  # a pass compares its inputs, but `generate` encodes before its first pass
             scheme.comparisons.compare(self.op, BATCH, tensors)
-        inputs = {name: local_views(comm, [x], ALIKE)[0] if x.requires_grad else x for name, x in tensors.items()}
+        inputs = {name: comm.replicated([x], ALIKE)[0] if x.requires_grad else x for name, x in tensors.items()}
         output, join = None, scheme.random.fork(comm.topology.names, always=self.module.training)
         try:
             output = run(share.of(inputs))
@@ -166,7 +166,7 @@ class SharedTower(GridWrapper):
             partition = Partition(comm.name, dims[name], [each[name] for each in all_sizes])
             whole = Collective.apply("all_gather", x.narrow(dims[name], 0, sizes[name]), partition)
             if x.grad_fn and (x.grad_fn, x.output_nr) in inner:  # the gradient of the other outputs bypasses this copy
-                vars(whole).update(retain_grad=_refuse_gradient, register_hook=_TorchsOwnHooks(whole))
+                as_copy(whole)
             return whole
 
         return _compat.map_tensors(gather, output)
@@ -185,11 +185,11 @@ class SharedTower(GridWrapper):
             if node is None or edge in seen:
                 continue
             seen.add(edge)
-            below = node.next_functions[index : index + 1] if node.name() in _ONE_TO_ONE else node.next_functions
+            below = node.next_functions[index : index + 1] if node.name() == _ONE_TO_ONE else node.next_functions
             for leaf in [each[0].variable for each in below if hasattr(each[0], "variable") and each not in seen]:
                 if isinstance(leaf, nn.Parameter) or not makes_leaves:
-                    used.add((compat.sequence_number(node), names.get(leaf, "")))
-            if _compat.is_reentrant_checkpoint(node) and (mark := (compat.sequence_number(node), "?")) not in used:
+                    used.add((_compat.sequence_number(node), names.get(leaf, "")))
+            if _compat.is_reentrant_checkpoint(node) and (mark := (_compat.sequence_number(node), "?")) not in used:
                 used.add(mark)
                 _compat.wrap_recomputation(node, self._recompute)
             pending += [each for each in below if not hasattr(each[0], "variable")]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusedtp.convert.additions import Record
 from fusedtp.convert.parallelize import Conversion
-from fusedtp.hf import compat, towers
+from fusedtp.hf import compat
 from fusedtp.hf.adapters import adding, merging, prompts
 
 
@@ -12,7 +12,6 @@ def adapt(conversion: Conversion) -> None:
     """Call this before `save_pretrained` is wrapped to collect the weights."""
     model, scheme, record = conversion.model, conversion.scheme, Record(conversion)
     merging.install(model)
-    towers.install(scheme, record.towers)
     for module in model.modules():
         if isinstance(module, (compat.pretrained_model(), compat.peft_model())):
             for name in adding.METHODS:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp import _compat
-from fusedtp._core.buckets import fsdp_unit, local_views
+from fusedtp._core.buckets import fsdp_unit
 from fusedtp._core.communicator import ALIKE
 from fusedtp._core.hosts import Hosts
 from fusedtp._core.wrappers import GridWrapper, replaced
@@ -89,7 +89,7 @@ class _Activate(GridWrapper):
         comm, weight = self.scheme.comm, _compat.parameter_table(factor).get("weight")
         if any(sharding := self.scheme.sharding_of(weight)):
             return comm.redistribute(weight.to_local(), weight.shape, sharding, ((), ()), diverges=axes)
-        return local_views(comm, [weight], axes or ALIKE)[0]
+        return comm.replicated([weight], axes or ALIKE)[0]
 
 
 @torch.no_grad()
