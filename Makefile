@@ -76,6 +76,7 @@ EMULATED_SLICE = \
 	tests/hf/test_towers.py::test_packed_images_and_videos_are_balanced_by_patches \
 	tests/hf/test_lora_on_experts.py::test_all_linear_adapts_the_experts_and_the_router \
 	'tests/derive/test_encoders.py::test_training_equals_dense_and_the_work_is_split[c10d-1d-2-t5]' \
+	tests/derive/test_mixers.py::test_checkpointing \
 	tests/hf/test_from_pretrained.py::test_a_new_head_starts_as_in_dense \
 	'tests/hf/test_trainer.py::test_trainer_logs_what_one_dense_process_does[c10d-1d-2-llama]'
 

@@ -159,7 +159,8 @@ def test_each_kind_of_layer_is_tried_once(grid, family, kinds):
     for layer in model.model.layers:
         layer.self_attn.__class__ = Counted
     tp.derive_plan(model, grid)
-    assert [runs[index] > 1 for index in range(8)] == [index < kinds for index in range(8)]
+    # Each layer runs once in training mode and once in evaluation mode, which shows its kind.
+    assert [runs[index] > 2 for index in range(8)] == [index < kinds for index in range(8)]
 
 
 class MixesInOneLayer(transformers.models.llama.modeling_llama.LlamaMLP):
