@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fusedtp import _compat, plan
 from fusedtp.convert.parallelize import Conversion
-from fusedtp.derive.skeleton import Observer, isolated
+from fusedtp.derive.skeleton import isolated
 from fusedtp.derive.trace import Trace
 from fusedtp.grid import scheme_of
 from fusedtp.hf import compat, experts, families
@@ -48,33 +48,11 @@ class _Repeat(nn.Module):
 
     def __init__(self, layer: nn.Module, nones: tuple[None, ...] | None) -> None:
         super().__init__()
-        self.nones = nones
+        self.nones = nones  # what follows the output, if the layer returns a tuple
         vars(self).update({key: value for key, value in vars(layer).items() if key not in _compat.MODULE_STATE})
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         return hidden_states.clone() if self.nones is None else (hidden_states.clone(), *self.nones)
-
-
-class _UnpackingSkeleton(TransformersSkeleton):
-    """A trace skips only layers that return a tensor. This one shows it the tensor of a tuple whose other items are
-    None, as Bamba's layers return. `nones` has those items, by the real module."""
-
-    nones: dict[nn.Module, tuple[None, ...]]
-
-    def run(self, observer: Observer, **inputs: Any) -> Any:
-        def observe(module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-            def unpacked(*args: Any, **kwargs: Any) -> Any:
-                output = forward(*args, **kwargs)
-                if type(output) is not tuple or not output or any(each is not None for each in output[1:]):
-                    return output
-                self.nones[original] = output[1:]
-                return output[0]
-
-            original = self.originals[module]
-            output = observer(module, unpacked, args, kwargs)
-            return (output, *self.nones[original]) if original in self.nones and type(output) is not tuple else output
-
-        return super().run(observe, **inputs)
 
 
 def _layer_lists(module: nn.Module) -> Iterator[nn.ModuleList]:
@@ -178,15 +156,16 @@ class Reader:
         if not lists:
             raise ValueError(f"expected a model with a list of layers, got a {type(self.base).__name__} with none")
         with isolated(CPU, "reading the model"):
-            skeleton = _UnpackingSkeleton(self.base, CPU, ())
-            skeleton.nones = {}
+            skeleton = TransformersSkeleton(self.base, CPU, ())
             inputs = skeleton.tokens() if skeleton.takes("input_ids") else sample(skeleton, LENGTH)
             same_as = Trace(skeleton, inputs, lambda module: None).same_as
-        firsts = {skeleton.originals[twin]: skeleton.originals[same_as[twin]] for twin in skeleton.skipped}
+        nones = {skeleton.originals[twin]: rest for twin, rest in skeleton.skipped_tuples.items()}
+        skipped = (*skeleton.skipped, *skeleton.skipped_tuples)
+        firsts = {skeleton.originals[twin]: skeleton.originals[same_as[twin]] for twin in skipped}
         self.counts = collections.Counter(firsts.get(layer, layer) for each in lists for layer in dict.fromkeys(each))
         for each in lists:
             for index, layer in enumerate(each):
-                each[index] = _Repeat(layer, skeleton.nones.get(layer)) if layer in firsts else layer
+                each[index] = _Repeat(layer, nones.get(layer)) if layer in firsts else layer
         # All but the first of the placeholders at a list's end can go too, unless the model's code counts on them.
         ends = {each: 2 + max(at for at, layer in enumerate(each) if layer in self.counts) for each in lists}
         tails = {each: each[end:] for each, end in ends.items()}
