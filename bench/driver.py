@@ -32,6 +32,7 @@ from . import (
     linear,
     link,
     loss,
+    mixture,
     model,
     norm,
     step,
@@ -54,6 +55,7 @@ class Suite:
 
 SUITES = {
     "step": Suite(step.step, takes_model=True),
+    "mixture": Suite(mixture.mixture, takes_model=True),
     "layer": Suite(layer.layer, takes_model=True),
     "overlap": Suite(linear.overlap, takes_model=True),
     "rates": Suite(linear.link_rates, takes_model=True),

@@ -14,11 +14,17 @@ from torch import Tensor
 # Causal attention's FLOP rate as a share of a large GEMM's, by GPU. The source is NVIDIA's timings: see nccl_fits.h.
 ATTENTION_RATES = {"A100": 0.55, "H100": 0.72, "B200": 0.5, "RTX PRO 6000": 0.6}
 BACKWARD_OVER_FORWARD = 2.5
+HOST_US = "12"  # for a kernel that Python launches, as measured for Transformers' `get_best_experts_implementation`
 
 
 def clock_off() -> Any:
     """Returns a context in which the emulator computes real values, for set-up code that reads them."""
     return mock.patch.dict(os.environ, EMULATED_H100="0")
+
+
+def with_host_time() -> Any:
+    """Returns a context in which each launch takes the host's time. Otherwise a wait of the host would cost nothing."""
+    return mock.patch.dict(os.environ, EMULATED_HOST_US=os.environ.get("EMULATED_HOST_US", HOST_US))
 
 
 def afresh(call: Callable[[], Any]) -> Any:
@@ -66,17 +72,6 @@ def timed_attention() -> Iterator[None]:
 
 @contextlib.contextmanager
 def whole_models() -> Iterator[None]:
-    """Applies `timed_attention`, and turns off assertions on values, which are meaningless under the modelled clock.
-    It also runs a ViT's patch embedding as a matmul, since the emulator has no convolutions."""
-
-    def of_patches(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-        side = x.size(-1) // weight.size(-1)
-        patches = x.reshape(len(x), side, side, weight[0].numel())
-        return torch.nn.functional.linear(patches, weight.flatten(1), bias).movedim(-1, 1)
-
-    with (
-        timed_attention(),
-        mock.patch("fusedtp._compat.assert_async"),
-        mock.patch.object(torch.nn.functional, "conv2d", of_patches),
-    ):
+    """Applies `timed_attention`, and turns off assertions on values, which are meaningless under the modelled clock."""
+    with timed_attention(), mock.patch("fusedtp._compat.assert_async"):
         yield

@@ -1,6 +1,4 @@
-"""Times forward and backward through a Llama's layers, against other implementations of tensor parallelism.
-
-A layer's time is the difference between steps of two depths, so the embedding and the head cancel out."""
+"""Times forward and backward through a Llama's layers, against other implementations of tensor parallelism."""
 
 from __future__ import annotations
 
@@ -9,7 +7,7 @@ import copy
 import gc
 import os
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -17,78 +15,26 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import fusedtp as tp
 from fusedtp.native import C, tuning_file
 from fusedtp.nn.module import local
 
-from . import megatron, modelled, stock
+from . import megatron, mixture, modelled, stock
+from .decoder import DEEP, Decoder, Step, by_depth
 from .harness import OURS, Bench
-from .model import LLAMA_8B, LLAMA_70B, SMALL, Model, share
+from .model import LLAMA_8B, LLAMA_70B, SMALL, Model
 from .training import with_dtensor
 
-SHALLOW, DEEP = 1, 3
-CLASSES_A_RANK = 32  # the head is tiny here, because the suite `loss` times a real one
 SILENT, TRANSFORMERS = "no communication", "Transformers' own"
 CPU_MODELS = [SMALL.on(2, 512)]
 GPU_MODELS = [LLAMA_8B.on(1, 8192), LLAMA_8B.on(4, 2048), LLAMA_8B.on(1, 2048), LLAMA_70B.on(1, 8192)]
 
-# Takes the number of layers and whether to checkpoint them. Returns this rank's gradient of the first down projection.
-Step = Callable[[int, bool], Tensor]
 
-
-class _Job:
-    """A dense model and a batch. Sizes are rounded up, because the rivals support only even shards."""
-
-    def __init__(self, bench: Bench, model: Model) -> None:
-        import transformers
-
-        self.bench, self.transformers, ranks = bench, transformers, dist.get_world_size()
-        keys = share(model.keys // model.head_dim, ranks)
-        queries = share(share(model.queries // model.head_dim, ranks), keys) * keys
-        self.config = transformers.LlamaConfig(
-            hidden_size=model.hidden,
-            intermediate_size=share(model.inner, ranks) * ranks,
-            num_attention_heads=1,
-            num_hidden_layers=DEEP,
-            head_dim=model.head_dim,
-            vocab_size=CLASSES_A_RANK * ranks,
-            use_cache=False,
-        )
-        self.config.num_attention_heads, self.config.num_key_value_heads = queries * ranks, keys * ranks
-        shape = model.batch, share(model.length, ranks) * ranks
-        torch.manual_seed(0)
-        with torch.device("meta") if bench.modelled else bench.device:
-            self.dense = transformers.AutoModelForCausalLM.from_config(self.config, dtype=bench.dtype)
-        self.ids = torch.randint(self.config.vocab_size, shape).to(bench.device)
-        self.upstream = bench.randn(*shape, self.config.vocab_size)
-
-    def copy(self, convert: Callable[[Any], Any] = lambda model: model) -> Any:
-        if not self.bench.modelled:
-            return convert(copy.deepcopy(self.dense))
-        with modelled.clock_off():
-            model = convert(copy.deepcopy(self.dense))
-        return model.to_empty(device=self.bench.device)
-
-    def of_transformers(self, model: Any) -> Step:
-        kind = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"  # differs by version
-        checkpointing = False
-
-        def step(depth: int, checkpoints: bool) -> Tensor:
-            nonlocal checkpointing
-            model.config.num_hidden_layers = depth
-            if checkpoints != checkpointing:
-                getattr(model, f"{kind}_checkpointing_{'enable' if checkpoints else 'disable'}")()
-                checkpointing = checkpoints
-            logits = model(input_ids=self.ids).logits
-            (logits.full_tensor() if isinstance(logits, DTensor) else logits).backward(self.upstream)
-            gradient = local(model.model.layers[0].mlp.down_proj.weight.grad)
-            model.zero_grad()
-            return gradient
-
-        return step
+class _Job(Decoder):
+    def gradient(self, layer: Any) -> Tensor:
+        return local(layer.mlp.down_proj.weight.grad)
 
     def by_hand(self, make: stock.MakeLinear, talks: bool = True) -> Step:
         dense, (batch, length), ranks = self.copy(), self.ids.shape, dist.get_world_size()
@@ -126,11 +72,6 @@ class _Job:
         # On GPUs it would otherwise download kernels, which no other contender has.
         return self.of_transformers(type(self.dense).from_pretrained(None, use_kernels=False, **options).train())
 
-    def ours(self, grid: tp.Grid) -> Step:
-        """Each depth gets its own model, since a model buckets the gradients of the norms that its last pass used."""
-        steps = {n: self.of_transformers(self.copy(partial(tp.parallelize, grid=grid))) for n in (SHALLOW, DEEP)}
-        return lambda depth, checkpoints: steps[depth](depth, checkpoints)
-
     def contenders(self, grid: tp.Grid, with_megatron: bool) -> dict[str, Step]:
         steps = {"stock": self.by_hand(stock.linear)}
         if with_megatron:
@@ -144,7 +85,7 @@ class _Job:
             steps[TRANSFORMERS] = self.transformers_own()
         if not self.bench.on_gpu:
             steps |= {name: self.of_transformers(model) for name, model in with_dtensor(self.dense, grid.mesh).items()}
-        return steps | {OURS: self.ours(grid)}
+        return steps | {OURS: by_depth(lambda: self.of_transformers(self.copy(partial(tp.parallelize, grid=grid))))}
 
 
 def _advice(bench: Bench, exposed: float, loses: bool) -> Iterator[str]:
@@ -166,19 +107,11 @@ def _advice(bench: Bench, exposed: float, loses: bool) -> Iterator[str]:
         yield "Use fewer ranks in a grid, and more data parallelism: `python -m fusedtp plan` compares the layouts."
 
 
-def _one(bench: Bench, model: Model, steps: dict[str, Step], silent: Step, checkpoints: bool) -> None:
+def _one(job: _Job, model: Model, steps: dict[str, Step], silent: Step, checkpoints: bool) -> None:
+    bench = job.bench
     if not bench.modelled:
         bench.verify({name: partial(step, DEEP, checkpoints) for name, step in steps.items()})
-    timed = steps | {SILENT: silent}
-    calls: Any = {(name, n): partial(step, n, checkpoints) for name, step in timed.items() for n in (SHALLOW, DEEP)}
-    if bench.modelled:
-        calls = {key: partial(modelled.afresh, call) for key, call in calls.items()}
-    samples: Any = bench.time(calls, burst=3 if bench.on_gpu else 1)
-
-    def of_a_layer(shallow: float, deep: float) -> float:
-        return max((deep - shallow) / (DEEP - SHALLOW), deep / DEEP / 4)  # noise could make the difference negative
-
-    layers = {name: list(map(of_a_layer, samples[name, SHALLOW], samples[name, DEEP])) for name in timed}
+    layers = job.layer_times(steps | {SILENT: silent}, checkpoints)
     seconds = {name: statistics.median(values) for name, values in layers.items()}
     exposed = max(1 - seconds[SILENT] / seconds[OURS], 0)
     bench.report(
@@ -194,6 +127,8 @@ def _one(bench: Bench, model: Model, steps: dict[str, Step], silent: Step, check
 
 
 def step(bench: Bench) -> None:
+    if bench.model and bench.model.experts:
+        return mixture.mixture(bench)
     if dist.get_world_size() == 1:
         return bench.skip("the step", "it needs 2 or more ranks")
     if not bench.has("transformers", "the step"):
@@ -208,6 +143,6 @@ def step(bench: Bench) -> None:
             job = _Job(bench, model)
             steps, silent = job.contenders(grid, with_megatron), job.silent()
             for checkpoints in (False, True):
-                _one(bench, model, steps, silent, checkpoints)
+                _one(job, model, steps, silent, checkpoints)
             del job, steps, silent
             gc.collect()  # the models have reference cycles, and the next ones need their memory

@@ -44,15 +44,13 @@ def _lines(suites: dict[str, dict[str, Any]]) -> Iterator[str]:
 
 def _throughput(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
     """Yields the tokens a second and the exposed communication of each row of the suite `step`, and then advice."""
-    if rows:
+    if rows := [row for row in rows if "tokens_per_second" in row]:
         yield "\nThrough all the layers, without the head, the loss and the optimizer:"
     for row in rows:
         what = row["shape"] + row["benchmark"].removeprefix("a layer of a step")
-        yield (
-            f"  {what}: {row['tokens_per_second']:,.0f} tokens a second. "
-            f"Exposed communication is {row['exposed_share']:.0%} of the step."
-        )
-    if advice := dict.fromkeys(line for row in rows for line in row["advice"]):
+        exposed = f" Exposed communication is {row['exposed_share']:.0%} of the step." if "exposed_share" in row else ""
+        yield f"  {what}: {row['tokens_per_second']:,.0f} tokens a second.{exposed}"
+    if advice := dict.fromkeys(line for row in rows for line in row.get("advice", ())):
         yield "To try next:"
         yield from (f"  {line}" for line in advice)
 

@@ -15,7 +15,7 @@ from bench import contenders, megatron, summary
 from bench.harness import Bench
 from fusedtp.tools import make_parser
 
-from support import DEVICE, on_ranks, same
+from support import DEVICE, emulator, on_ranks, same, soak
 from support.commands import forked, python
 
 SIZES = {"hidden_size": 48, "intermediate_size": 101, "num_attention_heads": 3, "num_key_value_heads": 1}
@@ -49,6 +49,29 @@ def test_a_config_gives_the_shapes_and_a_table_ends_the_run(workload, tmp_path):
     assert ("megatron-core" in rows(tmp_path, "layer")[0]["speed_up"]) == bool(importlib.util.find_spec("megatron"))
     assert {"sequential", "local-first", "fusedtp, pieces=0"} < set(rows(tmp_path, "overlap")[0]["contenders"])
     assert "local-first" in (tmp_path / "speed-up-by-shape.svg").read_text()
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", soak("mixtral")])
+def test_the_step_takes_a_mixture(workload, family, tmp_path):
+    """The suite itself raises if an expert misses its rows, or if the contenders' gradients differ."""
+    experts = {"model_type": family, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | experts | {"head_dim": 16}))
+    output = (forked if DEVICE == "cpu" else python)("-m", "fusedtp", "bench", "step", "--ranks", 2, *workload)
+    assert output.count("tokens a second.") == 2
+    *layers, experts = rows(tmp_path, "step")
+    assert [row["benchmark"] for row in layers] == ["a layer of a step", "a layer of a step, checkpointed"]
+    theirs = {f"Transformers, {name}" for name in ("all_to_all", "all_reduce", "own samples")}
+    assert set(experts["seconds"]) == theirs | {"fusedtp", "fusedtp, whole", "fusedtp, split"}
+
+
+@pytest.mark.soak
+@emulator.only
+def test_whole_experts_are_faster_on_the_modelled_clock(tmp_path, monkeypatch):
+    for name, value in {"EMULATED_H100": "1", "EMULATED_GPUS": "4", "EMULATED_RACES": "0"}.items():
+        monkeypatch.setenv(name, value)
+    python("-m", "fusedtp", "bench", "mixture", "--quick", "--out", tmp_path)
+    seconds = rows(tmp_path, "mixture")[-1]["seconds"]
+    assert seconds["fusedtp"] == seconds["fusedtp, whole"] < seconds["fusedtp, split"] / 1.5
 
 
 @pytest.mark.cpu
