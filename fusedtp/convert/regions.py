@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -110,7 +111,8 @@ class GatherInput(_Region):
 
     The input only looks whole at first. The block's replicated linears and their norms run on this rank's tokens, so
     latent attention gathers only its low-rank projections. A column linear gathers under its own matmul. Any other
-    reader gathers first, and so does a block with hooks inside, since one of those may be on one rank alone."""
+    reader gathers first. So does a block with hooks inside, since one of those may be on one rank alone, and a block
+    with a compiled child, whose graph cannot take such a tensor."""
 
     def __init__(self, scheme: Scheme, module: nn.Module) -> None:
         super().__init__(scheme, module)
@@ -119,23 +121,37 @@ class GatherInput(_Region):
         norms = [c for c in children if not isinstance(c, GridModule) and width_of(c) and norm_form(c, width_of(c))]
         self.columns = [child for child in children if isinstance(child, LocalColumnLinear)]
         for child in (*linears, *norms, *self.columns):
-            _OnOwnTokens(child)
+            OnOwnTokens(child)
+        # Whether it had hooks inside: in each pass that backward may recompute, and in the latest of those.
+        self.hooked, self.hooked_last = weakref.WeakKeyDictionary[forward_pass.ForwardPass, bool](), False
+
+    def _has_hooks(self) -> bool:
+        """Recomputation must get the answer that forward got. If backward has entered by a tensor that is no output,
+        the current pass may be a later one without gradients, or that of a copy of the model."""
+        current = self.scheme.current
+        if _compat.in_backward() and not current.running:
+            return self.hooked.get(current, self.hooked_last)
+        found = bool(current.hooked) and not current.hooked.isdisjoint(self.module.modules())
+        if current.will_backward:
+            self.hooked[current] = self.hooked_last = found
+        return found
 
     def before(self, x: Tensor) -> Tensor:
-        comm, outer, hooked = self.scheme.comm, self.scheme.outer, self.scheme.current.hooked
+        comm, outer = self.scheme.comm, self.scheme.outer
         if not outer.axes:
             return comm.replicated([x], self.scheme.inner.axes)[0]
         dim = int(x.dim() > 2)
         tokens = comm.partition(outer.axes[0], dim, outer.enter(self.op, x)[dim])
-        if torch.compiler.is_compiling() or (hooked and not hooked.isdisjoint(self.module.modules())):
+        if torch.compiler.is_compiling() or self._has_hooks() or any(map(_compat.is_compiled, self.module.children())):
             return token_transfers.gather(x, tokens)
         whole = token_transfers.gather_lazily(x, tokens)
-        readers = [each for each in self.columns if each.in_features == x.shape[-1]]
+        # A column that has since been wrapped, as by an adapter, may get another input or weight before its call.
+        readers = [c for c in self.module.children() if c in self.columns and c.in_features == x.shape[-1]]
         whole.projected = dict.fromkeys(each for each in readers if not isinstance(each, fsdp_unit()))
         return whole
 
 
-class _OnOwnTokens(Wrapper):
+class OnOwnTokens(Wrapper):
     """Runs a child of a block on this rank's tokens, if its input has not been gathered."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,7 @@
 """What the transfers of experts and of latent attention move, and what they travel under."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,7 +14,8 @@ from fusedtp._core.token_transfers import PickRows, SumRows
 from fusedtp.native import C
 
 from support import DEVICE, block, emulator, leaf, on_both_transports, on_grids, on_ranks, randn, same, soak, strict
-from support.families import same_step, small, tokens, twin, two_steps
+from support.adapters import lora, on_both, peft
+from support.families import near, same_step, small, tokens, twin, two_steps
 
 pytestmark = pytest.mark.filterwarnings("error:parallelize")
 
@@ -138,6 +141,52 @@ def test_a_local_hook_on_one_rank_may_read_inside_latent_attention(grid, name):
         model.model.layers[0].self_attn.get_submodule(name).register_forward_hook(hook)
     same_step(model, dense, tokens())
     assert bool(norms) == (dist.get_rank() == 0)
+
+
+@on_grids("1d-2")
+def test_hooked_latent_attention_is_recomputed_alike_after_a_copys_pass(grid):
+    """As in distillation: the loss is on a hook's tensor, and the teacher has run last."""
+    (dense := small("deepseek_v3").train()).gradient_checkpointing_enable()
+    model, inputs, seen = twin(dense, grid), tokens(), []
+    teacher = copy.deepcopy(model)
+    for each in (model, dense):
+        each.model.layers[0].self_attn.register_forward_hook(lambda *_: None)
+        each.model.layers[1].register_forward_hook(lambda module, args, output: seen.append(output))
+        each(**inputs)
+        with torch.no_grad():
+            teacher(**inputs)
+        seen[-1].square().sum().backward()
+    near(*[each.model.layers[0].self_attn.q_a_proj.weight.grad for each in (model, dense)], "the gradient")
+
+
+@pytest.mark.soak
+@on_grids("1d-2")
+def test_a_norm_inside_latent_attention_compiles_to_one_graph(grid):
+    torch._dynamo.reset()
+    model = twin(dense := small("deepseek_v3"), grid)
+    model.model.layers[0].self_attn.q_a_layernorm.compile(backend="aot_eager", fullgraph=True)
+    same_step(model, dense, tokens())
+
+
+@on_grids("1d-2")
+@pytest.mark.parametrize("options", [{"modules_to_save": ["q_a_layernorm"]}, soak({"use_dora": True})], ids=str)
+def test_a_later_adapter_on_latent_attentions_replicated_modules(grid, options):
+    dense = peft.get_peft_model(small("deepseek_v3"), lora(["o_proj"]))
+    models = twin(dense, grid), dense
+    on_both(models, lambda each: each.add_adapter("b", lora(["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"], **options)))
+    on_both(models, lambda each: each.set_adapter("b"))
+    two_steps(*models)
+
+
+@on_grids("1d-2")
+def test_a_later_adapter_is_unmerged_before_each_column_is_computed(grid):
+    """PEFT unmerges a layer inside its call, so the mixer's first column must not compute the others ahead."""
+    dense = peft.get_peft_model(small("qwen3_next"), lora(["o_proj"]))
+    model, inputs = twin(dense, grid), tokens()
+    on_both((model, dense), lambda each: each.add_adapter("b", lora(["in_proj_qkvz", "in_proj_ba"])))
+    on_both((model, dense), lambda each: (each.set_adapter("b"), each.merge_adapter()))
+    with torch.no_grad(), model.disable_adapter(), dense.disable_adapter():
+        near(model(**inputs).logits, dense(**inputs).logits, "the logits")
 
 
 @on_grids("1d-3")

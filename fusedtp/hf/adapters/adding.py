@@ -19,16 +19,18 @@ from torch.distributed.tensor import DTensor
 
 from fusedtp._core.headers import encoded, raise_first
 from fusedtp._core.hosts import Hosts
-from fusedtp._core.wrappers import Wrapper
+from fusedtp._core.wrappers import Wrapper, wrappers_of
 from fusedtp.checkpoint.model_state import gathered, keep_block
 from fusedtp.convert import rules as plain
 from fusedtp.convert.additions import Addition, Record
+from fusedtp.convert.regions import OnOwnTokens
 from fusedtp.hf import compat, towers
 from fusedtp.hf.adapters import dora, merging, rules, support, tokens
 from fusedtp.hf.adapters.data_parallel import DataParallel
 from fusedtp.hf.adapters.dense_view import DenseView, Snapshot
 from fusedtp.nn.classifier import HeadMode, WholeHead
 from fusedtp.nn.embedding import Embedding
+from fusedtp.nn.module import GridModule
 
 METHODS = ("add_adapter", "load_adapter", "delete_adapter")
 COMBINE = "add_weighted_adapter"
@@ -131,6 +133,8 @@ def _check_whole(op: str, name: str, wrapper: Any, inner: Any) -> None:
             f"{op}: expected an adapter that leaves {name} as it is, since the model has fused_loss=True or "
             "gather_logits='dtensor'. trainable_token_indices works with both."
         )
+    if set(map(type, wrappers_of(inner))) == {OnOwnTokens} and not isinstance(inner, GridModule):
+        return  # its tensors look whole to any other code
     if towers.is_split(inner) and (not is_table or getattr(wrapper, "lora_magnitude_vector", None)):
         kind = "modules_to_save" if isinstance(wrapper, compat.saved_copies()) else "this adapter"
         raise ValueError(f"{op}: expected {kind} to leave out {name}, which is split. Add it before parallelize.")
