@@ -54,6 +54,7 @@ test-emulated: build
 # The tests of the code that only a GPU reaches, and then one test of each kind of layer and one of Trainer.
 EMULATED_SLICE = \
 	tests/gpu/test_emulator.py \
+	tests/gpu/test_emulated_operators.py \
 	tests/core/test_deferred_weight_gradients.py \
 	tests/core/test_rank_agreement.py \
 	tests/native/test_linears_on_peer_memory.py \

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from fusedtp import _compat
-from fusedtp._core.schemes import Scheme
 from fusedtp._core.wrappers import Arguments
 from fusedtp.convert.passes import CallRules
 
@@ -20,7 +19,9 @@ def inputs_of(op: str, model: nn.Module, example: Any) -> dict[str, Any]:
     args = () if isinstance(example, Mapping) else tuple(example) if isinstance(example, tuple | list) else (example,)
     kwargs = dict(example) if isinstance(example, Mapping) else {}
     try:
-        inspect.signature(model.forward).bind(*args, **kwargs)
+        bound = inspect.signature(model.forward).bind(*args, **kwargs)
+        if any(bound.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL for name in bound.arguments):
+            raise TypeError("each needs a name, which *args does not give")
     except TypeError as error:
         raise TypeError(f"{op}: expected example to hold the arguments of the model's forward: {error}") from None
     named = Arguments(model).named((args, kwargs))
@@ -37,31 +38,24 @@ class LikeExample(CallRules):
     """Refuses a call that may take another path through the model's code than the example did."""
 
     def __init__(self, model: nn.Module, inputs: dict[str, Any]) -> None:
-        self.op = type(model).__name__
-        self.tensors = {name for name, value in inputs.items() if _compat.tensors_in(value)}
-        defaults = {name: each.default for name, each in inspect.signature(model.forward).parameters.items()}
-        self.defaults = {name: value for name, value in defaults.items() if isinstance(value, bool | str)}
-        self.flags = self._flags(inputs)
-
-    def _flags(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        given = {name: value for name, value in arguments.items() if isinstance(value, bool | str)}
-        return {name: value for name, value in (self.defaults | given).items() if name != "return_dict"}
+        self.defaults = {name: each.default for name, each in inspect.signature(model.forward).parameters.items()}
+        self.kinds = {name: _kind(value) for name, value in (self.defaults | inputs).items()}
 
     def check(self, op: str, base: nn.Module, arguments: dict[str, Any]) -> None:
-        for name, value in arguments.items():
-            if name not in self.tensors and _compat.tensors_in(value):
+        for name, value in (self.defaults | arguments).items():
+            expected = self.kinds.get(name, _kind(None))
+            # A tensor may be left out, as the targets are to generate.
+            if not (_kind(value) == expected or name == "return_dict" or (value is None and expected == "a tensor")):
                 raise ValueError(
-                    f"{op}: expected no tensor as {name}, since the plan's example had none. Add it to the example."
+                    f"{op}: expected {name} to be {expected}, as in the plan's example, got {_kind(value)}. The plan "
+                    "covers only the code that the example ran. For several kinds of call, write a plan."
                 )
             if name.endswith("mask") and getattr(value, "requires_grad", False) and torch.is_grad_enabled():
                 raise ValueError(f"{op}: expected {name} to need no gradient: a rank would have only its heads' part")
 
-    def own_inputs(self, scheme: Scheme, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Under sequence parallelism, a flag might make the model return or mix the tokens of one rank."""
-        for name, value in self._flags(arguments).items():
-            if self.flags.get(name, value) != value:
-                raise ValueError(
-                    f"{self.op}: expected {name}={self.flags[name]!r}, as in the plan's example, got {value!r}. To "
-                    "change it between calls, use Grid('1d', sequence_parallel=False)."
-                )
-        return {}
+
+def _kind(value: Any) -> str:
+    """Describes as much of an argument as must be the same in all calls."""
+    if value is None or value is False or value is inspect.Parameter.empty:
+        return "None or False"
+    return repr(value) if isinstance(value, bool | str) else "a tensor" if _compat.tensors_in(value) else "a value"

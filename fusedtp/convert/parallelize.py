@@ -77,7 +77,8 @@ class Conversion(Change):
         now = {rule.module: self.layers[rule.name] for rule in self.replacements}
         for modules in self.family.findings.pairs if scheme.comm.name else ():
             SeededBetween(scheme, *[now.get(module, module) for module in modules])
-        for each in [rule for rule in self.rules if isinstance(rule.entry, plan.Split | plan.Gather)]:
+        # One module may have both, and must then split first.
+        for each in [rule for kind in (plan.Gather, plan.Split) for rule in self.rules if isinstance(rule.entry, kind)]:
             each.apply(model.get_submodule(each.name))
         self.head = self.layers[self.heads[0].name] if self.heads else None
         self._install_passes(calls, needs_head)

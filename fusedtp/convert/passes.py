@@ -108,6 +108,11 @@ class BaseForward(GridWrapper):
                     self._agree(named, call and self.outer_arguments.named(call), compiled=False)
                     with self.hooks.showing_whole_tensors():
                         output = self._run(args, kwargs)
+                    if scheme.trusted and scheme.current.is_split:
+                        raise ValueError(
+                            f"{self.op}: expected it to run all its layers, as in the plan's trial, but it returned "
+                            "before the activations were gathered. Use Grid('1d', sequence_parallel=False)."
+                        )
                     scheme.current.is_split = False
                     return self.prepare_backward(output)
         if self.options.even or not scheme.comm.name:

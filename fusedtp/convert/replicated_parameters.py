@@ -104,11 +104,12 @@ def shadow(scheme: Scheme, model: nn.Module, items: Sequence[ReplicatedParameter
             by_caller.setdefault(item.caller, []).append(item)
     if not scheme.trusted:
         by_caller[model] = list(items)
-        for owner in {item.owner for item in items}:
-            table = _Recomputing(earlier := _compat.parameter_table(owner))
-            own = {item.attribute: item for item in items if item.owner is owner}
-            table.scheme, table.replicated = scheme, getattr(earlier, "replicated", {}) | own
-            _compat.parameter_table(owner, table)
+    # Transformers recomputes a layer by its `forward`, without the hooks that shadow the layer's own parameters.
+    unhooked = [i for i in items if not scheme.trusted or (not i.part.stored and list(i.caller.children()))]
+    for item in unhooked:
+        table = _Recomputing(earlier := _compat.parameter_table(item.owner))
+        table.scheme, table.replicated = scheme, getattr(earlier, "replicated", {}) | {item.attribute: item}
+        _compat.parameter_table(item.owner, table)
     running: list[list[Any]] = []
     for caller, read in by_caller.items():
         _Shadow(scheme, caller, read, running)

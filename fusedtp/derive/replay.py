@@ -25,7 +25,7 @@ from fusedtp.derive.candidates import Candidate
 from fusedtp.derive.mixers import fuses_linears
 from fusedtp.derive.shares import HeadShare, own_part
 from fusedtp.derive.skeleton import Skeleton
-from fusedtp.derive.trace import Call, Trace, by_name, first, leading
+from fusedtp.derive.trace import Call, Trace, by_name, first, keeping, leading, tensors_of
 from fusedtp.plan import Block
 
 _TOLERANCE = 2e-4  # relative to a tensor's largest element, in float32
@@ -129,7 +129,8 @@ class Replay:
             output = by_name(self.skeleton.run(self._observe, **inputs))
         for key, dense in self.trace.output.items():
             try:
-                pairs = zip(*map(_compat.tensors_in, (output[key], dense)), strict=True)
+                depth = 3 * self.skeleton.watches(self.skeleton.root)
+                pairs = zip(tensors_of(output[key], depth), tensors_of(dense, depth), strict=True)
                 for index, (ours, theirs) in enumerate(pairs):
                     # The first layer's input is recorded whole, and so is the gathered output.
                     starts = not index and hasattr(ours, "fusedtp_whole")
@@ -190,13 +191,15 @@ class Replay:
         return _with_input(module, args, kwargs, self._move(x, whole, View(), self.outer))
 
     def _observe(self, module: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        before = list(vars(module).values())
-        try:
-            output = self._step(next(self.calls[module]), forward, args, kwargs)
-            for kept in vars(module).values():  # the user's loss may read what a module keeps, such as a router's loss
-                if isinstance(kept, Tensor) and not (self.open or any(kept is each for each in before)):
-                    self._expect(kept, kept.detach(), View())
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            output, kept = keeping(self.skeleton, module, lambda: forward(*args, **kwargs))
+            for ours, theirs in zip(kept, call.kept, strict=True):
+                self._expect(ours, theirs, View())
             return output
+
+        try:
+            call = next(self.calls[module])
+            return self._step(call, checked, args, kwargs)
         except Exception:
             self.path.append(module)
             raise

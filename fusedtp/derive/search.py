@@ -40,7 +40,7 @@ class Hints:
     # "colwise", "rowwise" and so on, for the linears that its authors would split.
     styles: Mapping[nn.Module, str] = field(default_factory=dict)
     splits_experts: Callable[[nn.Module], bool] = bool  # whether these stacked experts work on a part of their width
-    finds_head: bool = False  # the model's head is inside it, and is the last linear to run
+    is_example: bool = False  # the inputs are the user's, and the model is a whole one, which holds its head
     cause: str = ""  # a reason against sequence parallelism from outside this model
 
 
@@ -174,8 +174,14 @@ class Search:
         # A LayerDrop of 0 may draw between the layers too, but leaves the activations as they are.
         if any(a.module in early and b.inputs[0] is not None and not b.inputs[0].equal(a.output) for a, b in around):
             return "it draws random numbers between its layers"
-        within = {names.get(module) for call in self.layers for module in call.module.modules()}
-        if updated := [name for name in trace.updated if name in within]:
+        if self.hints.is_example and not trace.training:
+            return "its trial cannot repeat a pass in training mode, which draws random numbers or changes buffers"
+        # A draw such as DropPath's must be equal for all of a sample's tokens. A router's noise is each token's own.
+        routers = {part for module in self.stacked for part in trace.calls[module][0].caller.module.modules()}
+        inside = {part for call in self.layers for part in call.module.modules()}
+        if noisy := [module for module in trace.noisy if module in inside - routers]:
+            return f"{names[noisy[0]]} draws random numbers that may be for whole samples"
+        if updated := [name for name in trace.updated if name in set(map(names.get, inside))]:
             return f"training changes a buffer of {updated[0]}"
         for module in self.stacked:
             routed = trace.calls[module][0].inputs[1] is not None  # they are given the router's choices
@@ -308,9 +314,9 @@ class Search:
             for norm, column in zip(map(module.get_submodule, norms), norms.values(), strict=True):
                 entry, widths[norm] = linears[column]
                 columns[norm] = plan.Column(head_dim=entry.head_dim) if isinstance(entry, plan.Row) else entry
-        last = [module for module in self.trace.calls if isinstance(module, ThinLinear) and self.hints.finds_head][-1:]
+        last = [module for module in self.trace.calls if isinstance(module, ThinLinear) and self.hints.is_example][-1:]
         heads = [module for module in last if module.out_features >= module.in_features]
-        read = self.unseen.read if self.hints.finds_head else ()  # other code may use a table as the head
+        read = self.unseen.read if self.hints.is_example else ()  # other code may use a table as the head
         for module, original in self.skeleton.originals.items():
             calls = self.trace.calls.get(module, [])
             if module in widths:
@@ -369,7 +375,7 @@ def _items(container: nn.Module, blocks: set[nn.Module]) -> list[nn.Module]:
     holders = [index for index, item in enumerate(items) if _holds(item, blocks)]
     if isinstance(container, nn.ModuleList):
         return items
-    is_nested = len(holders) == 1 and isinstance(items[holders[0]], nn.Sequential) and items[holders[0]] not in blocks
+    is_nested = len(holders) == 1 and any(list(_containers(part, blocks)) for part in items[holders[0]].modules())
     return [] if is_nested else items[holders[0] : holders[-1] + 1]
 
 

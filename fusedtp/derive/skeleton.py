@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Collection, Container, Iterator
 from types import MethodType
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -118,6 +119,10 @@ def isolated(device: torch.device, op: str) -> Iterator[None]:
         ) from error
 
 
+def attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in _compat.MODULE_STATE}
+
+
 def _rebound(function: Any, module: nn.Module, twin: nn.Module) -> Any:
     """If `function` is bound to `module`, returns the same function bound to `twin`. Otherwise returns None."""
     if isinstance(function, MethodType) and function.__self__ is module:
@@ -130,8 +135,8 @@ def _rebound(function: Any, module: nn.Module, twin: nn.Module) -> Any:
 class Skeleton:
     """`root` is the copy of the model, and each module's copy is called its twin.
 
-    Override `core`, `thin`, `patch_of` and `copy_attribute` for a library's own classes. A linear with a forward of
-    its own keeps that forward, unless it is among `converted`.
+    Override `core`, `thin`, `watches`, `patch_of` and `copy_attribute` for a library's own classes. A linear with a
+    forward of its own keeps that forward, unless it is among `converted`.
     """
 
     def __init__(self, model: nn.Module, device: torch.device, converted: Container[nn.Module]) -> None:
@@ -157,6 +162,10 @@ class Skeleton:
         converted = isinstance(module, nn.Linear) and module in self.converted
         return ThinLinear(module, self.noise) if converted or type(module).forward is nn.Linear.forward else None
 
+    def watches(self, module: nn.Module) -> bool:
+        """Whether other code may read the tensors that this module keeps, or that are attributes of its output."""
+        return not (isinstance(module, ThinLinear) or type(module).__module__.startswith("torch.nn."))
+
     def patch_of(self, module: nn.Module) -> Any:
         return vars(module).get("forward")
 
@@ -168,7 +177,11 @@ class Skeleton:
     def run(self, observer: Observer, **inputs: Any) -> Any:
         """Calls the model. In place of each module's forward, `observer(module, forward, args, kwargs)` runs."""
         self.observer = observer
-        with contextlib.nullcontext() if self.has_dropout else _NoDropout():
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(contextlib.nullcontext() if self.has_dropout else _NoDropout())
+            for twin in filter(self.watches, self.names):  # what a run leaves there, such as a cache, is dropped
+                copies = {key: copy.copy(x) for key, x in attributes(twin).items() if type(x) in (list, dict)}
+                stack.enter_context(mock.patch.dict(vars(twin), copies))
             return self.root(**inputs)
 
     def drop_unusable_patches(self, **inputs: Any) -> None:

@@ -14,19 +14,20 @@ from fusedtp import _compat
 from fusedtp._core import random
 from fusedtp._core.wrappers import Arguments
 from fusedtp.derive.repeats import LayerKinds
-from fusedtp.derive.skeleton import Skeleton, ThinExperts
+from fusedtp.derive.skeleton import Skeleton, ThinExperts, attributes
 from fusedtp.nn.probe import takes_gate
 
 
 @dataclass(eq=False)
 class Call:
     module: Any
-    caller: Call | None
+    caller: Any  # the call during which it was made, or None for the model's own
     inputs: list[Any]  # its first argument. Also a norm's gate, or the router's choices and weights for experts
     sources: dict[Call, str]  # the running calls that were given its first argument too, and under which name
     per_sample: tuple[str, ...]  # its other arguments that have a batch dimension
     empty: list[str]  # the arguments that it was given as None
     output: Any = None  # the first, if it returns several
+    kept: list[Tensor] = field(default_factory=list)  # see `keeping`
     children: list[Call] = field(default_factory=list)
 
     def reads_input_of(self, other: Call) -> bool:
@@ -53,6 +54,26 @@ def by_name(output: Any) -> Mapping[str, Any]:
     return output if isinstance(output, Mapping) else {"output": output}
 
 
+def tensors_of(value: Any, depth: int) -> list[Tensor]:
+    """Returns the tensors in containers, and down to this depth in the attributes of objects such as dataclasses."""
+    found = []
+    for leaf in _compat.tree_leaves(value):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif depth and not callable(leaf):
+            names = [*getattr(leaf, "__dict__", ()), *getattr(leaf, "__slots__", ())]
+            found += tensors_of([getattr(leaf, name, None) for name in names], depth - 1)
+    return found
+
+
+def keeping(skeleton: Skeleton, module: nn.Module, call: Callable[[], Any]) -> tuple[Any, list[Tensor]]:
+    """Returns the result of the module's call, and the tensors that it left in attributes, such as a router's loss."""
+    if not skeleton.watches(module):
+        return call(), []
+    before, output = set(tensors_of(attributes(module), 1)), call()
+    return output, [x for x in tensors_of(attributes(module), 1) if x not in before]
+
+
 def _kept(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else None
 
@@ -65,7 +86,7 @@ class Trace:
     """
 
     def __init__(self, skeleton: Skeleton, inputs: dict[str, Any], notes: Callable[[nn.Module], object]) -> None:
-        self.generator, self.inputs = random.default_generator(skeleton.noise.device), inputs
+        self.skeleton, self.generator, self.inputs = skeleton, random.default_generator(skeleton.noise.device), inputs
         self.batch = _compat.tensors_in(inputs)[0].shape[:1]
         skeleton.drop_unusable_patches(**inputs)
         buffers = {name: buffer.clone() for name, buffer in skeleton.root.named_buffers()}
@@ -76,25 +97,26 @@ class Trace:
         repeatable = state == self._state() and not self.updated
         kinds.record(inputs, training=False)
         self.same_as = kinds.skip_repeats()
-        self._record(skeleton, training=True)
+        self._record(training=True)
         self.draws = self.drawing  # in training: each call that drew random numbers, and how many children it had run
         skeleton.has_dropout = False
         if not repeatable:
-            self._record(skeleton, training=True)
-        if self.drawing or self.updated:
-            self._record(skeleton, training=False)
+            self._record(training=True)
+        self.noisy = [call.module for call, _ in self.drawing]  # the modules that draw for something other than dropout
+        if self.noisy or self.updated:
+            self._record(training=False)
         self.in_evaluation = copy.copy(self)  # the same pass in that mode, in which the model may take other paths
         if self.training:
-            self.in_evaluation._record(skeleton, training=False)
+            self.in_evaluation._record(training=False)
 
     @torch.no_grad()
-    def _record(self, skeleton: Skeleton, training: bool) -> None:
+    def _record(self, training: bool) -> None:
         self.calls: dict[nn.Module, list[Call]] = {}
         self.running: list[tuple[Call, dict[str, Any]]] = []  # each running call, with its arguments
         self.drawing: list[tuple[Call, int]] = []
         self.state, self.training = self._state(), training
-        skeleton.root.train(training)
-        self.output = by_name(skeleton.run(self._observe, **self.inputs))
+        self.skeleton.root.train(training)
+        self.output = by_name(self.skeleton.run(self._observe, **self.inputs))
 
     def _state(self) -> list[bytes]:
         return [each.get_state().numpy().tobytes() for each in (self.generator, torch.default_generator)]
@@ -126,7 +148,7 @@ class Trace:
         if caller:
             caller.children.append(call)
         self.running.append((call, named))
-        output = forward(*args, **kwargs)
+        output, call.kept = keeping(self.skeleton, module, lambda: forward(*args, **kwargs))
         self._note_draws()
         self.running.pop()
         call.output = _kept(first(output))

@@ -16,6 +16,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from fusedtp._core.schemes import Scheme
+from fusedtp._core.wrappers import unwrapped
 from fusedtp.convert import patterns
 from fusedtp.convert.example import LikeExample, inputs_of
 from fusedtp.convert.parallelize import Family
@@ -50,11 +51,12 @@ def _innermost(model: nn.Module, inputs: Collection[str]) -> list[str]:
 
 
 def base_names(model: nn.Module) -> list[str]:
-    """Names the innermost Transformers models that read text, or else the one that reads images or sound."""
-    if not (found := _innermost(model, ["input_ids"])) and len(found := _innermost(model, MEDIA)) != 1:
+    """Names the innermost Transformers models that read text, or else the one with heads that reads images or sound."""
+    encoders = [name for name in _innermost(model, MEDIA) if "head" in " ".join(vars(model.get_submodule(name).config))]
+    if not (found := _innermost(model, ["input_ids"])) and len(found := encoders) != 1:
         raise ValueError(
-            f"parallelize: expected example= or plan= for {type(model).__name__}, got neither. Only for a model of "
-            "Transformers that reads text, images or sound can a plan be derived without an example batch."
+            f"parallelize: expected example= or plan= for {type(model).__name__}, got neither. Only a "
+            "transformer from Transformers that reads text, images or sound needs no example batch."
         )
     return found
 
@@ -71,8 +73,11 @@ def _outer_name(model: nn.Module, bases: list[str]) -> str:
 
 def derive(model: nn.Module, scheme: Scheme, given: patterns.Matches | None, example: Any = None) -> Family:
     """Makes the model's plan. If the user has `given` one, this returns it once confirmed, or raises."""
-    core = model.get_base_model() if isinstance(model, compat.peft_model()) else model
-    example = None if example is None or _reads(core, TEXT) else inputs_of("parallelize", core, example)
+    core = unwrapped(model.get_base_model() if isinstance(model, compat.peft_model()) else model)
+    if example is not None and _reads(core, (*TEXT, *MEDIA)):
+        with contextlib.suppress(ValueError):  # made-up inputs give a plan for more kinds of call, if they run
+            return derive(model, scheme, given)
+    example = None if example is None else inputs_of("parallelize", core, example)
     names = base_names(model) if example is None else [next(name for name, m in model.named_modules() if m is core)]
     outer = model.get_submodule(_outer_name(model, names)) if example is None else core
     family = Family([model.get_submodule(name) for name in names], outer, [(patterns.names_of(model)[()], Verify())])

@@ -93,6 +93,9 @@ class TransformersSkeleton(Skeleton):
             return ThinLinear(core, self.noise, transposed=True)
         return ThinExperts() if experts.stacked(core) else super().thin(core)
 
+    def watches(self, module: nn.Module) -> bool:
+        return super().watches(module) and not type(module).__module__.startswith("transformers.")
+
     def patch_of(self, module: nn.Module) -> Any:
         return None if compat.only_moves(patch := super().patch_of(module)) else patch
 
@@ -139,7 +142,7 @@ def search(op: str, base: Any, scheme: Scheme, given: Entries | None, found: Fin
 
     with isolated(device := trial_device(base, scheme.device), op):
         if example is not None:
-            return attempt(lambda _: Hints(_compat.map_tensors(lambda x: x.to(device), example), finds_head=True))
+            return attempt(lambda _: Hints(_compat.map_tensors(lambda x: x.to(device), example), is_example=True))
         if scheme.comm.topology.names in ((), ("y",)) and unseen_inputs(type(base).forward):
             with contextlib.suppress(Exception):  # its encoder's output may have other shapes, and then stays unseen
                 return attempt(functools.partial(_made_up, with_encoder=True))
@@ -151,7 +154,7 @@ def _made_up(skeleton: TransformersSkeleton, with_encoder: bool) -> Hints:
     if skeleton.takes("input_ids"):
         inputs = skeleton.tokens()
     else:
-        inputs = side_inputs.medium(next(filter(skeleton.takes, side_inputs.MEDIA)), base.config, noise, BATCH)
+        inputs = side_inputs.medium(next(filter(skeleton.takes, side_inputs.MEDIA)), base, noise, BATCH)
     if skeleton.takes("token_type_ids"):
         inputs["token_type_ids"] = inputs["input_ids"] % min(getattr(base.config, "type_vocab_size", None) or 2, 2)
     unseen = unseen_inputs(type(base).forward)

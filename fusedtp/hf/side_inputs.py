@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedtp.derive.skeleton import Noise
 
@@ -19,11 +19,12 @@ _STATES = 3  # how many vectors a made-up encoder's output has
 _ROW_MASK, _POSITIONS, _FEATURES = "full_text_row_masked_out_mask", "visual_pos_masks", "deepstack_visual_embeds"
 
 
-def medium(name: str, config: Any, noise: Noise, batch: int) -> dict[str, Tensor]:
+def medium(name: str, model: Any, noise: Noise, batch: int) -> dict[str, Tensor]:
     """Makes the input of an encoder for images or sound."""
+    config = model.config
     if name == "pixel_values":
-        size = config.image_size
-        return {name: noise.dense((batch, config.num_channels, *([size] * 2 if isinstance(size, int) else size)))}
+        channels, size = [m.in_channels for m in model.modules() if isinstance(m, nn.Conv2d)], config.image_size
+        return {name: noise.dense((batch, [*channels, 3][0], *([size] * 2 if isinstance(size, int) else size)))}
     shape = (batch, config.num_mel_bins, 2 * config.max_source_positions) if name == "input_features" else (batch, 4000)
     return {name: noise.dense(shape), "attention_mask": torch.ones(batch, shape[-1], dtype=torch.int64)}
 

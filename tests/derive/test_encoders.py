@@ -120,6 +120,22 @@ def test_a_dropout_between_a_layer_s_own_linears_differs_between_the_ranks(grid)
 
 
 @on_grids("1d-2")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_of_a_layer_that_has_parameters_of_its_own(grid, reentrant):
+    dense = small("mllama")
+    model = twin(dense, grid)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    inputs = sampled(dense, 3, 7)
+    same_step(model.train(), dense.train(), inputs)
+
+
+@on_grids("1d-2")
+def test_drop_path_keeps_the_activations_whole(grid):
+    with pytest.warns(UserWarning, match="drop_path draws random numbers that may be for whole samples"):
+        twin(small("dinov2", drop_path_rate=0.5), grid)
+
+
+@on_grids("1d-2")
 def test_layer_drop_keeps_the_activations_whole(grid):
     """A dropped layer might be the one that splits them."""
     dense = small("bart", encoder_layerdrop=0.5, dropout=0.0)

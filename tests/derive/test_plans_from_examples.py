@@ -1,6 +1,7 @@
 """`parallelize(model, grid, example=batch)`, on models that are written in the ways that people write them."""
 
 import copy
+import dataclasses
 import warnings
 
 import pytest
@@ -85,10 +86,54 @@ class TableAsHead(Gpt):
         return F.linear(x, self.body.words.weight)
 
 
+class ReturnsEarly(Gpt):
+    def forward(self, ids, depth):
+        x = self.body.words(ids)
+        for index, layer in enumerate(self.body.layers):
+            if index == depth:
+                return x.mean(1)
+            x = layer(x)
+        return self.head(self.body.norm(x))
+
+
+@dataclasses.dataclass
+class Output:
+    logits: torch.Tensor
+    penalty: torch.Tensor
+
+
+class ReturnsADataclass(Gpt):
+    def forward(self, ids):
+        x, penalty = self.body.words(ids), 0
+        for layer in self.body.layers:
+            penalty = penalty + (x := layer(x)).square().mean()
+        return Output(self.head(x), penalty)
+
+
+class Stack(nn.Module):
+    def __init__(self, depth):
+        super().__init__()
+        self.layers = nn.ModuleList(Layer(WidthFromInput()) for _ in range(depth))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+class DropPath(nn.Module):
+    def forward(self, x):
+        return x * x.new_empty(len(x), 1, 1).bernoulli_(0.5) if self.training else x
+
+
 class KeepsALoss(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.losses = {}
+
     def forward(self, x):
         if self.training:
-            self.loss = super().forward(x).softmax(-1).mean((0, 1)).square().sum()
+            self.losses["balance"] = super().forward(x).softmax(-1).mean((0, 1)).square().sum()
         return F.dropout(x, 1e-30, self.training)
 
 
@@ -107,6 +152,7 @@ MODELS = {
     "three arguments": lambda: Gpt(ThreeArguments),
     "sequential": sequential,
     "nested sequential": lambda: nn.Sequential(nn.Embedding(WORDS, WIDTH), sequential()[1:3], nn.Linear(WIDTH, WORDS)),
+    "one layer": lambda: nn.Sequential(nn.Embedding(WORDS, WIDTH), Stack(1), nn.Linear(WIDTH, WORDS)),
     "table as head": TableAsHead,
 }
 
@@ -186,7 +232,12 @@ def test_an_input_that_meets_the_split_tokens_gets_its_whole_gradient(grid):
 @on_grids("1d-2")
 def test_a_loss_that_a_module_keeps_covers_all_tokens(grid):
     model, dense = twins(Gpt(extra=lambda: KeepsALoss(WIDTH, 4)), grid, ids(), "body.layers.*.extra")
-    same_step(model, dense, ids(3, 7), loss=lambda m, y: y.square().mean() + sum(a.extra.loss for a in m.body.layers))
+    same_step(
+        model,
+        dense,
+        ids(3, 7),
+        loss=lambda m, y: y.square().mean() + sum(a.extra.losses["balance"] for a in m.body.layers),
+    )
 
 
 @on_grids("1d-2")
@@ -196,11 +247,25 @@ def test_code_that_runs_only_in_evaluation_is_tried(grid):
 
 
 @on_grids("1d-2")
+def test_the_fields_of_a_dataclass_are_whole(grid):
+    model, dense = twins(ReturnsADataclass(), grid, ids(), "without sequence parallelism")
+    same_step(model, dense, ids(3, 7), loss=lambda _, output: output.logits.mean() + output.penalty)
+
+
+@on_grids("1d-2")
+def test_drop_path_drops_whole_samples(grid):
+    model = twins(Gpt(extra=DropPath), grid, ids(), "without sequence parallelism")[0]
+    assert len(set(from_all(model(ids(8)).sum().item()))) == 1
+
+
+@on_grids("1d-2")
 def test_a_call_unlike_the_example_is_refused(grid):
     model, batch = twins(Gpt(), grid, ids())[0], ids()
-    raises_everywhere(ValueError, "expected no tensor as shift", lambda: model(batch, randn(2, WIDTH)))
-    raises_everywhere(ValueError, "expected pooled=False", lambda: model(batch, pooled=True))
-    assert model(batch).shape == (2, 8, WORDS)
+    raises_everywhere(ValueError, "expected shift to be None or False", lambda: model(batch, randn(2, WIDTH)))
+    raises_everywhere(ValueError, "expected pooled to be None or False", lambda: model(batch, pooled=True))
+    model = twins(ReturnsEarly(), grid, (ids(), 9))[0]
+    raises_everywhere(ValueError, "returned before the activations were gathered", lambda: model(batch, 1))
+    assert model(batch, 9).shape == (2, 8, WORDS)
 
 
 @on_grids("1d-2")

@@ -116,7 +116,7 @@ def near(actual, expected, name, floor=0.0):
     """Compares to float32's precision, the best that Transformers' norms, routers and grouped matmuls reach."""
     actual = whole(actual)
     assert actual.shape == expected.shape, name
-    error, size = [t.detach().norm().item() / math.sqrt(t.numel()) for t in (actual - expected, expected)]
+    error, size = [t.detach().norm().item() / math.sqrt(t.numel() or 1) for t in (actual - expected, expected)]
     assert error <= 2e-4 * max(size, floor), f"{name} is off by {error:.1e}, and its size is {size:.1e}"
 
 
