@@ -35,6 +35,11 @@ class LazyWhole(Tensor):
 
         return function(*map(read, args), **{name: read(x) for name, x in (kwargs or {}).items()})
 
+    def equals_part(self) -> bool:
+        """Whether a reader may take `part` instead. After a gather, a write may have changed the whole tensor. And an
+        autograd Function that returns this tensor, as a reentrant checkpoint does, puts its node on it alone."""
+        return self.value is None and (self.part.requires_grad or not self.requires_grad)
+
     def gathered(self) -> Tensor:
         return self.whole.receive("gather", self.part.detach(), self.shape, self.sharding, self.partial)
 
@@ -50,7 +55,7 @@ class LazyWhole(Tensor):
     def __mul__(self, factor: Any) -> Tensor:
         """Scales the part without gathering it, since many models scale their embeddings."""
         constant = type(factor) is Tensor and not factor.dim() and not factor.requires_grad
-        if self.value is None and (constant or type(factor) in (int, float)):
+        if self.equals_part() and (constant or type(factor) in (int, float)):
             return self.with_part(self.part * factor)
         return super().__mul__(factor)
 
@@ -62,9 +67,8 @@ def lazy_whole(whole: Layout, part: Tensor, shape: Sequence[int], sharding: Shar
 
 
 def unread(x: Any) -> bool:
-    """Whether `x` is a lazy tensor that has not been gathered. After a gather, a write may have changed the whole
-    tensor, and its shard `part` would be out of date."""
-    return type(x) is LazyWhole and x.value is None
+    """Whether `x` is a lazy tensor whose `part` may be taken in its place."""
+    return type(x) is LazyWhole and x.equals_part()
 
 
 class _Lazy(torch.autograd.Function):

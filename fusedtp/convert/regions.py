@@ -16,7 +16,7 @@ from fusedtp._core import checks, forward_pass, lazy, token_transfers
 from fusedtp._core.buckets import fsdp_unit
 from fusedtp._core.headers import agree
 from fusedtp._core.schemes import Scheme
-from fusedtp._core.wrappers import Call, GridWrapper, Wrapper
+from fusedtp._core.wrappers import Call, GridWrapper, Wrapper, unwrapped
 from fusedtp.nn.grouped import LocalColumnLinear
 from fusedtp.nn.linear import project
 from fusedtp.nn.module import GridModule
@@ -105,6 +105,10 @@ class WholeForward(_Region):
         return self.scheme.outer.split(y)
 
 
+def _is_replayed(module: nn.Module) -> bool:
+    return _compat.is_compiled(module) or unwrapped(module) is not module
+
+
 class GatherInput(_Region):
     """Gives a block on a 1D grid its whole input. Each rank computes only its own heads from it, so backward sums the
     input's gradient.
@@ -112,7 +116,7 @@ class GatherInput(_Region):
     The input only looks whole at first. The block's replicated linears and their norms run on this rank's tokens, so
     latent attention gathers only its low-rank projections. A column linear gathers under its own matmul. Any other
     reader gathers first. So does a block with hooks inside, since one of those may be on one rank alone, and a block
-    with a compiled child, whose graph cannot take such a tensor."""
+    with a child that is compiled or checkpointed by itself, since that must take the same path each time."""
 
     def __init__(self, scheme: Scheme, module: nn.Module) -> None:
         super().__init__(scheme, module)
@@ -142,7 +146,7 @@ class GatherInput(_Region):
             return comm.replicated([x], self.scheme.inner.axes)[0]
         dim = int(x.dim() > 2)
         tokens = comm.partition(outer.axes[0], dim, outer.enter(self.op, x)[dim])
-        if torch.compiler.is_compiling() or self._has_hooks() or any(map(_compat.is_compiled, self.module.children())):
+        if torch.compiler.is_compiling() or self._has_hooks() or any(map(_is_replayed, self.module.children())):
             return token_transfers.gather(x, tokens)
         whole = token_transfers.gather_lazily(x, tokens)
         # A column that has since been wrapped, as by an adapter, may get another input or weight before its call.
@@ -156,7 +160,7 @@ class OnOwnTokens(Wrapper):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         x: Any = args[0] if args else None
-        if type(x) is not token_transfers.LazyTokens or x.value is not None:
+        if type(x) is not token_transfers.LazyTokens or not x.equals_part():
             return self.proceed(args, kwargs)
         if not isinstance(self.module, LocalColumnLinear):
             return x.with_part(self.proceed((x.part, *args[1:]), kwargs))

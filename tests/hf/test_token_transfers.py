@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 
 import fusedtp as tp
@@ -121,6 +122,7 @@ def test_backwards_transfers_travel_under_weight_gradients(grid):
 def test_latent_attention_gathers_only_its_low_rank_projections(grid):
     dense, inputs, sent = small("deepseek_v3"), tokens(2, 8), []
     model, config = twin(dense, grid), dense.config
+    model(**inputs)  # a group's first linear also exchanges its settings
     for name in ("input_layernorm", "post_attention_layernorm"):
         note = tp.local_hook(lambda *_: sent.append(C.bytes_sent()))
         model.model.layers[0].get_submodule(name).register_forward_hook(note)
@@ -157,6 +159,34 @@ def test_hooked_latent_attention_is_recomputed_alike_after_a_copys_pass(grid):
             teacher(**inputs)
         seen[-1].square().sum().backward()
     near(*[each.model.layers[0].self_attn.q_a_proj.weight.grad for each in (model, dense)], "the gradient")
+
+
+@on_grids("1d-2")
+@pytest.mark.parametrize(
+    ("family", "name", "kind"),
+    [
+        ("deepseek_v3", "self_attn.q_a_proj", CheckpointImpl.REENTRANT),
+        soak("qwen3_next", "linear_attn.in_proj_qkvz", CheckpointImpl.NO_REENTRANT),
+    ],
+)
+def test_a_linear_inside_a_block_that_gathers_may_be_checkpointed(grid, family, name, kind):
+    layer = (model := twin(dense := small(family), grid)).model.layers[0]
+    layer.set_submodule(name, checkpoint_wrapper(layer.get_submodule(name), kind))
+    same_step(model, dense, tokens())
+
+
+@on_grids("1d-2")
+def test_latent_attentions_own_code_may_checkpoint_a_linear(grid):
+    """A reentrant checkpoint puts its node on the tensor that looks whole, and not on this rank's part."""
+    model = twin(dense := small("deepseek_v3"), grid)
+    linear = model.model.layers[0].self_attn.q_a_proj
+
+    class Checkpointed(type(linear)):
+        def __call__(self, x):
+            return torch.utils.checkpoint.checkpoint(super().__call__, x, use_reentrant=True)
+
+    linear.__class__ = Checkpointed
+    same_step(model, dense, tokens())
 
 
 @pytest.mark.soak
