@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection, Container, Iterator, Mapping
-from itertools import product
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -43,58 +43,76 @@ class Candidate(NamedTuple):
 def candidates_for(
     call: Call, skeleton: Skeleton, styles: Mapping[nn.Module, str], parts: int, taken: Container[nn.Module]
 ) -> list[Candidate]:
-    """Returns the splits of the linears that ran during `call`, apart from those of the blocks in `taken`. The last is
-    the row linear. The module must be the smallest one that holds them all."""
+    """Returns the splits of the linears that ran during `call`, apart from those of the blocks in `taken`."""
     names = {module: name for name, module in call.module.named_modules()}
     inside = {part for module in names if module in taken for part in module.modules()}
-    calls = {names[c.module]: c for c in call.below() if c.module in names and isinstance(c.module, ThinLinear)}
-    calls = {name: each for name, each in calls.items() if each.module not in inside}
-    own = {name: each for name, each in calls.items() if each.caller is call}
-    calls = own if len(own) > 1 else calls
-    if len(calls) < 2 or _common_caller(calls.values()) is not call:
+    if not (calls := _linears(call, {module: name for module, name in names.items() if module not in inside})):
         return []
     style = {name: styles.get(skeleton.originals[each.module], "") for name, each in calls.items()}
     *others, row = calls
-    if any(calls[row].inputs[0].equal(calls[name].inputs[0]) for name in others):  # as with queries, keys and values
-        return []
     inner, widths = calls[row].module.in_features, {name: calls[name].module.out_features for name in others}
-    guessed = not any(style.values()) and calls[row].module.out_features == calls[others[0]].module.in_features
-    if not ((guessed and calls[row].module.out_features <= 2 * inner) or style[row].startswith("rowwise")):
+    guessed = (
+        not any(style.values()) and calls[others[0]].module.in_features == calls[row].module.out_features <= 2 * inner
+    )
+    if not (guessed or style[row].startswith("rowwise")):
         return []
 
-    opener = _common_caller([calls[name] for name in others])
-    module, x, at = opener.module, opener.inputs[0], names.get(opener.module)
-    ints = {name: value for name, value in vars(module).items() if type(value) is int and value > 0}
+    opener = _common_caller([calls[name] for name in others])  # its module would get the Block
+    at = names.get(opener.module)
+    ints = {name: value for name, value in vars(opener.module).items() if type(value) is int and value > 0}
+    cut = _by_heads if any("head" in name or _HEADS.search(name) for name in ints) else _by_features
     styled = tuple(name for name in others if "colwise" in style[name])
-    direct = tuple(name for name in others if calls[name].reads_input_of(opener))
     fed = tuple(name for name in others if opener in calls[name].sources)  # they read one of its arguments
+    direct = tuple(name for name in others if calls[name].reads_input_of(opener))
     wide = tuple(name for name in others if widths[name] >= inner)
     found = []
-    for columns in filter(None, dict.fromkeys([styled, fed, direct, wide])):
-        norms = _norms_after(call, skeleton, {name: calls[name] for name in columns})
-        sizes, reads = {name: widths[name] for name in columns}, [name for name in columns if name in direct]
-        context = tuple(dict.fromkeys(calls[name].sources[opener] for name in columns if name in set(fed) - {*direct}))
-        has_one_input = all(calls[name].inputs[0].equal(calls[columns[0]].inputs[0]) for name in columns)
-        has_heads = any("head" in name or _HEADS.search(name) for name in ints)
-        for entries, row_entry, heads in (_by_heads if has_heads else _by_features)(ints, sizes, inner):
+    for chosen in filter(None, dict.fromkeys([styled, fed, direct, wide])):
+        columns = {name: calls[name] for name in chosen}
+        norms = _norms_after(call, skeleton, columns)
+        has_one_input = all(each.inputs[0].equal(calls[chosen[0]].inputs[0]) for each in columns.values())
+        for entries, row_entry, heads in cut(ints, {name: widths[name] for name in columns}, inner):
             if heads and heads[0] < parts and not guessed:
                 raise ValueError(
-                    f"parallelize ({skeleton.names[module]}): expected at least one head for each of {parts} ranks, "
-                    f"got {heads[0]} heads"
+                    f"parallelize ({skeleton.names[opener.module]}): expected at least one head for each of {parts} "
+                    f"ranks, got {heads[0]} heads"
                 )
             linears: dict[str, Any] = {name: (entry, widths[name]) for name, entry in entries.items()}
             linears[row] = row_entry, inner
-            if has_one_input and not (reads or norms):  # it is made by the module's own code, as for BART's fc1
+            if has_one_input and not (norms or set(direct) & set(chosen)):  # the module made it, as for BART's fc1
                 found.append(Candidate(None, linears, norms, None))
-            if at is None or x is None or not x.is_floating_point() or (inside and not at):
-                continue
-            local = tuple(name.removeprefix(f"{at}.") for name in reads)
-            forms = [(False, False)] * (set(columns) <= set(fed) and bool(reads))
-            forms += [(False, True)] * (bool(forms and heads) and guessed and inner == x.shape[-1])
-            for (gather, narrow), rescale in product([*forms, (True, False)], _counts(module, ints, heads, inner)):
-                options = opener.per_sample, rescale, _per_head(module, heads), gather, x.dim() == 2, context, narrow
-                found.append(Candidate(Block(() if gather else local, *options), linears, norms, at))
+            if at or (at == "" and not inside):  # a Block holds no other
+                relative = {name.removeprefix(f"{at}."): each for name, each in columns.items()}
+                blocks = _blocks(opener, relative, _counts(opener.module, ints, heads, inner), heads, guessed and inner)
+                found += [Candidate(block, linears, norms, at) for block in blocks]
     return [each for each in found if _possible(each, parts)]
+
+
+def _linears(call: Call, names: Mapping[nn.Module, str]) -> dict[str, Call]:
+    """Returns the calls of the linears among `names`, if the last may be a row linear and no smaller module holds them
+    all. A module that calls several linears itself is taken to split only those."""
+    calls = {names[c.module]: c for c in call.below() if c.module in names and isinstance(c.module, ThinLinear)}
+    own = {name: each for name, each in calls.items() if each.caller is call}
+    calls = own if len(own) > 1 else calls
+    if len(calls) < 2 or _common_caller(calls.values()) is not call:
+        return {}
+    *others, last = (each.inputs[0] for each in calls.values())
+    return {} if any(map(last.equal, others)) else calls  # as when they make queries, keys and values
+
+
+def _blocks(
+    call: Call, columns: dict[str, Call], counts: list[tuple[str, ...]], heads: tuple[int, ...], width: int
+) -> Iterator[Block]:
+    """Yields the Blocks to try for the module that calls these column linears. An attention module may take its inner
+    width from its input's, if that is `width`."""
+    if (x := call.inputs[0]) is None or not x.is_floating_point():
+        return
+    reads = tuple(name for name, each in columns.items() if each.reads_input_of(call))
+    sources = [each.sources.get(call, "") for name, each in columns.items() if name not in reads]
+    context, per_head = tuple(dict.fromkeys(filter(None, sources))), _per_head(call.module, heads)
+    gathering = Block((), call.per_sample, (), per_head, True, x.dim() == 2, context)
+    forms = [replace(gathering, reads=reads, gather_input=False)] if reads and all(sources) else []
+    forms += [replace(forms[0], narrow_input=True)] if forms and heads and width == x.shape[-1] else []
+    yield from (replace(form, rescale=rescale) for form in [*forms, gathering] for rescale in counts)
 
 
 def _common_caller(calls: Collection[Call]) -> Any:

@@ -8,7 +8,7 @@ is at fault, or if code that the trial did not see can reach the activations, th
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,9 +20,10 @@ from fusedtp.derive.candidates import Candidate, candidates_for
 from fusedtp.derive.mixers import convolutions, fuses_linears, mixer_candidates
 from fusedtp.derive.replay import TURNS, Choice, OwnInputs, Replay
 from fusedtp.derive.skeleton import Skeleton, ThinExperts, ThinLinear
-from fusedtp.derive.trace import Call, Trace
+from fusedtp.derive.stack import Stack, holds, split_modules
+from fusedtp.derive.trace import Trace
 from fusedtp.derive.unseen import Unseen
-from fusedtp.nn.probe import extends_embedding, norm_form, width_of
+from fusedtp.nn.probe import extends_embedding, width_of
 
 Entries = dict[nn.Module, list[plan.Entry]]
 
@@ -75,14 +76,8 @@ class Search:
         self.stacked: list[nn.Module] = [module for module in trace.calls if isinstance(module, ThinExperts)]
         self.experts = {m for m in self.stacked if hints.splits_experts(skeleton.originals[m])}
         self.experts = {m for m in self.experts if self._may_split(m, plan.Experts)}
-        self.stacks: dict[nn.Module, None] = {}
-        self.layers = self._layers(trace.calls[skeleton.root][0], self._find_blocks())
-        self.shape = self._shape()
-        self.is_norm: dict[nn.Module, bool] = {}  # the results of probes, which are slow
-        # The calls that the layers make themselves, such as of norms and attention.
-        self.children = [call for layer in self.layers for call in layer.children]
-        self.ends = (self.layers[0].module, self._find_last()) if self.layers else None
-        self.whole = {call.module for call in self.children if given and self._asks(call.module, plan.Whole)}
+        self.stack = Stack(op, trace, self._find_blocks(), self.one_axis)
+        self.whole = {call.module for call in self.stack.children if given and self._asks(call.module, plan.Whole)}
         self.rejected: dict[object, int] = {}  # for each kind of module, how many of its candidates have failed
         self.cause = self._against_split_tokens() or hints.cause
 
@@ -98,7 +93,7 @@ class Search:
         """Fills `options`. Returns all attentions, MLPs and experts, also those that must not be split."""
         blocks = set(self.stacked)
         for module, calls in reversed(self.trace.calls.items()):  # children first, since they take their own linears
-            found = [] if _holds(module, blocks) else mixer_candidates(calls[0], self.skeleton, self.parts)
+            found = [] if holds(module, blocks) else mixer_candidates(calls[0], self.skeleton, self.parts)
             found += candidates_for(calls[0], self.skeleton, self.hints.styles, self.parts, blocks)
             found = [c for c in found if self.one_axis or not (c.block and _needs_one_axis(c.block))]
             blocks |= {module} if found else set()
@@ -107,101 +102,37 @@ class Search:
                 self.options[module] = asked
         return blocks
 
-    def _layers(self, call: Call, blocks: set[nn.Module]) -> list[Call]:
-        """Returns the calls of the items of the outermost containers that hold blocks, and fills `stacks`."""
-        lists = {item: each for each in _containers(call.module, blocks) for item in _items(each, blocks)}
-        found = []
-        for child in call.children:
-            self.stacks |= {lists[child.module]: None} if child.module in lists else {}
-            found += [child] if child.module in lists else self._layers(child, blocks)
-        return found
-
-    def _shape(self) -> tuple[int, ...]:
-        """Returns the batch size and the length of the first layer's input, or () if that has no such dimensions."""
-        x = self.layers[0].inputs[0] if self.layers else None
-        if x is None or x.dim() < 3 or not x.is_floating_point():
-            return ()
-        for dim, name in ((1, "tokens"), (0, "samples"))[: 2 - self.one_axis]:  # equal ones would hide a wrong split
-            if x.allclose(x.narrow(dim, 0, 1), 1e-3):
-                raise ValueError(
-                    f"{self.op}: expected an example with several {name} that differ, such as a real batch. Its first "
-                    f"layer got a tensor of shape {list(x.shape)} whose {name} are all equal."
-                )
-        return tuple(x.shape[:2])
-
-    def _norms(self, call: Call, blocks: dict[nn.Module, Candidate]) -> Iterator[nn.Module]:
-        """Yields the norms among a layer's children, and inside a child that holds more than a block, as in BERT."""
-        enclosed, split = {module for module, each in blocks.items() if each.at == ""}, _split(blocks, set())
-        for child in call.children:
-            if self._normalises(child):
-                yield child.module
-            elif child.module not in enclosed and _holds(child.module, split):
-                yield from self._norms(child, blocks)
-
-    def _normalises(self, call: Call) -> bool:
-        """Whether this call normalises the activations between the layers."""
-        x = call.inputs[0]
-        fits = x is not None and x.dim() > 2 and x.shape[:2] == self.shape
-        if fits and call.module not in self.is_norm:
-            self.is_norm[call.module] = bool(norm_form(self.skeleton.originals[call.module], x.shape[-1]))
-        return fits and self.is_norm[call.module]
-
-    def _find_last(self) -> nn.Module:
-        """Returns the module whose output is gathered: the norm that reads the last layer's, or else that layer."""
-        last = self.layers[-1]
-        siblings = last.caller.children if last.caller else [last]
-        for call in siblings[siblings.index(last) + 1 :][:1]:
-            once = len(self.trace.calls[call.module]) == 1
-            if once and self._normalises(call) and call.inputs[0].equal(last.output):
-                return call.module
-        return last.module
-
     def _against_split_tokens(self) -> str:
         """Returns a reason against sequence parallelism that needs no replay, or ""."""
-        trace, names = self.trace, self.skeleton.names
-        if not (self.ends and self.shape):
-            return "no list of layers with attention or an MLP on [batch, sequence, features] was found"
-        if any(len(trace.calls[end]) > 1 for end in self.ends):
-            return "it runs its layers several times"
-        if unseen := self.unseen.among(self.layers):
-            return unseen
+        trace, names, ends = self.trace, self.skeleton.names, self.stack.ends
+        if reason := self.stack.against_splitting() or self.unseen.among(self.stack.layers):
+            return reason
         if self.unseen.inputs and self.one_axis:  # on the other grids, a call that passes such an input is refused
             return f"its trial cannot supply the inputs {', '.join(self.unseen.inputs)}"
-        if any(getattr(call.caller and call.caller.module, "layerdrop", 0) for call in self.layers):
-            return "LayerDrop may skip the layer that splits or gathers the activations"
-        early = {call.module for call in self.layers[:-1]}
-        around = [call.children[done - 1 : done + 1] for call, done in trace.draws if 0 < done < len(call.children)]
-        # A LayerDrop of 0 may draw between the layers too, but leaves the activations as they are.
-        if any(a.module in early and b.inputs[0] is not None and not b.inputs[0].equal(a.output) for a, b in around):
-            return "it draws random numbers between its layers"
         if self.hints.is_example and not trace.training:
             return "its trial cannot repeat a pass in training mode, which draws random numbers or changes buffers"
-        # A draw such as DropPath's must be equal for all of a sample's tokens. A router's noise is each token's own.
-        routers = {part for module in self.stacked for part in trace.calls[module][0].caller.module.modules()}
-        inside = {part for call in self.layers for part in call.module.modules()}
-        if noisy := [module for module in trace.noisy if module in inside - routers]:
-            return f"{names[noisy[0]]} draws random numbers that may be for whole samples"
-        if updated := [name for name in trace.updated if name in set(map(names.get, inside))]:
-            return f"training changes a buffer of {updated[0]}"
         for module in self.stacked:
             routed = trace.calls[module][0].inputs[1] is not None  # they are given the router's choices
             if not (routed and self.one_axis and module in self.experts):
                 return f"{names[module]} does not take split activations"
-        return "the plan has no Split" if self.scheme.outer.axes and not self._asks(self.ends[0], plan.Split) else ""
+        return (
+            "the plan has no Split" if ends and self.scheme.outer.axes and not self._asks(ends[0], plan.Split) else ""
+        )
 
     def _passing_replay(self) -> Replay:
         """Tries splits until one passes all its replays, and returns the last of those."""
         while True:
             if self.cause and not self.one_axis:
                 raise ValueError(f"{self.op}: expected Grid('1d') for this model, since {self.cause}")
-            ends = self.ends if self.scheme.outer.axes and not self.cause else None
+            ends = self.stack.ends if self.scheme.outer.axes and not self.cause else None
             left = {module: options[self.rejected.get(_kind(module), 0) :] for module, options in self.options.items()}
             blocks = {module: options[0] for module, options in left.items() if options}
-            whole = {m for m in self.whole if ends and self.one_axis and not _holds(m, _split(blocks, self.experts))}
-            layers = {call.module for call in self.layers}
-            norms = {norm for call in self.layers for norm in self._norms(call, blocks)} | {*(self.ends or ())} - layers
-            norms = {norm for norm in norms if self._asks(norm, plan.Norm)}
-            choice = Choice(ends, layers, norms, self.experts, blocks, whole, self.shape)
+            whole = {
+                m for m in self.whole if ends and self.one_axis and not holds(m, split_modules(blocks, self.experts))
+            }
+            layers = {call.module for call in self.stack.layers}
+            norms = {norm for norm in self.stack.norms(blocks) if self._asks(norm, plan.Norm)}
+            choice = Choice(ends, layers, norms, self.experts, blocks, whole, self.stack.shape)
             ranks, layouts = self._distinct_ranks(choice), []
             turns = range(max(len(ranks), TURNS if ends and self.scheme.outer.sequence else 1))
             for trace, turn in [(self.trace.in_evaluation, 0), *((self.trace, turn) for turn in turns)]:
@@ -234,13 +165,13 @@ class Search:
                 raise ValueError(f"{name} uses some parameters whole and others on parts")
             found |= {module: uses.pop()} if uses else {}
             if module in replay.linears and module in found:
-                replay.open = next(m for m in replay.choice.blocks if _holds(m, [module]))
+                replay.open = next(m for m in replay.choice.blocks if holds(m, [module]))
                 raise ValueError(f"other code reads the weight of {name}")
         return found
 
     def _fall_back(self, replay: Replay, error: Exception) -> None:
         """Weakens the split by one step, after this replay has failed."""
-        choice, path, children = replay.choice, replay.path, {call.module for call in self.children}
+        choice, path, children = replay.choice, replay.path, {call.module for call in self.stack.children}
         known = [module for module in path if module in children or module in self.options or module in choice.layers]
         where = self.skeleton.names[known[0]] if known else "the model"
         child = next((module for module in path if module in children), None)
@@ -249,7 +180,7 @@ class Search:
         running = [m for m in path if m in choice.blocks and (m not in choice.layers or choice.blocks[m].at == "")]
         if block := next(filter(None, [replay.open, *running]), None):
             self.rejected[_kind(block)] = self.rejected.get(_kind(block), 0) + 1
-        elif child and free and not _holds(child, _split(choice.blocks, choice.experts)):
+        elif child and free and not holds(child, split_modules(choice.blocks, choice.experts)):
             self.whole |= {module for module in children if _kind(module) == _kind(child)}
         elif choice.ends:
             self.cause, self.rejected = f"{where} does not work on split activations", {}
@@ -278,9 +209,9 @@ class Search:
                 found.layouts[original] = "inner" if layouts[module] else "whole"
             elif module in replay.openers or region:  # a parameter that no replay used takes its region's layout
                 found.layouts[original] = "inner" if module in replay.openers else region
-            if draws and not choice.ends and module in choice.blocks and (split := choice.blocks[module]).at != "":
-                *_, column, row = split.linears
-                found.pairs.append((original, *(originals[twin.get_submodule(n)] for n in (split.at or column, row))))
+            if draws and not choice.ends and module in choice.blocks and (pair := choice.blocks[module]).at != "":
+                *_, column, row = pair.linears
+                found.pairs.append((original, *(originals[twin.get_submodule(n)] for n in (pair.at or column, row))))
         within = {module for layer in choice.layers for module in layer.modules()}
         if draws and not (choice.ends and all(call.module in within for call, _ in self.trace.draws)):
             found.seeded[originals[skeleton.root]] = "whole"
@@ -288,18 +219,17 @@ class Search:
             found.entries[originals[choice.ends[0]]].append(plan.Split())
             found.entries[originals[choice.ends[1]]].append(plan.Gather())
 
-        unsplit = [
-            call.module for call in self.children if not _holds(call.module, _split(choice.blocks, choice.experts))
-        ]
-        unsplit += self.unseen.idle_parts(self.layers)
+        split = split_modules(choice.blocks, choice.experts)
+        unsplit = [call.module for call in self.stack.children if not holds(call.module, split)]
+        unsplit += self.unseen.idle_parts(self.stack.layers)
         unsplit += [twin for twin, module in same_as.items() if module in unsplit]
         # A module that runs whole may read its children's parameters on paths that no replay takes, as with a cache.
         readers = {(child, m) for m in unsplit + self.unseen.patched for child in m.modules() if child is not m}
         found.readers += [(originals[owner], originals[reader]) for owner, reader in skeleton.readers | readers]
         found.outputs[originals[skeleton.root]] = [key for key in self.hints.recorded if key not in replay.refused]
         found.tried[originals[skeleton.root]] = list(self.hints.inputs)
-        found.stacks += [originals[each] for each in self.stacks if _holds(each, _split(choice.blocks, choice.experts))]
-        found.unsplit += self._large(unsplit) if self.layers or choice.blocks else ["all its layers"]
+        found.stacks += [originals[each] for each in self.stack.containers if holds(each, split)]
+        found.unsplit += self._large(unsplit) if self.stack.layers or choice.blocks else ["all its layers"]
 
     def _entries(self, choice: Choice, layouts: dict[nn.Module, bool], used: Container[Tensor]) -> Entries:
         """Returns the entries of the skeleton's modules, apart from those in skipped layers."""
@@ -325,10 +255,8 @@ class Search:
                 found[module].append(plan.Experts())
             elif module in choice.whole:
                 found[module].append(plan.Whole())
-            elif (
-                layouts.get(module) is not False or not calls or module in read
-            ):  # the rest is for modules that meet whole tensors
-                continue
+            elif layouts.get(module) is not False or not calls or module in read:
+                continue  # the rest is for modules that are only called, and on whole tensors
             elif is_plain_table(original) and all(getattr(call.inputs[0], "ndim", 1) for call in calls):
                 found[module].append(plan.Embed("whole"))  # a sharded table needs ids with a dimension
             elif (module in heads or "wise" in self.hints.styles.get(original, "")) and type(original) is nn.Linear:
@@ -341,42 +269,14 @@ class Search:
         names, inside = self.skeleton.names, {module for each in unsplit for module in each.modules()}
         large = [m for m in unsplit if any(p.dim() > 1 for p in self.skeleton.originals[m].parameters())]
         large += [m for m in names if isinstance(m, ThinExperts) and self.trace.same_as.get(m, m) not in self.experts]
-        split = {module for stack in self.stacks for module in stack.modules()} - inside
+        split = {module for stack in self.stack.containers for module in stack.modules()} - inside
         split -= {conv for module in names for conv in convolutions(module)}  # they are cut with their mixers
         large += [m for m in names if m in split and any(p.dim() == 3 for p in m.parameters(False))]
         return [names[module] for module in large]
 
 
-def _holds(module: nn.Module, others: Container[nn.Module]) -> bool:
-    return any(part in others for part in module.modules())
-
-
-def _split(blocks: Mapping[nn.Module, Candidate], experts: set[nn.Module]) -> set[nn.Module]:
-    """Returns the modules whose weights are split."""
-    return experts | {module.get_submodule(name) for module, each in blocks.items() for name in each.linears}
-
-
 def _needs_one_axis(block: plan.Block) -> bool:
     return bool(block.gather_input or block.flat or block.context)
-
-
-def _containers(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
-    """Yields the containers of blocks whose items the module calls itself. A Sequential calls its own."""
-    if isinstance(module, nn.Sequential) and module not in blocks and _holds(module, blocks):
-        yield module
-    for child in module.children():
-        if isinstance(child, nn.ModuleList | nn.ModuleDict) and _holds(child, blocks):
-            yield from list(_containers(child, blocks)) or [child]
-
-
-def _items(container: nn.Module, blocks: set[nn.Module]) -> list[nn.Module]:
-    """Returns a container's layers. Unlike a list, a Sequential or a dict may also hold the model's two ends."""
-    items = list(container.children())
-    holders = [index for index, item in enumerate(items) if _holds(item, blocks)]
-    if isinstance(container, nn.ModuleList):
-        return items
-    is_nested = len(holders) == 1 and any(list(_containers(part, blocks)) for part in items[holders[0]].modules())
-    return [] if is_nested else items[holders[0] : holders[-1] + 1]
 
 
 def _kind(module: nn.Module) -> object:
