@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -35,7 +35,7 @@ class ForwardPass:
     # `comm.sources` when the pass began. While that count is unchanged, the graph walk of partial.py is skipped.
     earlier_sources: int = 0
     will_backward: bool = False
-    hooked: frozenset[nn.Module] = frozenset()  # the modules that have a user's hook on any rank
+    hooked: Set[nn.Module] = frozenset()  # the modules that have a user's hook on any rank
     is_counted: bool = False  # in `UnevenGraphs.count`
 
     # These describe a pass that is running, and are cleared when it ends.

@@ -134,7 +134,8 @@ class UserHooks:
             wanted_whole = [layer for layer in each.children() if self.structure.names[layer] not in self.agreed[2]]
             sides |= dict.fromkeys(wanted_whole, ("output",))
         sides |= dict.fromkeys(map(self.structure.model.get_submodule, self.agreed[1]), ("input", "output"))
-        self.scheme.current.hooked = frozenset(map(self.structure.model.get_submodule, chain(*self.agreed[1:])))
+        hooked = map(self.structure.model.get_submodule, chain(*self.agreed[1:]))
+        self.scheme.current.hooked = weakref.WeakSet(hooked)  # the grid outlives the model
         self.current = Hooked()
         for module, wanted in sides.items():
             ancestors = self._ancestors(module)
