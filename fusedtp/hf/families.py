@@ -68,6 +68,13 @@ def _outer_name(model: nn.Module, bases: list[str]) -> str:
         name = name.rpartition(".")[0]
     while name and all(_reads(model.get_submodule(each), TEXT) for each in (name, name.rpartition(".")[0])):
         name = name.rpartition(".")[0]
+    if not _reads(model.get_submodule(bases[0]), TEXT):  # a backbone, as in a detector, may lie deeper
+        around = [
+            each
+            for each, m in model.named_modules()
+            if _reads(m, MEDIA) and f"{name}.".startswith(f"{each}.".lstrip("."))
+        ]
+        return (around or [name])[0]
     return name
 
 
@@ -102,11 +109,13 @@ def derive(model: nn.Module, scheme: Scheme, given: patterns.Matches | None, exa
     elif outer not in family.bases:
         has_encoder = any(module not in family.bases and list(module.children()) for module in outer.children())
         family.draws_first = has_encoder or not has_stock_forward(outer)
-        base, *others = family.bases
-        family.stock_ends = bool(_stock_class(outer) and _stock_class(base)) and not (others or "forward" in vars(base))
+        base, *more = family.bases
+        family.stock_ends = bool(_stock_class(outer) and _stock_class(base)) and not (more or "forward" in vars(base))
     towers = _towers(outer, family.bases)
-    family.towers = _beside(outer, family.bases) if towers else []
-    family.findings.readers += [(part, tower) for tower in towers.values() for part in tower.modules()]
+    others = [] if outer in family.bases else _beside(outer, family.bases)
+    family.towers = others if towers else []
+    # No trial has shown which parameters the code beside the base models reads, so it may read all of its own.
+    family.findings.readers += [(part, top) for top in [*towers.values(), *others] for part in top.modules()]
     of_text = [name for name, tower in towers.items() if _reads(tower, TEXT)]  # towers.py looks after the others
     whole = ", ".join(dict.fromkeys([*map(patterns.starred, family.findings.unsplit), *of_text, *odd]))
     notes = [f"these modules are not split, and run whole on every rank: {whole}."] if whole else []

@@ -23,7 +23,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedtp as tp
 from fusedtp import functional
-from fusedtp._core import headers
+from fusedtp._core import headers, token_transfers
+from fusedtp._core.autograd import Partition
 from fusedtp.grid import scheme_of
 from fusedtp.native import C
 from fusedtp.tools.launch import join_local
@@ -191,7 +192,9 @@ def _every_operator_asks(group):
 
     x, weight, ids = randn(4, 4, grad=True), randn(4, 4, grad=True), torch.arange(8)
     grid, layered = tp.Grid(), tp.Grid("2.5d", depth=2)
+    tokens = Partition(group.group_name, 0, [4, 4])
     with Recorder():
+        rows = token_transfers.PickRows.apply(x, ids[:4, None] % 2, weight[:, :1], (group.rank(), 1), tokens)
         for result in (
             functional.all_gather_matmul(x, weight, group=group),
             functional.summa_matmul(x, weight, grid=layered),
@@ -200,6 +203,8 @@ def _every_operator_asks(group):
             functional.linear_cross_entropy(x, weight, ids, group=group, reduction="none"),
             tp.CrossEntropyLoss(grid=grid, num_classes=8)(x, ids[:4]),
             grid.outer.sum(grid.outer.split(x)),
+            token_transfers.SumRows.apply(rows[0], rows[3:], tokens),
+            token_transfers.gather(x, tokens),
             tp.Dropout(grid=tp.Grid(sequence_parallel=False))(x),
         ):
             result.sum().backward()

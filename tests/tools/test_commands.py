@@ -33,7 +33,7 @@ def test_check_a_model(run, tmp_path):
     (tmp_path / "config.json").write_text(config, encoding="utf-8-sig")
     output = run("-m", "fusedtp", "check", "--model", tmp_path)
     assert "Gemma2ForCausalLM" in output and "gradient of model.norm.weight" in output and "\nPASS" in output
-    for broken in (config[:-9], '{"model_type": "vit"}'):
+    for broken in (config[:-9], '{"model_type": "autoformer"}'):
         (tmp_path / "config.json").write_text(broken)
         output = run("-m", "fusedtp", "check", "--model", tmp_path, succeeds=False)
         assert output.count("check: expected --model") == 1 and "Traceback" not in output
