@@ -59,10 +59,13 @@ SETTINGS = {
     "kimi_linear": {"linear_num_heads": 4},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
     "llama4": {"vision_config": {"hidden_size": 1408, "projector_output_dim": 4096, "vision_output_dim": 4096}},
+    "maskformer": {"fpn_feature_size": 128},  # at the default, rounding flips a ReLU. In float64 the default is equal
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 151652},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 151652, "text_config": {"head_dim": 128}},
+    "sam2_hiera_det_model": {"image_size": [64, 64]},
+    "sam3_vit_model": {"image_size": 56, "pretrain_image_size": 56, "window_size": 2},
 }
 
 
