@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Callable, Collection, Container, Iterator
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 import torch
@@ -40,6 +40,9 @@ class ThinLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x @ self.factors[0] * self.gain @ self.factors[1]
+
+    def to(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("it calls to() on a linear in its forward, which would detach a DTensor from the graph")
 
 
 class ThinExperts(nn.Module):

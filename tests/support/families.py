@@ -65,7 +65,6 @@ SETTINGS = {
     "qwen2_5_omni_thinker": {"vision_start_token_id": 151652},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 151652, "text_config": {"head_dim": 128}},
     "sam2_hiera_det_model": {"image_size": [64, 64]},
-    "sam3_vit_model": {"image_size": 56, "pretrain_image_size": 56, "window_size": 2},
 }
 
 

@@ -57,13 +57,13 @@ def _images(config: Any, size: int, name: str) -> Iterator[Inputs]:
     lengths = {"num_frames_per_video": _ones(size)} if video else {}
     yield {name: patches, f"{medium}_position_ids": positions} | lengths
     yield {name: patches, "spatial_shapes": _ones(size, 2) * edge, "pixel_attention_mask": _ones(size, edge**2)}
-    yield {name: patches}
     tiles = setting("max_num_tiles", default=1)
     ratios = {"aspect_ratio_ids": _ones(size, 1), "aspect_ratio_mask": _ones(size, 1, tiles)}
     yield {name: torch.randn(size, 1, tiles, *picture)} | ratios
     for more in ((2,), ()) if video else ((), (1,), (2,)):
         yield {name: torch.randn(size, *more, *picture)}
         yield {name: torch.randn(size, *more, *picture), "image_sizes": sizes}
+    yield {name: patches}  # last, since a convolution would take a batch of three for one image
 
 
 def _sounds(config: Any, size: int, name: str) -> Iterator[Inputs]:
