@@ -52,7 +52,7 @@ that every rank holds all the tokens between the layers. *No fused loss* means t
 ## Method
 
 ```sh
-make soak ARGS=tests/derive/test_sweep.py   # about 15 minutes on 2 cores; writes results/sweep.json
+make soak ARGS=tests/derive/test_sweep.py   # about 25 minutes on 2 cores; writes results/sweep.json
 python docs/families.py                     # writes this page from that file
 ```
 
