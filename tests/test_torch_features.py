@@ -142,6 +142,7 @@ def test_opcheck_on_every_operator(group):
                     randn(2, 3, grad=True), randn(2, 3, grad=True), grid=grid, **options
                 ).sum().backward()
         functional.all_gather(randn(2, 3, grad=True), 1, group=group).sum().backward()
+        torch.ops.fusedtp.scatter_tokens.default(randn(8, 3), group.group_name, 0, [2] * 4)
     last_calls = {
         (function, str([a for a in args if isinstance(a, int)])): args
         for function, args in recorder.calls
@@ -155,6 +156,8 @@ def test_opcheck_on_every_operator(group):
         "fusedtp::counted_gemm",
         "fusedtp::weight_gradients",
         "fusedtp::use_registered",
+        # The shapes of whole experts' rows depend on the routing, so these never enter a graph.
+        *[f"fusedtp::{name}_rows{part}" for name in ("pick", "sum") for part in ("", "_backward")],
     }
     for (function, _), args in last_calls.items():
         torch.library.opcheck(function, args)
