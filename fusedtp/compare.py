@@ -18,6 +18,7 @@ from fusedtp import _compat
 from fusedtp._core.headers import Description, agree
 from fusedtp._core.schemes import Scheme
 from fusedtp._core.sharding import Sharding
+from fusedtp.convert.example import call_of
 from fusedtp.convert.user_hooks import local_hook
 from fusedtp.grid import Grid
 from fusedtp.hf import compat
@@ -126,8 +127,7 @@ class _Batch:
         def widen(tensor: Tensor) -> Tensor:
             return _wide(tensor, scheme).requires_grad_(tensor.requires_grad)
 
-        args = () if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else (batch,)
-        kwargs = dict(batch) if isinstance(batch, Mapping) else {}
+        args, kwargs = call_of(batch)
         self.call, self.random = _compat.map_tensors(widen, (list(args), kwargs)), scheme.random
 
     def run(self, model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

@@ -10,14 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from fusedtp import _compat
-from fusedtp._core.wrappers import Arguments
+from fusedtp._core.wrappers import Arguments, Call
 from fusedtp.convert.passes import CallRules
+
+
+def call_of(batch: Any) -> Call:
+    """Returns the arguments in a user's batch: a tensor, a tuple of arguments, or a mapping of keyword arguments."""
+    if isinstance(batch, Mapping):
+        return (), dict(batch)
+    return tuple(batch) if isinstance(batch, tuple | list) else (batch,), {}
 
 
 def inputs_of(op: str, model: nn.Module, example: Any) -> dict[str, Any]:
     """Returns the example as keyword arguments for a trial, which runs in float32."""
-    args = () if isinstance(example, Mapping) else tuple(example) if isinstance(example, tuple | list) else (example,)
-    kwargs = dict(example) if isinstance(example, Mapping) else {}
+    args, kwargs = call_of(example)
     try:
         bound = inspect.signature(model.forward).bind(*args, **kwargs)
         if any(bound.signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL for name in bound.arguments):
@@ -44,7 +50,7 @@ class LikeExample(CallRules):
     def check(self, op: str, base: nn.Module, arguments: dict[str, Any]) -> None:
         for name, value in (self.defaults | arguments).items():
             expected = self.kinds.get(name, _kind(None))
-            # A tensor may be left out, as the targets are to generate.
+            # A call may leave out a tensor. For example, generation passes no targets.
             if not (_kind(value) == expected or name == "return_dict" or (value is None and expected == "a tensor")):
                 raise ValueError(
                     f"{op}: expected {name} to be {expected}, as in the plan's example, got {_kind(value)}. The plan "

@@ -124,6 +124,7 @@ class Finder:
     def _of_bias(self, x: Tensor, shapes: Shapes) -> Part | None:
         """The layout of a bias `[1, heads, queries, keys]`, which T5's layers pass on to each other."""
         rows = [m for m in self.module.modules() if isinstance(m, RowLinear) and m.head_dim] if x.dim() == 4 else []
+        # With sizes of 0, no dimension is taken for a head's features, so only the cut by heads is listed.
         parts = [self._of_features(shapes, *cut) for cut in self._cuts(rows[:1], (0,) * 4)]
         return parts[0] if parts and parts[0] and self._may_differ(x, shapes) else None
 

@@ -51,7 +51,8 @@ def _innermost(model: nn.Module, inputs: Collection[str]) -> list[str]:
 
 
 def base_names(model: nn.Module) -> list[str]:
-    """Names the innermost Transformers models that read text, or else the one with heads that reads images or sound."""
+    """Names the innermost Transformers models that read text. If there are none, it names the one model that reads
+    images or sound and whose config counts attention heads."""
     encoders = [name for name in _innermost(model, MEDIA) if "head" in " ".join(vars(model.get_submodule(name).config))]
     if not (found := _innermost(model, ["input_ids"])) and len(found := encoders) != 1:
         raise ValueError(

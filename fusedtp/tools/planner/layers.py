@@ -69,8 +69,6 @@ class Split:
             return max(map(operator.floordiv, entry.sections, entry.head_dim))
         if isinstance(sections := getattr(entry, "sections", None) or 1, int):
             return width // sections // (entry.head_dim or 1)
-        if isinstance(entry.head_dim, tuple):  # a mixer's sections, of which the ranks divide the one with most heads
-            return max(length // size for length, size in zip(sections, entry.head_dim, strict=True))
         return min(sections) // (entry.head_dim or 1)
 
     def _around(self, module: nn.Module | None, kind: Any) -> nn.Module | None:
